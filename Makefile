@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+FOLDERS := bench client cluster kernels protos router workers
+CXX_SOURCES := $(shell find $(FOLDERS) -name '*.cpp' -o -name '*.h')
+LINKS := build/links
+
+.PHONY: demo test check format protos links
+
+demo: .venv/installed
+	$(BIN)/volery demo
+
+test: .venv/installed
+	$(BIN)/pytest $(ARGS)
+
+check: .venv/installed links
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+	cd $(LINKS) && ../../$(BIN)/mypy --config-file ../../pyproject.toml -p volery
+	cd $(LINKS) && ../../$(BIN)/lint-imports --config ../../pyproject.toml
+
+format: .venv/installed
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+	$(BIN)/clang-format -i $(CXX_SOURCES)
+
+# Regenerates the gRPC stubs from protos/volery.proto.
+protos: .venv/installed links
+	$(BIN)/python -m grpc_tools.protoc -I $(LINKS) --python_out=$(LINKS) --pyi_out=$(LINKS) \
+		--grpc_python_out=$(LINKS) volery/protos/volery.proto
+
+# The folders as one `volery` package, for tools that do not follow pyproject.toml's mapping,
+# and for running without an install: PYTHONPATH=build/links.
+links:
+	@mkdir -p $(LINKS)/volery
+	@for folder in $(FOLDERS); do ln -sfn ../../../$$folder $(LINKS)/volery/$$folder; done
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	@touch $@

@@ -1,0 +1,85 @@
+"""Builds the C++ that ships with the package, on first use. Internal.
+
+A library is cached under a digest of its sources, the flags, the torch version and the CPU's
+features, so a cache folder may be shared by unlike machines.
+"""
+
+import hashlib
+import logging
+import os
+import platform
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+
+logger = logging.getLogger(__name__)
+
+
+class BuildError(RuntimeError):
+    """There is no compiler, or it failed."""
+
+
+def cache_folder() -> Path:
+    """Where Volery keeps what it can rebuild."""
+    if chosen := os.environ.get("VOLERY_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "volery"
+
+
+def cpu_features() -> str:
+    """A text that differs between CPUs whose native code may differ."""
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        return platform.platform()
+    return platform.machine() + next((x for x in lines if x.startswith(("flags", "Features"))), "")
+
+
+def build_library(source: Path) -> Path:
+    """The shared library of `source` and the headers beside it, compiled unless it is cached."""
+    flags = _flags()
+    digest = hashlib.sha256(repr((flags, torch.__version__, cpu_features())).encode())
+    for file in [source, *sorted(source.parent.glob("*.h"))]:
+        digest.update(file.read_bytes())
+    library = cache_folder() / "native" / f"{source.stem}-{digest.hexdigest()[:20]}.so"
+    if library.exists():
+        return library
+    try:
+        library.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(library.with_suffix(".lock")):
+            if not library.exists():
+                _compile(source, library, flags)
+    except OSError as error:
+        raise BuildError(str(error)) from error
+    return library
+
+
+def _flags() -> list[str]:
+    flags = ["-std=c++20", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fPIC", "-shared"]
+    flags.append("-march=native" if platform.machine() == "x86_64" else "-mcpu=native")
+    if sys.platform != "darwin":  # Apple's compiler has no OpenMP: there the kernels use one core
+        flags.append("-fopenmp")
+    flags.append(f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
+    return flags + shlex.split(os.environ.get("VOLERY_CXXFLAGS", ""))
+
+
+def _compile(source: Path, library: Path, flags: list[str]) -> None:
+    logger.info("building %s for this CPU; later starts reuse it", source.name)
+    root = Path(torch.__file__).parent
+    unfinished = library.with_suffix(".partial")
+    command = [
+        *shlex.split(os.environ.get("CXX") or "c++"),
+        *flags,
+        *("-isystem", str(root / "include"), str(source), "-o", str(unfinished)),
+        *(f"-L{root / 'lib'}", "-ltorch_cpu", "-lc10"),
+    ]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode:
+        log = library.with_suffix(".log")
+        log.write_text(f"{shlex.join(command)}\n{result.stdout}{result.stderr}")
+        raise BuildError(f"{command[0]} failed; its output is in {log}")
+    unfinished.replace(library)

@@ -1,0 +1,150 @@
+"""Checks each kernel against the reference, on seeded inputs of a model's shape. Internal."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from volery.kernels.reference import Kernels, PagedBatch
+
+# The largest error allowed, as a share of the largest expected value.
+_TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+
+# (queries, keys) of each sequence: decodes, a whole prompt and a prompt's later chunk.
+_SEQUENCES = ((1, 1), (1, 150), (37, 37), (70, 141), (1, 17), (2, 5))
+
+
+@dataclass(frozen=True)
+class KernelShape:
+    """The sizes that the kernels are specialised for."""
+
+    hidden: int
+    intermediate: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    qk_norm: bool
+    vocab: int
+    block_size: int
+
+
+@dataclass(frozen=True)
+class CheckResult:
+    kernel: str
+    problem: str | None  # None if the kernel agrees with the reference
+    error: float | None = None
+
+
+def check_kernels(kernels: Kernels, shape: KernelShape) -> list[CheckResult]:
+    """One result a kernel. A kernel that raises has failed its check."""
+    reference = Kernels(kernels.device, kernels.dtype)
+    results = []
+    for name, case in CASES.items():
+        expected = case(reference, shape)
+        try:
+            error = max(map(_relative_error, case(kernels, shape), expected))
+        except Exception as failure:
+            results.append(CheckResult(name, f"{type(failure).__name__}: {failure}"))
+            continue
+        agrees = error <= _TOLERANCE[expected[0].dtype]
+        results.append(CheckResult(name, None if agrees else f"off by {error:.2g}", error))
+    return results
+
+
+def _relative_error(actual: Tensor, expected: Tensor) -> float:
+    if actual.shape != expected.shape:
+        return 1.0
+    difference = (actual.float() - expected.float()).abs().max() / expected.float().abs().max()
+    return difference.nan_to_num(1.0, 1.0).item()
+
+
+def _random(k: Kernels, *size: int, dtype: torch.dtype | None = None) -> Tensor:
+    """The same values whenever the size is the same."""
+    generator = torch.Generator().manual_seed(sum(size))
+    return torch.randn(size, generator=generator).to(k.device, dtype or k.dtype)
+
+
+def _paged_batch(k: Kernels, shape: KernelShape) -> tuple[PagedBatch, Tensor]:
+    """_SEQUENCES on shuffled blocks, and a cache that holds NaN in every slot but theirs."""
+    size = shape.block_size
+    table_starts = [0, *accumulate(-(-keys // size) for _, keys in _SEQUENCES)]
+    blocks = table_starts.pop() + 1
+    table = torch.randperm(blocks, generator=torch.Generator().manual_seed(0)).tolist()
+    used = torch.zeros(blocks * size, dtype=torch.bool)
+    positions: list[int] = []
+    slots: list[int] = []
+    for (queries, keys), start in zip(_SEQUENCES, table_starts, strict=True):
+        own = [table[start + i // size] * size + i % size for i in range(keys)]
+        used[own] = True
+        positions += range(keys - queries, keys)
+        slots += own[-queries:]
+    query_starts = [0, *accumulate(queries for queries, _ in _SEQUENCES)]
+    columns = positions, slots, query_starts, [n for _, n in _SEQUENCES], table_starts, table
+    batch = PagedBatch(*(torch.tensor(c, dtype=torch.int32, device=k.device) for c in columns))
+
+    content = _random(k, 2, blocks, shape.kv_heads, size, shape.head_dim)
+    content.masked_fill_(~used.view(blocks, 1, size, 1).to(k.device), torch.nan)
+    cache = content.clone()
+    k.keys(cache).copy_(content[0])
+    return batch, cache
+
+
+def _linear(k: Kernels, shape: KernelShape) -> list[Tensor]:
+    width = 83  # not a whole number of panels
+    weight = k.pack(_random(k, width, shape.hidden, dtype=torch.bfloat16))
+    return [
+        k.linear(_random(k, 1, shape.hidden), weight, width),
+        k.linear(_random(k, 8, shape.hidden), weight, width, _random(k, width)),
+        k.linear(_random(k, 211, shape.hidden), weight, width, _random(k, 211, width)),
+        k.embed(torch.arange(width, device=k.device), weight),
+    ]
+
+
+def _rms_norm(k: Kernels, shape: KernelShape) -> list[Tensor]:
+    return [k.rms_norm(_random(k, 19, shape.hidden), _random(k, shape.hidden), 1e-6)]
+
+
+def _silu_mul(k: Kernels, shape: KernelShape) -> list[Tensor]:
+    return [k.silu_mul(4 * _random(k, 19, 2 * shape.intermediate))]
+
+
+def _rope_store(k: Kernels, shape: KernelShape) -> list[Tensor]:
+    batch, cache = _paged_batch(k, shape)
+    qkv = _random(k, len(batch.slots), (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
+    angles = _random(k, 150, shape.head_dim // 2, dtype=torch.float32)
+    rope = torch.cat([angles.cos(), angles.sin()], dim=1)
+    qk_norm = _random(k, 2, shape.head_dim) if shape.qk_norm else None
+    q = k.rope_store(qkv, cache, batch, rope, qk_norm, 1e-6)
+    return [q, k.keys(cache).nan_to_num(1.0), cache[1].nan_to_num(1.0)]
+
+
+def _attention(k: Kernels, shape: KernelShape) -> list[Tensor]:
+    batch, cache = _paged_batch(k, shape)
+    q = 2 * _random(k, len(batch.slots), shape.heads, shape.head_dim)
+    return [k.attention(q, cache, batch)]
+
+
+def _score_floor(k: Kernels, shape: KernelShape) -> list[Tensor]:
+    scores = 6 * _random(k, 4, shape.vocab, dtype=torch.float32)
+    top_k = torch.tensor([1, 20, 20, shape.vocab], dtype=torch.int32, device=k.device)
+    return [k.score_floor(scores, top_k, torch.tensor([1, 1, 0.9, 0.7], device=k.device))]
+
+
+def _gumbel_argmax(k: Kernels, shape: KernelShape) -> list[Tensor]:
+    scores = _random(k, 4, shape.vocab, dtype=torch.float32)
+    floor = torch.tensor([-torch.inf, -torch.inf, 0, 1], device=k.device)
+    keys = torch.tensor([0, -1, 0x123456789ABCDEF, -0x76543210FEDCBA9], device=k.device)
+    return [scores.gather(1, k.gumbel_argmax(scores, floor, keys)[:, None])]
+
+
+CASES: dict[str, Callable[[Kernels, KernelShape], list[Tensor]]] = {
+    "linear": _linear,
+    "rms_norm": _rms_norm,
+    "silu_mul": _silu_mul,
+    "rope_store": _rope_store,
+    "attention": _attention,
+    "score_floor": _score_floor,
+    "gumbel_argmax": _gumbel_argmax,
+}

@@ -1,0 +1,94 @@
+"""The kernels in C++, for CPUs: float32 arithmetic on weights kept as stored. Internal."""
+
+import functools
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from volery.kernels.build import BuildError, build_library
+from volery.kernels.reference import Kernels, PagedBatch
+
+_ops = torch.ops.volery
+
+
+class CpuKernels(Kernels):
+    """Raises BuildError if the C++ can be neither found in the cache nor built."""
+
+    name = "c++"
+
+    def __init__(self) -> None:
+        super().__init__(torch.device("cpu"), torch.float32)
+        _load_operators()
+        self._panel: int = _ops.panel_width()
+
+    def pack(self, weight: Tensor) -> Tensor:
+        """[out, in] -> [panels, in, panel width], as csrc/linear.h describes."""
+        if weight.dtype not in (torch.bfloat16, torch.float16):
+            weight = weight.float()
+        if padding := -len(weight) % self._panel:
+            weight = F.pad(weight, (0, 0, 0, padding))
+        halves = weight.unflatten(0, (-1, 2, self._panel // 2))
+        order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)
+        return halves.permute(order).contiguous().flatten(2)
+
+    def embed(self, ids: Tensor, weight: Tensor) -> Tensor:
+        column = ids % self._panel
+        if weight.dtype == torch.bfloat16:
+            column = 2 * column % self._panel + 2 * column // self._panel
+        return weight[ids // self._panel, :, column].float().contiguous()
+
+    def linear(self, x: Tensor, weight: Tensor, width: int, add: Tensor | None = None) -> Tensor:
+        return _ops.linear.default(x, weight, width, add)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return _ops.rms_norm.default(x, weight, eps)
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        return _ops.silu_mul.default(gate_up)
+
+    def keys(self, cache: Tensor) -> Tensor:
+        _, blocks, kv_heads, block_size, head_dim = cache.shape
+        return cache[0].view(blocks, kv_heads, head_dim, block_size).transpose(2, 3)
+
+    def rope_store(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        batch: PagedBatch,
+        rope: Tensor,
+        qk_norm: Tensor | None,
+        eps: float,
+    ) -> Tensor:
+        return _ops.rope_store.default(qkv, cache, batch.positions, batch.slots, rope, qk_norm, eps)
+
+    def attention(self, q: Tensor, cache: Tensor, batch: PagedBatch) -> Tensor:
+        return _ops.attention.default(q, cache, *batch[2:])
+
+    def score_floor(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+        return _ops.score_floor.default(scores, top_k, top_p)
+
+    def gumbel_argmax(self, scores: Tensor, floor: Tensor, keys: Tensor) -> Tensor:
+        return _ops.gumbel_argmax.default(scores, floor, keys)
+
+
+@functools.cache
+def _load_operators() -> None:
+    """Load the library, and give torch.export the result shapes of a layer's operators."""
+    library = build_library(Path(__file__).parent / "csrc" / "ops.cpp")
+    try:
+        torch.ops.load_library(str(library))
+    except OSError as error:
+        raise BuildError(f"{library} does not load; delete it to have it rebuilt") from error
+
+    def rope_store(qkv: Tensor, cache: Tensor, *_: object) -> Tensor:
+        kv_heads, head_dim = cache.shape[2], cache.shape[4]
+        return qkv.new_empty(qkv.shape[0], qkv.shape[1] // head_dim - 2 * kv_heads, head_dim)
+
+    fake = torch.library.register_fake
+    fake("volery::linear", lambda x, weight, width, add: x.new_empty(x.shape[0], width))
+    fake("volery::rms_norm", lambda x, *_: x.new_empty(x.shape))
+    fake("volery::silu_mul", lambda x: x.new_empty(x.shape[0], x.shape[1] // 2))
+    fake("volery::rope_store", rope_store)
+    fake("volery::attention", lambda q, *_: q.new_empty(q.shape))

@@ -1,0 +1,33 @@
+// Registers the CPU kernels as torch.ops.volery.*. kernels/reference.py states what each computes.
+// They form one translation unit because torch's headers take most of the build time.
+#include <torch/library.h>
+
+#include "attention.h"
+#include "linear.h"
+#include "rowwise.h"
+#include "sampling.h"
+
+TORCH_LIBRARY(volery, m) {
+  m.def("panel_width() -> int", []() -> int64_t { return volery::kPanel; });
+  m.def("linear(Tensor x, Tensor weight, int width, Tensor? add) -> Tensor");
+  m.def("rms_norm(Tensor x, Tensor weight, float eps) -> Tensor");
+  m.def("silu_mul(Tensor gate_up) -> Tensor");
+  m.def(
+      "rope_store(Tensor qkv, Tensor(a!) cache, Tensor positions, Tensor slots, Tensor rope, "
+      "Tensor? qk_norm, float eps) -> Tensor");
+  m.def(
+      "attention(Tensor q, Tensor cache, Tensor query_starts, Tensor kv_lens, "
+      "Tensor table_starts, Tensor block_table) -> Tensor");
+  m.def("score_floor(Tensor scores, Tensor top_k, Tensor top_p) -> Tensor");
+  m.def("gumbel_argmax(Tensor scores, Tensor floor, Tensor keys) -> Tensor");
+}
+
+TORCH_LIBRARY_IMPL(volery, CPU, m) {
+  m.impl("linear", volery::linear);
+  m.impl("rms_norm", volery::rms_norm);
+  m.impl("silu_mul", volery::silu_mul);
+  m.impl("rope_store", volery::rope_store);
+  m.impl("attention", volery::attention);
+  m.impl("score_floor", volery::score_floor);
+  m.impl("gumbel_argmax", volery::gumbel_argmax);
+}

@@ -1,0 +1,104 @@
+// The operations that treat each token alone: RMSNorm, the gated activation, RoPE and the KV write.
+#pragma once
+
+#include <cmath>
+#include <vector>
+
+#include "op.h"
+
+namespace volery {
+
+// Tokens a thread takes at a time. Fewer than this are not worth waking a second thread for.
+constexpr int64_t kRowGrain = 16;
+
+inline void normalise(const float* x, const float* weight, float* out, int64_t size, float eps) {
+  Floats<> squares = {};
+  for (int64_t i = 0; i < size; i += kLanes) {
+    Floats<> v = load_some(x + i, size - i);
+    squares += v * v;
+  }
+  const float scale = 1 / std::sqrt(sum_of(squares) / size + eps);
+  for (int64_t i = 0; i < size; ++i) out[i] = x[i] * scale * weight[i];
+}
+
+inline Tensor rms_norm(const Tensor& x, const Tensor& weight, double eps) {
+  const int64_t size = x.size(-1);
+  TORCH_CHECK(weight.numel() == size, "volery::rms_norm: the weight does not fit x");
+  Tensor result = at::empty(x.sizes(), x.options());
+  const float *in = data(x), *scale = data(weight);
+  float* out = data(result);
+  parallel_for(x.numel() / size, kRowGrain,
+               [&](int64_t t) { normalise(in + t * size, scale, out + t * size, size, eps); });
+  return result;
+}
+
+inline Tensor silu_mul(const Tensor& gate_up) {
+  const int64_t tokens = gate_up.size(0), size = gate_up.size(1) / 2;
+  Tensor result = at::empty({tokens, size}, gate_up.options());
+  const float* in = data(gate_up);
+  float* out = data(result);
+  parallel_for(tokens, kRowGrain, [&](int64_t t) {
+    const float *gates = in + 2 * t * size, *ups = gates + size;
+    for (int64_t i = 0; i < size; i += kLanes) {
+      Floats<> gate = load_some(gates + i, size - i);
+      Floats<> small = exp_negative(gate > 0 ? -gate : gate);  // e^-|gate| cannot overflow
+      Floats<> silu = (gate > 0 ? gate : gate * small) / (1 + small);
+      store_some(out + t * size + i, silu * load_some(ups + i, size - i), size - i);
+    }
+  });
+  return result;
+}
+
+// Rotates the pairs (i, i + half) of one head. Element i goes to out[i * stride].
+inline void rotate(const float* x, const float* cos_sin, float* __restrict out, int64_t half,
+                   int64_t stride) {
+  for (int64_t i = 0; i < half; ++i) {
+    const float cos = cos_sin[i], sin = cos_sin[half + i];
+    out[i * stride] = x[i] * cos - x[half + i] * sin;
+    out[(half + i) * stride] = x[half + i] * cos + x[i] * sin;
+  }
+}
+
+// Within a block, keys are stored transposed, [head_dim][block_size]: see attention.h.
+inline Tensor rope_store(const Tensor& qkv, const Tensor& cache, const Tensor& positions,
+                         const Tensor& slots, const Tensor& rope,
+                         const std::optional<Tensor>& qk_norm, double eps) {
+  const int64_t tokens = qkv.size(0), blocks = cache.size(1), kv_heads = cache.size(2);
+  const int64_t block_size = cache.size(3), dim = cache.size(4);
+  const int64_t heads = qkv.size(1) / dim - 2 * kv_heads;
+  TORCH_CHECK(positions.numel() == tokens && slots.numel() == tokens && rope.size(1) == dim,
+              "volery::rope_store: the batch does not fit qkv");
+  const int32_t *position = data<int32_t>(positions), *slot = data<int32_t>(slots);
+  for (int64_t t = 0; t < tokens; ++t) {
+    TORCH_CHECK(0 <= position[t] && position[t] < rope.size(0) && 0 <= slot[t] &&
+                    slot[t] < blocks * block_size,
+                "volery::rope_store: token ", t, " lies outside the cache or the RoPE table");
+  }
+  Tensor result = at::empty({tokens, heads, dim}, qkv.options());
+  const float *in = data(qkv), *table = data(rope), *norm = qk_norm ? data(*qk_norm) : nullptr;
+  float *q = data(result), *keys = data(cache), *values = keys + cache.stride(0);
+
+  parallel_for(tokens, kRowGrain, [&](int64_t t) {
+    thread_local std::vector<float> normed;
+    normed.resize(dim);
+    const float* head = in + t * (heads + 2 * kv_heads) * dim;
+    const float* cos_sin = table + position[t] * dim;
+    auto prepared = [&](int which) -> const float* {
+      if (!norm) return head;
+      normalise(head, norm + which * dim, normed.data(), dim, eps);
+      return normed.data();
+    };
+    for (int64_t h = 0; h < heads; ++h, head += dim) {
+      rotate(prepared(0), cos_sin, q + (t * heads + h) * dim, dim / 2, 1);
+    }
+    const int64_t block = slot[t] / block_size, offset = slot[t] % block_size;
+    for (int64_t h = 0; h < kv_heads; ++h, head += dim) {
+      const int64_t tile = (block * kv_heads + h) * block_size * dim;
+      rotate(prepared(1), cos_sin, keys + tile + offset, dim / 2, block_size);
+      std::copy_n(head + kv_heads * dim, dim, values + tile + offset * dim);
+    }
+  });
+  return result;
+}
+
+}  // namespace volery

@@ -1,0 +1,141 @@
+// Portable vectors, through the GCC and Clang vector extensions.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <type_traits>
+
+#if defined(__F16C__)
+#include <immintrin.h>
+#endif
+
+namespace volery {
+
+// Floats in a vector register. The tests set VOLERY_LANES to run other machines' widths.
+#if defined(VOLERY_LANES)
+constexpr int kLanes = VOLERY_LANES;
+#elif defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+// Rows in a register tile that is two vectors wide: 12 of 16 registers, or 24 of 32.
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int kTileRows = 12;
+#else
+constexpr int kTileRows = 6;
+#endif
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+template <class T, int N>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(N * sizeof(T))));
+};
+template <int N = kLanes>
+using Floats = typename VectorOf<float, N>::type;
+template <int N = kLanes>
+using Ints = typename VectorOf<int32_t, N>::type;
+template <int N = kLanes>
+using Bits = typename VectorOf<uint32_t, N>::type;
+
+template <class V>
+inline V load(const void* from) {
+  V v;
+  std::memcpy(&v, from, sizeof v);
+  return v;
+}
+
+template <class V>
+inline void store(void* to, V v) {
+  std::memcpy(to, &v, sizeof v);
+}
+
+// The first `count` floats, at most a vector's worth; the other lanes hold `fill`.
+inline Floats<> load_some(const float* from, int64_t count, float fill = 0) {
+  if (count >= kLanes) return load<Floats<>>(from);
+  Floats<> v = fill - Floats<>{};
+  std::memcpy(&v, from, count * sizeof(float));
+  return v;
+}
+
+template <class V>
+inline void store_some(float* to, V v, int64_t count) {
+  if (count * sizeof(float) >= sizeof v) return store(to, v);
+  std::memcpy(to, &v, count * sizeof(float));
+}
+
+// Widens a vector's worth of IEEE half floats.
+inline Floats<> load_halves(const void* from) {
+#if defined(__AVX512F__) && !defined(VOLERY_LANES)
+  return _mm512_cvtph_ps(load<__m256i>(from));
+#elif defined(__F16C__) && !defined(VOLERY_LANES)
+  return _mm256_cvtph_ps(load<__m128i>(from));
+#else
+  // Move the bits into place, then correct the exponent's bias. Exact for every finite value.
+  Bits<> half = __builtin_convertvector(load<VectorOf<uint16_t, kLanes>::type>(from), Bits<>);
+  return (Floats<>)((half & 0x8000) << 16 | (half & 0x7fff) << 13) * 0x1p112f;
+#endif
+}
+
+template <class V>
+inline V max(V a, V b) {
+  return a > b ? a : b;
+}
+
+template <class V>
+inline float sum_of(V v) {
+  float total = 0;
+  for (size_t i = 0; i < sizeof v / sizeof v[0]; ++i) total += v[i];
+  return total;
+}
+
+template <class V>
+inline float max_of(V v) {
+  float best = v[0];
+  for (size_t i = 1; i < sizeof v / sizeof v[0]; ++i) best = max<float>(best, v[i]);
+  return best;
+}
+
+// e^x for x <= 0, to about one unit in the last place; 0 below -87. With x = n ln 2 + r, the
+// result is the Taylor series of e^r times a float built from the exponent n.
+template <class V>
+inline V exp_negative(V x) {
+  using I = Ints<sizeof(V) / sizeof(float)>;
+  constexpr float kRound = 0x1.8p23f;  // adding it leaves a rounded integer in the low bits
+  V shifted = x * 1.44269504f + kRound;
+  V n = shifted - kRound;
+  V r = x - n * 0.693359375f + n * 2.12194440e-4f;
+  V series = r * (1.f / 5040) + 1.f / 720;
+  for (float c : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + c;
+  V power = (V)(((I)shifted + 127) << 23);
+  return x < -87.f ? V{} : series * power;
+}
+
+// Calls body(std::integral_constant<int, rows>), so that a tile's height is known to the compiler.
+template <int Most = kTileRows, class Body>
+inline void with_rows(int rows, Body&& body) {
+  if (rows == Most) return body(std::integral_constant<int, Most>{});
+  if constexpr (Most > 1) with_rows<Most - 1>(rows, body);
+}
+
+// Cuts `rows` into the fewest register tiles, of even heights (8 is 4 + 4, not 6 + 2, as a low
+// tile waits on its own sums), and calls body(first_row, height) for each.
+template <class Body>
+inline void for_row_tiles(int rows, Body&& body) {
+  for (int first = 0, tiles = (rows + kTileRows - 1) / kTileRows; tiles > 0; --tiles) {
+    int height = (rows - first + tiles - 1) / tiles;
+    with_rows(height, [&](auto constant) { body(first, constant); });
+    first += height;
+  }
+}
+
+inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+}  // namespace volery

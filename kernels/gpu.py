@@ -1,0 +1,114 @@
+"""The kernels in Triton, for GPUs. Products stay with cuBLAS, and top-p with torch's sort. Internal."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from volery.kernels import triton_kernels
+from volery.kernels.reference import Kernels, PagedBatch
+
+
+class TritonKernels(Kernels):
+    name = "triton"
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *args: object, **options: object) -> None:
+        """Every launch passes here, so that the same calls can be compiled with no GPU."""
+        kernel[grid](*args, **options)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        x = x.contiguous()
+        size, out = x.shape[-1], torch.empty_like(x)
+        self.launch(
+            triton_kernels.rms_norm,
+            (x.numel() // size,),
+            *(x, weight, out, eps),
+            SIZE=size,
+            SIZE_PAD=next_power_of_2(size),
+            num_warps=4 if size <= 2048 else 8,
+        )
+        return out
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        tokens, size, tile = gate_up.shape[0], gate_up.shape[1] // 2, 1024
+        out = gate_up.new_empty(tokens, size)
+        grid = (tokens, cdiv(size, tile))
+        self.launch(triton_kernels.silu_mul, grid, gate_up, out, SIZE=size, TILE=tile)
+        return out
+
+    def rope_store(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        batch: PagedBatch,
+        rope: Tensor,
+        qk_norm: Tensor | None,
+        eps: float,
+    ) -> Tensor:
+        kv_heads, dim = cache.shape[2], cache.shape[4]
+        q = qkv.new_empty(qkv.shape[0], qkv.shape[1] // dim - 2 * kv_heads, dim)
+        self.launch(
+            triton_kernels.rope_store,
+            (qkv.shape[0], kv_heads),
+            *(qkv, q, cache[0], cache[1], batch.positions, batch.slots, rope),
+            *(qkv if qk_norm is None else qk_norm, eps),  # any pointer will do when it is not read
+            NORMED=qk_norm is not None,
+            GROUP_PAD=next_power_of_2(q.shape[1] // kv_heads),
+            **_head_sizes(q, cache),
+            num_warps=1,
+        )
+        return q
+
+    def attention(self, q: Tensor, cache: Tensor, batch: PagedBatch) -> Tensor:
+        out = torch.empty_like(q)
+        sizes = _head_sizes(q, cache)
+        tokens, sequences, group = q.shape[0], batch.kv_lens.shape[0], sizes["GROUP"]
+        for decode in (True, False) if tokens > sequences else (True,):
+            tile = _attention_tile(decode, group, sizes["DIM_PAD"], q.dtype)
+            tiles = sequences if decode else tokens // (tile["ROWS"] // group) + sequences
+            self.launch(
+                triton_kernels.attention,
+                (tiles, sizes["KV_HEADS"]),
+                *(q, out, cache[0], cache[1], *batch[2:], sequences),
+                DECODE=decode,
+                SCALE=math.log2(math.e) / math.sqrt(sizes["DIM"]),
+                **sizes,
+                **tile,
+            )
+        return out
+
+    def gumbel_argmax(self, scores: Tensor, floor: Tensor, keys: Tensor) -> Tensor:
+        (rows, size), tile = scores.shape, 2048
+        grid = (rows, cdiv(size, tile))
+        best_scores, best_ids = scores.new_empty(grid), keys.new_empty(grid)
+        self.launch(
+            triton_kernels.gumbel_argmax,
+            grid,
+            *(scores, floor, keys, best_scores, best_ids),
+            SIZE=size,
+            TILE=tile,
+        )
+        return best_ids.gather(1, best_scores.argmax(1, keepdim=True))[:, 0]
+
+
+def _head_sizes(q: Tensor, cache: Tensor) -> dict[str, int]:
+    _, _, kv_heads, block_size, dim = cache.shape
+    return {
+        "KV_HEADS": kv_heads,
+        "GROUP": q.shape[1] // kv_heads,
+        "DIM": dim,
+        "DIM_PAD": max(16, next_power_of_2(dim)),
+        "BLOCK": block_size,
+    }
+
+
+def _attention_tile(decode: bool, group: int, dim: int, dtype: torch.dtype) -> dict[str, int]:
+    """Tiles that compile with no spills for sm_80 and sm_90. 64 rows is what `wgmma` needs."""
+    if dtype == torch.float32:  # exact products do not use the tensor cores, and need more registers
+        rows, keys, warps = 16, 16, 8
+    else:
+        rows, keys, warps = 16 if decode else 64, 64 if dim <= 128 else 32, 4
+    rows = max(rows, next_power_of_2(group))
+    return {"ROWS": rows, "KEYS": keys, "num_warps": warps, "num_stages": 2}

@@ -1,0 +1,175 @@
+"""The kernel interface, written out in plain torch. Internal.
+
+`Kernels` is both the contract and the oracle: the C++ and Triton forms subclass it and are checked
+against it. It runs on any device, and is what a worker falls back to.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# The reference attention scores this many queries at a time, to bound its memory.
+QUERY_SLICE = 64
+
+
+class PagedBatch(NamedTuple):
+    """Where a packed batch of T tokens from S sequences sits in the paged KV cache. All int32.
+
+    Sequence s owns the tokens query_starts[s] : query_starts[s + 1], which are the last of its
+    kv_lens[s] tokens. Its i-th block is block_table[table_starts[s] + i].
+    """
+
+    positions: Tensor  # [T] for RoPE
+    slots: Tensor  # [T] block * block_size + offset, where the token's K and V go
+    query_starts: Tensor  # [S + 1]
+    kv_lens: Tensor  # [S]
+    table_starts: Tensor  # [S]
+    block_table: Tensor  # every sequence's block ids, end to end
+
+
+class Kernels:
+    """The tensor operations of a decoder.
+
+    A KV cache is one layer's [2, blocks, kv_heads, block_size, head_dim] tensor: keys, then values.
+    """
+
+    name = "torch"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype  # of activations and the KV cache
+
+    def pack(self, weight: Tensor) -> Tensor:
+        """Put an [out, in] matrix in the form that `linear` and `embed` take."""
+        return weight.to(self.device, self.dtype, copy=True)
+
+    def embed(self, ids: Tensor, weight: Tensor) -> Tensor:
+        """Rows `ids` of a packed matrix, so that tied embeddings are stored once."""
+        return F.embedding(ids, weight)
+
+    def linear(self, x: Tensor, weight: Tensor, width: int, add: Tensor | None = None) -> Tensor:
+        """x @ weight.T + add: [T, in] -> [T, width]. `add` is a bias or a [T, width] residual."""
+        return x @ weight.T if add is None else torch.addmm(add, x, weight.T)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Normalise the last dimension in float32, then scale it by `weight`."""
+        wide = x.float()
+        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype) * weight
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        """The gated activation: [T, 2 * I] -> [T, I]."""
+        gate, up = gate_up.chunk(2, dim=-1)
+        return F.silu(gate) * up
+
+    def keys(self, cache: Tensor) -> Tensor:
+        """The keys as a [blocks, kv_heads, block_size, head_dim] view, however they are stored."""
+        return cache[0]
+
+    def rope_store(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        batch: PagedBatch,
+        rope: Tensor,
+        qk_norm: Tensor | None,
+        eps: float,
+    ) -> Tensor:
+        """Rotate q and k, write k and v to their slots, and return q as [T, heads, head_dim].
+
+        qkv is [T, (heads + 2 * kv_heads) * head_dim]. rope is float32 [positions, head_dim]:
+        cosines, then sines. qk_norm is [2, head_dim]: RMSNorm weights for each q and k head.
+        """
+        _, _, kv_heads, block_size, head_dim = cache.shape
+        heads = qkv.shape[1] // head_dim - 2 * kv_heads
+        q, k, v = qkv.unflatten(1, (-1, head_dim)).split([heads, kv_heads, kv_heads], dim=1)
+        if qk_norm is not None:
+            q, k = self.rms_norm(q, qk_norm[0], eps), self.rms_norm(k, qk_norm[1], eps)
+        cos, sin = rope[batch.positions, None].chunk(2, dim=-1)
+
+        def rotate(x: Tensor) -> Tensor:
+            low, high = x.chunk(2, dim=-1)
+            return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
+
+        blocks, offsets = batch.slots // block_size, batch.slots % block_size
+        cache[0, blocks, :, offsets] = rotate(k)
+        cache[1, blocks, :, offsets] = v
+        return rotate(q)
+
+    def attention(self, q: Tensor, cache: Tensor, batch: PagedBatch) -> Tensor:
+        """Causal attention with grouped heads: [T, heads, head_dim] -> the same shape.
+
+        Slots past a sequence's end may hold anything, NaN included.
+        """
+        return torch.ops.volery_reference.attention(q, cache, *batch[2:])
+
+    def score_floor(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+        """The lowest score in each row that top-k, then top-p, keeps. Equal scores stay together.
+
+        scores is float32 [R, V]; top_k is int32 [R], in 1..V; top_p is float32 [R], in (0, 1].
+        """
+        ranked = scores.sort(dim=-1, descending=True).values
+        kth = ranked.gather(1, top_k[:, None].long() - 1)
+        probs = ranked.masked_fill(ranked < kth, -torch.inf).softmax(-1)
+        kept = (probs.cumsum(-1) - probs < top_p[:, None]).sum(-1, keepdim=True).clamp(min=1)
+        nucleus = torch.maximum(ranked.gather(1, kept - 1), kth)
+        return torch.where(top_p[:, None] < 1, nucleus, kth)[:, 0]
+
+    def gumbel_argmax(self, scores: Tensor, floor: Tensor, keys: Tensor) -> Tensor:
+        """Draw one id a row from softmax(scores), among the scores at or above the row's floor.
+
+        The noise depends on the row's int64 key and the token id alone, so a draw does not depend
+        on the batch, and rounding in the scores changes it only at a near tie.
+        """
+        ids = torch.arange(scores.shape[1], device=scores.device)
+        bits = _mix(_mix(ids ^ (keys[:, None] & _LOW)) ^ ((keys[:, None] >> 32) & _LOW))
+        # Small values make large noise, and floats are densest there.
+        uniform = ((bits.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)
+        noisy = scores - torch.log(-torch.log1p(-uniform))
+        return noisy.masked_fill(scores < floor[:, None], -torch.inf).argmax(-1)
+
+
+_LOW = 0xFFFFFFFF
+
+
+def _mix(x: Tensor) -> Tensor:
+    """MurmurHash3's 32-bit finaliser, in int64 arithmetic."""
+    x = ((x ^ (x >> 16)) * 0x85EBCA6B) & _LOW
+    x = ((x ^ (x >> 13)) * 0xC2B2AE35) & _LOW
+    return x ^ (x >> 16)
+
+
+# An operator, so that torch.export sees one node where the loops depend on the data.
+@torch.library.custom_op("volery_reference::attention", mutates_args=())
+def _attention(
+    q: Tensor,
+    cache: Tensor,
+    query_starts: Tensor,
+    kv_lens: Tensor,
+    table_starts: Tensor,
+    block_table: Tensor,
+) -> Tensor:
+    block_size = cache.shape[3]
+    out = torch.empty_like(q)
+    starts = query_starts.tolist()
+    for start, end, kv_len, table in zip(
+        starts, starts[1:], kv_lens.tolist(), table_starts.tolist(), strict=False
+    ):
+        index = torch.arange(kv_len, device=q.device)
+        blocks = block_table[table + index // block_size]
+        k, v = (half[blocks, :, index % block_size].transpose(0, 1) for half in cache)
+        for first in range(start, end, QUERY_SLICE):
+            last = min(first + QUERY_SLICE, end)
+            own = index[kv_len - (end - first) : kv_len - (end - last)]
+            out[first:last] = F.scaled_dot_product_attention(
+                q[None, first:last].transpose(1, 2),
+                k[None],
+                v[None],
+                attn_mask=index <= own[:, None],
+                enable_gqa=True,
+            )[0].transpose(0, 1)
+    return out
+
+
+_attention.register_fake(lambda q, *_: torch.empty_like(q))

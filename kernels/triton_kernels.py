@@ -1,0 +1,225 @@
+"""The GPU kernels. kernels/reference.py states what each computes; gpu.py launches them. Internal.
+
+Model sizes are compile-time constants. An `X_PAD` is X rounded up to a power of two.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def rms_norm(
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    eps: tl.float32,
+    SIZE: tl.constexpr,
+    SIZE_PAD: tl.constexpr,
+) -> None:
+    """One program a token."""
+    column = tl.arange(0, SIZE_PAD)
+    inside = column < SIZE
+    at = tl.program_id(0).to(tl.int64) * SIZE + column
+    row = tl.load(x + at, mask=inside, other=0.0).to(tl.float32)
+    scale = tl.load(weight + column, mask=inside).to(tl.float32)
+    tl.store(out + at, row * tl.rsqrt(tl.sum(row * row) / SIZE + eps) * scale, mask=inside)
+
+
+@triton.jit
+def silu_mul(gate_up: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr) -> None:
+    """One program for TILE columns of a token."""
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    inside = column < SIZE
+    gate = tl.load(gate_up + token * 2 * SIZE + column, mask=inside, other=0.0).to(tl.float32)
+    up = tl.load(gate_up + token * 2 * SIZE + SIZE + column, mask=inside).to(tl.float32)
+    tl.store(out + token * SIZE + column, gate * tl.sigmoid(gate) * up, mask=inside)
+
+
+@triton.jit
+def _rotate(
+    source: tl.tensor,
+    target: tl.tensor,
+    inside: tl.tensor,
+    cos_sin: tl.tensor,
+    norm: tl.tensor,
+    eps: tl.float32,
+    NORMED: tl.constexpr,
+    DIM: tl.constexpr,
+    DIM_PAD: tl.constexpr,
+) -> None:
+    """Normalise and rotate the heads at the [heads, 1] pointers `source`, into `target`."""
+    half: tl.constexpr = DIM // 2
+    pair = tl.arange(0, DIM_PAD // 2)[None, :]
+    paired = pair < half
+    mask = inside & paired
+    low = tl.load(source + pair, mask=mask, other=0.0).to(tl.float32)
+    high = tl.load(source + half + pair, mask=mask, other=0.0).to(tl.float32)
+    if NORMED:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)[:, None]
+        low *= scale * tl.load(norm + pair, mask=paired).to(tl.float32)
+        high *= scale * tl.load(norm + half + pair, mask=paired).to(tl.float32)
+    cos = tl.load(cos_sin + pair, mask=paired)
+    sin = tl.load(cos_sin + half + pair, mask=paired)
+    tl.store(target + pair, low * cos - high * sin, mask=mask)
+    tl.store(target + half + pair, high * cos + low * sin, mask=mask)
+
+
+@triton.jit
+def rope_store(
+    qkv: tl.tensor,
+    q: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    rope: tl.tensor,
+    qk_norm: tl.tensor,
+    eps: tl.float32,
+    NORMED: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    GROUP_PAD: tl.constexpr,
+    DIM: tl.constexpr,
+    DIM_PAD: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """One program for a token's KV head and the query heads that read it."""
+    token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    heads: tl.constexpr = KV_HEADS * GROUP
+    row = qkv + token * (heads + 2 * KV_HEADS) * DIM
+    cos_sin = rope + tl.load(positions + token).to(tl.int64) * DIM
+
+    member = tl.arange(0, GROUP_PAD)[:, None]
+    head = (kv_head * GROUP + member) * DIM
+    q_out = q + token * heads * DIM + head
+    _rotate(row + head, q_out, member < GROUP, cos_sin, qk_norm, eps, NORMED, DIM, DIM_PAD)
+
+    slot = tl.load(slots + token).to(tl.int64)
+    at = ((slot // BLOCK * KV_HEADS + kv_head) * BLOCK + slot % BLOCK) * DIM
+    one = tl.arange(0, 1)[:, None]
+    key = row + (heads + kv_head) * DIM
+    _rotate(key + one, keys + at + one, one == 0, cos_sin, qk_norm + DIM, eps, NORMED, DIM, DIM_PAD)
+
+    d = tl.arange(0, DIM_PAD)
+    tl.store(values + at + d, tl.load(key + KV_HEADS * DIM + d, mask=d < DIM), mask=d < DIM)
+
+
+@triton.jit
+def _find_sequence(
+    query_starts: tl.tensor, sequences: tl.int32, tile: tl.int32, TOKENS: tl.constexpr
+) -> tl.int32:
+    """The last sequence s whose first tile, query_starts[s] // TOKENS + s, is at most `tile`."""
+    low = 0
+    high = sequences
+    while high - low > 1:
+        middle = (low + high) // 2
+        reached = tl.load(query_starts + middle) // TOKENS + middle <= tile
+        low = tl.where(reached, middle, low)
+        high = tl.where(reached, high, middle)
+    return low
+
+
+@triton.jit(do_not_specialize=["sequences"])
+def attention(
+    q: tl.tensor,
+    out: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    query_starts: tl.tensor,
+    kv_lens: tl.tensor,
+    table_starts: tl.tensor,
+    block_table: tl.tensor,
+    sequences: tl.int32,
+    DECODE: tl.constexpr,
+    SCALE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    DIM_PAD: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """Flash attention over pages. One program for a KV head and a tile of one sequence's queries.
+
+    A tile's ROWS are (token, query head) pairs, so the group shares each load of K and V. The
+    DECODE launch takes the sequences with one query and the other launch takes the rest, each with
+    its own tile size. Grids depend on shapes alone, as a CUDA graph needs. SCALE includes log2(e).
+    """
+    tokens: tl.constexpr = ROWS // GROUP
+    tile, kv_head = tl.program_id(0), tl.program_id(1)
+    sequence = tile if DECODE else _find_sequence(query_starts, sequences, tile, tokens)
+    start = tl.load(query_starts + sequence)
+    count = tl.load(query_starts + sequence + 1) - start
+    if DECODE:
+        first = 0
+        if count != 1:
+            return
+    else:
+        first = (tile - start // tokens - sequence) * tokens
+        if (count == 1) | (first >= count):
+            return
+
+    row = tl.arange(0, ROWS)
+    d = tl.arange(0, DIM_PAD)[None, :]
+    token = first + row // GROUP
+    live = ((row < tokens * GROUP) & (token < count))[:, None] & (d < DIM)
+    head = ((start + token).to(tl.int64) * KV_HEADS + kv_head) * GROUP + row % GROUP
+    queries = tl.load(q + head[:, None] * DIM + d, mask=live, other=0.0)
+
+    past = tl.load(kv_lens + sequence) - count
+    end = past + tl.minimum(first + tokens, count)
+    table = block_table + tl.load(table_starts + sequence)
+    peak = tl.full([ROWS], -1e30, tl.float32)
+    mass = tl.zeros([ROWS], tl.float32)
+    sums = tl.zeros([ROWS, DIM_PAD], tl.float32)
+    for base in range(0, end, KEYS):
+        key = base + tl.arange(0, KEYS)
+        block = tl.load(table + key // BLOCK, mask=key < end, other=0).to(tl.int64)
+        at = ((block * KV_HEADS + kv_head) * BLOCK + key % BLOCK)[:, None] * DIM + d
+        written = (key < end)[:, None] & (d < DIM)  # an unused slot may hold NaN: never load it
+        k = tl.load(keys + at, mask=written, other=0.0)
+        scores = tl.dot(queries, tl.trans(k), input_precision="ieee") * SCALE
+        scores = tl.where(key[None, :] <= (past + token)[:, None], scores, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_peak[:, None])
+        shrink = tl.exp2(peak - new_peak)
+        v = tl.load(values + at, mask=written, other=0.0)
+        sums = tl.dot(weights.to(v.dtype), v, sums * shrink[:, None], input_precision="ieee")
+        mass = mass * shrink + tl.sum(weights, 1)
+        peak = new_peak
+    tl.store(out + head[:, None] * DIM + d, sums / mass[:, None], mask=live)
+
+
+@triton.jit
+def _mix(x: tl.tensor) -> tl.tensor:
+    """MurmurHash3's 32-bit finaliser."""
+    x = (x ^ (x >> 16)) * 0x85EBCA6B
+    x = (x ^ (x >> 13)) * 0xC2B2AE35
+    return x ^ (x >> 16)
+
+
+@triton.jit
+def gumbel_argmax(
+    scores: tl.tensor,
+    floor: tl.tensor,
+    keys: tl.tensor,
+    best_scores: tl.tensor,
+    best_ids: tl.tensor,
+    SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """One program for TILE ids of a row; it writes the tile's winner."""
+    row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    ids = tile * TILE + tl.arange(0, TILE)
+    score = tl.load(scores + row * SIZE + ids, mask=ids < SIZE, other=-float("inf"))
+    key = tl.load(keys + row)
+    bits = _mix(_mix(ids.to(tl.uint32) ^ key.to(tl.uint32)) ^ (key >> 32).to(tl.uint32))
+    u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    # -log(1 - u), by its series where 1 - u would round u away.
+    wait = tl.where(u < 0.02, u * (1 + u * (0.5 + u * (1 / 3 + u / 4))), -tl.log(1 - u))
+    noisy = tl.where(score < tl.load(floor + row), -float("inf"), score - tl.log(wait))
+    at = row * tl.num_programs(1) + tile
+    tl.store(best_scores + at, tl.max(noisy, 0))
+    tl.store(best_ids + at, tile * TILE + tl.argmax(noisy, 0))
