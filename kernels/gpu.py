@@ -106,7 +106,9 @@ def _head_sizes(q: Tensor, cache: Tensor) -> dict[str, int]:
 
 def _attention_tile(decode: bool, group: int, dim: int, dtype: torch.dtype) -> dict[str, int]:
     """Tiles that compile with no spills for sm_80 and sm_90. 64 rows is what `wgmma` needs."""
-    if dtype == torch.float32:  # exact products do not use the tensor cores, and need more registers
+    if (
+        dtype == torch.float32
+    ):  # exact products do not use the tensor cores, and need more registers
         rows, keys, warps = 16, 16, 8
     else:
         rows, keys, warps = 16 if decode else 64, 64 if dim <= 128 else 32, 4

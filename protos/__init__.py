@@ -1,0 +1,1 @@
+"""What client, router and workers agree on: requests, the gRPC contract and the channel."""

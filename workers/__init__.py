@@ -1,0 +1,35 @@
+"""A worker: the engine, the models, and the actor that puts them on a cluster.
+
+The names below are public. The modules of this package are internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from volery.protos.errors import GenerationFailed, InvalidRequest, SetupError
+from volery.protos.frames import Request
+from volery.protos.outputs import Logprob, Output
+from volery.protos.sampling import SamplingParams
+from volery.workers.engine.options import EngineOptions
+
+if TYPE_CHECKING:
+    from volery.workers.engine.engine import Engine
+
+__all__ = [
+    "Engine",
+    "EngineOptions",
+    "GenerationFailed",
+    "InvalidRequest",
+    "Logprob",
+    "Output",
+    "Request",
+    "SamplingParams",
+    "SetupError",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """Import `Engine` on first use: the options and the scheduler load without torch."""
+    if name == "Engine":
+        return import_module("volery.workers.engine.engine").Engine
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Continuous batching over a paged KV cache. Internal: `volery.workers` has the public names."""

@@ -1,0 +1,1 @@
+"""One decoder for the Llama, Qwen2 and Qwen3 families. Internal."""

@@ -1,0 +1,128 @@
+"""A request's sampling parameters, and the one check of a request that every entry point uses."""
+
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral, Real
+from typing import Any, NamedTuple
+
+from volery.protos.errors import InvalidRequest
+
+MAX_CHOICES = 128
+MAX_TOP_LOGPROBS = 20
+MAX_STOP_STRINGS = 64
+MAX_STOP_CHARACTERS = 1024
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class SamplingParams:
+    """How to choose tokens and when to stop. protos/volery.proto describes each field."""
+
+    max_tokens: int | None = None
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    n: int = 1
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+
+    def __post_init__(self) -> None:
+        if isinstance(self.stop, str):  # one string, not one for each of its characters
+            object.__setattr__(self, "stop", (self.stop,))
+
+
+class ModelLimits(NamedTuple):
+    """What a worker can take."""
+
+    vocab_size: int
+    max_context: int
+    kv_tokens: int
+
+    @property
+    def max_length(self) -> int:
+        """The most tokens in a sequence, prompt and output together."""
+        return min(self.max_context, self.kv_tokens)
+
+    def describe_length(self) -> str:
+        if self.kv_tokens < self.max_context:
+            return f"a worker's KV pool of {self.kv_tokens} tokens (kv_tokens)"
+        return f"the context limit of {self.max_context} tokens (max_context)"
+
+
+# name: (type, lowest, highest). A field whose default is None may also be None.
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "max_tokens": (Integral, 1, 2**31 - 1),
+    "temperature": (Real, 0, 100),
+    "top_k": (Integral, -1, 2**31 - 1),
+    "top_p": (Real, 0, 1),
+    "min_p": (Real, 0, 1),
+    "repetition_penalty": (Real, 0.01, 100),
+    "presence_penalty": (Real, -2, 2),
+    "frequency_penalty": (Real, -2, 2),
+    "seed": (Integral, -(2**63), 2**63 - 1),
+    "n": (Integral, 1, MAX_CHOICES),
+    "logprobs": (Integral, 0, MAX_TOP_LOGPROBS),
+    "prompt_logprobs": (Integral, 0, MAX_TOP_LOGPROBS),
+}
+_DEFAULTS = SamplingParams()
+
+
+def check_params(params: SamplingParams, vocab_size: int) -> None:
+    """Raise InvalidRequest for a parameter of the wrong type or outside its range."""
+    for name, limits in _RANGES.items():
+        value = getattr(params, name)
+        if value is not getattr(_DEFAULTS, name):
+            _check_number(name, value, *limits)
+    check_token_ids("stop_token_ids", params.stop_token_ids, vocab_size)
+    check_token_ids("logit_bias", params.logit_bias, vocab_size)
+    for bias in params.logit_bias.values():
+        _check_number("logit_bias", bias, Real, -100, 100)
+    if len(params.stop) > MAX_STOP_STRINGS:
+        raise InvalidRequest("stop", f"{len(params.stop)} strings; the limit is {MAX_STOP_STRINGS}")
+    for stop in params.stop:
+        if not isinstance(stop, str) or not 0 < len(stop) <= MAX_STOP_CHARACTERS:
+            raise InvalidRequest("stop", f"each must be 1 to {MAX_STOP_CHARACTERS} characters")
+
+
+def check_request(prompt_ids: Sequence[int], params: SamplingParams, limits: ModelLimits) -> None:
+    """Raise InvalidRequest unless a worker with these limits can run the request to its end."""
+    check_params(params, limits.vocab_size)
+    length = len(prompt_ids)
+    if not length:
+        raise InvalidRequest("prompt", "is empty; at least 1 token is needed")
+    if length >= limits.max_length:
+        raise InvalidRequest(
+            "prompt", f"{length} tokens leave no room for output within {limits.describe_length()}"
+        )
+    if params.max_tokens and length + params.max_tokens > limits.max_length:
+        raise InvalidRequest(
+            "max_tokens",
+            f"{params.max_tokens} after a prompt of {length} exceed {limits.describe_length()}",
+        )
+    check_token_ids("prompt", prompt_ids, limits.vocab_size)
+
+
+def check_token_ids(name: str, ids: Iterable[Any], vocab_size: int) -> None:
+    for token in ids:
+        if not (type(token) is int or isinstance(token, Integral)) or not 0 <= token < vocab_size:
+            raise InvalidRequest(
+                name,
+                f"token id {reprlib.repr(token)} is outside the vocabulary, 0 to {vocab_size - 1}",
+            )
+
+
+def _check_number(name: str, value: Any, kind: type, low: float, high: float) -> None:
+    if not isinstance(value, kind) or not low <= value <= high:  # NaN fails every comparison
+        noun = "an integer" if kind is Integral else "a number"
+        raise InvalidRequest(
+            name, f"must be {noun} from {low} to {high}, not {reprlib.repr(value)}"
+        )

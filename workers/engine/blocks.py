@@ -1,0 +1,155 @@
+"""The KV pool's accounts, and the prefix cache. No tensors: a block is a number.
+
+Every block is in exactly one state:
+
+    in use  one or more sequences hold it
+    cached  nobody holds it, but its contents can be found; evicted least recently used first
+    blank   nobody holds it, and it has no contents
+
+A sequence lets go of its blocks last first, so a prefix outlives whatever extends it.
+"""
+
+from array import array
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from volery.protos.block_hash import block_hash, root_hash
+from volery.workers.engine.sequence import Sequence
+
+
+@dataclass(eq=False, slots=True)
+class _Prefix:
+    """A full block's tokens, after everything before them."""
+
+    hash: int
+    parent: "_Prefix | bytes"  # the namespace, for a first block
+    token_ids: "array[int]"
+    block_ids: list[int]  # more than one if running sequences computed the same thing
+
+
+class BlockManager:
+    def __init__(
+        self,
+        num_blocks: int,
+        block_size: int,
+        hash_block: "Callable[[int, array[int]], int]" = block_hash,
+    ) -> None:
+        self.num_blocks = num_blocks
+        self.block_size = block_size
+        self._hash_block = hash_block
+        self._holders = [0] * num_blocks
+        self._contents: list[_Prefix | None] = [None] * num_blocks
+        self._index: dict[int, _Prefix] = {}
+        self._cached: OrderedDict[int, None] = OrderedDict()  # oldest first
+        self._blank = list(reversed(range(num_blocks)))
+
+    @property
+    def num_cached(self) -> int:
+        return len(self._cached)
+
+    @property
+    def num_in_use(self) -> int:
+        return self.num_blocks - self._num_free
+
+    @property
+    def _num_free(self) -> int:
+        return len(self._blank) + len(self._cached)
+
+    def admit(self, sequence: Sequence) -> bool:
+        """Give a sequence its longest cached prefix and room for its other tokens, or nothing."""
+        hits = self._find_prefix(sequence)
+        revived = sum(not self._holders[block] for block in hits)
+        if self._blocks_for(sequence.num_tokens) - len(hits) + revived > self._num_free:
+            return False
+        for block in hits:
+            self._cached.pop(block, None)
+            self._holders[block] += 1
+        sequence.block_ids.extend(hits)
+        sequence.num_published = len(hits)
+        sequence.num_computed = len(hits) * self.block_size
+        return self.grow(sequence)
+
+    def grow(self, sequence: Sequence) -> bool:
+        """Make room for all of a sequence's tokens, or return False and change nothing."""
+        missing = self._blocks_for(sequence.num_tokens) - len(sequence.block_ids)
+        if missing > self._num_free:
+            return False
+        for _ in range(missing):
+            block = self._blank.pop() if self._blank else self._evict()
+            self._holders[block] = 1
+            sequence.block_ids.append(block)
+        return True
+
+    def publish(self, sequence: Sequence) -> None:
+        """Let others find the blocks that the sequence has filled, or is scheduled to fill.
+
+        Not waiting for the step is safe, as each layer writes all of a step's KV before it reads
+        any. It is what makes requests that arrive together compute a cold prefix once.
+        """
+        full = min(sequence.num_computed, len(sequence.token_ids)) // self.block_size
+        for i in range(sequence.num_published, full):
+            parent = self._contents[sequence.block_ids[i - 1]] if i else sequence.namespace
+            assert parent is not None
+            prefix = self._look_up(sequence, i, parent)
+            if prefix is None:
+                prefix = _Prefix(sequence.block_hashes[i], parent, self._tokens(sequence, i), [])
+                self._index.setdefault(prefix.hash, prefix)  # on a collision the first one stays
+            block = sequence.block_ids[i]
+            self._contents[block] = prefix
+            prefix.block_ids.append(block)
+            if (older := prefix.block_ids[0]) in self._cached:  # this copy takes its place
+                del self._cached[older]
+                self._blank.append(self._forget(older))
+            sequence.num_published = i + 1
+
+    def release(self, sequence: Sequence) -> None:
+        for block in reversed(sequence.block_ids):
+            self._holders[block] -= 1
+            if self._holders[block]:
+                continue
+            prefix = self._contents[block]
+            if prefix and len(prefix.block_ids) == 1 and self._index.get(prefix.hash) is prefix:
+                self._cached[block] = None
+            else:  # partly filled, or a copy of a block that is still in use
+                self._blank.append(self._forget(block))
+        del sequence.block_ids[:]
+        sequence.num_computed = sequence.num_published = 0
+
+    def _find_prefix(self, sequence: Sequence) -> list[int]:
+        hits = []
+        parent: _Prefix | bytes = sequence.namespace
+        for i in range(sequence.num_skippable // self.block_size):
+            prefix = self._look_up(sequence, i, parent)
+            if prefix is None:
+                break
+            hits.append(prefix.block_ids[0])
+            parent = prefix
+        return hits
+
+    def _look_up(self, sequence: Sequence, i: int, parent: _Prefix | bytes) -> _Prefix | None:
+        """The hash finds a candidate; its parent and its tokens decide."""
+        hashes, tokens = sequence.block_hashes, self._tokens(sequence, i)
+        if i == len(hashes):
+            hashes.append(
+                self._hash_block(hashes[-1] if i else root_hash(sequence.namespace), tokens)
+            )
+        prefix = self._index.get(hashes[i])
+        return prefix if prefix and prefix.parent == parent and prefix.token_ids == tokens else None
+
+    def _evict(self) -> int:
+        return self._forget(self._cached.popitem(last=False)[0])
+
+    def _forget(self, block: int) -> int:
+        if prefix := self._contents[block]:
+            self._contents[block] = None
+            prefix.block_ids.remove(block)
+            if not prefix.block_ids and self._index.get(prefix.hash) is prefix:
+                del self._index[prefix.hash]
+        return block
+
+    def _tokens(self, sequence: Sequence, i: int) -> "array[int]":
+        return sequence.token_ids[i * self.block_size : (i + 1) * self.block_size]
+
+    def _blocks_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.block_size)

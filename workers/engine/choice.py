@@ -1,0 +1,54 @@
+"""What happens to a choice's tokens once they are drawn: text, logprobs and the decision to stop."""
+
+from volery.protos.frames import Request
+from volery.protos.outputs import Logprob, Output
+from volery.workers.engine.sampler import Draw, SamplingState
+from volery.workers.engine.sequence import Sequence
+from volery.workers.engine.text import TextStream
+from volery.workers.models.vocabulary import Vocabulary
+
+
+class Choice:
+    """One of a request's n choices. They share the prompt's KV through the prefix cache."""
+
+    def __init__(
+        self,
+        request: Request,
+        index: int,
+        *,
+        seed: int,
+        max_length: int,
+        eos_ids: frozenset[int],
+        vocabulary: Vocabulary,
+    ) -> None:
+        prompt, params = request.prompt_ids, request.params
+        scores_prompt = index == 0 and params.prompt_logprobs is not None
+        max_tokens = params.max_tokens or max_length - len(prompt)
+        self.request_id = request.id
+        self.index = index
+        self.sequence = Sequence(prompt, max_tokens, request.namespace, scores_prompt)
+        self.sampling = SamplingState(params, prompt, seed, index)
+        first = self.sequence.token_ids[0]
+        self.prompt_logprobs = [Logprob(first, None, vocabulary.label(first))] * scores_prompt
+        self._stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else eos_ids)}
+        self._pieces = vocabulary.pieces
+        self._text = TextStream(b"".join(self._pieces[t] for t in prompt[-3:]), params.stop)
+
+    def emit(self, draw: Draw) -> Output:
+        """The output for the token that was just added to the sequence."""
+        token, sequence = draw.token_id, self.sequence
+        self.sampling.record(token)
+        stop_id = token in self._stop_ids
+        full = len(sequence.token_ids) == sequence.max_length
+        text = self._text.push(b"" if stop_id else self._pieces[token], last=stop_id or full)
+        prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, []
+        return Output(
+            self.request_id,
+            self.index,
+            text,
+            [token],
+            "stop" if stop_id or self._text.stopped else "length" if full else None,
+            sequence.num_cached_tokens or 0,
+            [draw.logprob] if draw.logprob else [],
+            prompt_logprobs,
+        )

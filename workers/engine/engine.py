@@ -1,0 +1,193 @@
+"""The engine: each step is schedule, run, update."""
+
+import secrets
+from collections.abc import Sequence as Items
+from dataclasses import replace
+from os import PathLike, fspath
+
+import torch
+from torch import Tensor
+
+from volery.protos.checkpoint import find_model, load_tokenizer
+from volery.protos.errors import GenerationFailed, InvalidRequest
+from volery.protos.frames import Load, Request
+from volery.protos.outputs import Output, join_outputs
+from volery.protos.sampling import ModelLimits, SamplingParams, check_request
+from volery.workers.engine.blocks import BlockManager
+from volery.workers.engine.choice import Choice
+from volery.workers.engine.memory import LOGPROB_ROWS, pool_blocks
+from volery.workers.engine.options import EngineOptions
+from volery.workers.engine.runner import ModelRunner
+from volery.workers.engine.sampler import NO_TOKEN, Draw, Sampler
+from volery.workers.engine.scheduler import Chunk, Scheduler
+from volery.workers.engine.sequence import Sequence
+from volery.workers.engine.startup import load_decoder
+from volery.workers.models.config import read_config
+from volery.workers.models.decoder import Decoder
+from volery.workers.models.vocabulary import Vocabulary
+from volery.workers.models.weights import checkpoint_weights
+
+
+class Engine:
+    """Serves many requests at once from one model on one device. Use it from one thread.
+
+    Make one with `Engine.load`. The constructor and the attributes `runner` and `scheduler` are
+    internal.
+    """
+
+    def __init__(
+        self, decoder: Decoder, vocabulary: Vocabulary, options: EngineOptions, share: float = 1
+    ) -> None:
+        on_gpu = decoder.kernels.device.type == "cuda"
+        step_tokens = options.max_step_tokens or (8192 if on_gpu else 512)
+        blocks = BlockManager(pool_blocks(decoder, options, step_tokens, share), options.block_size)
+        self.scheduler = Scheduler(blocks, options.max_running, step_tokens)
+        self.runner = ModelRunner(
+            decoder,
+            num_blocks=blocks.num_blocks,
+            block_size=blocks.block_size,
+            max_running=options.max_running,
+            max_step_tokens=step_tokens,
+        )
+        kv_tokens = blocks.num_blocks * blocks.block_size
+        self.limits = ModelLimits(decoder.config.vocab_size, len(decoder.rope), kv_tokens)
+        self._decoder = decoder
+        self._vocabulary = vocabulary
+        self._sampler = Sampler(decoder.kernels, vocabulary)
+        self._requests: dict[str, set[Choice]] = {}  # the unfinished choices of each
+        self._choices: dict[Sequence, Choice] = {}
+
+    @classmethod
+    def load(
+        cls, model: str | PathLike[str], options: EngineOptions | None = None, *, share: float = 1
+    ) -> "Engine":
+        """Load a hub name or a folder. `share` is this engine's part of the device's memory.
+
+        Raises SetupError for a model or an option that cannot be used.
+        """
+        options = options or EngineOptions()
+        folder = find_model(fspath(model))
+        config, tokenizer = read_config(folder), load_tokenizer(folder)
+        if tokenizer.eos_token_id is not None:
+            config = replace(config, eos_ids=config.eos_ids | {tokenizer.eos_token_id})
+        vocabulary = Vocabulary.of(tokenizer, config.vocab_size)
+        decoder = load_decoder(config, checkpoint_weights(folder), options)
+        return cls(decoder, vocabulary, options, share)
+
+    @property
+    def busy(self) -> bool:
+        """Whether any request is unfinished."""
+        return bool(self._requests)
+
+    def usage(self) -> Load:
+        s = self.scheduler
+        return Load(
+            s.num_running,
+            s.num_waiting,
+            s.blocks.num_in_use,
+            s.blocks.num_cached,
+            s.num_preemptions,
+        )
+
+    def add(self, request: Request) -> None:
+        """Queue a request. Raises InvalidRequest, and changes nothing, if it cannot be served."""
+        if request.id in self._requests:
+            raise InvalidRequest("id", f"{request.id!r} belongs to an unfinished request")
+        params = request.params
+        check_request(request.prompt_ids, params, self.limits)
+        seed = secrets.randbits(63) if params.seed is None else params.seed
+        self._requests[request.id] = set()
+        for index in range(params.n):
+            choice = Choice(
+                request,
+                index,
+                seed=seed,
+                max_length=self.limits.max_length,
+                eos_ids=self._decoder.config.eos_ids,
+                vocabulary=self._vocabulary,
+            )
+            self._requests[request.id].add(choice)
+            self._choices[choice.sequence] = choice
+            self.scheduler.add(choice.sequence)
+
+    def cancel(self, request_id: str) -> None:
+        """Drop a request and free its blocks. An unknown or finished id is ignored."""
+        for choice in list(self._requests.get(request_id, ())):
+            self._end(choice)
+
+    @torch.inference_mode()
+    def step(self) -> list[Output]:
+        """Run the model once, and return an output for each choice that gained a token."""
+        chunks = self.scheduler.schedule()
+        if not chunks:
+            return []
+        hidden, last_hidden = self.runner.run(chunks)
+        self._score_prompts(chunks, hidden)
+        choices = [self._choices[chunk.sequence] for chunk in chunks if chunk.samples]
+        states = [choice.sampling for choice in choices]
+        draws = self._sampler.sample(self._decoder.logits(last_hidden), states) if states else []
+        return self._update(choices, draws)
+
+    def generate(
+        self,
+        prompts: Items[Items[int]],
+        params: SamplingParams | Items[SamplingParams] | None = None,
+    ) -> list[Output]:
+        """Run prompts of token ids to their end, on an idle engine.
+
+        Returns a joined output for each choice of each prompt, in order. `params` is one for all,
+        or one for each.
+        """
+        if self.busy:
+            raise RuntimeError("generate() would swallow the outputs of the unfinished requests")
+        if params is None or isinstance(params, SamplingParams):
+            params = [params or SamplingParams()] * len(prompts)
+        pieces: dict[str, list[Output]] = {str(i): [] for i in range(len(prompts))}
+        try:
+            for request_id, prompt, own in zip(pieces, prompts, params, strict=True):
+                self.add(Request(request_id, prompt, own))
+            while self.busy:
+                for output in self.step():
+                    if output.error:
+                        raise GenerationFailed(output.error)
+                    pieces[output.request_id].append(output)
+        finally:
+            for request_id in pieces:
+                self.cancel(request_id)
+        return [output for parts in pieces.values() for output in join_outputs(parts)]
+
+    def _score_prompts(self, chunks: list[Chunk], hidden: Tensor) -> None:
+        row = 0
+        for sequence, start, end, scored, _ in chunks:
+            for first in scored[::LOGPROB_ROWS]:
+                last = min(first + LOGPROB_ROWS, scored.stop)
+                choice = self._choices[sequence]
+                logits = self._decoder.logits(hidden[row + first - start : row + last - start])
+                following = torch.tensor(sequence.token_ids[first + 1 : last + 1]).to(logits.device)
+                num_top = [choice.sampling.params.prompt_logprobs or 0] * (last - first)
+                choice.prompt_logprobs += self._sampler.logprobs(logits, following, num_top)
+            row += end - start
+
+    def _update(self, choices: list[Choice], draws: list[Draw]) -> list[Output]:
+        outputs = []
+        for choice, draw in zip(choices, draws, strict=True):
+            if choice.sequence not in self._choices:
+                continue  # another choice of its request has just failed
+            if draw.token_id == NO_TOKEN:
+                self.cancel(choice.request_id)
+                problem = "the model's scores are NaN or infinite"
+                outputs.append(Output(choice.request_id, choice.index, error=problem))
+                continue
+            self.scheduler.record(choice.sequence, draw.token_id)
+            outputs.append(choice.emit(draw))
+            if outputs[-1].finish_reason:
+                self._end(choice)
+        return outputs
+
+    def _end(self, choice: Choice) -> None:
+        self.scheduler.remove(choice.sequence)
+        del self._choices[choice.sequence]
+        siblings = self._requests[choice.request_id]
+        siblings.remove(choice)
+        if not siblings:
+            del self._requests[choice.request_id]

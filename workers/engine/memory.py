@@ -1,0 +1,81 @@
+"""Sizes the KV pool from a worker's share of memory, less the weights and a worst-case step."""
+
+from pathlib import Path
+
+import psutil
+import torch
+
+from volery.kernels.reference import QUERY_SLICE
+from volery.protos.errors import SetupError
+from volery.workers.engine.options import EngineOptions
+from volery.workers.models.decoder import Decoder
+
+# Prompt logprobs go through the head this many rows at a time: a step's worth would take gigabytes.
+LOGPROB_ROWS = 128
+_GB = 1e9
+
+
+def step_bytes(decoder: Decoder, max_running: int, max_step_tokens: int) -> int:
+    """An upper bound on the memory that one step needs beyond the weights and the pool.
+
+    It is calculated and not measured, so that it covers the reference kernels too, and does not
+    depend on what other workers on the device are doing at the time. Every element counts 4 bytes.
+    """
+    c = decoder.config
+    q_width = c.heads * c.head_dim
+    layer = max_step_tokens * (6 * c.hidden + c.qkv_width + 5 * q_width + 4 * c.intermediate)
+    # The reference gathers a sequence's keys and values, and scores a slice of its queries.
+    attention = len(decoder.rope) * (5 * q_width + 4 * c.heads * QUERY_SLICE)
+    # Logits, their copies for logprobs and for the draw, and a sort or the reference's int64 noise.
+    sampling = c.vocab_size * max(12 * min(max_running, max_step_tokens), 3 * LOGPROB_ROWS)
+    return 4 * (max_step_tokens * c.hidden + max(layer + attention, sampling))
+
+
+def pool_blocks(decoder: Decoder, options: EngineOptions, step_tokens: int, share: float) -> int:
+    """`share` is this worker's part of the device, which others may be filling at the same time."""
+    device = decoder.kernels.device
+    total, free, own = _device_memory(device)
+    reserve = step_bytes(decoder, options.max_running, step_tokens)
+    block_bytes = decoder.kv_bytes_per_token * options.block_size
+
+    if options.kv_tokens:
+        blocks = options.kv_tokens // options.block_size
+        if blocks * block_bytes > free:
+            raise SetupError(
+                f"kv_tokens {options.kv_tokens} needs {blocks * block_bytes / _GB:.1f} GB, "
+                f"and {free / _GB:.1f} GB are free"
+            )
+        return blocks
+
+    fraction = options.memory_fraction or (0.9 if device.type == "cuda" else 0.5)
+    allowed = min(total * fraction * share, own + free)
+    blocks = int(allowed - own - reserve) // block_bytes
+    if blocks < 1:
+        raise SetupError(
+            f"no memory is left for a KV pool: the worker may use {allowed / _GB:.1f} GB, holds "
+            f"{own / _GB:.1f} GB and needs {reserve / _GB:.1f} GB for a step; raise "
+            "memory_fraction, or lower max_running, max_step_tokens or max_context"
+        )
+    # More than every slot at full length would be a cache that few could fill.
+    return min(blocks, options.max_running * -(-len(decoder.rope) // options.block_size))
+
+
+def _device_memory(device: torch.device) -> tuple[int, int, int]:
+    """Bytes in all, free, and held by this process."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(device)
+        context = int(0.7 * _GB)  # CUDA's and cuBLAS's own, which torch does not count
+        return total, free, torch.cuda.memory_reserved(device) + context
+    system, own = psutil.virtual_memory(), psutil.Process().memory_info().rss
+    total = min(system.total, _container_limit() or system.total)
+    return total, min(system.available, total - own), own
+
+
+def _container_limit() -> int | None:
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # cgroup v2, v1
+        try:
+            return int((Path("/sys/fs/cgroup") / name).read_text())
+        except (OSError, ValueError):  # absent, or "max"
+            continue
+    return None

@@ -1,0 +1,57 @@
+"""An engine's settings. The cluster's settings, flags and YAML keys extend these."""
+
+from dataclasses import dataclass, field
+from typing import Literal, TypeVar
+
+from volery.protos.errors import SetupError
+
+T = TypeVar("T")
+
+
+def setting(default: T, help: str) -> T:
+    """A dataclass field with the text that `volery serve --help` shows."""
+    return field(default=default, metadata={"help": help})
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto takes a GPU if there is one")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
+        "auto", "arithmetic and KV type; auto is float32 on a CPU and the checkpoint's on a GPU"
+    )
+    max_context: int | None = setting(
+        None, "most tokens in a sequence, prompt and output together (default: the model's)"
+    )
+    kv_tokens: int | None = setting(
+        None, "size of each worker's KV pool (default: what memory_fraction leaves)"
+    )
+    memory_fraction: float | None = setting(
+        None, "share of a device's memory for its workers (default: 0.9 of a GPU, 0.5 of RAM)"
+    )
+    max_running: int = setting(256, "most sequences in a worker's batch")
+    max_step_tokens: int | None = setting(
+        None, "most tokens in one step (default: 512 on a CPU, 8192 on a GPU)"
+    )
+    block_size: int = setting(16, "tokens in a KV block: a power of two from 4 to 256")
+
+    def __post_init__(self) -> None:
+        self._require("device", self.device in ("auto", "cpu", "cuda"), "auto, cpu or cuda")
+        dtypes = ("auto", "float32", "bfloat16", "float16")
+        self._require("dtype", self.dtype in dtypes, f"one of {', '.join(dtypes)}")
+        sizes = [2**i for i in range(2, 9)]
+        self._require("block_size", self.block_size in sizes, "a power of two from 4 to 256")
+        self._at_least(max_context=2, kv_tokens=self.block_size, max_running=1, max_step_tokens=1)
+        self._fraction("memory_fraction")
+
+    def _at_least(self, **lowest: int) -> None:
+        for name, low in lowest.items():
+            value = getattr(self, name)
+            self._require(name, value is None or value >= low, f"at least {low}")
+
+    def _fraction(self, name: str) -> None:
+        value = getattr(self, name)
+        self._require(name, value is None or 0 < value <= 1, "above 0 and at most 1")
+
+    def _require(self, name: str, holds: bool, rule: str) -> None:
+        if not holds:
+            raise SetupError(f"{name} must be {rule}, not {getattr(self, name)!r}")

@@ -1,0 +1,78 @@
+"""Turns a step's chunks into tensors, and runs the decoder over them."""
+
+from array import array
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from volery.kernels.reference import PagedBatch
+from volery.workers.engine.scheduler import Chunk
+from volery.workers.models.decoder import Decoder
+
+
+class StepBuffer:
+    """A step's inputs as int32 columns of one buffer, which reaches the device in one copy.
+
+    The columns never move, as a captured CUDA graph requires. Only the last may be long, because
+    the copy takes in everything before it.
+    """
+
+    def __init__(self, capacities: list[int], device: torch.device) -> None:
+        aligned = (-(-capacity // 4) * 4 for capacity in capacities)  # to 16 bytes, for Triton
+        *self._starts, size = accumulate(aligned, initial=0)
+        self._host = torch.zeros(size, dtype=torch.int32, pin_memory=device.type == "cuda")
+        self._device = self._host.to(device)  # the same memory, on a CPU
+        self._view = self._host.numpy()
+
+    def upload(self, columns: list["array[int]"]) -> list[Tensor]:
+        """The step before must be over, since its copy may be reading the buffer until then."""
+        spans = [slice(at, at + len(c)) for at, c in zip(self._starts, columns, strict=True)]
+        for span, column in zip(spans, columns, strict=True):
+            self._view[span] = column
+        if self._device is not self._host:
+            used = spans[-1].stop
+            self._device[:used].copy_(self._host[:used], non_blocking=True)
+        return [self._device[span] for span in spans]
+
+
+class ModelRunner:
+    """Owns the KV pool's tensors."""
+
+    def __init__(
+        self,
+        decoder: Decoder,
+        *,
+        num_blocks: int,
+        block_size: int,
+        max_running: int,
+        max_step_tokens: int,
+    ) -> None:
+        self.decoder = decoder
+        self.caches = decoder.new_caches(num_blocks, block_size)
+        self._block_size = block_size
+        table = max_running * min(num_blocks, -(-len(decoder.rope) // block_size))
+        capacities = [max_running, *[max_step_tokens] * 3, *[max_running + 1] * 3, table]
+        self._buffer = StepBuffer(capacities, decoder.kernels.device)
+
+    def run(self, chunks: list[Chunk]) -> tuple[Tensor, Tensor]:
+        """Returns the hidden states of all the chunks' tokens, and of those that sample."""
+        columns = [array("i") for _ in range(8)]
+        sampled, token_ids, positions, slots, query_starts, kv_lens, table_starts, table = columns
+        size = self._block_size
+        query_starts.append(0)
+        for sequence, start, end, _, samples in chunks:
+            blocks = sequence.block_ids
+            token_ids += sequence.token_ids[start:end]
+            positions.extend(range(start, end))
+            slots.extend([blocks[i // size] * size + i % size for i in range(start, end)])
+            query_starts.append(len(token_ids))
+            kv_lens.append(end)
+            table_starts.append(len(table))
+            table += blocks
+            if samples:
+                sampled.append(len(token_ids) - 1)
+
+        rows, ids, *batch = self._buffer.upload(columns)
+        hidden = self.decoder.forward(ids, PagedBatch(*batch), self.caches)
+        return hidden, hidden.index_select(0, rows)

@@ -1,0 +1,146 @@
+"""Chooses a token for every row of a batch at once, and reads off log-probabilities.
+
+A draw is the arg max of the scores plus Gumbel noise that is keyed on the seed, the choice, the
+position and the token id. No generator has state, so batching, preemption and a change of worker
+cannot change a draw.
+"""
+
+import math
+import struct
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from xxhash import xxh3_64_intdigest
+
+from volery.kernels.reference import Kernels
+from volery.protos.outputs import Logprob
+from volery.protos.sampling import SamplingParams
+from volery.workers.models.vocabulary import Vocabulary
+
+NO_TOKEN = -1  # the row's scores were not numbers
+LOWEST_LOGPROB = -9999.0  # JSON has no minus infinity
+GREEDY_BELOW = 1e-5  # a lower temperature would only overflow the scores
+
+
+class SamplingState:
+    """One choice's parameters, and the history that its penalties need."""
+
+    def __init__(self, params: SamplingParams, prompt_ids: Sequence[int], seed: int, index: int):
+        self.params = params
+        self._stream = (seed, index)
+        self._position = len(prompt_ids)
+        # Kept only if a penalty reads them: tokens in the output, and in the whole sequence.
+        self.counts: Counter[int] = Counter()
+        self.seen = set(prompt_ids) if params.repetition_penalty != 1 else set()
+
+    def record(self, token_id: int) -> None:
+        self._position += 1
+        if self.params.presence_penalty or self.params.frequency_penalty:
+            self.counts[token_id] += 1
+        if self.params.repetition_penalty != 1:
+            self.seen.add(token_id)
+
+    def noise_key(self) -> int:
+        return xxh3_64_intdigest(struct.pack("<qqq", *self._stream, self._position)) - 2**63
+
+
+class Draw(NamedTuple):
+    token_id: int
+    logprob: Logprob | None
+
+
+class Sampler:
+    def __init__(self, kernels: Kernels, vocabulary: Vocabulary) -> None:
+        self._kernels = kernels
+        self._vocabulary = vocabulary
+        self._spare_ids = self._tensor(vocabulary.spare_ids, torch.long)
+
+    def sample(self, logits: Tensor, states: list[SamplingState]) -> list[Draw]:
+        """`logits` is float32 [rows, vocab], and is overwritten."""
+        wanted = {i: n for i, s in enumerate(states) if (n := s.params.logprobs) is not None}
+        unchanged = logits[list(wanted)] if wanted else None
+
+        self._penalise(logits, states)
+        if len(self._spare_ids):
+            logits.index_fill_(1, self._spare_ids, -torch.inf)
+        best, tokens = logits.max(dim=1)
+        if rows := [i for i, s in enumerate(states) if s.params.temperature >= GREEDY_BELOW]:
+            index = self._tensor(rows, torch.long)
+            scores = logits.index_select(0, index).sub_(best[index, None])
+            tokens[index] = self._draw(scores, [states[i] for i in rows])
+
+        logprobs = {}
+        if unchanged is not None:
+            entries = self.logprobs(unchanged, tokens[list(wanted)], list(wanted.values()))
+            logprobs = dict(zip(wanted, entries, strict=True))
+        token_ids = torch.where(best.isfinite(), tokens, NO_TOKEN).tolist()
+        return [Draw(token, logprobs.get(i)) for i, token in enumerate(token_ids)]
+
+    def logprobs(self, logits: Tensor, token_ids: Tensor, num_top: list[int]) -> list[Logprob]:
+        """Each row's log-probability of its token, with the row's `num_top` likeliest tokens."""
+        table = logits.log_softmax(dim=1)
+        own = table.gather(1, token_ids[:, None])[:, 0].nan_to_num(LOWEST_LOGPROB)
+        table.index_fill_(1, self._spare_ids, -torch.inf)
+        top = table.topk(min(max(num_top), table.shape[1]), dim=1)
+        label = self._vocabulary.label
+        return [
+            Logprob(
+                token,
+                max(value, LOWEST_LOGPROB),
+                label(token),
+                tuple(
+                    Logprob(other, other_value, label(other))
+                    for other, other_value in zip(others[:n], values, strict=False)
+                    if other_value > LOWEST_LOGPROB
+                ),
+            )
+            for token, value, n, values, others in zip(
+                token_ids.tolist(), own.tolist(), num_top, *(t.tolist() for t in top), strict=True
+            )
+        ]
+
+    def _penalise(self, logits: Tensor, states: list[SamplingState]) -> None:
+        """Apply the penalties and the bias, to only the entries that they touch."""
+        scaled: list[int] = []  # as indices into the flattened logits
+        factors: list[float] = []
+        shifted: list[int] = []
+        amounts: list[float] = []
+        for row, state in enumerate(states):
+            p, base = state.params, row * logits.shape[1]
+            if state.seen:
+                scaled += [base + token for token in state.seen]
+                factors += [p.repetition_penalty] * len(state.seen)
+            if state.counts or p.logit_bias:
+                shifts = dict(p.logit_bias)
+                for token, count in state.counts.items():
+                    penalty = p.presence_penalty + p.frequency_penalty * count
+                    shifts[token] = shifts.get(token, 0) - penalty
+                shifted += [base + token for token in shifts]
+                amounts += shifts.values()
+
+        flat = logits.view(-1)
+        if scaled:
+            index, factor = self._tensor(scaled, torch.long), self._tensor(factors)
+            values = flat[index]
+            flat[index] = torch.where(values > 0, values / factor, values * factor)
+        if shifted:
+            flat.index_add_(0, self._tensor(shifted, torch.long), self._tensor(amounts))
+
+    def _draw(self, scores: Tensor, states: list[SamplingState]) -> Tensor:
+        """Each row of `scores` has its best at 0, so min-p's floor is log(min_p)."""
+        params, vocab = [state.params for state in states], scores.shape[1]
+        scores /= self._tensor([p.temperature for p in params])[:, None]
+        floor = self._tensor([math.log(p.min_p) if p.min_p else -math.inf for p in params])
+        top_k = [p.top_k if 0 < p.top_k < vocab else vocab for p in params]
+        top_p = [max(p.top_p, 1e-30) for p in params]  # 0 keeps the best token
+        if min(top_k) < vocab or min(top_p) < 1:
+            limits = self._tensor(top_k, torch.int32), self._tensor(top_p)
+            floor = torch.maximum(floor, self._kernels.score_floor(scores, *limits))
+        keys = self._tensor([state.noise_key() for state in states], torch.long)
+        return self._kernels.gumbel_argmax(scores, floor, keys)
+
+    def _tensor(self, values: Sequence[float], dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.tensor(values, dtype=dtype).to(self._kernels.device, non_blocking=True)

@@ -1,0 +1,93 @@
+"""The forward pass. T is the number of tokens in a packed batch."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from volery.kernels.reference import Kernels, PagedBatch
+from volery.workers.models.config import ModelConfig
+
+
+class LayerWeights(NamedTuple):
+    """Matrices are in the kernels' packed form. What a family lacks is None."""
+
+    attention_norm: Tensor
+    qkv: Tensor
+    qkv_bias: Tensor | None
+    qk_norm: Tensor | None
+    output: Tensor
+    output_bias: Tensor | None
+    mlp_norm: Tensor
+    gate_up: Tensor
+    gate_up_bias: Tensor | None
+    down: Tensor
+    down_bias: Tensor | None
+
+
+def decoder_layer(
+    k: Kernels,
+    config: ModelConfig,
+    x: Tensor,
+    w: LayerWeights,
+    cache: Tensor,
+    batch: PagedBatch,
+    rope: Tensor,
+) -> Tensor:
+    """[T, hidden] -> [T, hidden], writing the tokens' keys and values into `cache`.
+
+    The weights are inputs, so one exported graph serves every layer.
+    """
+    normed = k.rms_norm(x, w.attention_norm, config.eps)
+    qkv = k.linear(normed, w.qkv, config.qkv_width, w.qkv_bias)
+    q = k.rope_store(qkv, cache, batch, rope, w.qk_norm, config.eps)  # [T, heads, head_dim]
+    attended = k.attention(q, cache, batch).flatten(1)
+    x = k.linear(attended, w.output, config.hidden, _plus(x, w.output_bias))
+
+    normed = k.rms_norm(x, w.mlp_norm, config.eps)
+    gate_up = k.linear(normed, w.gate_up, 2 * config.intermediate, w.gate_up_bias)
+    return k.linear(k.silu_mul(gate_up), w.down, config.hidden, _plus(x, w.down_bias))
+
+
+def _plus(x: Tensor, bias: Tensor | None) -> Tensor:
+    return x if bias is None else x + bias
+
+
+@dataclass(frozen=True, eq=False)
+class Decoder:
+    config: ModelConfig
+    kernels: Kernels
+    embedding: Tensor
+    layers: list[LayerWeights]
+    final_norm: Tensor
+    head: Tensor  # the same tensor as `embedding` if they are tied
+    rope: Tensor
+
+    def forward(self, token_ids: Tensor, batch: PagedBatch, caches: list[Tensor]) -> Tensor:
+        """[T] -> [T, hidden], before the final norm."""
+        x = self.kernels.embed(token_ids, self.embedding)
+        for weights, cache in zip(self.layers, caches, strict=True):
+            x = decoder_layer(self.kernels, self.config, x, weights, cache, batch, self.rope)
+        return x
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[R, hidden] -> float32 [R, vocab]. Pass only the rows that are needed."""
+        normed = self.kernels.rms_norm(hidden, self.final_norm, self.config.eps)
+        return self.kernels.linear(normed, self.head, self.config.vocab_size).float()
+
+    def new_caches(self, num_blocks: int, block_size: int) -> list[Tensor]:
+        """A KV cache for each layer. The kernels never use an unwritten slot, so none is cleared."""
+        shape = (2, num_blocks, self.config.kv_heads, block_size, self.config.head_dim)
+        k = self.kernels
+        return [torch.empty(shape, dtype=k.dtype, device=k.device) for _ in self.layers]
+
+    @property
+    def kv_bytes_per_token(self) -> int:
+        c = self.config
+        return 2 * c.layers * c.kv_heads * c.head_dim * self.kernels.dtype.itemsize
+
+    @property
+    def weight_bytes(self) -> int:
+        tensors = [self.embedding, self.head, self.final_norm, *sum(self.layers, ())]
+        return sum({id(t): t.nbytes for t in tensors if t is not None}.values())

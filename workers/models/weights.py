@@ -1,0 +1,103 @@
+"""Builds a decoder from a checkpoint's tensors, or from random ones of the same shapes."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from volery.kernels.reference import Kernels
+from volery.protos.checkpoint import weight_files
+from volery.protos.errors import SetupError
+from volery.workers.models.config import ModelConfig
+from volery.workers.models.decoder import Decoder, LayerWeights
+from volery.workers.models.rope import rope_table
+
+# Gives the tensor of a transformers name, which must have this shape.
+WeightSource = Callable[[str, tuple[int, ...]], Tensor]
+
+
+def checkpoint_weights(folder: Path) -> WeightSource:
+    files: dict[str, Path] = {}
+    for file in weight_files(folder):
+        try:
+            with safe_open(file, "pt") as tensors:
+                files.update(dict.fromkeys(tensors.keys(), file))
+        except (SafetensorError, OSError) as error:
+            raise SetupError(f"{file} is damaged or incomplete: {error}") from error
+
+    def read(name: str, shape: tuple[int, ...]) -> Tensor:
+        if name not in files:
+            raise SetupError(f"the checkpoint in {folder} has no tensor {name}")
+        # Mapped anew for each tensor, so that the pages of those already packed are let go.
+        with safe_open(files[name], "pt") as tensors:
+            tensor = tensors.get_tensor(name)
+        if tensor.shape != shape:
+            raise SetupError(f"{name} has shape {tuple(tensor.shape)}; config.json implies {shape}")
+        if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
+            raise SetupError(f"{name} is {tensor.dtype}; quantised weights are not supported")
+        return tensor
+
+    return read
+
+
+def random_weights(dtype: torch.dtype, device: torch.device, seed: int = 0) -> WeightSource:
+    """For benchmarks, where only the shapes matter."""
+    generator = torch.Generator(device).manual_seed(seed)
+
+    def draw(name: str, shape: tuple[int, ...]) -> Tensor:
+        noise = 0.02 * torch.randn(shape, generator=generator, device=device)
+        return (noise + 1 if name.endswith("norm.weight") else noise).to(dtype)
+
+    return draw
+
+
+def build_decoder(
+    config: ModelConfig, read: WeightSource, kernels: Kernels, max_context: int
+) -> Decoder:
+    hidden, inner = config.hidden, config.intermediate
+    q_width, kv_width = config.heads * config.head_dim, config.kv_heads * config.head_dim
+
+    def vector(tensor: Tensor) -> Tensor:
+        return tensor.to(kernels.device, kernels.dtype, copy=True)
+
+    def fused(prefix: str, depth: int, bias: bool, **widths: int) -> tuple[Tensor, Tensor | None]:
+        """Projections that share an input, as one matrix and one bias."""
+        parts = {f"{prefix}.{name}_proj": width for name, width in widths.items()}
+        matrix = kernels.pack(
+            torch.cat([read(f"{p}.weight", (n, depth)) for p, n in parts.items()])
+        )
+        if not bias:
+            return matrix, None
+        return matrix, vector(torch.cat([read(f"{p}.bias", (n,)) for p, n in parts.items()]))
+
+    def layer(prefix: str) -> LayerWeights:
+        attention, mlp = f"{prefix}.self_attn", f"{prefix}.mlp"
+        qk_norm = None
+        if config.qk_norm:
+            norms = [read(f"{attention}.{x}_norm.weight", (config.head_dim,)) for x in "qk"]
+            qk_norm = vector(torch.stack(norms))
+        return LayerWeights(
+            vector(read(f"{prefix}.input_layernorm.weight", (hidden,))),
+            *fused(attention, hidden, config.qkv_bias, q=q_width, k=kv_width, v=kv_width),
+            qk_norm,
+            *fused(attention, q_width, config.output_bias, o=hidden),
+            vector(read(f"{prefix}.post_attention_layernorm.weight", (hidden,))),
+            *fused(mlp, hidden, config.mlp_bias, gate=inner, up=inner),
+            *fused(mlp, inner, config.mlp_bias, down=hidden),
+        )
+
+    # The largest tensors go first, while there is the most room for their unpacked copies.
+    table = (config.vocab_size, hidden)
+    embedding = kernels.pack(read("model.embed_tokens.weight", table))
+    head = embedding if config.tied_embeddings else kernels.pack(read("lm_head.weight", table))
+    return Decoder(
+        config=config,
+        kernels=kernels,
+        embedding=embedding,
+        layers=[layer(f"model.layers.{i}") for i in range(config.layers)],
+        final_norm=vector(read("model.norm.weight", (hidden,))),
+        head=head,
+        rope=rope_table(config.rope, config.head_dim, max_context).to(kernels.device),
+    )
