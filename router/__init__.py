@@ -1,0 +1,1 @@
+"""Takes requests, prepares their prompts, places them on workers and relays the output. Internal."""

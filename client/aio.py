@@ -1,0 +1,81 @@
+"""The asyncio client."""
+
+from collections.abc import AsyncGenerator
+from functools import cached_property
+from typing import Self, Unpack
+
+import grpc
+
+from volery.client import requests, results
+from volery.client.errors import as_volery_error
+from volery.client.requests import Messages, Options, Prompt
+from volery.client.results import Completion, Status
+from volery.protos import volery_pb2 as pb
+from volery.protos.address import DEFAULT_ADDRESS
+from volery.protos.volery_pb2_grpc import VoleryStub
+
+
+class AsyncClient:
+    """`Client` for asyncio. It belongs to the event loop of its first call.
+
+    Cancelling the task that awaits a call cancels the request.
+    """
+
+    def __init__(self, address: str = DEFAULT_ADDRESS, api_key: str | None = None) -> None:
+        self._address = address
+        self._metadata = requests.metadata(api_key)
+
+    async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
+        return await self._unary(requests.prompt_request(prompt, options), options.get("timeout"))
+
+    async def chat(self, messages: Messages, **options: Unpack[Options]) -> Completion:
+        return await self._unary(requests.chat_request(messages, options), options.get("timeout"))
+
+    def stream(
+        self, prompt: Prompt, **options: Unpack[Options]
+    ) -> AsyncGenerator[Completion, None]:
+        return self._stream(requests.prompt_request(prompt, options), options.get("timeout"))
+
+    def stream_chat(
+        self, messages: Messages, **options: Unpack[Options]
+    ) -> AsyncGenerator[Completion, None]:
+        return self._stream(requests.chat_request(messages, options), options.get("timeout"))
+
+    async def status(self, *, timeout: float | None = None) -> Status:
+        call = self._stub.Status(pb.StatusRequest(), timeout=timeout, metadata=self._metadata)
+        with as_volery_error():
+            return results.status(await call)
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    @cached_property
+    def _channel(self) -> grpc.aio.Channel:
+        return grpc.aio.insecure_channel(self._address, requests.CHANNEL_OPTIONS)
+
+    @cached_property
+    def _stub(self) -> VoleryStub:
+        return VoleryStub(self._channel)
+
+    async def _unary(self, request: pb.GenerateRequest, timeout_s: float | None) -> Completion:
+        call = self._stub.Generate(request, timeout=timeout_s, metadata=self._metadata)
+        with as_volery_error():
+            return results.completion(await call)
+
+    async def _stream(
+        self, request: pb.GenerateRequest, timeout_s: float | None
+    ) -> AsyncGenerator[Completion, None]:
+        call = self._stub.GenerateStream(request, timeout=timeout_s, metadata=self._metadata)
+        try:
+            with as_volery_error():
+                async for reply in call:
+                    for piece in results.pieces(reply):
+                        yield piece
+        finally:
+            call.cancel()

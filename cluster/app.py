@@ -1,0 +1,82 @@
+"""The Serve application: a router, and workers that each own a share of a device."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ray import serve
+
+from volery.cluster.settings import Settings
+from volery.protos.errors import SetupError
+from volery.router.deployment import RouterReplica
+from volery.workers.deployment import Worker
+
+
+@dataclass(frozen=True)
+class Node:
+    cpus: float
+    gpus: float
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How many workers there are, and what each of them gets."""
+
+    workers: int
+    gpus: float
+    cpus: float  # reserved from Ray
+    threads: int
+    memory_share: float  # of its GPU, or of its machine's memory
+
+
+def plan_layout(settings: Settings, nodes: Sequence[Node]) -> Layout:
+    """An embedded cluster cannot grow, so a layout that does not fit it is refused."""
+    gpus = sum(node.gpus for node in nodes)
+    embedded = settings.ray_address is None
+    if settings.device == "cuda" or (settings.device == "auto" and gpus):
+        fit = int(gpus) * int(1 / settings.gpus_per_worker + 1e-9)
+        workers = settings.workers or max(fit, 1)
+        if embedded and workers > fit:
+            raise SetupError(
+                f"{workers} worker(s) with {settings.gpus_per_worker:g} GPU each do not fit "
+                f"{gpus:g} GPU(s); lower workers or gpus_per_worker, or set device to cpu"
+            )
+        threads = settings.cpus_per_worker or 1
+        return Layout(workers, settings.gpus_per_worker, 0, threads, settings.gpus_per_worker)
+
+    workers = settings.workers or 1
+    cores = [node.cpus for node in nodes if node.cpus] or [1]
+    share = min(cores) / math.ceil(workers / len(cores))
+    threads = settings.cpus_per_worker or max(1, int(share))
+    # Ray reserves whole CPUs or a part of one. Workers may outnumber the cores.
+    cpus = min(threads, int(share) or math.floor(share * 1000) / 1000)
+    return Layout(
+        workers, 0, cpus, threads, min(1, cpus / min(cores)) if len(cores) > 1 else 1 / workers
+    )
+
+
+def build_application(settings: Settings, layout: Layout, router_node: str) -> serve.Application:
+    """`router_node` is the id of the Ray node whose address the clients were given."""
+    folder = Path(settings.model).expanduser()
+    source = str(folder.resolve()) if folder.is_dir() else settings.model
+    options = replace(settings.engine_options(), device="cuda" if layout.gpus else "cpu")
+    common = {
+        "health_check_period_s": 2,
+        "graceful_shutdown_wait_loop_s": 0.1,
+        "max_constructor_retry_count": 2,
+        "logging_config": {"log_level": "WARNING", "enable_access_log": False},
+    }
+    workers = serve.deployment(Worker).options(
+        name="worker",
+        num_replicas=layout.workers,
+        ray_actor_options={"num_cpus": layout.cpus, "num_gpus": layout.gpus},
+        **common,
+    )
+    router = serve.deployment(RouterReplica).options(
+        name="router",
+        ray_actor_options={"num_cpus": 0, "label_selector": {"ray.io/node-id": router_node}},
+        **common,
+    )
+    handle = workers.bind(source, options, layout.memory_share, layout.threads)
+    return router.bind(handle, settings.model, source, settings.host, settings.grpc_port)

@@ -1,0 +1,36 @@
+"""The `volery` command."""
+
+import argparse
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from volery.client import VoleryError
+from volery.cluster.commands import bench, demo, query, serve
+from volery.protos.errors import SetupError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="volery", description="An LLM serving cluster on Ray.")
+    parser.add_argument("--version", action="version", version=version("volery"))
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in (serve, query, bench, demo):
+        module.register(commands)
+    args = parser.parse_args(argv)
+
+    handler = logging.StreamHandler()
+    logging.getLogger("volery").addHandler(handler)
+    logging.getLogger("volery").setLevel(logging.INFO)
+    try:
+        return args.run(args) or 0
+    except (SetupError, VoleryError) as error:
+        print(f"volery: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # as with `| head`; keep the exit's flush from failing again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE

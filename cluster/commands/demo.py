@@ -1,0 +1,52 @@
+"""`volery demo`: start two workers, ask them a few things over gRPC, and stop."""
+
+import argparse
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from volery.client import Client, Completion
+from volery.cluster.commands import Commands
+from volery.cluster.commands.query import print_stream
+from volery.cluster.commands.serve import running
+from volery.cluster.settings import Settings
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_QUESTIONS = ("What is the capital of France?", "Explain in two sentences why the sky is blue.")
+_BIRDS = ("owl", "swift", "heron", "robin", "puffin", "falcon", "wren", "albatross")
+
+
+def register(commands: Commands) -> None:
+    parser = commands.add_parser("demo", help="start two workers, stream some answers, and stop")
+    parser.add_argument("model", nargs="?", default=MODEL, help=f"default: {MODEL}")
+    parser.set_defaults(run=_demo)
+
+
+def _demo(args: argparse.Namespace) -> None:
+    settings = Settings(
+        model=args.model, workers=2, gpus_per_worker=0.5, grpc_port=0, kv_tokens=8192
+    )
+    with running(settings) as cluster, Client(cluster.address) as client:
+        for question in _QUESTIONS:
+            print(f"\n> {question}")
+            print_stream(client.stream_chat(_user(question), temperature=0, max_tokens=80))
+        _ask_at_once(client)
+
+
+def _ask_at_once(client: Client) -> None:
+    def ask(bird: str) -> Completion:
+        question = f"Describe the {bird} in one sentence."
+        return client.chat(_user(question), temperature=0, max_tokens=40, stop=["\n", ". "])
+
+    print(f"\n> {len(_BIRDS)} questions at once")
+    start = time.perf_counter()
+    with ThreadPoolExecutor(len(_BIRDS)) as threads:
+        replies = list(threads.map(ask, _BIRDS))
+    seconds = time.perf_counter() - start
+    for reply in replies:
+        cached = f"{reply.cached_tokens} of {reply.prompt_tokens} prompt tokens cached"
+        print(f"[worker {reply.worker}, {cached}] {reply.text}")
+    print(f"{sum(len(reply.token_ids) for reply in replies)} tokens in {seconds:.1f} s")
+
+
+def _user(text: str) -> list[dict[str, str]]:
+    return [{"role": "user", "content": text}]

@@ -1,0 +1,149 @@
+"""`volery generate`, `chat` and `status`: the client on the command line."""
+
+import argparse
+import dataclasses
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import grpc
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from volery.client import Client, Completion, Logprob, VoleryError
+from volery.cluster.commands import Commands
+from volery.protos.address import DEFAULT_ADDRESS
+from volery.protos.errors import SetupError
+
+
+def _bias(text: str) -> tuple[int, float]:
+    token, _, amount = text.partition("=")
+    return int(token), float(amount)
+
+
+_SAMPLING_FLAGS: dict[str, dict[str, Any]] = {
+    "max_tokens": {"type": int, "help": "default: until the model stops or the context is full"},
+    "temperature": {"type": float, "help": "0 is greedy (default: 1)"},
+    "top_k": {"type": int},
+    "top_p": {"type": float},
+    "min_p": {"type": float},
+    "repetition_penalty": {"type": float},
+    "presence_penalty": {"type": float},
+    "frequency_penalty": {"type": float},
+    "logit_bias": {"type": _bias, "action": "append", "metavar": "ID=BIAS"},
+    "seed": {"type": int},
+    "n": {"type": int, "help": "number of choices"},
+    "logprobs": {"type": int, "metavar": "TOP", "help": "shown with --json"},
+    "prompt_logprobs": {"type": int, "metavar": "TOP", "help": "shown with --json"},
+    "stop": {"action": "append", "metavar": "TEXT", "help": "may be repeated"},
+    "stop_token_ids": {"type": int, "action": "append", "metavar": "ID"},
+    "ignore_eos": {"action": "store_true"},
+    "timeout": {"type": float, "metavar": "SECONDS"},
+}
+
+
+def register(commands: Commands) -> None:
+    generate = client_command(commands, "generate", "continue a text", _generate)
+    generate.add_argument("prompt", nargs="?", help="default: standard input")
+    chat = client_command(commands, "chat", "answer a message, or hold a conversation", _chat)
+    chat.add_argument("message", nargs="?", help="default: one turn for each line of input")
+    chat.add_argument("--system", metavar="TEXT", help="the system message")
+    for parser in (generate, chat):
+        for name, details in _SAMPLING_FLAGS.items():
+            parser.add_argument(f"--{name.replace('_', '-')}", **details)
+    client_command(commands, "status", "show the workers and their load", _status)
+
+
+def client_command(
+    commands: Commands, name: str, help: str, action: Callable[[Client, argparse.Namespace], None]
+) -> argparse.ArgumentParser:
+    def run(args: argparse.Namespace) -> None:
+        with Client(args.address) as client:
+            try:
+                action(client, args)
+            except VoleryError as error:
+                unreachable = any(x in error.details() for x in ("to connect", "resol", "lookup"))
+                if error.code() == grpc.StatusCode.UNAVAILABLE and unreachable:
+                    raise SetupError(f"no cluster answers at {args.address}") from error
+                raise
+
+    parser = commands.add_parser(name, help=help)
+    parser.add_argument("--address", default=DEFAULT_ADDRESS, metavar="HOST:PORT")
+    parser.add_argument("--json", action="store_true", help="print the whole reply as JSON")
+    parser.set_defaults(run=run)
+    return parser
+
+
+def print_stream(pieces: Iterable[Completion]) -> str:
+    """Print text as it comes, and return all of it."""
+    parts = []
+    for piece in pieces:
+        parts.append(piece.text)
+        print(piece.text, end="", flush=True)
+    print(flush=True)
+    return "".join(parts)
+
+
+def _generate(client: Client, args: argparse.Namespace) -> None:
+    prompt = sys.stdin.read().removeprefix("\ufeff") if args.prompt in (None, "-") else args.prompt
+    _answer(client.generate, client.stream, prompt, args)
+
+
+def _chat(client: Client, args: argparse.Namespace) -> None:
+    messages = [{"role": "system", "content": args.system}] if args.system else []
+    for turn in _turns() if args.message is None else [args.message]:
+        messages.append({"role": "user", "content": turn})
+        answer = _answer(client.chat, client.stream_chat, messages, args)
+        messages.append({"role": "assistant", "content": answer})
+
+
+def _turns() -> Iterator[str]:
+    while True:
+        try:
+            line = input("> " if sys.stdin.isatty() else "")
+        except EOFError:
+            return
+        if line := line.removeprefix("\ufeff").strip():
+            yield line
+
+
+def _answer(
+    whole: Callable[..., Completion],
+    streamed: Callable[..., Iterable[Completion]],
+    prompt: object,
+    args: argparse.Namespace,
+) -> str:
+    """Print the reply, and return its first choice's text."""
+    options = {name: getattr(args, name) for name in _SAMPLING_FLAGS}
+    options["logit_bias"] = dict(args.logit_bias or ())
+    if not args.json and args.n in (None, 1):
+        return print_stream(streamed(prompt, **options))
+    reply = whole(prompt, **options)
+    if args.json:
+        print(json.dumps(_plain(reply)))
+    else:
+        print("\n".join(f"[{choice.index}] {choice.text}" for choice in reply.choices))
+    return reply.text
+
+
+def _status(client: Client, args: argparse.Namespace) -> None:
+    status = client.status(timeout=10)
+    if args.json:
+        print(json.dumps(_plain(status)))
+        return
+    headers = "worker", "pid", "kernels", "running", "waiting", "KV in use", "cached", "blocks"
+    table = Table(*headers, title=Text(status.model), box=None)
+    for w in status.workers:
+        counts = w.running, w.waiting, w.kv_blocks_in_use, w.kv_blocks_cached, w.kv_blocks_total
+        table.add_row(w.id, str(w.pid), f"{w.kernels}, {w.device}", *map(str, counts))
+    Console().print(table)
+
+
+def _plain(value: Any) -> Any:
+    """Results as JSON's types, with every field under its name."""
+    if isinstance(value, Logprob) or dataclasses.is_dataclass(value):
+        named = value._asdict() if isinstance(value, Logprob) else vars(value)
+        return {name: _plain(inner) for name, inner in named.items()}
+    return [_plain(inner) for inner in value] if isinstance(value, list | tuple) else value

@@ -1,0 +1,52 @@
+"""`volery serve`."""
+
+import argparse
+import contextlib
+import signal
+import time
+from collections.abc import Iterator
+
+from volery.cluster.commands import Commands
+from volery.cluster.launch import Cluster, launch
+from volery.cluster.settings import Settings, add_flags, settings_from_flags
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def register(commands: Commands) -> None:
+    parser = commands.add_parser("serve", help="start a cluster, and run until Ctrl-C")
+    add_flags(parser)
+    parser.set_defaults(run=_serve)
+
+
+def _serve(args: argparse.Namespace) -> None:
+    with running(settings_from_flags(args)), contextlib.suppress(KeyboardInterrupt):
+        while True:
+            time.sleep(3600)
+
+
+@contextlib.contextmanager
+def running(settings: Settings) -> Iterator[Cluster]:
+    """A cluster that has printed its `ready` line, and that any stop signal takes down in order."""
+    _stop_on_signals()
+    with launch(settings) as cluster:
+        _stop_on_signals()  # Ray put in a handler of its own
+        workers = cluster.status.workers
+        kernels = ", ".join(sorted({f"{w.kernels} kernels on {w.device}" for w in workers}))
+        print(
+            f"ready: {settings.model} at {cluster.address} (gRPC), "
+            f"{len(workers)} worker(s), {kernels}",
+            flush=True,
+        )
+        yield cluster
+
+
+def _stop_on_signals() -> None:
+    def stop(*_: object) -> None:
+        for number in _STOP_SIGNALS:  # a second Ctrl-C must not cut the clean-up short
+            signal.signal(number, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    for number in _STOP_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as in nohup
+            signal.signal(number, stop)

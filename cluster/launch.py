@@ -1,0 +1,112 @@
+"""Brings a cluster up, waits until it can answer, and takes it down again."""
+
+import contextlib
+import logging
+import re
+import socket
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from volery.client import Client, Status, VoleryError
+from volery.cluster.ray_runtime import ray_runtime
+from volery.cluster.settings import Settings
+from volery.protos.address import join_address
+from volery.protos.checkpoint import find_model
+from volery.protos.errors import SetupError, first_line
+
+logger = logging.getLogger(__name__)
+
+_LINK_TIMEOUT_S = 60
+
+
+class Cluster(NamedTuple):
+    address: str
+    status: Status
+
+
+@contextlib.contextmanager
+def launch(settings: Settings) -> Iterator[Cluster]:
+    """The faults that can be found without Ray are found first, in seconds."""
+    settings = replace(settings, grpc_port=_claim_port(settings.host, settings.grpc_port))
+    _check_model(settings)
+    logger.info("joining Ray" if settings.ray_address else "starting Ray")
+    with ray_runtime(settings.ray_address), _deployed(settings) as workers:
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+        address = join_address(host, settings.grpc_port)
+        yield Cluster(address, _wait_for_workers(address, workers))
+
+
+def _claim_port(host: str, port: int) -> int:
+    """gRPC would share a busy port without a word, so try it with a plain socket first."""
+    try:
+        family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
+        with socket.socket(family) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind((host, port))
+            return probe.getsockname()[1]
+    except OSError as error:
+        raise SetupError(
+            f"cannot listen on {join_address(host, port)}: {error.strerror}; "
+            "choose another grpc_port or host"
+        ) from error
+
+
+def _check_model(settings: Settings) -> None:
+    """This also downloads the model once, for all the workers on this machine."""
+    folder = find_model(settings.model, weights=False)
+
+    from volery.workers.engine.startup import context_limit
+    from volery.workers.models.config import read_config
+    from volery.workers.models.weights import checkpoint_weights
+
+    context_limit(read_config(folder), settings)
+    checkpoint_weights(find_model(settings.model))
+
+
+@contextlib.contextmanager
+def _deployed(settings: Settings) -> Iterator[int]:
+    """Yields the number of workers."""
+    import ray
+    from ray import serve
+
+    from volery.cluster.app import Node, build_application, plan_layout
+
+    resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    layout = plan_layout(settings, [Node(r.get("CPU", 0), r.get("GPU", 0)) for r in resources])
+    application = build_application(settings, layout, ray.get_runtime_context().get_node_id())
+    logging.getLogger("ray.serve").setLevel(logging.ERROR)
+    serve.start(proxy_location="Disabled", logging_config={"log_level": "CRITICAL"})
+    if settings.name in serve.status().applications:
+        raise SetupError(f"this Ray cluster already runs {settings.name!r}; choose another name")
+    logger.info("loading %s on %d worker(s)", settings.model, layout.workers)
+    try:
+        try:
+            serve.run(application, name=settings.name, route_prefix=None)
+        except RuntimeError as error:
+            raise SetupError(_root_cause(error)) from error
+        yield layout.workers
+    finally:
+        if settings.ray_address:  # an embedded cluster goes down whole
+            serve.delete(settings.name)
+
+
+def _root_cause(error: RuntimeError) -> str:
+    """Serve reports a replica's failure as the text of its traceback."""
+    text = re.sub(r"\x1b\[[0-9;]*m", "", str(error))
+    if ours := re.findall(r"SetupError: (.+)", text):
+        return ours[-1]
+    last = re.findall(r"^[\w.]+(?:Error|Exception): .+", text, re.MULTILINE)
+    return f"a replica failed to start: {last[-1] if last else first_line(error)}"
+
+
+def _wait_for_workers(address: str, count: int) -> Status:
+    deadline = time.monotonic() + _LINK_TIMEOUT_S
+    with Client(address) as client:
+        while time.monotonic() < deadline:
+            with contextlib.suppress(VoleryError):
+                if len((status := client.status(timeout=5)).workers) >= count:
+                    return status
+            time.sleep(0.1)
+    raise SetupError(f"the router at {address} could not reach all {count} worker(s)")

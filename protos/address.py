@@ -1,0 +1,11 @@
+"""Where a router listens unless it is told otherwise, and how an address is written. Internal."""
+
+DEFAULT_HOST = "127.0.0.1"
+DEFAULT_GRPC_PORT = 50051
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+DEFAULT_ADDRESS = join_address(DEFAULT_HOST, DEFAULT_GRPC_PORT)

@@ -1,0 +1,49 @@
+"""Reads the files that people write by hand, however their editor saved them. Internal."""
+
+import codecs
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from volery.protos.errors import SetupError
+
+
+def read_text(file: Path) -> str:
+    """UTF-8, or UTF-16 with its byte order mark. Every kind of line ending becomes a newline."""
+    try:
+        data = file.read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except OSError as error:
+        raise SetupError(f"cannot read {file}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise SetupError(f"{file}, line {line}: not UTF-8; save the file as UTF-8") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_yaml(file: Path) -> dict[Any, Any]:
+    """A mapping. A repeated key is an error, since one of its values would be lost."""
+    try:
+        content = yaml.load(read_text(file), _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise SetupError(f"{file}, line {line}: {error.problem}") from error
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise SetupError(f"{file} is not valid YAML: {' '.join(str(error).split())}") from error
+    if content is not None and not isinstance(content, dict):
+        raise SetupError(f"{file} must hold `key: value` lines")
+    return content or {}
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            name = str(key.value).replace("-", "_")
+            if name in seen:
+                problem = f"{key.value} is given twice"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(name)
+        return super().construct_mapping(node, deep)

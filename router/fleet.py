@@ -1,0 +1,60 @@
+"""Keeps a link to every live worker."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+
+from volery.protos.frames import Endpoint
+from volery.router.link import WorkerLink
+
+logger = logging.getLogger(__name__)
+
+Discover = Callable[[], Awaitable[list[Endpoint]]]
+
+DISCOVERY_PERIOD_S = 1.0
+
+
+class Fleet:
+    """Discovery only adds workers. One leaves when its link breaks, not when a listing omits it."""
+
+    def __init__(self, discover: Discover) -> None:
+        self.links: list[WorkerLink] = []
+        self.watchers: list[Callable[[], Awaitable[None]]] = []  # told when `links` changes
+        self._discover = discover
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    async def run(self) -> None:
+        try:
+            while True:
+                try:
+                    endpoints = await self._discover()
+                except Exception as error:  # the links that exist go on without it
+                    logger.info("could not list the workers: %r", error)
+                    endpoints = []
+                for endpoint in endpoints:
+                    if endpoint.worker_id not in self._tasks:
+                        self._tasks[endpoint.worker_id] = asyncio.create_task(self._keep(endpoint))
+                await asyncio.sleep(DISCOVERY_PERIOD_S)
+        finally:
+            for task in self._tasks.values():
+                task.cancel()
+            await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+
+    async def _keep(self, endpoint: Endpoint) -> None:
+        try:
+            link = await WorkerLink.connect(endpoint)
+            self.links.append(link)
+            try:
+                await self._tell_watchers()
+                await link.relay()
+            finally:
+                self.links.remove(link)
+                await self._tell_watchers()
+        except OSError as error:
+            logger.warning("no link to worker %s: %s", endpoint.worker_id, error)
+        finally:
+            del self._tasks[endpoint.worker_id]
+
+    async def _tell_watchers(self) -> None:
+        for watcher in self.watchers:
+            await watcher()

@@ -1,0 +1,131 @@
+"""The volery.v1 service, with health and reflection: a thin translation onto the router."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from volery.protos import volery_pb2 as pb
+from volery.protos.address import join_address
+from volery.protos.convert import choice_to_proto, logprobs_to_proto, params_from_proto
+from volery.protos.errors import GenerationFailed, InvalidRequest, SetupError, Unavailable
+from volery.protos.outputs import Output
+from volery.protos.volery_pb2_grpc import add_VoleryServicer_to_server
+from volery.router.core import Chat, Generation, Prompt, Router
+from volery.router.link import WorkerLink
+from volery.router.prompts import Message
+
+SERVICE = pb.DESCRIPTOR.services_by_name["Volery"].full_name
+MAX_REQUEST_BYTES = 32 << 20
+MAX_LABEL_CHARACTERS = 256
+_MAX_DETAILS = 500  # details travel in a trailer, and a long one loses the status with it
+
+_CODES = {
+    InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
+    Unavailable: grpc.StatusCode.UNAVAILABLE,
+    GenerationFailed: grpc.StatusCode.INTERNAL,
+}
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+class VoleryService:
+    """grpc.aio cancels a handler when its client hangs up or its deadline passes."""
+
+    def __init__(self, router: Router) -> None:
+        self._router = router
+
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
+        async with self._start(request, context, streaming=False) as generation:
+            (outputs,) = [outputs async for outputs in generation.outputs]
+            return self._reply(request, generation, outputs)
+
+    async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:
+        async with self._start(request, context, streaming=True) as generation:
+            async for outputs in generation.outputs:
+                await context.write(self._reply(request, generation, outputs))
+
+    async def Status(self, request: pb.StatusRequest, context: Context) -> pb.StatusResponse:
+        workers = [_worker_status(link) for link in self._router.fleet.links]
+        return pb.StatusResponse(model=self._router.model, workers=workers)
+
+    @asynccontextmanager
+    async def _start(
+        self, request: pb.GenerateRequest, context: Context, streaming: bool
+    ) -> AsyncIterator[Generation]:
+        if request.model and request.model != self._router.model:
+            details = f"model: this cluster serves {self._router.model!r}, not {request.model!r}"
+            await context.abort(grpc.StatusCode.NOT_FOUND, details[:_MAX_DETAILS])
+        try:
+            if len(request.request_id) > MAX_LABEL_CHARACTERS:
+                raise InvalidRequest("request_id", f"is over {MAX_LABEL_CHARACTERS} characters")
+            prompt, params = _prompt(request), params_from_proto(request.params)
+            async with self._router.generate(prompt, params, streaming=streaming) as generation:
+                yield generation
+        except (InvalidRequest, Unavailable, GenerationFailed) as error:
+            await context.abort(_CODES[type(error)], str(error)[:_MAX_DETAILS])
+
+    def _reply(
+        self, request: pb.GenerateRequest, generation: Generation, outputs: list[Output]
+    ) -> pb.GenerateResponse:
+        return pb.GenerateResponse(
+            request_id=request.request_id or generation.id,
+            model=self._router.model,
+            worker=generation.worker,
+            choices=[choice_to_proto(output) for output in outputs],
+            prompt_tokens=generation.prompt_tokens,
+            cached_tokens=generation.outputs.cached_tokens,
+            prompt_logprobs=logprobs_to_proto(outputs[0].prompt_logprobs),
+        )
+
+
+def _prompt(request: pb.GenerateRequest) -> Prompt:
+    match request.WhichOneof("prompt"):
+        case "token_ids":
+            return list(request.token_ids.ids)
+        case "chat":
+            return Chat([Message(m.role, m.content) for m in request.chat.messages])
+    return request.text
+
+
+def _worker_status(link: WorkerLink) -> pb.WorkerStatus:
+    about = link.about
+    return pb.WorkerStatus(
+        id=link.id,
+        pid=about.pid,
+        device=about.device,
+        kernels=about.kernels,
+        block_size=about.block_size,
+        max_context=about.limits.max_length,
+        kv_blocks_total=about.limits.kv_tokens // about.block_size,
+        **link.load._asdict(),
+    )
+
+
+async def start_grpc(router: Router, host: str, port: int) -> tuple[grpc.aio.Server, int]:
+    """Returns the server and its port. Health is SERVING while at least one worker is linked."""
+    server = grpc.aio.server(options=[("grpc.max_receive_message_length", MAX_REQUEST_BYTES)])
+    add_VoleryServicer_to_server(VoleryService(router), server)
+    checker = health.aio.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(checker, server)
+    reflection.enable_server_reflection(
+        [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+    )
+
+    async def update_health() -> None:
+        states = health_pb2.HealthCheckResponse
+        for name in ("", SERVICE):
+            await checker.set(name, states.SERVING if router.fleet.links else states.NOT_SERVING)
+
+    router.fleet.watchers.append(update_health)
+    await update_health()
+    address = join_address(host, port)
+    try:
+        port = server.add_insecure_port(address)
+    except RuntimeError as error:
+        raise SetupError(f"cannot listen on {address}") from error
+    await server.start()
+    return server, port

@@ -1,0 +1,38 @@
+"""The worker as a Ray Serve replica. Serve starts, checks and replaces it; tokens bypass Serve."""
+
+import ray
+from ray import serve
+
+from volery.protos.frames import Endpoint
+from volery.workers.engine.options import EngineOptions
+
+
+class Worker:
+    async def __init__(  # type: ignore[misc]  # Serve awaits a constructor
+        self, model: str, options: EngineOptions, share: float, threads: int
+    ) -> None:
+        # Imported here because the router and Serve's controller load this module too.
+        import torch
+
+        from volery.workers.engine.engine import Engine
+        from volery.workers.server import WorkerServer
+
+        def load() -> Engine:
+            torch.set_num_threads(threads)
+            return Engine.load(model, options, share=share)
+
+        worker_id = serve.get_replica_context().replica_id.unique_id
+        server = WorkerServer(worker_id, ray.util.get_node_ip_address())
+        self._endpoint = await server.start(load)
+        self._server = server
+
+    async def endpoint(self) -> Endpoint:
+        return self._endpoint
+
+    async def check_health(self) -> None:
+        if not self._server.healthy:
+            raise RuntimeError("the engine crashed; the worker's log has the cause")
+
+    async def __del__(self) -> None:
+        if hasattr(self, "_server"):
+            await self._server.stop()
