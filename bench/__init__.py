@@ -1,0 +1,1 @@
+"""Benchmarks. Their commands and JSON are public; these modules are internal."""

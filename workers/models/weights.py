@@ -1,4 +1,4 @@
-"""Builds a decoder from a checkpoint's tensors, or from random ones of the same shapes."""
+"""Builds a decoder from tensors under transformers' names."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -40,17 +40,6 @@ def checkpoint_weights(folder: Path) -> WeightSource:
         return tensor
 
     return read
-
-
-def random_weights(dtype: torch.dtype, device: torch.device, seed: int = 0) -> WeightSource:
-    """For benchmarks, where only the shapes matter."""
-    generator = torch.Generator(device).manual_seed(seed)
-
-    def draw(name: str, shape: tuple[int, ...]) -> Tensor:
-        noise = 0.02 * torch.randn(shape, generator=generator, device=device)
-        return (noise + 1 if name.endswith("norm.weight") else noise).to(dtype)
-
-    return draw
 
 
 def build_decoder(

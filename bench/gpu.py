@@ -1,0 +1,101 @@
+"""Checks and times every GPU path in one short run, with neither Ray nor a network.
+
+Each part runs in its own process under a time limit, since one CUDA fault spoils a whole process.
+The report is rewritten after every part.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+TOTAL_LIMIT_S = 460
+
+# The functions of gpu_parts.py, the most telling first, and the seconds that each may take.
+PARTS = {
+    "machine": 60,
+    "kernels": 120,
+    "accuracy": 90,
+    "throughput": 120,
+    "attention": 60,
+    "chat": 90,
+    "single": 90,
+}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--output", type=Path, default=Path("volery-gpu.json"), metavar="FILE")
+    parser.add_argument("--tiny", action="store_true", help="try the script on a CPU, at toy sizes")
+    parser.add_argument("--only", nargs="+", choices=PARTS, metavar="PART", help=", ".join(PARTS))
+    parser.add_argument("--json", action="store_true", help="also print the report")
+    parser.add_argument("--child", help=argparse.SUPPRESS)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.child:
+        return _child(args.child, args.tiny)
+    if not args.tiny and not _has_gpu():
+        print("volery: torch finds no GPU; --tiny tries the script on the CPU", file=sys.stderr)
+        return 1
+    limits = {name: PARTS[name] for name in args.only or PARTS}
+    try:
+        report = run_parts(limits, args.tiny, args.output)
+    except OSError as error:
+        print(f"volery: cannot write {args.output}: {error.strerror}", file=sys.stderr)
+        return 1
+    print(json.dumps(report) if args.json else f"wrote {args.output}")
+    return 0 if all(part["ok"] for part in report["parts"].values()) else 1
+
+
+def run_parts(limits: Mapping[str, float], tiny: bool, output: Path) -> dict[str, Any]:
+    mode = "tiny: a CPU at toy sizes, which says nothing of a GPU" if tiny else "gpu"
+    report: dict[str, Any] = {"mode": mode, "parts": {}}
+    output.write_text(json.dumps(report))
+    deadline = time.monotonic() + TOTAL_LIMIT_S
+    for name, limit in limits.items():
+        start = time.monotonic()
+        part = _run_part(name, tiny, max(0, min(limit, deadline - start)))
+        report["parts"][name] = part | {"wall_seconds": time.monotonic() - start}
+        output.write_text(json.dumps(report, indent=2) + "\n")
+        print(
+            f"{name}: {'ok' if part['ok'] else 'FAILED'} {json.dumps(part)}"[:600], file=sys.stderr
+        )
+    return report
+
+
+def _run_part(name: str, tiny: bool, limit: float) -> dict[str, Any]:
+    command = [sys.executable, "-m", "volery.bench.gpu", "--child", name, *["--tiny"] * tiny]
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "TRITON_INTERPRET": str(int(tiny))}
+    try:
+        child = subprocess.run(
+            command, env=environment, capture_output=True, text=True, timeout=limit, check=False
+        )
+    except subprocess.TimeoutExpired:
+        return {"ok": False, "error": f"stopped after {limit:.0f} s"}
+    if child.returncode:
+        return {"ok": False, "error": f"exit status {child.returncode}: {child.stderr[-4000:]}"}
+    return {"ok": True} | json.loads(child.stdout.splitlines()[-1])
+
+
+def _child(name: str, tiny: bool) -> int:
+    from volery.bench import gpu_parts
+
+    print(f"\n{json.dumps(getattr(gpu_parts, name)(tiny))}")
+    return 0
+
+
+def _has_gpu() -> bool:
+    import torch
+
+    return torch.cuda.device_count() > 0  # unlike is_available, it makes no CUDA context
+
+
+if __name__ == "__main__":
+    flags = argparse.ArgumentParser(description=__doc__)
+    add_flags(flags)
+    sys.exit(run(flags.parse_args()))

@@ -1,0 +1,211 @@
+"""The parts of `volery bench gpu`. Each takes `tiny` and returns its share of the report.
+
+A part that reports "ok": False has run, and has found a wrong result.
+"""
+
+import time
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from volery.bench import on_engine, workloads
+from volery.bench.engine import Contenders, beside_transformers
+from volery.bench.machine import best_seconds, describe_machine, measure_ceilings
+from volery.bench.race import race
+from volery.bench.workloads import Draws, Generation
+from volery.kernels.checks import check_kernels
+from volery.kernels.reference import Kernels, PagedBatch
+from volery.protos.sampling import SamplingParams
+from volery.workers.engine.engine import Engine
+from volery.workers.engine.options import EngineOptions
+from volery.workers.engine.startup import load_decoder
+from volery.workers.models.config import parse_config
+from volery.workers.models.decoder import Decoder
+from volery.workers.models.vocabulary import Vocabulary
+
+Report = dict[str, Any]
+
+_QWEN3_0_6B: dict[str, Any] = {
+    "model_type": "qwen3",
+    "vocab_size": 151936,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 4096,
+    "rope_theta": 1e6,
+    "tie_word_embeddings": True,
+    "dtype": "bfloat16",
+}
+_TINY = _QWEN3_0_6B | {
+    "vocab_size": 512,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+}
+_TINY_SCALE = 1 / 32
+
+
+def shape(tiny: bool) -> dict[str, Any]:
+    """A config.json's values."""
+    return dict(_TINY if tiny else _QWEN3_0_6B)
+
+
+def device_of(tiny: bool) -> torch.device:
+    return torch.device("cpu" if tiny else "cuda")
+
+
+def random_model(tiny: bool) -> Any:
+    """transformers' model with seeded random weights, in the type that Volery would compute in."""
+    torch.manual_seed(0)
+    with device_of(tiny):
+        config = AutoConfig.for_model(**shape(tiny))
+        dtype = torch.float32 if tiny else torch.bfloat16
+        return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+
+def machine(tiny: bool) -> Report:
+    kernels = Kernels(device_of(tiny), torch.float32 if tiny else torch.bfloat16)
+    return describe_machine(kernels.device) | measure_ceilings(kernels, _TINY_SCALE if tiny else 1)
+
+
+def kernels(tiny: bool) -> Report:
+    """Every Triton kernel against the reference. The interpreter's bfloat16 is not faithful."""
+    from volery.kernels.gpu import TritonKernels
+
+    sizes = parse_config(shape(tiny)).kernel_shape(EngineOptions().block_size)
+    rows = [
+        {"dtype": str(dtype), **asdict(result)}
+        for dtype in ([] if tiny else [torch.bfloat16]) + [torch.float16, torch.float32]
+        for result in check_kernels(TritonKernels(device_of(tiny), dtype), sizes)
+    ]
+    return {"ok": not any(row["problem"] for row in rows), "checks": rows}
+
+
+def accuracy(tiny: bool) -> Report:
+    """Logprobs through chunked prefill and then decode, against transformers in float32.
+
+    Volery may be off by at most twice as much as transformers is in Volery's own type.
+    """
+    model = random_model(tiny)
+    engine = _engine(model, tiny, max_step_tokens=128, kv_tokens=1024)
+    prompt = Draws(engine.limits.vocab_size, seed=0).ids(300)
+    params = SamplingParams(max_tokens=32, seed=0, logprobs=0, prompt_logprobs=0, ignore_eos=True)
+    (output,) = engine.generate([prompt], params)
+    ours = torch.tensor([x.logprob for x in output.prompt_logprobs[1:] + output.logprobs])
+    ids = torch.tensor(prompt + output.token_ids, device=model.device)
+
+    @torch.no_grad()
+    def theirs() -> torch.Tensor:
+        table = model(ids[None]).logits[0, :-1].float().log_softmax(-1)
+        return table.gather(1, ids[1:, None])[:, 0].cpu()
+
+    rounded = theirs()
+    model.float()
+    exact = theirs()
+    error, peer_error = ((x - exact).abs().mean().item() for x in (ours, rounded))
+    return {
+        "ok": error <= 2 * peer_error + 1e-4,
+        "kernels": engine.runner.decoder.kernels.name,
+        "mean_logprob_error": error,
+        "transformers_mean_logprob_error": peer_error,
+    }
+
+
+def attention(tiny: bool) -> Report:
+    """One layer's attention alone: decode is bound by memory, and prefill by arithmetic."""
+    decoder = _engine(random_model(tiny), tiny, kv_tokens=16).runner.decoder
+    k, c = decoder.kernels, decoder.config
+    length, block = 32 if tiny else 1024, EngineOptions().block_size
+
+    def seconds(sequences: int, queries: int) -> float:
+        def steps(count: int, step: int = 1) -> torch.Tensor:
+            return torch.arange(count, device=k.device, dtype=torch.int32) * step
+
+        blocks = sequences * length // block
+        random = partial(torch.randn, device=k.device, dtype=k.dtype)
+        q = random(sequences * queries, c.heads, c.head_dim)
+        cache = random(2, blocks, c.kv_heads, block, c.head_dim)
+        batch = PagedBatch(
+            positions=steps(0),
+            slots=steps(0),
+            query_starts=steps(sequences + 1, queries),
+            kv_lens=steps(sequences, 0) + length,
+            table_starts=steps(sequences, length // block),
+            block_table=torch.randperm(blocks, device=k.device, dtype=torch.int32),
+        )
+        return best_seconds(lambda: k.attention(q, cache, batch), k.device)
+
+    return {
+        "decode_bytes_per_s": 256
+        * length
+        * decoder.kv_bytes_per_token
+        / c.layers
+        / seconds(256, 1),
+        "prefill_flops": 8 * 2 * length**2 * c.heads * c.head_dim / seconds(8, length),
+    }
+
+
+def throughput(tiny: bool) -> Report:
+    """Volery alone on a full card, against the least time that the card's ceilings allow."""
+    engine = _engine(random_model(tiny), tiny)
+    decoder, scale = engine.runner.decoder, _TINY_SCALE if tiny else 1
+    ceilings = measure_ceilings(decoder.kernels, scale / 2)
+    vocab = engine.limits.vocab_size
+    on_engine.run(engine, workloads.chat(Draws(vocab, 0, scale)))
+    work = workloads.throughput(Draws(vocab, 1, scale))
+    start = time.perf_counter()
+    tokens = sum(map(len, on_engine.run(engine, work)))
+    seconds = time.perf_counter() - start
+    flops, traffic = _least_work(decoder, work)
+    floor = max(flops / ceilings["flops"], traffic / ceilings["bytes_per_s"])
+    return {
+        "kernels": decoder.kernels.name,
+        "seconds": seconds,
+        "output_tokens_per_s": tokens / seconds,
+        "floor_seconds": floor,
+        "share_of_ceiling": floor / seconds,
+    }
+
+
+def _beside_transformers(name: str, tiny: bool) -> Report:
+    model, scale = random_model(tiny), _TINY_SCALE if tiny else 1
+    engine = _engine(model, tiny, kv_tokens=16384)
+
+    def entrants(seed: int, scale: float = scale) -> Contenders:
+        work = workloads.WORKLOADS[name](Draws(engine.limits.vocab_size, seed, scale))
+        return beside_transformers(engine, model, work)
+
+    for warm_up in entrants(0, scale / 8).values():
+        warm_up()
+    return {"results": race(name, entrants, rounds=1)}
+
+
+chat = partial(_beside_transformers, "chat")
+single = partial(_beside_transformers, "single")
+
+
+def _engine(model: Any, tiny: bool, **settings: Any) -> Engine:
+    options = EngineOptions(device="cpu" if tiny else "cuda", memory_fraction=0.8, **settings)
+    config, tensors = parse_config(shape(tiny)), model.state_dict()
+    decoder = load_decoder(config, lambda name, _: tensors[name], options)
+    return Engine(decoder, Vocabulary.without_text(config.vocab_size), options)
+
+
+def _least_work(decoder: Decoder, work: Generation) -> tuple[float, float]:
+    """The operations of the products, and the bytes of weights and KV that decoding must read."""
+    c = decoder.config
+    layer = c.hidden * (c.qkv_width + c.heads * c.head_dim + 3 * c.intermediate)
+    sizes = [(len(p), n) for p, n in zip(work.prompts, work.output_lengths, strict=True)]
+    flops = 2 * sum((p + n - 1) * c.layers * layer + n * c.hidden * c.vocab_size for p, n in sizes)
+    kv_reads = sum((n - 1) * (p + n / 2) for p, n in sizes)
+    steps = max(work.output_lengths)
+    return flops, steps * decoder.weight_bytes + kv_reads * decoder.kv_bytes_per_token

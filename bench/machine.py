@@ -1,0 +1,60 @@
+"""Describes the machine, and measures what its memory and its multipliers can do."""
+
+import platform
+import time
+from collections.abc import Callable
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+import torch
+
+from volery.kernels.reference import Kernels
+
+
+def describe_machine(device: torch.device) -> dict[str, Any]:
+    on_gpu = device.type == "cuda"
+    cpu = f"{platform.machine()} CPU, {torch.backends.cpu.get_cpu_capability()}"
+    return {
+        "device": torch.cuda.get_device_name(device) if on_gpu else cpu,
+        "threads": torch.get_num_threads(),
+        "python": platform.python_version(),
+        **{package: _version(package) for package in ("torch", "triton", "transformers")},
+    }
+
+
+def measure_ceilings(kernels: Kernels, scale: float = 1) -> dict[str, float]:
+    """The best rates seen on a large product, and on a read of far more than the caches hold."""
+    device, dtype = kernels.device, kernels.dtype
+    size = int((8192 if device.type == "cuda" else 2048) * scale)
+    x = torch.randn(size, size, device=device, dtype=dtype)
+    packed = kernels.pack(x if device.type == "cuda" else x.bfloat16())
+    product = min(
+        best_seconds(lambda: x @ x.T, device),
+        best_seconds(lambda: kernels.linear(x, packed, size), device),
+    )
+    data = torch.ones(int((1 << 30 if device.type == "cuda" else 1 << 27) * scale), device=device)
+    return {
+        "flops": 2 * size**3 / product,
+        "bytes_per_s": data.nbytes / best_seconds(data.sum, device),
+    }
+
+
+def best_seconds(run: Callable[[], object], device: torch.device) -> float:
+    """The best of five tries, after one to warm up. On a GPU a try is a queue of launches."""
+    launches = 10 if device.type == "cuda" else 1
+    times = []
+    for _ in range(6):
+        start = time.perf_counter()
+        for _ in range(launches):
+            run()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        times.append((time.perf_counter() - start) / launches)
+    return min(times[1:])
+
+
+def _version(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None

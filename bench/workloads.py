@@ -1,0 +1,95 @@
+"""Seeded workloads of random token ids. All are greedy, ignore end-of-text and arrive at once."""
+
+import math
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Generation:
+    prompts: list[list[int]]
+    output_lengths: list[int]
+    shared_tokens: int = 0  # the length of the prefix that each group of prompts shares
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """One score for each candidate, read at its last position."""
+
+    prefix: list[int]
+    candidates: list[list[int]]
+
+
+@dataclass(frozen=True)
+class BeamSearch:
+    prompt: list[int]
+    width: int
+    steps: int
+
+
+Workload = Generation | Ranking | BeamSearch
+
+
+class Draws:
+    """Sizes come from one fixed seed and tokens from another, so that each round of a benchmark
+    does the same amount of work and still finds the cache cold."""
+
+    def __init__(self, vocab_size: int, seed: int, scale: float = 1) -> None:
+        self._sizes = random.Random(0)
+        self._tokens = random.Random(seed)
+        self._vocab_size = vocab_size
+        self._scale = scale
+
+    def size(self, low: int, high: int | None = None) -> int:
+        return max(2, round(self._scale * self._sizes.randint(low, high or low)))
+
+    def log_size(self, low: int, high: int) -> int:
+        return self.size(round(math.exp(self._sizes.uniform(math.log(low), math.log(high)))))
+
+    def ids(self, low: int, high: int | None = None) -> list[int]:
+        return [self._tokens.randrange(self._vocab_size) for _ in range(self.size(low, high))]
+
+
+def chat(d: Draws) -> Generation:
+    """32 requests, 32-128 tokens in, 16-96 out"""
+    return Generation([d.ids(32, 128) for _ in range(32)], [d.size(16, 96) for _ in range(32)])
+
+
+def shared(d: Draws) -> Generation:
+    """4 interleaved groups of 8; 1,024 shared + 16 own tokens in, 32 out"""
+    prefixes = [d.ids(1024) for _ in range(4)]
+    prompts = [prefix + d.ids(16) for _ in range(8) for prefix in prefixes]
+    return Generation(prompts, [d.size(32)] * len(prompts), len(prefixes[0]))
+
+
+def rank(d: Draws) -> Ranking:
+    """192 shared tokens + 32 candidates of 24, one score each"""
+    return Ranking(d.ids(192), [d.ids(24) for _ in range(32)])
+
+
+def beam(d: Draws) -> BeamSearch:
+    """128 tokens in, width 16, 4 steps"""
+    return BeamSearch(d.ids(128), d.size(16), d.size(4))
+
+
+def single(d: Draws) -> Generation:
+    """1 request, 32 tokens in, 64 out"""
+    return Generation([d.ids(32)], [d.size(64)])
+
+
+def batching(d: Draws) -> Generation:
+    """8 slots; 64 requests, 16 tokens in, 10-1,000 out (log-uniform)"""
+    return Generation([d.ids(16) for _ in range(64)], [d.log_size(10, 1000) for _ in range(64)])
+
+
+def throughput(d: Draws) -> Generation:
+    """256 requests, 100-1,024 tokens in and out: the shape of nano-vllm's benchmark"""
+    prompts = [d.ids(100, 1024) for _ in range(256)]
+    return Generation(prompts, [d.size(100, 1024) for _ in prompts])
+
+
+BATCHING_SLOTS = 8
+WORKLOADS: dict[str, Callable[[Draws], Workload]] = {
+    make.__name__: make for make in (chat, shared, rank, beam, single, batching)
+}

@@ -1,0 +1,66 @@
+"""The benchmarks run, and their contenders do the same work. Nothing here asserts a time."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from volery.bench import gpu, on_engine
+from volery.bench.workloads import WORKLOADS, Generation
+
+from support.engines import load
+from support.models import FAMILIES, random_model, save
+from support.processes import volery
+
+
+def test_every_contender_gives_the_engines_tokens(tmp_path):
+    model = random_model(**FAMILIES["llama3"], vocab_size=300)
+    result = volery("bench", "engine", save(model, tmp_path), "--scale", 0.1, "--json")
+    assert result.returncode == 0, result.stderr
+    report = json.loads(result.stdout)
+    assert list(report["workloads"]) == list(WORKLOADS)
+    for rows in report["workloads"].values():
+        assert len(rows) > 1
+        assert [row["agreement"] for row in rows] == [1] * len(rows)
+    assert "round 1 of 1: transformers, continuous" in result.stderr
+
+
+@pytest.mark.parametrize(("padded", "rows"), [(True, 2 * 9 + 2 * 5), (False, 1 + 9 + 5 + 2)])
+def test_static_batches_wait_for_their_longest_row(tiny, monkeypatch, padded, rows):
+    engine, sizes = load(tiny[1]), []
+    run = engine.runner.run
+    monkeypatch.setattr(
+        engine.runner, "run", lambda chunks: sizes.append(len(chunks)) or run(chunks)
+    )
+    work = Generation([[1], [2], [3], [4]], [1, 9, 5, 2])
+    results = on_engine.static_batches(engine, work, slots=2, padded=padded)
+    assert list(map(len, results)) == work.output_lengths
+    assert (len(sizes), sum(sizes)) == (9 + 5, rows)
+
+
+def test_the_gpu_script_runs_whole_in_its_tiny_mode(tmp_path):
+    pytest.importorskip("triton", reason="Triton exists on Linux only")
+    command = [sys.executable, "-m", "volery.bench.gpu", "--tiny"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    report = json.loads((tmp_path / "volery-gpu.json").read_text())
+    assert [part.get("error") for part in report["parts"].values()] == [None] * len(gpu.PARTS)
+    assert result.returncode == 0
+    assert "says nothing of a GPU" in report["mode"]
+
+
+def test_a_part_that_fails_or_overruns_does_not_stop_the_others(tmp_path):
+    limits = {"no_such_part": 120, "accuracy": 0.01, "machine": 120}
+    gpu.run_parts(limits, tiny=True, output=tmp_path / "report.json")
+    crashed, stopped, fine = json.loads((tmp_path / "report.json").read_text())["parts"].values()
+    assert "AttributeError" in crashed["error"]
+    assert "stopped after" in stopped["error"]
+    assert [crashed["ok"], stopped["ok"], fine["ok"]] == [False, False, True]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+def test_with_no_gpu_no_figure_is_written(tmp_path):
+    result = volery("bench", "gpu", "--output", tmp_path / "report.json")
+    assert (result.returncode, list(tmp_path.iterdir())) == (1, [])
+    assert "no GPU" in result.stderr

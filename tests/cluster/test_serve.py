@@ -1,0 +1,163 @@
+"""`volery serve` on a real Ray, with the real model."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from volery.client import Client, VoleryError
+
+from support.models import REAL_MODEL
+from support.oracle import assert_greedy
+from support.processes import Served, volery
+from support.servers import eventually, idle
+
+
+def alive(processes):
+    return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
+
+
+class TestOneCluster:
+    """These share a cluster, and the last one ends it."""
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def served():
+        with Served(REAL_MODEL, "--workers", 2, "--kv-tokens", 2048, "--device", "cpu") as served:
+            yield served
+
+    @pytest.fixture
+    def client(self, served):
+        with Client(served.address) as client:
+            yield client
+
+    def test_both_workers_give_the_tokens_of_transformers(self, served, client, real):
+        model, tokenizer = real
+        prompts = [f"{n} times {n} is" for n in range(2, 10)]
+        with ThreadPoolExecutor(8) as threads:
+            replies = list(
+                threads.map(lambda p: client.generate(p, temperature=0, max_tokens=16), prompts)
+            )
+        assert len({reply.worker for reply in replies}) == 2
+        for prompt, reply in zip(prompts, replies, strict=True):
+            assert_greedy(model, tokenizer.encode(prompt), reply.token_ids)
+            assert reply.text == tokenizer.decode(reply.token_ids, skip_special_tokens=True)
+        assert "c++ kernels" in served.ready
+
+    def test_the_commands(self, served, client):
+        flags = "--address", served.address, "--temperature", 0, "--max-tokens"
+        assert volery("generate", "The capital of France is", *flags, 2).stdout == " Paris.\n"
+        piped = volery(
+            "generate", *flags, 1, "--json", "--logprobs", 1, stdin="The capital of France is"
+        )
+        assert json.loads(piped.stdout)["logprobs"][0]["top"][0]["text"] == " Paris"
+
+        turns = volery(
+            "chat", *flags, 20, "--json", stdin="What is the capital of Italy?\n\nWhy?\n"
+        )
+        first, second = map(json.loads, turns.stdout.splitlines())
+        assert "Rome" in first["text"]
+        assert second["prompt_tokens"] > first["prompt_tokens"] + len(first["token_ids"])
+
+        refused = volery("generate", "x", *flags, 5000)
+        assert (refused.returncode, refused.stderr.count("\n")) == (1, 1)
+        assert "INVALID_ARGUMENT: max_tokens" in refused.stderr
+
+        eventually(lambda: idle(client))
+        workers = json.loads(volery("status", "--address", served.address, "--json").stdout)[
+            "workers"
+        ]
+        assert [(w["running"], w["waiting"], w["kv_blocks_in_use"]) for w in workers] == [
+            (0, 0, 0)
+        ] * 2
+        assert {w["pid"] for w in workers} < {p.pid for p in served.descendants()}
+        assert workers[0]["id"] in volery("status", "--address", served.address).stdout
+
+    def test_it_is_connected_to_nothing_but_loopback(self, served):
+        peers = {
+            c.raddr.ip for p in alive(served.descendants()) for c in p.net_connections() if c.raddr
+        }
+        assert peers
+        assert peers <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+    def test_a_killed_worker_fails_its_stream_and_is_replaced(self, client):
+        stream = client.stream("Once", max_tokens=2000, ignore_eos=True)
+        lost = next(stream).worker
+        os.kill(next(w.pid for w in client.status().workers if w.id == lost), signal.SIGKILL)
+        with pytest.raises(VoleryError, match=f"UNAVAILABLE: worker {lost} was lost"):
+            list(stream)
+        assert client.generate("Once", max_tokens=1).worker != lost
+        eventually(lambda: len(client.status().workers) == 2, seconds=120)
+
+    def test_ctrl_c_leaves_no_process(self, served):
+        processes = served.descendants()
+        assert len(processes) > 5
+        assert served.press_ctrl_c() == 0
+        assert alive(processes) == []
+        assert served.process.stdout.read() == ""
+
+
+def one_line(result):
+    assert (result.returncode, result.stdout) == (1, "")
+    (line,) = result.stderr.splitlines()
+    return line
+
+
+def test_a_wrong_model_name_is_one_line():
+    offline = {"HF_HUB_OFFLINE": "1"}
+    for name in ("nobody/no-such-model", "not a name", "./no/such/folder"):
+        assert repr(name) in one_line(volery("serve", name, "--grpc-port", 0, env=offline))
+
+
+def test_a_busy_port_is_one_line_even_if_its_owner_would_share_it():
+    with socket.create_server(("127.0.0.1", 0), reuse_port=True) as owner:
+        port = owner.getsockname()[1]
+        line = one_line(volery("serve", REAL_MODEL, "--grpc-port", port))
+    assert f"cannot listen on 127.0.0.1:{port}" in line
+
+
+def test_a_client_with_no_cluster_is_one_line():
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        assert one_line(volery("status", "--address", address)).endswith(f"answers at {address}")
+
+
+def test_a_worker_that_cannot_start_ends_the_command_with_the_cause(tiny):
+    result = volery("serve", tiny[1], "--grpc-port", 0, "--kv-tokens", 10**13)
+    assert (result.returncode, result.stdout) == (1, "")
+    assert result.stderr.splitlines()[-1].startswith("volery: kv_tokens 10000000000000 needs")
+    assert "Traceback" not in result.stderr
+
+
+OTHER_RAY = """
+import json, os, sys
+from volery.cluster.ray_runtime import ray_runtime
+with ray_runtime(None):
+    import ray
+    from ray import serve
+    settings = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
+    print(json.dumps([ray.get_runtime_context().gcs_address, settings]), flush=True)
+    sys.stdin.readline()
+    print(list(serve.status().applications), flush=True)
+"""
+
+
+def test_joining_a_ray_cluster_and_leaving_it_running(tiny):
+    command, pipe = [sys.executable, "-c", OTHER_RAY], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as other:
+        address, env = json.loads(other.stdout.readline())
+        with Served(tiny[1], "--ray-address", address, env=env) as served:
+            with Client(served.address) as client:
+                assert len(client.generate("hi", max_tokens=3, ignore_eos=True).token_ids) == 3
+                worker = psutil.Process(client.status().workers[0].pid)
+            assert other.pid in [parent.pid for parent in worker.parents()]
+            assert served.press_ctrl_c() == 0
+        eventually(lambda: not alive([worker]))
+        assert other.communicate("\n")[0].splitlines()[-1] == "[]"

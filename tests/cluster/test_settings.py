@@ -1,0 +1,99 @@
+import argparse
+
+import pytest
+
+from volery.cluster.app import Layout, Node, plan_layout
+from volery.cluster.settings import Settings, add_flags, settings_from_flags
+from volery.protos.errors import SetupError
+
+CLEAN = "model: some/módel\nworkers: 2\nkv_tokens: 4096\nmemory_fraction: 0.5\n"
+EXPECTED = Settings(model="some/módel", workers=2, kv_tokens=4096, memory_fraction=0.5)
+
+
+@pytest.fixture
+def parse(tmp_path):
+    def run(content, *flags):
+        file = tmp_path / "settings.yaml"
+        file.write_bytes(content if isinstance(content, bytes) else content.encode())
+        parser = argparse.ArgumentParser()
+        add_flags(parser)
+        return settings_from_flags(parser.parse_args([*flags, "--config", str(file)]))
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", " \t\n\n"),
+        "---\n# a comment\n" + CLEAN.replace("kv_tokens", "kv-tokens") + "max_context:\n",
+        CLEAN.replace("4096", '"4096"').replace("0.5", "5e-1"),
+        CLEAN.replace("4096", "04096").replace(": 2", ": 02"),
+    ],
+)
+def test_a_file_as_people_save_it_equals_the_clean_one(parse, content):
+    assert parse(content) == EXPECTED
+
+
+def test_flags_win_and_take_the_same_values(parse):
+    flags = "some/módel", "--workers", "2", "--kv-tokens", "4096", "--memory-fraction", "0.5"
+    assert parse("", *flags) == parse("workers: 7\nkv-tokens: 99\nmodel: x", *flags) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("kv_token: 5", "unknown setting 'kv_token'; did you mean kv_tokens"),
+        ("workers: 3", "line 5: workers is given twice"),
+        ("kv-tokens: 64", "line 5: kv-tokens is given twice"),
+        ("max_running: many", "max_running: .*integer.*'many'"),
+        ("max_running: 1.5", "max_running: .*integer"),
+        ("max_running: yes", "max_running"),
+        ("max_running: 0", "max_running must be at least 1, not 0"),
+        ("block_size: 12", "block_size must be a power of two"),
+        ("gpus_per_worker: .nan", "gpus_per_worker"),
+        ("grpc_port: 70000", "grpc_port must be from 0 to 65535"),
+        ("device: tpu", "device: .*'cuda'.*'tpu'"),
+        ("host: [a", "line 6"),
+        ("name: !!python/object:os.system x", "line 5"),
+    ],
+)
+def test_a_mistake_is_named(parse, line, message):
+    with pytest.raises(SetupError, match=message):
+        parse(f"{CLEAN}{line}\n")
+
+
+def test_a_file_in_another_encoding_or_with_no_model_is_refused(parse):
+    with pytest.raises(SetupError, match="line 1: not UTF-8"):
+        parse(CLEAN.encode("cp1252"))
+    with pytest.raises(SetupError, match="no model is named"):
+        parse("workers: 1")
+
+
+@pytest.mark.parametrize(
+    ("settings", "nodes", "layout"),
+    [
+        ({}, [Node(8, 0)], Layout(1, 0, 8, 8, 1)),
+        ({"workers": 3}, [Node(8, 0)], Layout(3, 0, 2, 2, 1 / 3)),
+        ({"workers": 3}, [Node(2, 0)], Layout(3, 0, 0.666, 1, 1 / 3)),
+        (
+            {"workers": 3, "ray_address": "auto"},
+            [Node(0, 0), Node(8, 0), Node(8, 0)],
+            Layout(3, 0, 4, 4, 0.5),
+        ),
+        ({}, [Node(16, 4)], Layout(4, 1, 0, 1, 1)),
+        ({"gpus_per_worker": 0.3}, [Node(16, 2)], Layout(6, 0.3, 0, 1, 0.3)),
+        ({"device": "cpu", "cpus_per_worker": 4}, [Node(16, 2)], Layout(1, 0, 4, 4, 1)),
+    ],
+)
+def test_workers_get_a_gpu_or_a_share_of_the_cores(settings, nodes, layout):
+    assert plan_layout(Settings(model="m", **settings), nodes) == layout
+
+
+def test_more_workers_than_gpus_are_refused_instead_of_waiting_for_ever():
+    with pytest.raises(SetupError, match="3 worker.* do not fit 2 GPU"):
+        plan_layout(Settings(model="m", workers=3), [Node(16, 2)])

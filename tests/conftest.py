@@ -1,0 +1,44 @@
+import functools
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from support import models
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """A family's name -> (transformers' model, its folder)."""
+
+    @functools.cache
+    def make(name):
+        model = models.random_model(**models.FAMILIES[name])
+        return model, models.save(model, tmp_path_factory.mktemp(name))
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def tiny(family):
+    return family("llama3")
+
+
+@pytest.fixture(scope="session")
+def real():
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    from volery.protos.checkpoint import find_model
+
+    folder = find_model(models.REAL_MODEL)
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return model, AutoTokenizer.from_pretrained(folder)

@@ -1,0 +1,1 @@
+"""Models, oracles and clusters that the tests share."""

@@ -1,0 +1,31 @@
+import random
+
+from volery.workers import Engine, EngineOptions, SamplingParams
+
+BLOCK = 4
+TOKENS = 300  # the ids that the tokenizer has
+
+
+def load(folder, **options):
+    defaults = {"device": "cpu", "block_size": BLOCK, "kv_tokens": 1024}
+    return Engine.load(folder, EngineOptions(**defaults | options))
+
+
+def greedy(max_tokens, **params):
+    return SamplingParams(**{"temperature": 0, "ignore_eos": True} | params, max_tokens=max_tokens)
+
+
+def ids(length, seed=0):
+    return random.Random(seed).choices(range(256), k=length)
+
+
+def drain(engine):
+    outputs = []
+    while engine.busy:
+        outputs += engine.step()
+    return outputs
+
+
+def assert_idle(engine):
+    usage = engine.usage()
+    assert (usage.running, usage.waiting, usage.kv_blocks_in_use, engine.busy) == (0, 0, 0, False)

@@ -1,0 +1,64 @@
+"""The `volery` command, as a user runs it."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import psutil
+
+VOLERY = str(Path(sys.executable).with_name("volery"))
+
+
+def volery(*args, stdin="", env=None):
+    command = [VOLERY, *map(str, args)]
+    environment = os.environ | (env or {})
+    return subprocess.run(command, input=stdin, capture_output=True, text=True, env=environment)
+
+
+class Served:
+    """`volery serve`, in a process group of its own, as a terminal would start it."""
+
+    def __init__(self, *args, env=None):
+        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [VOLERY, "serve", *map(str, args), "--grpc-port", "0"],
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            text=True,
+            env=os.environ | (env or {}),
+            start_new_session=True,
+        )
+
+    def __enter__(self):
+        try:
+            self.ready = self.process.stdout.readline()
+            assert self.ready.startswith("ready"), self.log()
+        except BaseException:
+            self.__exit__()
+            raise
+        self.address = re.search(r"127\.0\.0\.1:\d+", self.ready)[0]
+        return self
+
+    def log(self):
+        self._log.seek(0)
+        return self._log.read()
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def press_ctrl_c(self):
+        os.killpg(self.process.pid, signal.SIGINT)
+        return self.process.wait(60)
+
+    def __exit__(self, *_):
+        if self.process.poll() is None:
+            self.process.terminate()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(60)
+            self.process.kill()
+        self.process.stdout.close()

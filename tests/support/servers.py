@@ -1,0 +1,76 @@
+"""A router and workers with real sockets and real gRPC, on a thread of the test's process."""
+
+import asyncio
+import threading
+import time
+
+from volery.protos.checkpoint import load_tokenizer
+from volery.router.core import Router
+from volery.router.fleet import Fleet
+from volery.router.grpc_front import start_grpc
+from volery.router.prompts import PromptEncoder
+from volery.workers.server import WorkerServer
+
+from support.engines import load
+
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return result
+
+
+def idle(client):
+    return not any(w.running or w.waiting or w.kv_blocks_in_use for w in client.status().workers)
+
+
+class LocalCluster:
+    # grpc.aio ties itself to the first event loop that it sees, so all clusters share one.
+    _loop = None
+
+    def __init__(self, folder, workers=1, **options):
+        if LocalCluster._loop is None:
+            LocalCluster._loop = asyncio.new_event_loop()
+            threading.Thread(target=LocalCluster._loop.run_forever, daemon=True).start()
+        self.folder = folder
+        self.workers, self.endpoints, self.engines = [], [], []
+        self.run(self._start_router())
+        for _ in range(workers):
+            self.add_worker(**options)
+
+    def run(self, coroutine):
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(60)
+
+    def add_worker(self, **options):
+        engine = load(self.folder, **options)
+        worker = WorkerServer(f"w{len(self.workers)}", "127.0.0.1")
+        endpoint = self.run(worker.start(lambda: engine))
+        self.workers.append(worker)
+        self.engines.append(engine)
+        self.endpoints.append(endpoint)
+        eventually(lambda: any(link.id == endpoint.worker_id for link in self.fleet.links))
+
+    async def _start_router(self):
+        async def discover():
+            return [e for e, w in zip(self.endpoints, self.workers, strict=False) if w.healthy]
+
+        self.fleet = Fleet(discover)
+        router = Router("tiny", PromptEncoder(load_tokenizer(self.folder)), self.fleet)
+        self._server, port = await start_grpc(router, "127.0.0.1", 0)
+        self._linking = asyncio.create_task(self.fleet.run())
+        self.address = f"127.0.0.1:{port}"
+
+    async def _stop(self):
+        await self._server.stop(None)
+        self._linking.cancel()
+        await asyncio.wait([self._linking])
+        for worker in self.workers:
+            await worker.stop()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.run(self._stop())

@@ -1,0 +1,73 @@
+"""Runs as a script, because Triton chooses between interpreter and compiler at import.
+
+Its arguments are `interpret` or `compile`, and a JSON list of that function's argument lists.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+from triton.runtime.jit import mangle_type
+
+from volery.kernels.checks import CASES, check_kernels
+from volery.kernels.gpu import TritonKernels
+
+from support.shapes import AWKWARD, PUBLISHED
+
+
+class Compiling(TritonKernels):
+    def __init__(self, dtype, arch):
+        super().__init__(torch.device("cpu"), dtype)
+        self.target = GPUTarget("cuda", arch, 32)
+        self.rows = []
+
+    def launch(self, kernel, grid, *args, **options):
+        for arg in args:
+            if isinstance(arg, torch.Tensor) and arg.dtype == torch.long:
+                arg.zero_()  # nothing runs, and the caller indexes with what it would have written
+        constants = {name: options.pop(name) for name in kernel.arg_names[len(args) :]}
+        signature = dict(zip(kernel.arg_names, map(mangle_type, args), strict=False))
+        signature |= dict.fromkeys(constants, "constexpr")
+        # A GPU's tensors are aligned, and the compiler's choices depend on knowing it.
+        aligned = [i for i, arg in enumerate(args) if isinstance(arg, torch.Tensor)]
+        attrs = {(i,): [["tt.divisibility", 16]] for i in aligned}
+        source = ASTSource(kernel, signature, constants, attrs)
+        compiled = triton.compile(source, target=self.target, options=options)
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            file.write(compiled.asm["cubin"])
+            file.flush()
+            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+            usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+        self.rows.append(
+            {
+                "kernel": kernel.__name__,
+                "decode": constants.get("DECODE"),
+                "registers": int(usage["REG"]),
+                "spilled": int(usage["STACK"]) + int(usage["LOCAL"]),
+                "shared": compiled.metadata.shared,
+                "wgmma": "wgmma" in compiled.asm["ptx"],
+            }
+        )
+
+
+def interpret(name, dtype):
+    kernels = TritonKernels(torch.device("cpu"), getattr(torch, dtype))
+    return {r.kernel: r.problem for r in check_kernels(kernels, AWKWARD[name])}
+
+
+def compile(name, dtype, arch):
+    kernels = Compiling(getattr(torch, dtype), arch)
+    for case in ("rms_norm", "silu_mul", "rope_store", "attention", "gumbel_argmax"):
+        CASES[case](kernels, PUBLISHED[name])
+    return kernels.rows
+
+
+if __name__ == "__main__":
+    action = {"interpret": interpret, "compile": compile}[sys.argv[1]]
+    print(json.dumps([action(*job) for job in json.loads(sys.argv[2])]))

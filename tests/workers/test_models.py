@@ -1,0 +1,165 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from volery.kernels.cpu import CpuKernels
+from volery.kernels.reference import Kernels, PagedBatch
+from volery.workers import SetupError
+from volery.workers.models.config import parse_config, read_config
+from volery.workers.models.decoder import LayerWeights, decoder_layer
+from volery.workers.models.weights import build_decoder, checkpoint_weights
+
+from support.engines import greedy, ids, load
+from support.models import FAMILIES, TINY, random_model, save
+from support.oracle import logits_of
+
+
+def assert_same_logprobs(model, folder):
+    prompt = ids(200)
+    (output,) = load(folder).generate([prompt], greedy(1, prompt_logprobs=0))
+    table = logits_of(model.float(), prompt).log_softmax(-1)
+    expected = [table[i, token].item() for i, token in enumerate(prompt[1:])]
+    assert [x.logprob for x in output.prompt_logprobs[1:]] == pytest.approx(expected, abs=3e-4)
+
+
+def rope(**parameters):
+    return {
+        "model_type": "qwen3",
+        "head_dim": 32,
+        "rope_parameters": {"rope_theta": 1e4} | parameters,
+    }
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"model_type": "llama", "attention_bias": True, "mlp_bias": True},
+        {"model_type": "llama", "num_key_value_heads": 6, "rms_norm_eps": 0.1},
+        {"model_type": "qwen3", "head_dim": 24, "attention_bias": True},
+        {"model_type": "qwen2", "sliding_window": 8, "use_sliding_window": False},
+        rope(rope_type="linear", factor=4.0),
+        rope(rope_type="yarn", factor=4.0, original_max_position_embeddings=128),
+        rope(
+            rope_type="yarn",
+            factor=4.0,
+            original_max_position_embeddings=128,
+            truncate=False,
+            attention_factor=1.3,
+            beta_fast=8,
+        ),
+    ],
+)
+def test_config_options_are_computed_as_transformers_does(tmp_path, values):
+    model = random_model(**values)
+    assert_same_logprobs(model, save(model, tmp_path))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_sharded_checkpoints_of_each_type_load(tmp_path, dtype):
+    model = random_model(**FAMILIES["qwen2"])
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(dtype)
+    save(model, tmp_path, max_shard_size="40KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 2
+    assert_same_logprobs(model, tmp_path)
+
+
+def test_a_config_from_transformers_4_means_the_same():
+    new = TINY | FAMILIES["llama3"]
+    scaling = dict(new["rope_parameters"])
+    old = new | {"rope_theta": scaling.pop("rope_theta"), "rope_scaling": scaling}
+    del old["rope_parameters"]
+    assert parse_config(old | {"torch_dtype": "bfloat16"}) == parse_config(
+        new | {"dtype": "bfloat16"}
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
+        ({"model_type": "qwen3_moe"}, "qwen3_moe"),
+        ({"architectures": ["Qwen2ForSequenceClassification"]}, "Qwen2ForSequenceClassification"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ({"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}, "sliding"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"head_dim": 12}, "head_dim"),
+        ({"num_key_value_heads": 4}, "num_key_value_heads"),
+        ({"num_attention_heads": 0}, "num_attention_heads"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"eos_token_id": "end"}, "eos_token_id"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(change, named):
+    with pytest.raises(SetupError, match=named):
+        parse_config(TINY | FAMILIES["qwen2"] | change)
+
+
+def edit_config(folder, **changes):
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def drop_tensor(folder):
+    tensors = load_file(folder / "model.safetensors")
+    del tensors["model.layers.1.mlp.up_proj.weight"]
+    save_file(tensors, folder / "model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("damage", "named"),
+    [
+        (lambda f: (f / "model.safetensors").unlink(), "no model.safetensors"),
+        (lambda f: (f / "model.safetensors").write_text("version https://git-lfs"), "damaged"),
+        (lambda f: (f / "config.json").unlink(), "cannot read .*config.json"),
+        (lambda f: (f / "config.json").write_text("{"), "config.json is not valid JSON"),
+        (lambda f: (f / "tokenizer.json").unlink(), "no tokenizer.json"),
+        (
+            lambda f: edit_config(f, intermediate_size=104),
+            r"gate_proj.weight has shape \(100, 48\)",
+        ),
+        (drop_tensor, "no tensor model.layers.1.mlp.up_proj.weight"),
+    ],
+)
+def test_a_damaged_folder_is_refused_with_the_cause(tiny, tmp_path, damage, named):
+    folder = shutil.copytree(tiny[1], tmp_path / "model")
+    damage(folder)
+    with pytest.raises(SetupError, match=named):
+        load(folder)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("form", ["c++", "torch"])
+def test_one_exported_layer_serves_every_layer_and_batch_size(family, name, form):
+    folder = family(name)[1]
+    k = CpuKernels() if form == "c++" else Kernels(torch.device("cpu"), torch.float32)
+    decoder = build_decoder(read_config(folder), checkpoint_weights(folder), k, 64)
+
+    class Layer(torch.nn.Module):
+        def forward(self, x, weights, cache, batch, rope):
+            weights, batch = LayerWeights(*weights), PagedBatch(*batch)
+            return decoder_layer(k, decoder.config, x, weights, cache, batch, rope)
+
+    def inputs(layer, tokens):
+        x = torch.randn(tokens, 48, generator=torch.Generator().manual_seed(0))
+        columns = range(tokens), range(tokens), [0, tokens], [tokens], [0], range(8)
+        batch = [torch.tensor(column, dtype=torch.int32) for column in columns]
+        cache = decoder.new_caches(8, 4)[0].zero_()
+        return x, list(decoder.layers[layer]), cache, batch, decoder.rope
+
+    example, shapes = inputs(0, 5), torch.export.ShapesCollection()
+    tokens = torch.export.Dim("tokens")
+    for tensor in (example[0], *example[3][:2]):
+        shapes[tensor] = {0: tokens}
+    exported = torch.export.export(Layer(), example, dynamic_shapes=shapes).module()
+
+    ours, eager = inputs(1, 19), inputs(1, 19)
+    torch.testing.assert_close(exported(*ours), Layer()(*eager))
+    assert ours[2].any()
+    assert torch.equal(ours[2], eager[2])

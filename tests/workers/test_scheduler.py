@@ -1,0 +1,199 @@
+"""The scheduler and the block manager, against a model of the pool's memory."""
+
+from collections import deque
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from volery.protos.block_hash import block_hash, cache_namespace
+from volery.workers.engine.blocks import BlockManager
+from volery.workers.engine.scheduler import Scheduler
+from volery.workers.engine.sequence import Sequence
+
+B = 2
+
+
+def next_token(history):
+    return (sum(history) + len(history) // 3) % 2
+
+
+class World:
+    """Runs steps as a model would. A slot holds the whole history that its KV stands for."""
+
+    def __init__(self, blocks=8, running=4, budget=16, lag=0, hash_block=block_hash):
+        self.blocks = BlockManager(blocks, B, hash_block)
+        self.scheduler = Scheduler(self.blocks, running, budget)
+        self.limits = running, budget
+        self.lag = lag  # steps that are scheduled before an earlier one's tokens are recorded
+        self.live, self.finished = [], []
+        self.truth, self.scored, self.memory = {}, {}, {}
+        self.in_flight = deque()
+        self.computed = 0
+
+    def add(self, prompt, max_tokens=1, namespace=b"", score=False):
+        sequence = Sequence(prompt, max_tokens, namespace, score)
+        self.scheduler.add(sequence)
+        self.live.append(sequence)
+        self.truth[sequence] = list(prompt)
+        self.scored[sequence] = [] if score else list(range(len(prompt) - 1))
+        return sequence
+
+    def cancel(self, sequence):
+        self.scheduler.remove(sequence)
+        self.live.remove(sequence)
+
+    def step(self):
+        chunks = self.scheduler.schedule()
+        assert len(chunks) <= self.limits[0]
+        assert sum(chunk.end - chunk.start for chunk in chunks) <= self.limits[1]
+        self.in_flight.append(self._run(chunks))
+        while len(self.in_flight) > self.lag:
+            for sequence, token in self.in_flight.popleft():
+                if sequence in self.live:
+                    self.scheduler.record(sequence, token)
+                    if len(sequence.token_ids) == sequence.max_length:
+                        self.cancel(sequence)
+                        self.finished.append(sequence)
+        return chunks
+
+    def _run(self, chunks):
+        def slot(sequence, i):
+            return sequence.block_ids[i // B], i % B
+
+        def history(sequence, i):
+            return sequence.namespace, self.truth[sequence][: i + 1]
+
+        writes = [(s, i) for s, start, end, *_ in chunks for i in range(start, end)]
+        assert len({slot(*write) for write in writes}) == len(writes)
+        self.memory |= {slot(*write): history(*write) for write in writes}
+        self.computed += len(writes)
+        drawn = []
+        for sequence, start, end, scored, samples in chunks:
+            assert start < end
+            assert all(self.memory[slot(sequence, i)] == history(sequence, i) for i in range(end))
+            assert set(scored) <= set(range(start, end))
+            self.scored[sequence] += scored
+            if samples:
+                assert end == len(self.truth[sequence])
+                self.truth[sequence].append(next_token(self.truth[sequence]))
+                drawn.append((sequence, self.truth[sequence][-1]))
+        return drawn
+
+    def check_accounts(self):
+        assert self.blocks.num_in_use == len({b for s in self.live for b in s.block_ids})
+        assert self.scheduler.num_running + self.scheduler.num_waiting == len(self.live)
+
+    def drain(self):
+        for _ in range(2000):
+            if not self.live:
+                return
+            self.step()
+            self.check_accounts()
+        pytest.fail("the sequences never finished")
+
+    def hit(self, prompt, namespace=b""):
+        sequence = self.add(prompt, namespace=namespace)
+        self.drain()
+        return sequence.num_cached_tokens
+
+
+arrivals = st.tuples(
+    st.lists(st.integers(0, 1), min_size=1, max_size=9),
+    st.integers(1, 7),
+    st.sampled_from([b"", b"", b"other"]),
+    st.sampled_from([False, False, True]),
+)
+# A tuple arrives, an integer cancels that live sequence, and None is a step.
+events = st.lists(
+    st.one_of(arrivals, arrivals, st.integers(0, 9), st.none(), st.none()), min_size=15, max_size=70
+)
+hashes = st.sampled_from([block_hash, lambda parent, tokens: 7, lambda parent, tokens: tokens[0]])
+
+
+@settings(max_examples=600)
+@given(events, st.integers(8, 14), st.integers(1, 6), st.integers(1, 12), st.integers(0, 1), hashes)
+def test_no_history_leaks_frees_twice_or_reads_the_wrong_kv(
+    history, blocks, running, budget, lag, hash_block
+):
+    world = World(blocks, running, budget, lag, hash_block)
+    for event in history:
+        if event is None:
+            world.step()
+        elif isinstance(event, tuple):
+            world.add(*event)
+        elif world.live:
+            world.cancel(world.live[event % len(world.live)])
+        world.check_accounts()
+    world.drain()
+
+    for sequence in world.finished:
+        assert list(sequence.token_ids) == world.truth[sequence]
+        assert world.scored[sequence] == list(range(sequence.num_prompt_tokens - 1))
+    # A leaked block would be missing from the whole pool, and one freed twice would be there twice.
+    whole = Sequence([5] * blocks * B, 0)
+    assert world.blocks.admit(whole)
+    assert sorted(whole.block_ids) == list(range(blocks))
+    assert not world.blocks.admit(Sequence([6], 1))
+
+
+@pytest.mark.parametrize("budget", [3, 100])
+def test_a_cold_prefix_is_computed_once(budget):
+    world = World(blocks=30, running=8, budget=budget)
+    for own in range(8):
+        world.add([*range(20), 100 + own])
+    world.drain()
+    assert world.computed == 20 + 8
+
+
+def test_a_long_prompt_shares_its_steps_with_decoding():
+    world = World(blocks=30, budget=5)
+    short = world.add([1], max_tokens=10)
+    world.step()
+    long = world.add(range(2, 22))
+    for start in range(0, 20, 4):
+        chunks = [(c.sequence, c.end - c.start) for c in world.step()]
+        assert chunks == [(short, 1), (long, 4)], start
+
+
+def test_the_least_recently_used_prefix_is_evicted_from_its_end():
+    world = World(blocks=6)
+    first, second = [1, 2, 3, 4, 0], [5, 6, 7, 8, 0]
+    assert [world.hit(first), world.hit(second), world.hit(first)] == [0, 0, 4]
+    world.hit([9, 9, 9, 9, 0])  # two blank blocks, and one more
+    assert [world.hit(first), world.hit(second)] == [4, 2]
+
+
+def test_the_youngest_is_preempted_and_resumes_before_newcomers():
+    world = World(blocks=6)
+    old, young = world.add([1, 2, 3], 8), world.add([4, 5, 6], 8)
+    while not world.scheduler.num_preemptions:
+        world.step()
+    assert old.block_ids
+    assert not young.block_ids
+    newcomer = world.add([7], 11)
+    world.drain()
+    assert world.finished == [old, young, newcomer]
+
+
+@pytest.mark.parametrize("hash_block", [block_hash, lambda parent, tokens: 7, lambda _, t: t[0]])
+def test_equal_tokens_after_different_prefixes_are_not_shared(hash_block):
+    x, y, z = [1, 1], [2, 2], [3, 3]
+    world = World(blocks=20, hash_block=hash_block)
+    assert [world.hit([*x, *z, 0]), world.hit([*y, 0]), world.hit([*z, 0])] == [0, 0, 0]
+    assert world.hit([*y, *z, 0]) <= B
+    assert world.hit([*x, 0]) == B
+
+
+def test_namespaces_whose_fields_run_together_stay_apart():
+    world, prompt = World(blocks=20), [1, 2, 3, 4, 5]
+    fields = [("m", "ab", "c"), ("m", "a", "bc"), ("ma", "b", "c"), ("m", "ab", "c")]
+    assert [world.hit(prompt, cache_namespace(*f)) for f in fields] == [0, 0, 0, 4]
+
+
+def test_identical_generations_leave_one_copy_in_the_cache():
+    world = World(blocks=30)
+    for _ in range(3):
+        world.add([1], max_tokens=8)
+    world.drain()
+    assert world.blocks.num_cached == 4
