@@ -15,7 +15,7 @@ Tokens = list[list[int]]
 
 
 def modes(model: Any, work: Workload) -> dict[str, Callable[[], Tokens]]:
-    """Where prompts share a prefix, the caller shares its KV by hand: that is by far the fastest."""
+    """Where prompts share a prefix, the caller shares its KV by hand, which is far faster."""
     model.generation_config = GenerationConfig(do_sample=False, pad_token_id=0)  # no end-of-text
     runs: dict[str, Callable[..., Tokens]]
     match work:
@@ -27,7 +27,7 @@ def modes(model: Any, work: Workload) -> dict[str, Callable[[], Tokens]]:
             runs = {"static": _static, "continuous": _continuous}
         case Generation():
             runs = {"shared by hand": _shared_by_hand}
-    return {f"transformers, {name}": partial(run, model, work) for name, run in runs.items()}
+    return {f"transformers, {name}": partial(runs[name], model, work) for name in runs}
 
 
 def _static(model: Any, work: Generation) -> Tokens:
@@ -43,13 +43,13 @@ def _generate(model: Any, prompts: Tokens, lengths: list[int], **options: object
 
 
 def _continuous(model: Any, work: Generation) -> Tokens:
-    """On a CPU its attention is dense over all of a step's tokens, so small steps suit it best."""
+    """The CPU's settings are the best of those tried on `chat`; a GPU keeps the defaults."""
     tokens = sum(map(len, work.prompts)) + sum(work.output_lengths)
     page = 32
     on_cpu = ContinuousBatchingConfig(
         page_size=page,
         num_blocks=2 * (tokens // page + len(work.prompts)) + 8,
-        max_batch_tokens=256,
+        max_batch_tokens=1024,
     )
     with model.continuous_batching_context_manager(
         generation_config=GenerationConfig(do_sample=False, eos_token_id=-1, pad_token_id=0),
@@ -113,7 +113,7 @@ def _beam_search(model: Any, work: BeamSearch) -> Tokens:
 
 @torch.no_grad()
 def _prefix_cache(model: Any, prefix: list[int], copies: int) -> dict[str, Any]:
-    """The prefix's KV for each row of a batch, under the name that this transformers takes it by."""
+    """The prefix's KV for each row of a batch, under the name that this version takes it by."""
     name = "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
     argument = {name: DynamicCache(config=model.config)}
     model(_tensor(model, [prefix]), logits_to_keep=1, **argument)

@@ -1,1 +1,1 @@
-"""Settings, the Serve application and the `volery` command. Its flags are public; its modules are not."""
+"""Settings, the Serve application and the `volery` command. The modules are internal."""

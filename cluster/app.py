@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from ray import serve
 
@@ -61,7 +62,7 @@ def build_application(settings: Settings, layout: Layout, router_node: str) -> s
     folder = Path(settings.model).expanduser()
     source = str(folder.resolve()) if folder.is_dir() else settings.model
     options = replace(settings.engine_options(), device="cuda" if layout.gpus else "cpu")
-    common = {
+    common: dict[str, Any] = {
         "health_check_period_s": 2,
         "graceful_shutdown_wait_loop_s": 0.1,
         "max_constructor_retry_count": 2,

@@ -14,7 +14,7 @@ from volery.cluster.ray_runtime import ray_runtime
 from volery.cluster.settings import Settings
 from volery.protos.address import join_address
 from volery.protos.checkpoint import find_model
-from volery.protos.errors import SetupError, first_line
+from volery.protos.errors import SetupError
 
 logger = logging.getLogger(__name__)
 
@@ -85,20 +85,22 @@ def _deployed(settings: Settings) -> Iterator[int]:
         try:
             serve.run(application, name=settings.name, route_prefix=None)
         except RuntimeError as error:
-            raise SetupError(_root_cause(error)) from error
+            deployments = serve.status().applications[settings.name].deployments.values()
+            reports = "\n".join([str(error), *(d.message for d in deployments)])
+            raise SetupError(_root_cause(reports)) from error
         yield layout.workers
     finally:
         if settings.ray_address:  # an embedded cluster goes down whole
             serve.delete(settings.name)
 
 
-def _root_cause(error: RuntimeError) -> str:
+def _root_cause(reports: str) -> str:
     """Serve reports a replica's failure as the text of its traceback."""
-    text = re.sub(r"\x1b\[[0-9;]*m", "", str(error))
+    text = re.sub(r"\x1b\[[0-9;]*m", "", reports)
     if ours := re.findall(r"SetupError: (.+)", text):
         return ours[-1]
     last = re.findall(r"^[\w.]+(?:Error|Exception): .+", text, re.MULTILINE)
-    return f"a replica failed to start: {last[-1] if last else first_line(error)}"
+    return f"a replica failed to start: {last[-1] if last else text.splitlines()[0]}"
 
 
 def _wait_for_workers(address: str, count: int) -> Status:

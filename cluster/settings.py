@@ -54,8 +54,6 @@ def parse_settings(values: Mapping[Any, Any]) -> Settings:
                 f"; did you mean {x}?" for x in difflib.get_close_matches(name, names, 1)
             )
             raise SetupError(f"unknown setting {key!r}{hint}")
-        if isinstance(value, bool):  # pydantic would take `yes` for 1
-            raise SetupError(f"{name} cannot be {str(value).lower()}")
         if value is not None:
             given[name] = value
     try:

@@ -1,4 +1,4 @@
-"""The kernels in Triton, for GPUs. Products stay with cuBLAS, and top-p with torch's sort. Internal."""
+"""The kernels in Triton, for GPUs. Products stay with cuBLAS, and top-p with torch. Internal."""
 
 import math
 from typing import Any
@@ -16,7 +16,7 @@ class TritonKernels(Kernels):
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: object, **options: object) -> None:
         """Every launch passes here, so that the same calls can be compiled with no GPU."""
-        kernel[grid](*args, **options)
+        kernel[grid](*args, **options, enable_fp_fusion=True)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         x = x.contiguous()
@@ -111,6 +111,6 @@ def _attention_tile(decode: bool, group: int, dim: int, dtype: torch.dtype) -> d
     ):  # exact products do not use the tensor cores, and need more registers
         rows, keys, warps = 16, 16, 8
     else:
-        rows, keys, warps = 16 if decode else 64, 64 if dim <= 128 else 32, 4
+        rows, keys, warps = (16, 64, 4) if decode else (64, 64 if dim <= 64 else 32, 4)
     rows = max(rows, next_power_of_2(group))
     return {"ROWS": rows, "KEYS": keys, "num_warps": warps, "num_stages": 2}

@@ -1,4 +1,4 @@
-"""Translates between the gRPC messages and the plain types that the rest of Volery uses. Internal."""
+"""Translates between the gRPC messages and the plain types used elsewhere. Internal."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -113,7 +113,8 @@ def check_request(prompt_ids: Sequence[int], params: SamplingParams, limits: Mod
 
 def check_token_ids(name: str, ids: Iterable[Any], vocab_size: int) -> None:
     for token in ids:
-        if not (type(token) is int or isinstance(token, Integral)) or not 0 <= token < vocab_size:
+        whole = type(token) is int or isinstance(token, Integral)  # the first test is far quicker
+        if not whole or not 0 <= token < vocab_size:
             raise InvalidRequest(
                 name,
                 f"token id {reprlib.repr(token)} is outside the vocabulary, 0 to {vocab_size - 1}",
@@ -121,7 +122,8 @@ def check_token_ids(name: str, ids: Iterable[Any], vocab_size: int) -> None:
 
 
 def _check_number(name: str, value: Any, kind: type, low: float, high: float) -> None:
-    if not isinstance(value, kind) or not low <= value <= high:  # NaN fails every comparison
+    right_type = isinstance(value, kind)
+    if not right_type or not low <= value <= high:  # NaN fails every comparison
         noun = "an integer" if kind is Integral else "a number"
         raise InvalidRequest(
             name, f"must be {noun} from {low} to {high}, not {reprlib.repr(value)}"

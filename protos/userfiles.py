@@ -24,7 +24,11 @@ def read_text(file: Path) -> str:
 
 
 def read_yaml(file: Path) -> dict[Any, Any]:
-    """A mapping. A repeated key is an error, since one of its values would be lost."""
+    """A mapping whose scalars are text or None, for a schema to give types to.
+
+    YAML's own guesses would read `no` as false and 0100 as 64. A repeated key is an error, since
+    one of its values would be lost.
+    """
     try:
         content = yaml.load(read_text(file), _Loader)
     except yaml.MarkedYAMLError as error:
@@ -37,7 +41,14 @@ def read_yaml(file: Path) -> dict[Any, Any]:
     return content or {}
 
 
-class _Loader(yaml.SafeLoader):
+class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    """libyaml's parser if there is one: PyYAML's own refuses a tab at the end of a line."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:

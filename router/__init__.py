@@ -1,1 +1,1 @@
-"""Takes requests, prepares their prompts, places them on workers and relays the output. Internal."""
+"""Takes requests, prepares their prompts, places them and relays the output. Internal."""

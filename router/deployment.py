@@ -5,6 +5,7 @@ Serve's gRPC proxy is several times slower, has no TLS, and always binds every i
 
 import asyncio
 import contextlib
+from typing import Any
 
 from ray.serve.handle import DeploymentHandle
 
@@ -21,7 +22,7 @@ _STOP_GRACE_S = 2
 
 class RouterReplica:
     async def __init__(  # type: ignore[misc]  # Serve awaits a constructor
-        self, workers: DeploymentHandle, model: str, source: str, host: str, grpc_port: int
+        self, workers: "DeploymentHandle[Any]", model: str, source: str, host: str, grpc_port: int
     ) -> None:
         """`model` is the name that clients see, and `source` is where its files are."""
 

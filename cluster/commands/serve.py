@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import signal
+import sys
 import time
 from collections.abc import Iterator
 
@@ -20,7 +21,11 @@ def register(commands: Commands) -> None:
 
 
 def _serve(args: argparse.Namespace) -> None:
-    with running(settings_from_flags(args)), contextlib.suppress(KeyboardInterrupt):
+    with (
+        contextlib.redirect_stdout(sys.stderr),  # Ray prints its notices there
+        running(settings_from_flags(args)),
+        contextlib.suppress(KeyboardInterrupt),
+    ):
         while True:
             time.sleep(3600)
 
@@ -36,6 +41,7 @@ def running(settings: Settings) -> Iterator[Cluster]:
         print(
             f"ready: {settings.model} at {cluster.address} (gRPC), "
             f"{len(workers)} worker(s), {kernels}",
+            file=sys.__stdout__,
             flush=True,
         )
         yield cluster

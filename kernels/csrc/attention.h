@@ -57,9 +57,8 @@ class AttentionWorker {
       const int count = std::min(kSpan, end - start);
       locate(shape, task, start, count);
       for (int key = 0; key < count; key += 2 * N) {
-        for_row_tiles(rows, [&](int row, auto height) {
-          score_tile<height()>(row, key, shape.block_size);
-        });
+        for_row_tiles(
+            rows, [&](int row, auto height) { score_tile<height()>(row, key, shape.block_size); });
       }
       for (int r = 0; r < rows; ++r) soften(r, count, task.first_key + r / group - start);
       for (int d = 0; d < dim_; d += 2 * N) {

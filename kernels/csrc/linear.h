@@ -103,8 +103,8 @@ inline Tensor linear(const Tensor& x, const Tensor& weight, int64_t width,
               "volery::linear: `add` is neither a bias nor a residual");
   Tensor out = at::empty({rows, width}, x.options());
   if (rows == 0) return out;
-  const Product p{data(x), add ? data(*add) : nullptr, data(out), x.size(1), width,
-                  residual ? width : 0};
+  const Product p{data(x), add ? data(*add) : nullptr, data(out), x.size(1),
+                  width,   residual ? width : 0};
   if (weight.scalar_type() == at::kBFloat16) {
     product(p, data<at::BFloat16>(weight), rows);
   } else if (weight.scalar_type() == at::kHalf) {

@@ -55,7 +55,8 @@ inline float row_floor(const float* scores, int64_t size, int32_t top_k, float t
 
 inline Tensor score_floor(const Tensor& scores, const Tensor& top_k, const Tensor& top_p) {
   const int64_t rows = scores.size(0), size = scores.size(1);
-  TORCH_CHECK(top_k.numel() == rows && top_p.numel() == rows, "volery::score_floor: one k, p a row");
+  TORCH_CHECK(top_k.numel() == rows && top_p.numel() == rows,
+              "volery::score_floor: one k, p a row");
   Tensor result = at::empty({rows}, scores.options());
   const float *in = data(scores), *p = data(top_p);
   const int32_t* k = data<int32_t>(top_k);
@@ -88,7 +89,8 @@ inline int64_t row_draw(const float* scores, int64_t size, float floor, uint64_t
 
 inline Tensor gumbel_argmax(const Tensor& scores, const Tensor& floor, const Tensor& keys) {
   const int64_t rows = scores.size(0), size = scores.size(1);
-  TORCH_CHECK(floor.numel() == rows && keys.numel() == rows, "volery::gumbel_argmax: one key a row");
+  TORCH_CHECK(floor.numel() == rows && keys.numel() == rows,
+              "volery::gumbel_argmax: one key a row");
   Tensor result = at::empty({rows}, keys.options());
   const float *in = data(scores), *low = data(floor);
   const int64_t* key = data<int64_t>(keys);

@@ -39,6 +39,11 @@ def test_a_file_as_people_save_it_equals_the_clean_one(parse, content):
     assert parse(content) == EXPECTED
 
 
+def test_yaml_does_not_guess_at_types(parse):
+    settings = parse("model: 1.10\nname: no\nmax_running: 0100")
+    assert (settings.model, settings.name, settings.max_running) == ("1.10", "no", 100)
+
+
 def test_flags_win_and_take_the_same_values(parse):
     flags = "some/módel", "--workers", "2", "--kv-tokens", "4096", "--memory-fraction", "0.5"
     assert parse("", *flags) == parse("workers: 7\nkv-tokens: 99\nmodel: x", *flags) == EXPECTED
@@ -95,5 +100,5 @@ def test_workers_get_a_gpu_or_a_share_of_the_cores(settings, nodes, layout):
 
 
 def test_more_workers_than_gpus_are_refused_instead_of_waiting_for_ever():
-    with pytest.raises(SetupError, match="3 worker.* do not fit 2 GPU"):
+    with pytest.raises(SetupError, match=r"3 worker.* do not fit 2 GPU"):
         plan_layout(Settings(model="m", workers=3), [Node(16, 2)])

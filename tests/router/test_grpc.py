@@ -3,7 +3,6 @@
 import asyncio
 import json
 import math
-import os
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -144,10 +143,20 @@ BAD = [
     *[([1], {"logit_bias": {1: x}}, "logit_bias: .* -100 to 100") for x in (math.nan, 101)],
     *[
         ("a", {name: value}, f"{name}: must be a number from")
-        for name in ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+        for name in (
+            "temperature",
+            "top_p",
+            "min_p",
+            "repetition_penalty",
+            "presence_penalty",
+            "frequency_penalty",
+        )
         for value in (math.nan, math.inf, -3)
     ],
-    *[("a", {name: -2}, f"{name}: must be an integer") for name in ("top_k", "logprobs", "prompt_logprobs")],
+    *[
+        ("a", {name: -2}, f"{name}: must be an integer")
+        for name in ("top_k", "logprobs", "prompt_logprobs")
+    ],
     ("a", {"max_tokens": 0}, "max_tokens: .* from 1"),
     ("a", {"n": 0}, "n: .* 1 to 128"),
     ("a", {"n": 129}, "n: .* 1 to 128"),
@@ -156,7 +165,7 @@ BAD = [
     ("a", {"stop": [""]}, "stop: .* 1 to 1024"),
     ("a", {"stop": ["x"] * 65}, "stop: .* 64"),
     ("a", {"request_id": "x" * 100_000}, "request_id: .* 256"),
-]  # fmt: skip
+]
 
 
 def test_bad_input_names_the_field_and_reaches_no_worker(client, cluster, monkeypatch):
@@ -292,9 +301,7 @@ def test_a_long_request_goes_to_a_worker_whose_pool_fits_it(folder):
         )
 
 
-@pytest.mark.skipif(
-    not shutil.which("grpcurl") and not os.environ.get("CI"), reason="needs grpcurl"
-)
+@pytest.mark.skipif(not shutil.which("grpcurl"), reason="needs grpcurl")
 def test_grpcurl_needs_no_proto_file(cluster):
     def grpcurl(*args, data="{}"):
         command = ["grpcurl", "-plaintext", "-d", data, cluster.address, *args]

@@ -38,7 +38,9 @@ class Compiling(TritonKernels):
         aligned = [i for i, arg in enumerate(args) if isinstance(arg, torch.Tensor)]
         attrs = {(i,): [["tt.divisibility", 16]] for i in aligned}
         source = ASTSource(kernel, signature, constants, attrs)
-        compiled = triton.compile(source, target=self.target, options=options)
+        compiled = triton.compile(
+            source, target=self.target, options=options | {"enable_fp_fusion": True}
+        )
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(compiled.asm["cubin"])
             file.flush()

@@ -1,4 +1,4 @@
-"""What happens to a choice's tokens once they are drawn: text, logprobs and the decision to stop."""
+"""What happens to a choice's tokens once drawn: text, logprobs and the decision to stop."""
 
 from volery.protos.frames import Request
 from volery.protos.outputs import Logprob, Output

@@ -1,4 +1,4 @@
-"""Settles the options that depend on the machine and the model, and puts the model on its device."""
+"""Settles the options that depend on the machine and the model, and loads the model."""
 
 import torch
 
@@ -21,7 +21,7 @@ def load_decoder(config: ModelConfig, weights: WeightSource, options: EngineOpti
 def context_limit(config: ModelConfig, options: EngineOptions) -> int:
     if options.max_context and options.max_context > config.max_positions:
         raise SetupError(
-            f"max_context {options.max_context} is over the model's {config.max_positions} positions"
+            f"max_context {options.max_context} is over the model's own, {config.max_positions}"
         )
     return options.max_context or config.max_positions
 

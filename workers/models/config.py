@@ -13,6 +13,16 @@ from volery.protos.errors import SetupError, first_line
 from volery.workers.models.rope import ROPE_TYPES
 
 _FAMILIES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "max_position_embeddings",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,6 +80,9 @@ def parse_config(values: dict[str, Any]) -> ModelConfig:
             f"architecture {', '.join(named) or family} is not supported; "
             f"Volery runs {', '.join(supported)}"
         )
+    for name in _SIZES:
+        if (size := values.get(name)) is not None and (type(size) is not int or size < 1):
+            raise SetupError(f"config option {name} must be a positive integer, not {size!r}")
     try:
         hf: Any = AutoConfig.for_model(**values)
     except Exception as error:

@@ -77,7 +77,7 @@ class Decoder:
         return self.kernels.linear(normed, self.head, self.config.vocab_size).float()
 
     def new_caches(self, num_blocks: int, block_size: int) -> list[Tensor]:
-        """A KV cache for each layer. The kernels never use an unwritten slot, so none is cleared."""
+        """A KV cache for each layer. No kernel uses an unwritten slot, so none is cleared."""
         shape = (2, num_blocks, self.config.kv_heads, block_size, self.config.head_dim)
         k = self.kernels
         return [torch.empty(shape, dtype=k.dtype, device=k.device) for _ in self.layers]
