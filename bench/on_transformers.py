@@ -17,7 +17,7 @@ Tokens = list[list[int]]
 def modes(model: Any, work: Workload) -> dict[str, Callable[[], Tokens]]:
     """Where prompts share a prefix, the caller shares its KV by hand, which is far faster."""
     model.generation_config = GenerationConfig(do_sample=False, pad_token_id=0)  # no end-of-text
-    runs: dict[str, Callable[..., Tokens]]
+    runs: dict[str, Any]
     match work:
         case Ranking():
             runs = {"shared by hand": _rank_shared, "static": _rank_static}
@@ -27,7 +27,7 @@ def modes(model: Any, work: Workload) -> dict[str, Callable[[], Tokens]]:
             runs = {"static": _static, "continuous": _continuous}
         case Generation():
             runs = {"shared by hand": _shared_by_hand}
-    return {f"transformers, {name}": partial(runs[name], model, work) for name in runs}
+    return {f"transformers, {name}": partial(run, model, work) for name, run in runs.items()}
 
 
 def _static(model: Any, work: Generation) -> Tokens:
