@@ -17,7 +17,7 @@ check: .venv/installed links
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 	cd $(LINKS) && ../../$(BIN)/mypy --config-file ../../pyproject.toml -p volery
-	cd $(LINKS) && ../../$(BIN)/lint-imports --config ../../pyproject.toml
+	cd $(LINKS) && ../../$(BIN)/lint-imports --no-logo ../../pyproject.toml
 
 format: .venv/installed
 	$(BIN)/ruff format .

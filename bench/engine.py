@@ -60,7 +60,8 @@ def run_benchmark(model: str, names: Sequence[str], rounds: int, scale: float) -
     def entrants(name: str, seed: int, scale: float = scale) -> Contenders:
         if name == "batching":
             return beside_static(seed, scale)
-        return beside_transformers(engine, peer(), WORKLOADS[name](Draws(vocab, seed, scale)))
+        work = WORKLOADS[name](Draws(vocab, f"{name} {seed}", scale))
+        return beside_transformers(engine, peer(), work)
 
     results = {}
     for name in names:

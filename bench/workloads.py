@@ -33,9 +33,9 @@ Workload = Generation | Ranking | BeamSearch
 
 class Draws:
     """Sizes come from one fixed seed and tokens from another, so that each round of a benchmark
-    does the same amount of work and still finds the cache cold."""
+    does the same amount of work. Equal seeds give equal prefixes, which a cache would find."""
 
-    def __init__(self, vocab_size: int, seed: int, scale: float = 1) -> None:
+    def __init__(self, vocab_size: int, seed: int | str, scale: float = 1) -> None:
         self._sizes = random.Random(0)
         self._tokens = random.Random(seed)
         self._vocab_size = vocab_size

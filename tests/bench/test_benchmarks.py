@@ -8,7 +8,9 @@ import pytest
 import torch
 
 from volery.bench import gpu, on_engine
+from volery.bench.engine import run_benchmark
 from volery.bench.workloads import WORKLOADS, Generation
+from volery.workers import Engine
 
 from support.engines import load
 from support.models import FAMILIES, random_model, save
@@ -25,6 +27,20 @@ def test_every_contender_gives_the_engines_tokens(tmp_path):
         assert len(rows) > 1
         assert [row["agreement"] for row in rows] == [1] * len(rows)
     assert "round 1 of 1: transformers, continuous" in result.stderr
+
+
+def test_no_workload_finds_another_in_the_cache(tiny, monkeypatch):
+    hits, generate = [], Engine.generate
+
+    def spy(*args):
+        outputs = generate(*args)
+        hits.append(outputs[0].cached_tokens)
+        return outputs
+
+    monkeypatch.setattr(Engine, "generate", spy)
+    monkeypatch.setattr("volery.bench.on_transformers.modes", lambda *_: {})
+    run_benchmark(str(tiny[1]), ["chat", "rank", "single"], rounds=2, scale=1)
+    assert hits[2:] == [0] * 9  # after the two calls that measure memory
 
 
 @pytest.mark.parametrize(("padded", "rows"), [(True, 2 * 9 + 2 * 5), (False, 1 + 9 + 5 + 2)])
