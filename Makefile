@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-FOLDERS := bench client cluster kernels protos router workers
+FOLDERS := bench client cluster examples kernels protos router workers
 CXX_SOURCES := $(shell find $(FOLDERS) -name '*.cpp' -o -name '*.h')
 LINKS := build/links
 
@@ -20,9 +20,9 @@ check: .venv/installed links
 	cd $(LINKS) && ../../$(BIN)/lint-imports --no-logo ../../pyproject.toml
 
 format: .venv/installed
-	$(BIN)/ruff format .
-	$(BIN)/ruff check --fix .
 	$(BIN)/clang-format -i $(CXX_SOURCES)
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format .
 
 # Regenerates the gRPC stubs from protos/volery.proto.
 protos: .venv/installed links

@@ -2,26 +2,22 @@
 
 import resource
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 import torch
 from rich.table import Table
-from transformers import AutoModelForCausalLM
 
 from volery.bench import on_engine, on_transformers
 from volery.bench.machine import describe_machine
-from volery.bench.race import race
+from volery.bench.race import Contenders, race
 from volery.bench.workloads import BATCHING_SLOTS, WORKLOADS, Draws, Workload, batching
-from volery.protos.checkpoint import find_model
 from volery.protos.sampling import SamplingParams
 from volery.workers.engine.engine import Engine
 from volery.workers.engine.options import EngineOptions
 from volery.workers.models.vocabulary import Vocabulary
-
-Contenders = Mapping[str, Callable[[], Sequence[Any]]]
 
 _OPTIONS = EngineOptions(kv_tokens=16384)  # room for every workload, and small enough to fill
 
@@ -38,10 +34,7 @@ def run_benchmark(model: str, names: Sequence[str], rounds: int, scale: float) -
         "memory": _peak_memory(engine),  # first, while the process holds nothing else
     }
 
-    @cache
-    def peer() -> Any:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(find_model(model), dtype=kernels.dtype)
-        return loaded.to(kernels.device)
+    peer = cache(partial(on_transformers.load, model, kernels))
 
     def beside_static(seed: int, scale: float) -> Contenders:
         work = batching(Draws(vocab, seed, scale))

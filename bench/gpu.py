@@ -22,6 +22,9 @@ PARTS = {
     "kernels": 120,
     "accuracy": 90,
     "throughput": 120,
+    "service": 200,
+    "beams": 150,
+    "service_fp8": 120,
     "attention": 60,
     "chat": 90,
     "single": 90,
@@ -79,7 +82,8 @@ def _run_part(name: str, tiny: bool, limit: float) -> dict[str, Any]:
         return {"ok": False, "error": f"stopped after {limit:.0f} s"}
     if child.returncode:
         return {"ok": False, "error": f"exit status {child.returncode}: {child.stderr[-4000:]}"}
-    return {"ok": True} | json.loads(child.stdout.splitlines()[-1])
+    part = {"ok": True} | json.loads(child.stdout.splitlines()[-1])
+    return part if part["ok"] else part | {"log": child.stderr[-4000:]}
 
 
 def _child(name: str, tiny: bool) -> int:

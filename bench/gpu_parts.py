@@ -9,54 +9,31 @@ from functools import partial
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from volery.bench import on_engine, workloads
-from volery.bench.engine import Contenders, beside_transformers
+from volery.bench.engine import beside_transformers
 from volery.bench.machine import best_seconds, describe_machine, measure_ceilings
-from volery.bench.race import race
+from volery.bench.models import QWEN3_0_6B, TINY, model_of, random_peer
+from volery.bench.pipelines import PipelineBench
+from volery.bench.race import Contenders, race
+from volery.bench.rates import Limits
 from volery.bench.workloads import Draws, Generation
 from volery.kernels.checks import check_kernels
 from volery.kernels.reference import Kernels, PagedBatch
 from volery.protos.sampling import SamplingParams
 from volery.workers.engine.engine import Engine
 from volery.workers.engine.options import EngineOptions
-from volery.workers.engine.startup import load_decoder
 from volery.workers.models.config import parse_config
 from volery.workers.models.decoder import Decoder
-from volery.workers.models.vocabulary import Vocabulary
 
 Report = dict[str, Any]
 
-_QWEN3_0_6B: dict[str, Any] = {
-    "model_type": "qwen3",
-    "vocab_size": 151936,
-    "hidden_size": 1024,
-    "intermediate_size": 3072,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-    "max_position_embeddings": 4096,
-    "rope_theta": 1e6,
-    "tie_word_embeddings": True,
-    "dtype": "bfloat16",
-}
-_TINY = _QWEN3_0_6B | {
-    "vocab_size": 512,
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "head_dim": 16,
-}
 _TINY_SCALE = 1 / 32
 
 
 def shape(tiny: bool) -> dict[str, Any]:
     """A config.json's values."""
-    return dict(_TINY if tiny else _QWEN3_0_6B)
+    return dict(TINY if tiny else QWEN3_0_6B)
 
 
 def device_of(tiny: bool) -> torch.device:
@@ -64,12 +41,7 @@ def device_of(tiny: bool) -> torch.device:
 
 
 def random_model(tiny: bool) -> Any:
-    """transformers' model with seeded random weights, in the type that Volery would compute in."""
-    torch.manual_seed(0)
-    with device_of(tiny):
-        config = AutoConfig.for_model(**shape(tiny))
-        dtype = torch.float32 if tiny else torch.bfloat16
-        return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    return random_peer(shape(tiny), device_of(tiny))
 
 
 def machine(tiny: bool) -> Report:
@@ -193,17 +165,36 @@ chat = partial(_beside_transformers, "chat")
 single = partial(_beside_transformers, "single")
 
 
+def _service(precision: str, tiny: bool) -> Report:
+    """Ranking's highest rate within 20 ms and 80 ms. A fallback to the eager form is a failure."""
+    scale, limits = (_TINY_SCALE, Limits(seconds=0.05)) if tiny else (1, Limits(seconds=3))
+    bench = PipelineBench(model_of(random_model(tiny), shape(tiny)), scale, precision)
+    report = bench.service(limits)
+    return {"ok": report["form"] == "compiled", "flops": bench.flops} | report
+
+
+service = partial(_service, "full")
+service_fp8 = partial(_service, "fp8")
+
+
+def beams(tiny: bool) -> Report:
+    """Compiled, with CUDA graphs, beside the eager form and transformers."""
+    peer = random_model(tiny)
+    bench = PipelineBench(model_of(peer, shape(tiny)), _TINY_SCALE if tiny else 1)
+    report = bench.beside_transformers(workloads.beam, peer, rounds=3)
+    return {"ok": report["form"] == "compiled"} | report
+
+
 def _engine(model: Any, tiny: bool, **settings: Any) -> Engine:
     options = EngineOptions(device="cpu" if tiny else "cuda", memory_fraction=0.8, **settings)
-    config, tensors = parse_config(shape(tiny)), model.state_dict()
-    decoder = load_decoder(config, lambda name, _: tensors[name], options)
-    return Engine(decoder, Vocabulary.without_text(config.vocab_size), options)
+    ours = model_of(model, shape(tiny))
+    return Engine(ours.decoder, ours.vocabulary, options)
 
 
 def _least_work(decoder: Decoder, work: Generation) -> tuple[float, float]:
     """The operations of the products, and the bytes of weights and KV that decoding must read."""
     c = decoder.config
-    layer = c.hidden * (c.qkv_width + c.heads * c.head_dim + 3 * c.intermediate)
+    layer = c.layer_parameters
     sizes = [(len(p), n) for p, n in zip(work.prompts, work.output_lengths, strict=True)]
     flops = 2 * sum((p + n - 1) * c.layers * layer + n * c.hidden * c.vocab_size for p, n in sizes)
     kv_reads = sum((n - 1) * (p + n / 2) for p, n in sizes)

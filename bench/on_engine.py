@@ -1,6 +1,6 @@
 """Runs each kind of workload on Volery's engine, and as static batches on the same kernels."""
 
-from volery.bench.workloads import BeamSearch, Generation, Ranking, Workload
+from volery.bench.workloads import LABELS, BeamSearch, Generation, Ranking, Workload
 from volery.protos.sampling import SamplingParams
 from volery.workers.engine.engine import Engine
 
@@ -13,7 +13,10 @@ def run(engine: Engine, work: Workload) -> Tokens:
             return _generate(engine, work.prompts, work.output_lengths)
         case Ranking():
             prompts = [work.prefix + candidate for candidate in work.candidates]
-            return _generate(engine, prompts, [1] * len(prompts))
+            params = SamplingParams(
+                temperature=0, max_tokens=1, logit_bias=dict.fromkeys(LABELS, 100)
+            )
+            return [output.token_ids for output in engine.generate(prompts, params)]
         case BeamSearch():
             return _beam_search(engine, work)
 

@@ -7,11 +7,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import ContinuousBatchingConfig, DynamicCache, GenerationConfig
+from transformers import (
+    AutoModelForCausalLM,
+    ContinuousBatchingConfig,
+    DynamicCache,
+    GenerationConfig,
+)
 
-from volery.bench.workloads import BeamSearch, Generation, Ranking, Workload
+from volery.bench.workloads import LABELS, BeamSearch, Generation, Ranking, Workload
+from volery.kernels.reference import Kernels
+from volery.protos.checkpoint import find_model
 
 Tokens = list[list[int]]
+
+
+def load(model: str, like: Kernels) -> Any:
+    loaded: Any = AutoModelForCausalLM.from_pretrained(find_model(model), dtype=like.dtype)
+    return loaded.to(like.device)
 
 
 def modes(model: Any, work: Workload) -> dict[str, Callable[[], Tokens]]:
@@ -90,13 +102,15 @@ def _shared_by_hand(model: Any, work: Generation) -> Tokens:
 def _rank_shared(model: Any, work: Ranking) -> Tokens:
     cache = _prefix_cache(model, work.prefix, len(work.candidates))
     output = model(_tensor(model, work.candidates), logits_to_keep=1, **cache)
-    return output.logits.argmax(-1).tolist()
+    return output.logits[..., : len(LABELS)].argmax(-1).tolist()
 
 
 @torch.inference_mode()
 def _rank_static(model: Any, work: Ranking) -> Tokens:
     ids = _tensor(model, [work.prefix + candidate for candidate in work.candidates])
-    return model(ids, logits_to_keep=1, use_cache=False).logits.argmax(-1).tolist()
+    return (
+        model(ids, logits_to_keep=1, use_cache=False).logits[..., : len(LABELS)].argmax(-1).tolist()
+    )
 
 
 def _beam_search(model: Any, work: BeamSearch) -> Tokens:

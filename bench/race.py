@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-# Given a round's seed, the contenders by name. Each returns one result for each request.
-Entrants = Callable[[int], Mapping[str, Callable[[], Sequence[Any]]]]
+# By name. Each returns one result for each request.
+Contenders = Mapping[str, Callable[[], Sequence[Any]]]
+Entrants = Callable[[int], Contenders]  # given a round's seed
 
 
 def race(title: str, entrants: Entrants, rounds: int) -> list[dict[str, Any]]:

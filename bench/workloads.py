@@ -5,6 +5,8 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 
+LABELS = range(8)  # the tokens that a ranking scores; its result is the best one
+
 
 @dataclass(frozen=True)
 class Generation:
@@ -71,6 +73,11 @@ def rank(d: Draws) -> Ranking:
 def beam(d: Draws) -> BeamSearch:
     """128 tokens in, width 16, 4 steps"""
     return BeamSearch(d.ids(128), d.size(16), d.size(4))
+
+
+def service(d: Draws) -> Ranking:
+    """300 shared tokens + 15 candidates of 100, one score each"""
+    return Ranking(d.ids(300), [d.ids(100) for _ in range(d.size(15))])
 
 
 def single(d: Draws) -> Generation:

@@ -5,16 +5,29 @@ The names below are public. The modules of this package are internal.
 
 from volery.client.aio import AsyncClient
 from volery.client.errors import VoleryError
-from volery.client.results import Choice, Completion, Status, WorkerStatus
+from volery.client.results import (
+    Catalogue,
+    Choice,
+    Completion,
+    PipelineInfo,
+    PipelineReplica,
+    Status,
+    WorkerStatus,
+)
 from volery.client.sync import Client
 from volery.protos.outputs import Logprob
+from volery.protos.pipeline.messages import PipelineResult
 
 __all__ = [
     "AsyncClient",
+    "Catalogue",
     "Choice",
     "Client",
     "Completion",
     "Logprob",
+    "PipelineInfo",
+    "PipelineReplica",
+    "PipelineResult",
     "Status",
     "VoleryError",
     "WorkerStatus",

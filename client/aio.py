@@ -1,17 +1,20 @@
 """The asyncio client."""
 
+import asyncio
 from collections.abc import AsyncGenerator
 from functools import cached_property
-from typing import Self, Unpack
+from os import PathLike
+from typing import Any, Self, Unpack
 
 import grpc
 
 from volery.client import requests, results
 from volery.client.errors import as_volery_error
 from volery.client.requests import Messages, Options, Prompt
-from volery.client.results import Completion, Status
+from volery.client.results import Catalogue, Completion, Status
 from volery.protos import volery_pb2 as pb
 from volery.protos.address import DEFAULT_ADDRESS
+from volery.protos.pipeline.messages import PipelineResult
 from volery.protos.volery_pb2_grpc import VoleryStub
 
 
@@ -40,6 +43,27 @@ class AsyncClient:
         self, messages: Messages, **options: Unpack[Options]
     ) -> AsyncGenerator[Completion, None]:
         return self._stream(requests.chat_request(messages, options), options.get("timeout"))
+
+    async def run(
+        self, pipeline_name: str, *, timeout: float | None = None, **inputs: Any
+    ) -> PipelineResult:
+        request = requests.run_request(pipeline_name, inputs)
+        call = self._stub.Run(request, timeout=timeout, metadata=self._metadata)
+        with as_volery_error():
+            return results.pipeline_result(await call)
+
+    async def replace_catalogue(
+        self,
+        pipeline_name: str,
+        file: str | PathLike[str],
+        *,
+        catalogue: str | None = None,
+        timeout: float | None = None,
+    ) -> Catalogue:
+        pieces = await asyncio.to_thread(requests.catalogue_pieces, pipeline_name, file, catalogue)
+        call = self._stub.ReplaceCatalogue(pieces, timeout=timeout, metadata=self._metadata)
+        with as_volery_error():
+            return results.catalogue(await call)
 
     async def status(self, *, timeout: float | None = None) -> Status:
         call = self._stub.Status(pb.StatusRequest(), timeout=timeout, metadata=self._metadata)

@@ -1,15 +1,20 @@
 """Builds what both clients send."""
 
+import itertools
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from os import PathLike
+from pathlib import Path
 from typing import Any, TypedDict
 
 import grpc
 
 from volery.client.errors import VoleryError
 from volery.protos import volery_pb2 as pb
+from volery.protos.pipeline.values import value_to_proto
 
 CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
+_PIECE_BYTES = 1 << 20
 
 Prompt = str | Iterable[int]
 Messages = Iterable[Mapping[str, str]]
@@ -58,6 +63,31 @@ def chat_request(messages: Messages, options: Options) -> pb.GenerateRequest:
     request = _request(options)
     _set(request, "messages", messages, chat={"messages": messages})
     return request
+
+
+def run_request(pipeline: str, inputs: Mapping[str, Any]) -> pb.RunRequest:
+    """An input that is None is left to its default."""
+    request = pb.RunRequest(pipeline=pipeline)
+    for name, value in inputs.items():
+        try:
+            if value is not None:
+                request.inputs[name].CopyFrom(value_to_proto(value))
+        except (TypeError, ValueError, OverflowError) as error:
+            raise _invalid(f"{name}: cannot be {reprlib.repr(value)} ({error})") from None
+    return request
+
+
+def catalogue_pieces(
+    pipeline: str, file: str | PathLike[str], catalogue: str | None
+) -> Iterator[pb.ReplaceCatalogueRequest]:
+    """The file is read at once, so that an OSError reaches the caller."""
+    content = Path(file).read_bytes()
+    first = pb.ReplaceCatalogueRequest(
+        pipeline=pipeline, catalogue=catalogue, file_name=Path(file).name, size=len(content)
+    )
+    starts = range(0, len(content), _PIECE_BYTES)
+    rest = (pb.ReplaceCatalogueRequest(content=content[at : at + _PIECE_BYTES]) for at in starts)
+    return itertools.chain([first], rest)
 
 
 def _request(options: Options) -> pb.GenerateRequest:

@@ -1,10 +1,13 @@
 """What the clients return. volery.proto describes each field."""
 
 from dataclasses import dataclass, fields
+from typing import Any
 
 from volery.protos import volery_pb2 as pb
 from volery.protos.convert import FINISH_REASONS, logprobs_from_proto
 from volery.protos.outputs import FinishReason, Logprob
+from volery.protos.pipeline.messages import PipelineResult
+from volery.protos.pipeline.values import value_from_proto
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +36,28 @@ class Completion(Choice):
 
 
 @dataclass(frozen=True, kw_only=True)
+class Catalogue:
+    name: str
+    version: str
+    items: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class PipelineInfo:
+    name: str
+    inputs: dict[str, str]
+    outputs: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class PipelineReplica:
+    name: str
+    form: str
+    peak_bytes: int
+    catalogues: list[Catalogue]
+
+
+@dataclass(frozen=True, kw_only=True)
 class WorkerStatus:
     id: str
     pid: int
@@ -46,12 +71,15 @@ class WorkerStatus:
     preemptions: int
     device: str
     kernels: str
+    pipeline_requests: int
+    pipelines: list[PipelineReplica]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Status:
     model: str
     workers: list[WorkerStatus]
+    pipelines: list[PipelineInfo]
 
 
 def completion(reply: pb.GenerateResponse) -> Completion:
@@ -62,10 +90,39 @@ def pieces(reply: pb.GenerateResponse) -> list[Completion]:
     return [_completion(reply, [_choice(choice)]) for choice in reply.choices]
 
 
+def pipeline_result(reply: pb.RunResponse) -> PipelineResult:
+    return PipelineResult(
+        {output.name: value_from_proto(output.value) for output in reply.outputs},
+        timings={timing.node: timing.seconds for timing in reply.timings},
+        catalogues=reply.catalogues,
+        worker=reply.worker,
+    )
+
+
+def catalogue(reply: pb.Catalogue) -> Catalogue:
+    return Catalogue(**_copied(Catalogue, reply))
+
+
 def status(reply: pb.StatusResponse) -> Status:
-    names = [field.name for field in fields(WorkerStatus)]
-    workers = [WorkerStatus(**{name: getattr(w, name) for name in names}) for w in reply.workers]
-    return Status(model=reply.model, workers=workers)
+    pipelines = [
+        PipelineInfo(name=x.name, inputs=dict(x.inputs), outputs=list(x.outputs))
+        for x in reply.pipelines
+    ]
+    return Status(model=reply.model, workers=list(map(_worker, reply.workers)), pipelines=pipelines)
+
+
+def _worker(worker: pb.WorkerStatus) -> WorkerStatus:
+    replicas = [
+        PipelineReplica(
+            **_copied(PipelineReplica, x, catalogues=list(map(catalogue, x.catalogues)))
+        )
+        for x in worker.pipelines
+    ]
+    return WorkerStatus(**_copied(WorkerStatus, worker, pipelines=replicas))
+
+
+def _copied(cls: type, message: object, **converted: object) -> dict[str, Any]:
+    return {field.name: getattr(message, field.name) for field in fields(cls)} | converted
 
 
 def _choice(choice: pb.Choice) -> Choice:

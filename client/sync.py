@@ -1,7 +1,8 @@
 """The blocking client."""
 
 from collections.abc import Generator
-from typing import Self, Unpack
+from os import PathLike
+from typing import Any, Self, Unpack
 
 import grpc
 
@@ -12,13 +13,16 @@ from volery.client.requests import (
     Messages,
     Options,
     Prompt,
+    catalogue_pieces,
     chat_request,
     metadata,
     prompt_request,
+    run_request,
 )
-from volery.client.results import Completion, Status
+from volery.client.results import Catalogue, Completion, Status
 from volery.protos import volery_pb2 as pb
 from volery.protos.address import DEFAULT_ADDRESS
+from volery.protos.pipeline.messages import PipelineResult
 from volery.protos.volery_pb2_grpc import VoleryStub
 
 
@@ -49,6 +53,29 @@ class Client:
     ) -> Generator[Completion, None, None]:
         """`chat`, piece by piece."""
         return self._stream(chat_request(messages, options), options.get("timeout"))
+
+    def run(
+        self, pipeline_name: str, *, timeout: float | None = None, **inputs: Any
+    ) -> PipelineResult:
+        """Returns a dict of the pipeline's outputs, which also has `timings` and `catalogues`."""
+        request = run_request(pipeline_name, inputs)
+        with as_volery_error():
+            reply = self._stub.Run(request, timeout=timeout, metadata=self._metadata)
+        return results.pipeline_result(reply)
+
+    def replace_catalogue(
+        self,
+        pipeline_name: str,
+        file: str | PathLike[str],
+        *,
+        catalogue: str | None = None,
+        timeout: float | None = None,
+    ) -> Catalogue:
+        """Send a file, and return once every worker uses it. `catalogue` picks one of several."""
+        pieces = catalogue_pieces(pipeline_name, file, catalogue)
+        with as_volery_error():
+            reply = self._stub.ReplaceCatalogue(pieces, timeout=timeout, metadata=self._metadata)
+        return results.catalogue(reply)
 
     def status(self, *, timeout: float | None = None) -> Status:
         with as_volery_error():

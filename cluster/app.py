@@ -10,6 +10,7 @@ from ray import serve
 
 from volery.cluster.settings import Settings
 from volery.protos.errors import SetupError
+from volery.protos.pipeline.spec import PipelineSpec
 from volery.router.deployment import RouterReplica
 from volery.workers.deployment import Worker
 
@@ -57,7 +58,9 @@ def plan_layout(settings: Settings, nodes: Sequence[Node]) -> Layout:
     )
 
 
-def build_application(settings: Settings, layout: Layout, router_node: str) -> serve.Application:
+def build_application(
+    settings: Settings, pipelines: list[PipelineSpec], layout: Layout, router_node: str
+) -> serve.Application:
     """`router_node` is the id of the Ray node whose address the clients were given."""
     folder = Path(settings.model).expanduser()
     source = str(folder.resolve()) if folder.is_dir() else settings.model
@@ -79,5 +82,7 @@ def build_application(settings: Settings, layout: Layout, router_node: str) -> s
         ray_actor_options={"num_cpus": 0, "label_selector": {"ray.io/node-id": router_node}},
         **common,
     )
-    handle = workers.bind(source, options, layout.memory_share, layout.threads)
-    return router.bind(handle, settings.model, source, settings.host, settings.grpc_port)
+    handle = workers.bind(
+        source, options, pipelines, settings.pipelines_only, layout.memory_share, layout.threads
+    )
+    return router.bind(handle, settings.model, source, pipelines, settings.host, settings.grpc_port)

@@ -15,6 +15,7 @@ from volery.cluster.settings import Settings
 from volery.protos.address import join_address
 from volery.protos.checkpoint import find_model
 from volery.protos.errors import SetupError
+from volery.protos.pipeline.spec import PipelineSpec, read_pipelines
 
 logger = logging.getLogger(__name__)
 
@@ -30,9 +31,10 @@ class Cluster(NamedTuple):
 def launch(settings: Settings) -> Iterator[Cluster]:
     """The faults that can be found without Ray are found first, in seconds."""
     settings = replace(settings, grpc_port=_claim_port(settings.host, settings.grpc_port))
+    pipelines = read_pipelines(settings.pipelines)
     _check_model(settings)
     logger.info("joining Ray" if settings.ray_address else "starting Ray")
-    with ray_runtime(settings.ray_address), _deployed(settings) as workers:
+    with ray_runtime(settings.ray_address), _deployed(settings, pipelines) as workers:
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
         address = join_address(host, settings.grpc_port)
         yield Cluster(address, _wait_for_workers(address, workers))
@@ -57,16 +59,18 @@ def _check_model(settings: Settings) -> None:
     """This also downloads the model once, for all the workers on this machine."""
     folder = find_model(settings.model, weights=False)
 
-    from volery.workers.engine.startup import context_limit
+    from volery.workers.engine.startup import check_generates, context_limit
     from volery.workers.models.config import read_config
     from volery.workers.models.weights import checkpoint_weights
 
-    context_limit(read_config(folder), settings)
+    context_limit(config := read_config(folder), settings)
+    if not settings.pipelines_only:
+        check_generates(config)
     checkpoint_weights(find_model(settings.model))
 
 
 @contextlib.contextmanager
-def _deployed(settings: Settings) -> Iterator[int]:
+def _deployed(settings: Settings, pipelines: list[PipelineSpec]) -> Iterator[int]:
     """Yields the number of workers."""
     import ray
     from ray import serve
@@ -75,7 +79,9 @@ def _deployed(settings: Settings) -> Iterator[int]:
 
     resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     layout = plan_layout(settings, [Node(r.get("CPU", 0), r.get("GPU", 0)) for r in resources])
-    application = build_application(settings, layout, ray.get_runtime_context().get_node_id())
+    application = build_application(
+        settings, pipelines, layout, ray.get_runtime_context().get_node_id()
+    )
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     serve.start(proxy_location="Disabled", logging_config={"log_level": "CRITICAL"})
     if settings.name in serve.status().applications:

@@ -1,7 +1,6 @@
 """A cluster's settings: one definition for the flags and for the YAML file."""
 
 import argparse
-import difflib
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -11,7 +10,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from volery.protos.address import DEFAULT_GRPC_PORT, DEFAULT_HOST
-from volery.protos.errors import SetupError
+from volery.protos.errors import SetupError, did_you_mean
 from volery.protos.userfiles import read_yaml
 from volery.workers.engine.options import EngineOptions, setting
 
@@ -19,6 +18,8 @@ from volery.workers.engine.options import EngineOptions, setting
 @dataclass(frozen=True, kw_only=True)
 class Settings(EngineOptions):
     model: str = setting("", "a Hugging Face hub name, or a folder")
+    pipelines: tuple[str, ...] = setting((), "a pipeline file for every worker; may be repeated")
+    pipelines_only: bool = setting(False, "hold no KV pool, and do not generate")
     workers: int | None = setting(None, "number of workers (default: fill the GPUs; 1 on a CPU)")
     gpus_per_worker: float = setting(1.0, "a fraction puts several workers on one GPU")
     cpus_per_worker: int | None = setting(
@@ -33,6 +34,8 @@ class Settings(EngineOptions):
         super().__post_init__()
         if not self.model:
             raise SetupError("no model is named: give MODEL, or `model` in the config file")
+        if self.pipelines_only and not self.pipelines:
+            raise SetupError("pipelines_only needs a pipeline: give --pipeline FILE")
         self._at_least(workers=1, cpus_per_worker=1)
         self._fraction("gpus_per_worker")
         self._require("grpc_port", 0 <= self.grpc_port < 65536, "from 0 to 65535")
@@ -50,10 +53,7 @@ def parse_settings(values: Mapping[Any, Any]) -> Settings:
     for key, value in values.items():
         name = str(key).replace("-", "_")
         if name not in names:
-            hint = "".join(
-                f"; did you mean {x}?" for x in difflib.get_close_matches(name, names, 1)
-            )
-            raise SetupError(f"unknown setting {key!r}{hint}")
+            raise SetupError(f"unknown setting {key!r}{did_you_mean(name, names)}")
         if value is not None:
             given[name] = value
     try:
@@ -69,18 +69,29 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", type=Path, metavar="FILE", help="YAML settings; flags win")
     for field in fields(Settings):
         text = field.metadata["help"] + (f" (default: {field.default})" if field.default else "")
+        flag = f"--{field.name.replace('_', '-')}"
         if field.name == "model":
             parser.add_argument("model", nargs="?", metavar="MODEL", help=text)
-            continue
-        literal = typing.get_origin(field.type) is typing.Literal
-        metavar = (
-            "|".join(typing.get_args(field.type)) if literal else field.name.split("_")[-1].upper()
-        )
-        parser.add_argument(f"--{field.name.replace('_', '-')}", metavar=metavar, help=text)
+        elif field.name == "pipelines":
+            parser.add_argument(
+                "--pipeline", dest="pipelines", action="append", metavar="FILE", help=text
+            )
+        elif field.type is bool:
+            parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
+        else:
+            literal = typing.get_origin(field.type) is typing.Literal
+            choices, noun = (
+                "|".join(typing.get_args(field.type) * literal),
+                field.name.split("_")[-1],
+            )
+            parser.add_argument(flag, metavar=choices or noun.upper(), help=text)
 
 
 def settings_from_flags(args: argparse.Namespace) -> Settings:
     stored = read_yaml(args.config) if args.config else {}
+    if isinstance(files := stored.get("pipelines"), str | list):  # relative to the config file
+        listed = [files] if isinstance(files, str) else files
+        stored["pipelines"] = [str(args.config.parent / Path(str(x)).expanduser()) for x in listed]
     flags = {
         f.name: value for f in fields(Settings) if (value := getattr(args, f.name)) is not None
     }

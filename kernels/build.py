@@ -58,6 +58,15 @@ def build_library(source: Path) -> Path:
     return library
 
 
+def load_library(source: Path) -> None:
+    """Register with torch what `source` defines."""
+    library = build_library(source)
+    try:
+        torch.ops.load_library(str(library))
+    except OSError as error:
+        raise BuildError(f"{library} does not load; delete it to have it rebuilt") from error
+
+
 def _flags() -> list[str]:
     flags = ["-std=c++20", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fPIC", "-shared"]
     flags.append("-march=native" if platform.machine() == "x86_64" else "-mcpu=native")

@@ -123,7 +123,14 @@ def _rope_store(k: Kernels, shape: KernelShape) -> list[Tensor]:
 def _attention(k: Kernels, shape: KernelShape) -> list[Tensor]:
     batch, cache = _paged_batch(k, shape)
     q = 2 * _random(k, len(batch.slots), shape.heads, shape.head_dim)
-    return [k.attention(q, cache, batch)]
+    # Candidates of 23 tokens after 9 shared ones, and beams of 1 to 3 tokens in any written slots.
+    behind = (batch.positions - 9).clamp(min=0) // 23 * 23
+    gaps = torch.stack([torch.full_like(behind, 9), 9 + behind], dim=1)
+    suffixes = torch.stack([batch.slots.roll(i) for i in range(3)], dim=1)
+    suffixes[::2, 2] = suffixes[::4, 1] = -1
+    prompts = batch.kv_lens - batch.query_starts.diff() + 1
+    beams = batch._replace(kv_lens=prompts, suffixes=suffixes)
+    return [k.attention(q, cache, x) for x in (batch, batch._replace(gaps=gaps), beams)]
 
 
 def _score_floor(k: Kernels, shape: KernelShape) -> list[Tensor]:

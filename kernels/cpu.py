@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from volery.kernels.build import BuildError, build_library
+from volery.kernels.build import load_library
 from volery.kernels.reference import Kernels, PagedBatch
 
 _ops = torch.ops.volery
@@ -76,11 +76,7 @@ class CpuKernels(Kernels):
 @functools.cache
 def _load_operators() -> None:
     """Load the library, and give torch.export the result shapes of a layer's operators."""
-    library = build_library(Path(__file__).parent / "csrc" / "ops.cpp")
-    try:
-        torch.ops.load_library(str(library))
-    except OSError as error:
-        raise BuildError(f"{library} does not load; delete it to have it rebuilt") from error
+    load_library(Path(__file__).parent / "csrc" / "ops.cpp")
 
     def rope_store(qkv: Tensor, cache: Tensor, *_: object) -> Tensor:
         kv_heads, head_dim = cache.shape[2], cache.shape[4]

@@ -8,7 +8,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from volery.kernels import triton_kernels
-from volery.kernels.reference import Kernels, PagedBatch
+from volery.kernels.reference import Kernels, PagedBatch, has_fp8
 
 
 class TritonKernels(Kernels):
@@ -16,7 +16,14 @@ class TritonKernels(Kernels):
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: object, **options: object) -> None:
         """Every launch passes here, so that the same calls can be compiled with no GPU."""
-        kernel[grid](*args, **options, enable_fp_fusion=True)
+        if torch.compiler.is_exporting():
+            kernel = torch.library.wrap_triton(kernel)  # it becomes a node of the graph
+        kernel[grid](*args, **options)
+
+    def product_fp8(self, x: Tensor, weight: Tensor, x_scales: Tensor, scales: Tensor) -> Tensor:
+        if not has_fp8(self.device):
+            return super().product_fp8(x, weight, x_scales, scales)
+        return torch._scaled_mm(x, weight.T, x_scales, scales.T, out_dtype=torch.bfloat16)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         x = x.contiguous()
@@ -52,7 +59,7 @@ class TritonKernels(Kernels):
         self.launch(
             triton_kernels.rope_store,
             (qkv.shape[0], kv_heads),
-            *(qkv, q, cache[0], cache[1], batch.positions, batch.slots, rope),
+            *(qkv, q, cache, cache.shape[1], batch.positions, batch.slots, rope),
             *(qkv if qk_norm is None else qk_norm, eps),  # any pointer will do when it is not read
             NORMED=qk_norm is not None,
             GROUP_PAD=next_power_of_2(q.shape[1] // kv_heads),
@@ -65,14 +72,18 @@ class TritonKernels(Kernels):
         out = torch.empty_like(q)
         sizes = _head_sizes(q, cache)
         tokens, sequences, group = q.shape[0], batch.kv_lens.shape[0], sizes["GROUP"]
-        for decode in (True, False) if tokens > sequences else (True,):
-            tile = _attention_tile(decode, group, sizes["DIM_PAD"], q.dtype)
+        gaps, suffixes = batch.gaps is not None, batch.suffixes is not None
+        lists = [batch.kv_lens if column is None else column for column in batch[2:]]
+        for decode in [False] if gaps or suffixes else [True] + [False] * (tokens > sequences):
+            tile = _attention_tile(decode, suffixes, group, sizes["DIM_PAD"], q.dtype)
             tiles = sequences if decode else tokens // (tile["ROWS"] // group) + sequences
             self.launch(
                 triton_kernels.attention,
                 (tiles, sizes["KV_HEADS"]),
-                *(q, out, cache[0], cache[1], *batch[2:], sequences),
+                *(q, out, cache, cache.shape[1], *lists, sequences, lists[-1].shape[-1]),
                 DECODE=decode,
+                GAPS=gaps,
+                SUFFIXES=suffixes,
                 SCALE=math.log2(math.e) / math.sqrt(sizes["DIM"]),
                 **sizes,
                 **tile,
@@ -104,12 +115,14 @@ def _head_sizes(q: Tensor, cache: Tensor) -> dict[str, int]:
     }
 
 
-def _attention_tile(decode: bool, group: int, dim: int, dtype: torch.dtype) -> dict[str, int]:
+def _attention_tile(
+    decode: bool, beams: bool, group: int, dim: int, dtype: torch.dtype
+) -> dict[str, int]:
     """Tiles that compile with no spills for sm_80 and sm_90. 64 rows is what `wgmma` needs."""
-    if (
-        dtype == torch.float32
-    ):  # exact products do not use the tensor cores, and need more registers
+    if dtype == torch.float32:  # exact products use no tensor cores, and more registers
         rows, keys, warps = 16, 16, 8
+    elif beams:  # a key and a value for each row take registers too
+        rows, keys, warps = 32, 32, 4
     else:
         rows, keys, warps = (16, 64, 4) if decode else (64, 64 if dim <= 64 else 32, 4)
     rows = max(rows, next_power_of_2(group))

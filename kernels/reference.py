@@ -19,6 +19,15 @@ class PagedBatch(NamedTuple):
 
     Sequence s owns the tokens query_starts[s] : query_starts[s + 1], which are the last of its
     kv_lens[s] tokens. Its i-th block is block_table[table_starts[s] + i].
+
+    Two optional fields let many continuations share one copy of a prefix:
+
+    gaps      [ prefix | candidate a | candidate b ]    A token does not see the keys from
+                       ^-- b's gap --^                  gaps[t, 0] up to gaps[t, 1].
+
+    suffixes  [ prompt ]  +  slots 40, 57, 71           The tokens are beams, and lie outside the
+                                                        sequence. Each sees all kv_lens[s] keys,
+                                                        and the slots in its row up to a -1.
     """
 
     positions: Tensor  # [T] for RoPE
@@ -27,6 +36,8 @@ class PagedBatch(NamedTuple):
     kv_lens: Tensor  # [S]
     table_starts: Tensor  # [S]
     block_table: Tensor  # every sequence's block ids, end to end
+    gaps: Tensor | None = None  # [T, 2]
+    suffixes: Tensor | None = None  # [T, steps]
 
 
 class Kernels:
@@ -41,6 +52,9 @@ class Kernels:
         self.device = device
         self.dtype = dtype  # of activations and the KV cache
 
+    def __repr__(self) -> str:
+        return f"{self.name} kernels in {self.dtype} on {self.device.type}"
+
     def pack(self, weight: Tensor) -> Tensor:
         """Put an [out, in] matrix in the form that `linear` and `embed` take."""
         return weight.to(self.device, self.dtype, copy=True)
@@ -52,6 +66,16 @@ class Kernels:
     def linear(self, x: Tensor, weight: Tensor, width: int, add: Tensor | None = None) -> Tensor:
         """x @ weight.T + add: [T, in] -> [T, width]. `add` is a bias or a [T, width] residual."""
         return x @ weight.T if add is None else torch.addmm(add, x, weight.T)
+
+    def linear_fp8(self, x: Tensor, weight: Tensor, scales: Tensor, add: Tensor | None) -> Tensor:
+        """`linear` in E4M3. `weight` and `scales` come from `to_fp8`; each token has its scale."""
+        x8, x_scales = to_fp8(x)
+        product = self.product_fp8(x8, weight, x_scales, scales)
+        return product.to(x.dtype) if add is None else product.to(x.dtype) + add
+
+    def product_fp8(self, x: Tensor, weight: Tensor, x_scales: Tensor, scales: Tensor) -> Tensor:
+        """What FP8 tensor cores compute: exact products, summed in float32 and then scaled."""
+        return x.float() @ weight.float().T * x_scales * scales.T
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Normalise the last dimension in float32, then scale it by `weight`."""
@@ -130,6 +154,18 @@ class Kernels:
         return noisy.masked_fill(scores < floor[:, None], -torch.inf).argmax(-1)
 
 
+def has_fp8(device: torch.device) -> bool:
+    """Whether the device multiplies E4M3 in hardware: Ada, Hopper and later."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    """[rows, n] -> E4M3 values, and float32 [rows, 1] scales that give each row the full range."""
+    wide, top = x.float(), torch.finfo(torch.float8_e4m3fn).max
+    scales = wide.abs().amax(1, keepdim=True).clamp(min=1e-12) / top
+    return (wide / scales).clamp(-top, top).to(torch.float8_e4m3fn), scales
+
+
 _LOW = 0xFFFFFFFF
 
 
@@ -149,6 +185,8 @@ def _attention(
     kv_lens: Tensor,
     table_starts: Tensor,
     block_table: Tensor,
+    gaps: Tensor | None,
+    suffixes: Tensor | None,
 ) -> Tensor:
     block_size = cache.shape[3]
     out = torch.empty_like(q)
@@ -157,17 +195,22 @@ def _attention(
         starts, starts[1:], kv_lens.tolist(), table_starts.tolist(), strict=False
     ):
         index = torch.arange(kv_len, device=q.device)
-        blocks = block_table[table + index // block_size]
-        k, v = (half[blocks, :, index % block_size].transpose(0, 1) for half in cache)
+        slots = block_table[table + index // block_size] * block_size + index % block_size
+        if suffixes is not None:
+            own = suffixes[start:end]
+            slots = torch.cat([slots, own[own >= 0].unique()])
+        k, v = (half[slots // block_size, :, slots % block_size].transpose(0, 1) for half in cache)
         for first in range(start, end, QUERY_SLICE):
             last = min(first + QUERY_SLICE, end)
-            own = index[kv_len - (end - first) : kv_len - (end - last)]
+            if suffixes is None:
+                seen = index <= index[kv_len - (end - first) : kv_len - (end - last), None]
+            else:
+                seen = (suffixes[first:last, :, None] == slots).any(1)
+                seen[:, :kv_len] = True
+            if gaps is not None:
+                seen &= (index < gaps[first:last, :1]) | (index >= gaps[first:last, 1:])
             out[first:last] = F.scaled_dot_product_attention(
-                q[None, first:last].transpose(1, 2),
-                k[None],
-                v[None],
-                attn_mask=index <= own[:, None],
-                enable_gqa=True,
+                q[None, first:last].transpose(1, 2), k[None], v[None], seen, enable_gqa=True
             )[0].transpose(0, 1)
     return out
 

@@ -1,6 +1,8 @@
 """The GPU kernels. kernels/reference.py states what each computes; gpu.py launches them. Internal.
 
-Model sizes are compile-time constants. An `X_PAD` is X rounded up to a power of two.
+Model sizes are compile-time constants. An `X_PAD` is X rounded up to a power of two. A cache
+is passed whole, as `keys` and its number of `blocks`: given two views of it, a compiled graph would
+copy the pool to write to them.
 """
 
 import triton
@@ -65,12 +67,12 @@ def _rotate(
     tl.store(target + half + pair, high * cos + low * sin, mask=mask)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["blocks"])
 def rope_store(
     qkv: tl.tensor,
     q: tl.tensor,
     keys: tl.tensor,
-    values: tl.tensor,
+    blocks: tl.int32,
     positions: tl.tensor,
     slots: tl.tensor,
     rope: tl.tensor,
@@ -87,6 +89,7 @@ def rope_store(
     """One program for a token's KV head and the query heads that read it."""
     token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     heads: tl.constexpr = KV_HEADS * GROUP
+    values = keys + tl.cast(blocks, tl.int64) * (KV_HEADS * BLOCK * DIM)
     row = qkv + token * (heads + 2 * KV_HEADS) * DIM
     cos_sin = rope + tl.load(positions + token).to(tl.int64) * DIM
 
@@ -120,18 +123,23 @@ def _find_sequence(
     return low
 
 
-@triton.jit(do_not_specialize=["sequences"])
+@triton.jit(do_not_specialize=["blocks", "sequences", "steps"])
 def attention(
     q: tl.tensor,
     out: tl.tensor,
     keys: tl.tensor,
-    values: tl.tensor,
+    blocks: tl.int32,
     query_starts: tl.tensor,
     kv_lens: tl.tensor,
     table_starts: tl.tensor,
     block_table: tl.tensor,
+    gaps: tl.tensor,
+    suffixes: tl.tensor,
     sequences: tl.int32,
+    steps: tl.int32,
     DECODE: tl.constexpr,
+    GAPS: tl.constexpr,
+    SUFFIXES: tl.constexpr,
     SCALE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -145,7 +153,8 @@ def attention(
 
     A tile's ROWS are (token, query head) pairs, so the group shares each load of K and V. The
     DECODE launch takes the sequences with one query and the other launch takes the rest, each with
-    its own tile size. Grids depend on shapes alone, as a CUDA graph needs. SCALE includes log2(e).
+    its own tile size. With GAPS or SUFFIXES there is no DECODE launch. Grids depend on shapes
+    alone, as a CUDA graph needs. SCALE includes log2(e).
     """
     tokens: tl.constexpr = ROWS // GROUP
     tile, kv_head = tl.program_id(0), tl.program_id(1)
@@ -158,30 +167,49 @@ def attention(
             return
     else:
         first = (tile - start // tokens - sequence) * tokens
-        if (count == 1) | (first >= count):
+        fewest: tl.constexpr = 1 if GAPS or SUFFIXES else 2
+        if (count < fewest) | (first >= count):
             return
 
     row = tl.arange(0, ROWS)
     d = tl.arange(0, DIM_PAD)[None, :]
     token = first + row // GROUP
-    live = ((row < tokens * GROUP) & (token < count))[:, None] & (d < DIM)
+    real = (row < tokens * GROUP) & (token < count)
+    live = real[:, None] & (d < DIM)
     head = ((start + token).to(tl.int64) * KV_HEADS + kv_head) * GROUP + row % GROUP
     queries = tl.load(q + head[:, None] * DIM + d, mask=live, other=0.0)
 
-    past = tl.load(kv_lens + sequence) - count
-    end = past + tl.minimum(first + tokens, count)
+    end = tl.load(kv_lens + sequence)
+    if SUFFIXES:
+        own = tl.zeros([ROWS], tl.int32) + end - 1
+    else:
+        own = end - count + token  # the last key that each row sees
+        end -= tl.maximum(count - first - tokens, 0)
+    skip_from, skipped = 0, 0
+    if GAPS:  # whole tiles of keys that no row sees are skipped
+        gap_from = tl.load(gaps + 2 * (start + token), mask=real, other=0)
+        gap_to = tl.load(gaps + 2 * (start + token) + 1, mask=real, other=end)
+        skip_from = tl.cdiv(tl.max(gap_from), KEYS) * KEYS
+        skipped = tl.maximum(tl.min(gap_to) // KEYS * KEYS - skip_from, 0)
+
+    values = keys + tl.cast(blocks, tl.int64) * (KV_HEADS * BLOCK * DIM)
     table = block_table + tl.load(table_starts + sequence)
     peak = tl.full([ROWS], -1e30, tl.float32)
     mass = tl.zeros([ROWS], tl.float32)
     sums = tl.zeros([ROWS, DIM_PAD], tl.float32)
-    for base in range(0, end, KEYS):
+    for base in range(0, end - skipped, KEYS):
         key = base + tl.arange(0, KEYS)
+        if GAPS:
+            key += tl.where(base >= skip_from, skipped, 0)
         block = tl.load(table + key // BLOCK, mask=key < end, other=0).to(tl.int64)
         at = ((block * KV_HEADS + kv_head) * BLOCK + key % BLOCK)[:, None] * DIM + d
         written = (key < end)[:, None] & (d < DIM)  # an unused slot may hold NaN: never load it
         k = tl.load(keys + at, mask=written, other=0.0)
         scores = tl.dot(queries, tl.trans(k), input_precision="ieee") * SCALE
-        scores = tl.where(key[None, :] <= (past + token)[:, None], scores, -float("inf"))
+        seen = key[None, :] <= own[:, None]
+        if GAPS:
+            seen &= (key[None, :] < gap_from[:, None]) | (key[None, :] >= gap_to[:, None])
+        scores = tl.where(seen, scores, -float("inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp2(scores - new_peak[:, None])
         shrink = tl.exp2(peak - new_peak)
@@ -189,6 +217,25 @@ def attention(
         sums = tl.dot(weights.to(v.dtype), v, sums * shrink[:, None], input_precision="ieee")
         mass = mass * shrink + tl.sum(weights, 1)
         peak = new_peak
+
+    if SUFFIXES:  # each row has its own key, so there is no matrix product to make
+        slots = suffixes + (start + token).to(tl.int64) * steps
+        slot = tl.load(slots, mask=real, other=-1)
+        step = 0
+        while tl.max(slot) >= 0:
+            place = (slot // BLOCK).to(tl.int64) * KV_HEADS + kv_head
+            place = (place * BLOCK + slot % BLOCK)[:, None] * DIM + d
+            there = (slot >= 0)[:, None] & (d < DIM)
+            products = tl.load(keys + place, mask=there, other=0.0).to(tl.float32) * queries
+            score = tl.where(slot >= 0, tl.sum(products, 1) * SCALE, -float("inf"))
+            higher = tl.maximum(peak, score)
+            weight, fade = tl.exp2(score - higher), tl.exp2(peak - higher)
+            value = tl.load(values + place, mask=there, other=0.0)
+            sums = sums * fade[:, None] + weight[:, None] * value
+            mass = mass * fade + weight
+            peak = higher
+            step += 1
+            slot = tl.load(slots + step, mask=(slot >= 0) & (step < steps), other=-1)
     tl.store(out + head[:, None] * DIM + d, sums / mass[:, None], mask=live)
 
 

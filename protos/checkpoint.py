@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from volery.protos.errors import SetupError, first_line
+from volery.protos.userfiles import read_bytes
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -55,9 +56,7 @@ def weight_files(folder: Path) -> list[Path]:
 def read_json(file: Path) -> dict[str, Any]:
     """A JSON object from a file, in any encoding that an editor may have saved it in."""
     try:
-        content = json.loads(file.read_bytes())
-    except OSError as error:
-        raise SetupError(f"cannot read {file}: {error.strerror}") from error
+        content = json.loads(read_bytes(file))
     except ValueError as error:
         raise SetupError(f"{file} is not valid JSON: {error}") from error
     if not isinstance(content, dict):

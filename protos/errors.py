@@ -1,5 +1,8 @@
 """The errors that a user can act on. Each message is one line that names the cause."""
 
+import difflib
+from collections.abc import Iterable
+
 
 class InvalidRequest(ValueError):
     """A request that can never be served as it stands. gRPC reports it as INVALID_ARGUMENT."""
@@ -11,6 +14,10 @@ class InvalidRequest(ValueError):
 
     def __str__(self) -> str:
         return f"{self.field}: {self.problem}"
+
+
+class NotFound(LookupError):
+    """The cluster has no model, pipeline or catalogue of that name. gRPC reports NOT_FOUND."""
 
 
 class SetupError(RuntimeError):
@@ -28,3 +35,8 @@ class GenerationFailed(RuntimeError):
 def first_line(error: BaseException) -> str:
     """The gist of a library's error, for use inside one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name: the closest known one, if any is close."""
+    return "".join(f"; did you mean {x}?" for x in difflib.get_close_matches(name[:100], known, 1))

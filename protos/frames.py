@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 
 import msgpack
 
+from volery.protos.errors import GenerationFailed, InvalidRequest, first_line
 from volery.protos.outputs import Logprob, Output
+from volery.protos.pipeline.messages import CatalogueFile, CatalogueState, PipelineState
 from volery.protos.sampling import ModelLimits, SamplingParams
 
-VERSION = 1
+VERSION = 2
 
 
 class Endpoint(NamedTuple):
@@ -32,6 +34,41 @@ class Request(NamedTuple):
     namespace: bytes = b""  # see block_hash.cache_namespace
 
 
+class Run(NamedTuple):
+    """A pipeline request. Its reply holds the outputs, the timings and the catalogue versions."""
+
+    id: str
+    pipeline: str
+    inputs: dict[str, Any]
+
+
+class CatalogueCall(NamedTuple):
+    """Swaps in a file or, with none, asks for the worker's. The reply holds state and file."""
+
+    id: str
+    pipeline: str
+    name: str
+    file: CatalogueFile | None
+
+
+class Reply(NamedTuple):
+    id: str
+    value: Any
+    error: str | None = None
+    field: str | None = None  # set if the error is the caller's
+
+    @classmethod
+    def failure(cls, call_id: str, error: Exception) -> "Reply":
+        if isinstance(error, InvalidRequest):
+            return cls(call_id, None, error.problem, error.field)
+        return cls(call_id, None, first_line(error))
+
+    def unwrap(self) -> Any:
+        if self.error is None:
+            return self.value
+        raise InvalidRequest(self.field, self.error) if self.field else GenerationFailed(self.error)
+
+
 class Load(NamedTuple):
     """A worker's state after a step. Each choice of a request counts as one."""
 
@@ -40,6 +77,7 @@ class Load(NamedTuple):
     kv_blocks_in_use: int = 0  # held by live requests
     kv_blocks_cached: int = 0  # held by nobody, kept for their prefix
     preemptions: int = 0  # since the start
+    pipeline_requests: int = 0  # running or waiting
 
 
 class Hello(NamedTuple):
@@ -52,19 +90,23 @@ class Welcome(NamedTuple):
     device: str
     kernels: str
     block_size: int
-    limits: ModelLimits
+    limits: ModelLimits  # its kv_tokens is 0 if the worker runs pipelines only
+    pipelines: dict[str, PipelineState]
 
 
 class Work(NamedTuple):
-    """Requests start before the cancellations apply."""
+    """The cancellations apply last."""
 
     requests: Sequence[Request] = ()
     cancelled: Sequence[str] = ()
+    runs: Sequence[Run] = ()
+    catalogue_calls: Sequence[CatalogueCall] = ()
 
 
 class Step(NamedTuple):
     outputs: Sequence[Output]
     load: Load
+    replies: Sequence[Reply] = ()
 
 
 Frame = Hello | Welcome | Work | Step
@@ -82,7 +124,7 @@ def decode(data: bytes) -> Frame:
     try:
         kind, fields = msgpack.unpackb(data, strict_map_key=False)
         return _DECODERS[kind](*fields)
-    except (ValueError, TypeError, KeyError) as error:
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise BadFrame(f"malformed frame: {type(error).__name__}") from error
 
 
@@ -114,9 +156,31 @@ def _output(fields: list[Any]) -> Output:
     return output
 
 
+def _welcome(*fields: Any) -> Welcome:
+    *plain, limits, pipelines = fields
+    states = {
+        name: PipelineState(form, peak, {x: CatalogueState(*y) for x, y in catalogues.items()})
+        for name, (form, peak, catalogues) in pipelines.items()
+    }
+    return Welcome._make([*plain, ModelLimits(*limits), states])
+
+
+def _work(requests: list[Any], cancelled: list[str], runs: list[Any], calls: list[Any]) -> Work:
+    return Work(
+        [_request(*fields) for fields in requests],
+        cancelled,
+        list(map(Run._make, runs)),
+        [CatalogueCall._make([*names, file and CatalogueFile(*file)]) for *names, file in calls],
+    )
+
+
+def _step(outputs: list[Any], load: list[int], replies: list[Any]) -> Step:
+    return Step(list(map(_output, outputs)), Load(*load), list(map(Reply._make, replies)))
+
+
 _DECODERS: dict[str, Callable[..., Frame]] = {
     "Hello": Hello,
-    "Welcome": lambda *fields: Welcome._make([*fields[:-1], ModelLimits(*fields[-1])]),
-    "Work": lambda requests, cancelled: Work([_request(*r) for r in requests], cancelled),
-    "Step": lambda outputs, load: Step([_output(o) for o in outputs], Load(*load)),
+    "Welcome": _welcome,
+    "Work": _work,
+    "Step": _step,
 }

@@ -9,17 +9,27 @@ import yaml
 from volery.protos.errors import SetupError
 
 
-def read_text(file: Path) -> str:
-    """UTF-8, or UTF-16 with its byte order mark. Every kind of line ending becomes a newline."""
+def read_bytes(file: Path) -> bytes:
     try:
-        data = file.read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        return file.read_bytes()
     except OSError as error:
         raise SetupError(f"cannot read {file}: {error.strerror}") from error
+
+
+def read_text(file: Path) -> str:
+    return decode_text(read_bytes(file), file)
+
+
+def decode_text(data: bytes, file: Path | str) -> str:
+    """UTF-8, or UTF-16 with its byte order mark. Every kind of line ending becomes a newline."""
+    try:
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise SetupError(f"{file}, line {line}: not UTF-8; save the file as UTF-8") from error
+    if "\0" in text:
+        raise SetupError(f"{file} is not a text file; save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -44,6 +44,16 @@ class VoleryStub:
                 request_serializer=volery_dot_protos_dot_volery__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=volery_dot_protos_dot_volery__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Run = channel.unary_unary(
+                '/volery.v1.Volery/Run',
+                request_serializer=volery_dot_protos_dot_volery__pb2.RunRequest.SerializeToString,
+                response_deserializer=volery_dot_protos_dot_volery__pb2.RunResponse.FromString,
+                _registered_method=True)
+        self.ReplaceCatalogue = channel.stream_unary(
+                '/volery.v1.Volery/ReplaceCatalogue',
+                request_serializer=volery_dot_protos_dot_volery__pb2.ReplaceCatalogueRequest.SerializeToString,
+                response_deserializer=volery_dot_protos_dot_volery__pb2.Catalogue.FromString,
+                _registered_method=True)
         self.Status = channel.unary_unary(
                 '/volery.v1.Volery/Status',
                 request_serializer=volery_dot_protos_dot_volery__pb2.StatusRequest.SerializeToString,
@@ -69,8 +79,23 @@ class VoleryServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Run(self, request, context):
+        """Takes one request through a pipeline.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReplaceCatalogue(self, request_iterator, context):
+        """Replaces a pipeline's catalogue on every worker, and returns when they all use it. A file that
+        is not valid gets INVALID_ARGUMENT with its line, and changes nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Status(self, request, context):
-        """Describes the served model and each live worker.
+        """Describes the served model, the pipelines and each live worker.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -88,6 +113,16 @@ def add_VoleryServicer_to_server(servicer, server):
                     servicer.GenerateStream,
                     request_deserializer=volery_dot_protos_dot_volery__pb2.GenerateRequest.FromString,
                     response_serializer=volery_dot_protos_dot_volery__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Run': grpc.unary_unary_rpc_method_handler(
+                    servicer.Run,
+                    request_deserializer=volery_dot_protos_dot_volery__pb2.RunRequest.FromString,
+                    response_serializer=volery_dot_protos_dot_volery__pb2.RunResponse.SerializeToString,
+            ),
+            'ReplaceCatalogue': grpc.stream_unary_rpc_method_handler(
+                    servicer.ReplaceCatalogue,
+                    request_deserializer=volery_dot_protos_dot_volery__pb2.ReplaceCatalogueRequest.FromString,
+                    response_serializer=volery_dot_protos_dot_volery__pb2.Catalogue.SerializeToString,
             ),
             'Status': grpc.unary_unary_rpc_method_handler(
                     servicer.Status,
@@ -149,6 +184,60 @@ class Volery:
             '/volery.v1.Volery/GenerateStream',
             volery_dot_protos_dot_volery__pb2.GenerateRequest.SerializeToString,
             volery_dot_protos_dot_volery__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Run(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/volery.v1.Volery/Run',
+            volery_dot_protos_dot_volery__pb2.RunRequest.SerializeToString,
+            volery_dot_protos_dot_volery__pb2.RunResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReplaceCatalogue(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/volery.v1.Volery/ReplaceCatalogue',
+            volery_dot_protos_dot_volery__pb2.ReplaceCatalogueRequest.SerializeToString,
+            volery_dot_protos_dot_volery__pb2.Catalogue.FromString,
             options,
             channel_credentials,
             insecure,

@@ -3,13 +3,16 @@
 import asyncio
 import itertools
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from volery.protos.block_hash import cache_namespace
-from volery.protos.errors import Unavailable
-from volery.protos.frames import Request
+from volery.protos.errors import InvalidRequest, NotFound, Unavailable, did_you_mean
+from volery.protos.frames import Request, Run
+from volery.protos.pipeline.inputs import check_inputs
+from volery.protos.pipeline.messages import CatalogueState, PipelineResult
+from volery.protos.pipeline.spec import PipelineSpec
 from volery.protos.sampling import ModelLimits, SamplingParams, check_params, check_request
 from volery.router.fleet import Fleet
 from volery.router.placement import LeastLoaded
@@ -32,8 +35,15 @@ class Generation(NamedTuple):
 
 
 class Router:
-    def __init__(self, model: str, encoder: PromptEncoder, fleet: Fleet) -> None:
+    def __init__(
+        self,
+        model: str,
+        encoder: PromptEncoder,
+        fleet: Fleet,
+        pipelines: Sequence[PipelineSpec] = (),
+    ) -> None:
         self.model = model
+        self.pipelines = {spec.name: spec for spec in pipelines}
         self.fleet = fleet
         self._encoder = encoder
         self._namespace = cache_namespace(model)
@@ -64,6 +74,36 @@ class Router:
         finally:
             link.cancel(request.id)
 
+    async def run(self, pipeline: str, inputs: Mapping[str, Any]) -> PipelineResult:
+        """Names, types and list lengths are checked here. The worker counts the tokens."""
+        spec = self._spec(pipeline)
+        checked = check_inputs(inputs, spec.inputs, spec.types)
+        if not (links := [x for x in self.fleet.links if pipeline in x.about.pipelines]):
+            raise Unavailable("no worker is ready")
+        return await self._placement.place(links).run(Run(next(self._ids), pipeline, checked))
+
+    async def replace_catalogue(
+        self, pipeline: str, catalogue: str, file_name: str, content: bytes
+    ) -> tuple[str, CatalogueState]:
+        """`catalogue` may be empty if the pipeline has just one. Returns its name and new state."""
+        names = list(self._spec(pipeline).catalogues)
+        if not catalogue and len(names) == 1:
+            catalogue = names[0]
+        if catalogue not in names:
+            raise NotFound(
+                f"catalogue: {pipeline} has {', '.join(names) or 'none'}, not {catalogue!r}"
+            )
+        return catalogue, await self.fleet.catalogues.replace(
+            (pipeline, catalogue), file_name, content
+        )
+
+    def _spec(self, name: str) -> PipelineSpec:
+        if name not in self.pipelines:
+            served = f"; the cluster has {', '.join(self.pipelines) or 'none'}"
+            hint = did_you_mean(name, self.pipelines) or served
+            raise NotFound(f"pipeline: none is called {name[:100]!r}{hint}")
+        return self.pipelines[name]
+
     async def _tokenise(self, prompt: Prompt, params: SamplingParams) -> list[int]:
         """The cheap refusals come first, and the work happens off the event loop."""
         if isinstance(prompt, list):
@@ -80,4 +120,7 @@ class Router:
         """Those of the roomiest worker: pools differ if devices do."""
         if not self.fleet.links:
             raise Unavailable("no worker is ready")
-        return max((link.about.limits for link in self.fleet.links), key=lambda x: x.max_length)
+        limits = max((link.about.limits for link in self.fleet.links), key=lambda x: x.max_length)
+        if not limits.kv_tokens:
+            raise InvalidRequest("model", "the workers run pipelines only (pipelines_only)")
+        return limits

@@ -11,6 +11,7 @@ from ray.serve.handle import DeploymentHandle
 
 from volery.protos.checkpoint import find_model, load_tokenizer
 from volery.protos.frames import Endpoint
+from volery.protos.pipeline.spec import PipelineSpec
 from volery.router.core import Router
 from volery.router.fleet import Fleet
 from volery.router.grpc_front import start_grpc
@@ -22,7 +23,13 @@ _STOP_GRACE_S = 2
 
 class RouterReplica:
     async def __init__(  # type: ignore[misc]  # Serve awaits a constructor
-        self, workers: "DeploymentHandle[Any]", model: str, source: str, host: str, grpc_port: int
+        self,
+        workers: "DeploymentHandle[Any]",
+        model: str,
+        source: str,
+        pipelines: list[PipelineSpec],
+        host: str,
+        grpc_port: int,
     ) -> None:
         """`model` is the name that clients see, and `source` is where its files are."""
 
@@ -35,7 +42,8 @@ class RouterReplica:
 
         encoder = PromptEncoder(load_tokenizer(find_model(source, weights=False)))
         fleet = Fleet(discover)
-        self._server, _ = await start_grpc(Router(model, encoder, fleet), host, grpc_port)
+        router = Router(model, encoder, fleet, pipelines)
+        self._server, _ = await start_grpc(router, host, grpc_port)
         self._fleet_task = asyncio.create_task(fleet.run())
 
     async def __del__(self) -> None:

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable
 
 from volery.protos.frames import Endpoint
+from volery.router.catalogues import CatalogueKeeper
 from volery.router.link import WorkerLink
 
 logger = logging.getLogger(__name__)
@@ -20,6 +21,7 @@ class Fleet:
     def __init__(self, discover: Discover) -> None:
         self.links: list[WorkerLink] = []
         self.watchers: list[Callable[[], Awaitable[None]]] = []  # told when `links` changes
+        self.catalogues = CatalogueKeeper(self.links)
         self._discover = discover
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
@@ -43,17 +45,28 @@ class Fleet:
     async def _keep(self, endpoint: Endpoint) -> None:
         try:
             link = await WorkerLink.connect(endpoint)
-            self.links.append(link)
+            joining = asyncio.create_task(self._join(link))
             try:
-                await self._tell_watchers()
                 await link.relay()
             finally:
-                self.links.remove(link)
-                await self._tell_watchers()
+                joining.cancel()
+                if link in self.links:
+                    self.links.remove(link)
+                    await self._tell_watchers()
         except OSError as error:
             logger.warning("no link to worker %s: %s", endpoint.worker_id, error)
         finally:
             del self._tasks[endpoint.worker_id]
+
+    async def _join(self, link: WorkerLink) -> None:
+        try:
+            await self.catalogues.admit(link)
+        except ConnectionError as error:
+            logger.warning("worker %s cannot be used: %s", link.id, error)
+            link.close()
+        else:
+            self.links.append(link)
+            await self._tell_watchers()
 
     async def _tell_watchers(self) -> None:
         for watcher in self.watchers:

@@ -11,8 +11,9 @@ from grpc_reflection.v1alpha import reflection
 from volery.protos import volery_pb2 as pb
 from volery.protos.address import join_address
 from volery.protos.convert import choice_to_proto, logprobs_to_proto, params_from_proto
-from volery.protos.errors import GenerationFailed, InvalidRequest, SetupError, Unavailable
+from volery.protos.errors import GenerationFailed, InvalidRequest, NotFound, SetupError, Unavailable
 from volery.protos.outputs import Output
+from volery.protos.pipeline.values import value_from_proto, value_to_proto
 from volery.protos.volery_pb2_grpc import add_VoleryServicer_to_server
 from volery.router.core import Chat, Generation, Prompt, Router
 from volery.router.link import WorkerLink
@@ -20,11 +21,13 @@ from volery.router.prompts import Message
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Volery"].full_name
 MAX_REQUEST_BYTES = 32 << 20
+MAX_CATALOGUE_BYTES = 512 << 20
 MAX_LABEL_CHARACTERS = 256
 _MAX_DETAILS = 500  # details travel in a trailer, and a long one loses the status with it
 
 _CODES = {
     InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
+    NotFound: grpc.StatusCode.NOT_FOUND,
     Unavailable: grpc.StatusCode.UNAVAILABLE,
     GenerationFailed: grpc.StatusCode.INTERNAL,
 }
@@ -50,23 +53,58 @@ class VoleryService:
 
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.StatusResponse:
         workers = [_worker_status(link) for link in self._router.fleet.links]
-        return pb.StatusResponse(model=self._router.model, workers=workers)
+        pipelines = [
+            pb.Pipeline(
+                name=name,
+                inputs={key: x.type for key, x in spec.inputs.items()},
+                outputs=spec.outputs,
+            )
+            for name, spec in self._router.pipelines.items()
+        ]
+        return pb.StatusResponse(model=self._router.model, workers=workers, pipelines=pipelines)
+
+    async def Run(self, request: pb.RunRequest, context: Context) -> pb.RunResponse:
+        async with _as_status(context):
+            inputs = {name: value_from_proto(value) for name, value in request.inputs.items()}
+            result = await self._router.run(request.pipeline, inputs)
+        return pb.RunResponse(
+            outputs=[pb.Output(name=name, value=value_to_proto(x)) for name, x in result.items()],
+            timings=[pb.Timing(node=node, seconds=x) for node, x in result.timings.items()],
+            catalogues=result.catalogues,
+            worker=result.worker,
+        )
+
+    async def ReplaceCatalogue(
+        self, parts: AsyncIterator[pb.ReplaceCatalogueRequest], context: Context
+    ) -> pb.Catalogue:
+        first, content = None, bytearray()
+        async for part in parts:
+            first = first or part
+            content += part.content
+            if len(content) > MAX_CATALOGUE_BYTES:
+                details = f"content: is over {MAX_CATALOGUE_BYTES >> 20} MiB"
+                await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, details)
+        first = first or pb.ReplaceCatalogueRequest()
+        async with _as_status(context):
+            if first.size != len(content):  # a client that is cut off looks like one that is done
+                raise InvalidRequest("size", f"is {first.size}, and {len(content)} bytes came")
+            name, state = await self._router.replace_catalogue(
+                first.pipeline, first.catalogue, first.file_name[-255:], bytes(content)
+            )
+        return pb.Catalogue(name=name, version=state.version, items=state.items)
 
     @asynccontextmanager
     async def _start(
         self, request: pb.GenerateRequest, context: Context, streaming: bool
     ) -> AsyncIterator[Generation]:
-        if request.model and request.model != self._router.model:
-            details = f"model: this cluster serves {self._router.model!r}, not {request.model!r}"
-            await context.abort(grpc.StatusCode.NOT_FOUND, details[:_MAX_DETAILS])
-        try:
+        async with _as_status(context):
+            if request.model and request.model != (served := self._router.model):
+                raise NotFound(f"model: this cluster serves {served!r}, not {request.model!r}")
             if len(request.request_id) > MAX_LABEL_CHARACTERS:
                 raise InvalidRequest("request_id", f"is over {MAX_LABEL_CHARACTERS} characters")
             prompt, params = _prompt(request), params_from_proto(request.params)
             async with self._router.generate(prompt, params, streaming=streaming) as generation:
                 yield generation
-        except (InvalidRequest, Unavailable, GenerationFailed) as error:
-            await context.abort(_CODES[type(error)], str(error)[:_MAX_DETAILS])
 
     def _reply(
         self, request: pb.GenerateRequest, generation: Generation, outputs: list[Output]
@@ -80,6 +118,14 @@ class VoleryService:
             cached_tokens=generation.outputs.cached_tokens,
             prompt_logprobs=logprobs_to_proto(outputs[0].prompt_logprobs),
         )
+
+
+@asynccontextmanager
+async def _as_status(context: Context) -> AsyncIterator[None]:
+    try:
+        yield
+    except (InvalidRequest, NotFound, Unavailable, GenerationFailed) as error:
+        await context.abort(_CODES[type(error)], str(error)[:_MAX_DETAILS])
 
 
 def _prompt(request: pb.GenerateRequest) -> Prompt:
@@ -101,6 +147,18 @@ def _worker_status(link: WorkerLink) -> pb.WorkerStatus:
         block_size=about.block_size,
         max_context=about.limits.max_length,
         kv_blocks_total=about.limits.kv_tokens // about.block_size,
+        pipelines=[
+            pb.PipelineReplica(
+                name=name,
+                form=x.form,
+                peak_bytes=x.peak_bytes,
+                catalogues=[
+                    pb.Catalogue(name=key, version=state.version, items=state.items)
+                    for key, state in x.catalogues.items()
+                ],
+            )
+            for name, x in about.pipelines.items()
+        ],
         **link.load._asdict(),
     )
 

@@ -1,10 +1,25 @@
 """The router's end of the channel to one worker."""
 
 import asyncio
+import secrets
+from typing import Any
 
 from volery.protos.channel import HEARTBEAT_S, Channel
 from volery.protos.errors import Unavailable
-from volery.protos.frames import VERSION, Endpoint, Hello, Load, Request, Step, Welcome, Work
+from volery.protos.frames import (
+    VERSION,
+    CatalogueCall,
+    Endpoint,
+    Hello,
+    Load,
+    Reply,
+    Request,
+    Run,
+    Step,
+    Welcome,
+    Work,
+)
+from volery.protos.pipeline.messages import CatalogueFile, CatalogueState, PipelineResult
 from volery.router.streams import Stream
 
 _CONNECT_TIMEOUT_S = 5
@@ -18,8 +33,9 @@ class WorkerLink:
         self.num_in_flight = 0
         self._channel = channel
         self._streams: dict[str, tuple[Stream, int]] = {}  # with the choices that it counts for
-        self._requests: list[Request] = []
-        self._cancelled: list[str] = []
+        self._calls: dict[str, asyncio.Future[Reply]] = {}
+        self._unsent: list[Request | Run | CatalogueCall | str] = []  # a string cancels its id
+        self._broken = False
 
     @classmethod
     async def connect(cls, endpoint: Endpoint) -> "WorkerLink":
@@ -36,15 +52,30 @@ class WorkerLink:
     def submit(self, request: Request, stream: Stream) -> None:
         self._streams[request.id] = stream, request.params.n
         self.num_in_flight += request.params.n
-        self._send_soon()
-        self._requests.append(request)
+        self._send_soon(request)
 
     def cancel(self, request_id: str) -> None:
         """Does nothing if the request has ended."""
         if request_id in self._streams:
             self._forget(request_id)
-            self._send_soon()
-            self._cancelled.append(request_id)
+            self._send_soon(request_id)
+
+    async def run(self, run: Run) -> PipelineResult:
+        outputs, timings, versions = await self._call(run)
+        return PipelineResult(outputs, timings=timings, catalogues=versions, worker=self.id)
+
+    async def get_catalogue(self, pipeline: str, name: str) -> tuple[CatalogueFile, CatalogueState]:
+        state, file = await self._call(CatalogueCall(secrets.token_hex(8), pipeline, name, None))
+        return CatalogueFile(*file), CatalogueState(*state)
+
+    async def put_catalogue(self, pipeline: str, name: str, file: CatalogueFile) -> CatalogueState:
+        fields, _ = await self._call(CatalogueCall(secrets.token_hex(8), pipeline, name, file))
+        self.about.pipelines[pipeline].catalogues[name] = state = CatalogueState(*fields)
+        return state
+
+    def close(self) -> None:
+        """Makes `relay` end."""
+        self._channel.close()
 
     async def relay(self) -> None:
         """Pass outputs to their streams until the link breaks, then fail those that remain."""
@@ -58,26 +89,52 @@ class WorkerLink:
                         entry[0].put(output)
                         if entry[0].ended:
                             self._forget(output.request_id)
+                for reply in step.replies:
+                    if (waiter := self._calls.get(reply.id)) and not waiter.done():
+                        waiter.set_result(reply)
         finally:
+            self._broken = True
             heartbeat.cancel()
             self._channel.close()
             for request_id in list(self._streams):
-                self._forget(request_id).fail(Unavailable(f"worker {self.id} was lost"))
+                self._forget(request_id).fail(self._lost())
+            for waiter in self._calls.values():
+                if not waiter.done():
+                    waiter.set_exception(self._lost())
+
+    async def _call(self, call: Run | CatalogueCall) -> Any:
+        if self._broken:
+            raise self._lost()
+        self._calls[call.id] = asyncio.get_running_loop().create_future()
+        self.num_in_flight += 1
+        self._send_soon(call)
+        try:
+            return (await self._calls[call.id]).unwrap()
+        except asyncio.CancelledError:
+            self._send_soon(call.id)
+            raise
+        finally:
+            del self._calls[call.id]
+            self.num_in_flight -= 1
+
+    def _lost(self) -> Unavailable:
+        return Unavailable(f"worker {self.id} was lost")
 
     def _forget(self, request_id: str) -> Stream:
         stream, choices = self._streams.pop(request_id)
         self.num_in_flight -= choices
         return stream
 
-    def _send_soon(self) -> None:
+    def _send_soon(self, item: Request | Run | CatalogueCall | str) -> None:
         """All that one turn of the event loop brings goes out as one frame."""
-        if not self._requests and not self._cancelled:
+        if not self._unsent:
             asyncio.get_running_loop().call_soon(self._send)
+        self._unsent.append(item)
 
     def _send(self) -> None:
-        work = Work(self._requests, self._cancelled)
-        self._requests, self._cancelled = [], []
-        self._channel.send(work)
+        unsent, self._unsent = self._unsent, []
+        kinds = Request, str, Run, CatalogueCall  # Work's fields
+        self._channel.send(Work._make([x for x in unsent if type(x) is kind] for kind in kinds))
 
     async def _beat(self) -> None:
         while True:

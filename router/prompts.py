@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from jinja2 import TemplateError
-from tokenizers import Tokenizer
 
 from volery.protos.errors import InvalidRequest, first_line
 from volery.protos.sampling import ModelLimits
+from volery.protos.tokenizing import TokenizerPair, encode
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -27,16 +27,11 @@ class PromptEncoder:
 
     def __init__(self, tokenizer: "PreTrainedTokenizerFast") -> None:
         self._tokenizer = tokenizer
-        self._marked = _copy(tokenizer, plain=False)  # reads special tokens' names as those tokens
-        self._plain = _copy(tokenizer, plain=True)  # reads them as text
-        added = self._marked.get_added_tokens_decoder()
-        self._special = {i: token.content for i, token in added.items() if token.special}
-        self._special_name = re.compile("|".join(map(re.escape, self._special.values())) or "(?!)")
-        self._longest_token = max(map(len, self._marked.get_vocab()))
+        self._pair = TokenizerPair(tokenizer)
 
     def check_size(self, characters: int, limits: ModelLimits) -> None:
         """Refuse, without tokenising it, a text that even the longest tokens could not make fit."""
-        if characters > limits.max_length * self._longest_token:
+        if characters > limits.max_length * self._pair.longest_token:
             raise InvalidRequest(
                 "prompt", f"{characters} characters cannot fit {limits.describe_length()}"
             )
@@ -47,29 +42,29 @@ class PromptEncoder:
             return []  # BOS alone is no prompt
         bos = self._tokenizer.bos_token
         wrap = not (bos and text.startswith(bos))
-        return self._marked.encode_batch_fast([text], add_special_tokens=wrap)[0].ids
+        return self._pair.marked.encode_batch_fast([text], add_special_tokens=wrap)[0].ids
 
     def chat(self, messages: Sequence[Message]) -> list[int]:
         """The template alone writes special tokens, BOS included. A message cannot forge one."""
         # Special tokens' names cross the template in disguise, and are tokenised as text after it.
-        tag = secrets.token_hex(8)
+        tag, names = secrets.token_hex(8), self._pair.special_name
         disguised = [
-            Message(role, self._special_name.sub(lambda m: f"{tag}{m[0].encode().hex()}-", content))
+            Message(role, names.sub(lambda m: f"{tag}{m[0].encode().hex()}-", content))
             for role, content in messages
         ]
         text = self._render(disguised)
         if tag not in text:
-            return self._marked.encode_batch_fast([text], add_special_tokens=False)[0].ids
+            return encode(self._pair.marked, [text])[0]
 
         def as_text(part: str) -> list[int]:
             part = re.sub(f"{tag}([0-9a-f]+)-", lambda m: bytes.fromhex(m[1]).decode(), part)
-            return self._plain.encode_batch_fast([part], add_special_tokens=False)[0].ids
+            return encode(self._pair.plain, [part])[0]
 
-        encoding = self._marked.encode_batch([text], add_special_tokens=False)[0]
+        encoding = self._pair.marked.encode_batch([text], add_special_tokens=False)[0]
         ids: list[int] = []
         done = 0
         for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            if token in self._special:
+            if token in self._pair.special:
                 ids += [*as_text(text[done:start]), token]
                 done = end
         return ids + as_text(text[done:])
@@ -95,12 +90,3 @@ class PromptEncoder:
             raise InvalidRequest(
                 "chat", f"the model's template refused it: {first_line(error)}"
             ) from error
-
-
-def _copy(tokenizer: "PreTrainedTokenizerFast", plain: bool) -> Tokenizer:
-    """Some tokenizer files turn truncation or padding on; a prompt must get neither."""
-    copy = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-    copy.no_truncation()
-    copy.no_padding()
-    copy.encode_special_tokens = plain
-    return copy

@@ -1,4 +1,4 @@
-"""A worker: the engine, the models, and the actor that puts them on a cluster.
+"""A worker: the engine, the pipelines, the models, and the actor that puts them on a cluster.
 
 The names below are public. The modules of this package are internal.
 """
@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 from volery.protos.errors import GenerationFailed, InvalidRequest, SetupError
 from volery.protos.frames import Request
 from volery.protos.outputs import Logprob, Output
+from volery.protos.pipeline.messages import PipelineResult
 from volery.protos.sampling import SamplingParams
 from volery.workers.engine.options import EngineOptions
 
 if TYPE_CHECKING:
     from volery.workers.engine.engine import Engine
+    from volery.workers.pipelines.pipeline import Pipeline
 
 __all__ = [
     "Engine",
@@ -22,6 +24,8 @@ __all__ = [
     "InvalidRequest",
     "Logprob",
     "Output",
+    "Pipeline",
+    "PipelineResult",
     "Request",
     "SamplingParams",
     "SetupError",
@@ -29,7 +33,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Import `Engine` on first use: the options and the scheduler load without torch."""
-    if name == "Engine":
-        return import_module("volery.workers.engine.engine").Engine
+    """Import these on first use: the options and the scheduler load without torch."""
+    if module := {"Engine": "engine.engine", "Pipeline": "pipelines.pipeline"}.get(name):
+        return getattr(import_module(f"{__name__}.{module}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

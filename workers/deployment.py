@@ -1,25 +1,41 @@
 """The worker as a Ray Serve replica. Serve starts, checks and replaces it; tokens bypass Serve."""
 
+import logging
+
 import ray
 from ray import serve
 
 from volery.protos.frames import Endpoint
+from volery.protos.pipeline.spec import PipelineSpec
 from volery.workers.engine.options import EngineOptions
 
 
 class Worker:
     async def __init__(  # type: ignore[misc]  # Serve awaits a constructor
-        self, model: str, options: EngineOptions, share: float, threads: int
+        self,
+        model: str,
+        options: EngineOptions,
+        pipelines: list[PipelineSpec],
+        pipelines_only: bool,
+        share: float,
+        threads: int,
     ) -> None:
         # Imported here because the router and Serve's controller load this module too.
         import torch
 
-        from volery.workers.engine.engine import Engine
+        from volery.workers.replica import Replica, load_replica
         from volery.workers.server import WorkerServer
 
-        def load() -> Engine:
+        def load() -> Replica:
             torch.set_num_threads(threads)
-            return Engine.load(model, options, share=share)
+            return load_replica(
+                model, options, pipelines, pipelines_only=pipelines_only, share=share
+            )
+
+        log = logging.getLogger("volery")  # compiling takes long enough to need its progress
+        log.addHandler(logging.StreamHandler())
+        log.setLevel(logging.INFO)
+        log.propagate = False
 
         worker_id = serve.get_replica_context().replica_id.unique_id
         server = WorkerServer(worker_id, ray.util.get_node_ip_address())

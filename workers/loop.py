@@ -1,45 +1,55 @@
-"""Runs an engine on its own thread, so that the event loop stays free for the network."""
+"""Runs a worker's engine and pipelines on one thread, so that the event loop stays free.
+
+When both have work they take turns: one engine step, then pipelines for as long as that step took,
+or for MIN_TURN_S if that is longer. So a pipeline request starts after at most one step, and a long
+one pauses between two layers to let tokens flow.
+"""
 
 import logging
+import math
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
 
 from volery.protos.errors import InvalidRequest
-from volery.protos.frames import Step, Work
+from volery.protos.frames import Load, Reply, Step, Work
 from volery.protos.outputs import Output
-from volery.workers.engine.engine import Engine
+from volery.workers.pipelines.job import Job
+from volery.workers.pipelines.queue import PipelineQueue
+from volery.workers.replica import Replica
 
 logger = logging.getLogger(__name__)
 
+MIN_TURN_S = 0.05  # a request within a GPU's latency budget is never paused
 
-class EngineLoop:
-    """Steps while there is work, and takes in new work between steps.
 
-    The engine is also loaded on the thread: OpenMP keeps a team for each thread that uses it, and
-    stops spin-waiting once the teams outnumber the cores.
-    """
+class WorkerLoop:
+    """The replica is also loaded on the thread: OpenMP keeps a team for each thread that uses it,
+    and stops spin-waiting once the teams outnumber the cores."""
 
-    def __init__(self, load: Callable[[], Engine], report: Callable[[Step], object]) -> None:
-        """`report` is called on the engine's thread, after each step or change of load."""
-        self.loaded: Future[Engine] = Future()
+    def __init__(self, load: Callable[[], Replica], report: Callable[[Step], object]) -> None:
+        """`report` is called on the loop's thread, after each turn or change of load."""
+        self.loaded: Future[Replica] = Future()
         self.ended: Future[None] = Future()  # also if it crashed
-        self._inbox: SimpleQueue[Work | None] = SimpleQueue()
+        self._inbox: SimpleQueue[Work | Job | None] = SimpleQueue()
         self._report = report
         threading.Thread(target=self._run, args=(load,), name="engine", daemon=True).start()
 
-    def submit(self, work: Work) -> None:
+    def submit(self, work: Work | Job) -> None:
+        """Of a Work, the loop takes the requests and the cancellations."""
         self._inbox.put(work)
 
     def stop(self) -> None:
         self._inbox.put(None)
 
-    def _run(self, load: Callable[[], Engine]) -> None:
+    def _run(self, load: Callable[[], Replica]) -> None:
         try:
-            engine = load()
-            self.loaded.set_result(engine)
-            self._serve(engine)
+            replica = load()
+            self._engine, self._queue = replica.engine, PipelineQueue(replica.pipelines)
+            self.loaded.set_result(replica)
+            self._serve()
         except Exception as error:
             if self.loaded.done():
                 logger.exception("the engine crashed")
@@ -48,19 +58,49 @@ class EngineLoop:
         finally:
             self.ended.set_result(None)
 
-    def _serve(self, engine: Engine) -> None:
+    def _serve(self) -> None:
+        engine, queue = self._engine, self._queue
+        turn_s = MIN_TURN_S if engine else math.inf  # what is left of the pipelines' turn
         while True:
-            arrived = [] if engine.busy else [self._inbox.get()]
+            arrived = [] if queue or (engine and engine.busy) else [self._inbox.get()]
             arrived += [self._inbox.get() for _ in range(self._inbox.qsize())]
-            refusals = []
+            outputs: list[Output] = []
             for work in arrived:
                 if work is None:
                     return
-                for request in work.requests:
-                    try:
-                        engine.add(request)
-                    except InvalidRequest as error:  # the router checks too, so this is its fault
-                        refusals.append(Output(request.id, error=str(error)))
-                for request_id in work.cancelled:
-                    engine.cancel(request_id)
-            self._report(Step(refusals + engine.step(), engine.usage()))
+                outputs += self._take(work)
+
+            start, ended = time.perf_counter(), []
+            if queue and turn_s > 0:
+                ended = queue.advance(turn_s)
+                turn_s -= time.perf_counter() - start
+            elif engine:
+                outputs += engine.step()
+                turn_s = max(MIN_TURN_S, time.perf_counter() - start)
+            load = (engine.usage() if engine else Load())._replace(pipeline_requests=len(queue))
+            self._report(Step(outputs, load, list(map(self._reply, ended))))
+
+    def _take(self, work: Work | Job) -> list[Output]:
+        """Returns the refusals. The router checks requests too, so any is its fault."""
+        if isinstance(work, Job):
+            self._queue.add(work)
+            return []
+        refusals = []
+        for request in work.requests:
+            try:
+                if not self._engine:
+                    raise InvalidRequest("model", "this worker runs pipelines only")
+                self._engine.add(request)
+            except InvalidRequest as error:
+                refusals.append(Output(request.id, error=str(error)))
+        for request_id in work.cancelled:
+            self._queue.cancel(request_id)
+            if self._engine:
+                self._engine.cancel(request_id)
+        return refusals
+
+    def _reply(self, job: Job) -> Reply:
+        if job.error:
+            return Reply.failure(job.id, job.error)
+        result = self._queue.pipelines[job.pipeline].result(job)
+        return Reply(job.id, [dict(result), result.timings, result.catalogues])

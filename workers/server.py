@@ -5,14 +5,28 @@ import hmac
 import logging
 import os
 import secrets
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from volery.protos.channel import HEARTBEAT_S, Channel
-from volery.protos.frames import VERSION, BadFrame, Endpoint, Hello, Load, Step, Welcome, Work
+from volery.protos.errors import InvalidRequest, SetupError
+from volery.protos.frames import (
+    VERSION,
+    BadFrame,
+    CatalogueCall,
+    Endpoint,
+    Hello,
+    Load,
+    Reply,
+    Run,
+    Step,
+    Welcome,
+    Work,
+)
 from volery.protos.outputs import Output
-from volery.workers.engine.engine import Engine
-from volery.workers.loop import EngineLoop
+from volery.protos.sampling import ModelLimits
+from volery.workers.loop import WorkerLoop
+from volery.workers.replica import Replica
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +36,7 @@ _MAX_HELLO_BYTES = 1024  # all that a stranger can make the worker read
 @dataclass(slots=True)
 class _Owner:
     router: Channel
-    choices_left: int
+    choices_left: int = 1
 
 
 class WorkerServer:
@@ -33,16 +47,13 @@ class WorkerServer:
         self._routers: set[Channel] = set()
         self._owners: dict[str, _Owner] = {}
         self._load = Load()
+        self._helpers: set[asyncio.Task[None]] = set()
 
-    async def start(self, load: Callable[[], Engine]) -> Endpoint:
-        """Load the engine, then listen on a free port."""
+    async def start(self, load: Callable[[], Replica]) -> Endpoint:
+        """Load the replica, then listen on a free port."""
         events = asyncio.get_running_loop()
-        self._loop = EngineLoop(load, lambda step: events.call_soon_threadsafe(self._relay, step))
-        engine = await asyncio.wrap_future(self._loop.loaded)
-        kernels, block_size = engine.runner.decoder.kernels, engine.scheduler.blocks.block_size
-        self._welcome = Welcome(
-            os.getpid(), kernels.device.type, kernels.name, block_size, engine.limits
-        )
+        self._loop = WorkerLoop(load, lambda step: events.call_soon_threadsafe(self._relay, step))
+        self._replica = await asyncio.wrap_future(self._loop.loaded)
         self._listener = await asyncio.start_server(self._serve_router, self._host, 0)
         self._lifetime = asyncio.create_task(self._beat_while_alive())
         port = self._listener.sockets[0].getsockname()[1]
@@ -76,7 +87,7 @@ class WorkerServer:
                 raise BadFrame("wrong secret")
             if hello.version != VERSION:
                 raise BadFrame(f"channel version {hello.version}; this worker has {VERSION}")
-            router.send(self._welcome)
+            router.send(self._welcome())
             self._routers.add(router)
             while True:
                 self._accept(router, await router.receive(Work))
@@ -90,13 +101,58 @@ class WorkerServer:
             orphans = [id for id, owner in self._owners.items() if owner.router is router]
             self._accept(router, Work(cancelled=orphans))
 
+    def _welcome(self) -> Welcome:
+        engine, decoder = self._replica.engine, self._replica.decoder
+        return Welcome(
+            os.getpid(),
+            decoder.kernels.device.type,
+            decoder.kernels.name,
+            engine.scheduler.blocks.block_size if engine else 1,
+            engine.limits if engine else ModelLimits(decoder.config.vocab_size, 0, 0),
+            {name: pipeline.state for name, pipeline in self._replica.pipelines.items()},
+        )
+
     def _accept(self, router: Channel, work: Work) -> None:
+        calls: list[Run | CatalogueCall] = [*work.runs, *work.catalogue_calls]
+        for call in calls:
+            self._owners[call.id] = _Owner(router)
+            handling = self._run(call) if isinstance(call, Run) else self._catalogue(call)
+            self._helpers.add(task := asyncio.create_task(self._guarded(call.id, handling)))
+            task.add_done_callback(self._helpers.discard)
         for request in work.requests:
             self._owners[request.id] = _Owner(router, request.params.n)
         for request_id in work.cancelled:
             self._owners.pop(request_id, None)
         if work.requests or work.cancelled:
             self._loop.submit(work)
+
+    async def _guarded(self, call_id: str, handling: Awaitable[None]) -> None:
+        try:
+            await handling
+        except Exception as error:
+            if not isinstance(error, InvalidRequest):
+                logger.exception("a pipeline call failed")
+            self._relay(Step((), self._load, [Reply.failure(call_id, error)]))
+
+    async def _run(self, run: Run) -> None:
+        """The user's text is tokenised beside the device's work, not in its way."""
+        pipeline = self._replica.pipelines[run.pipeline]
+        job = await asyncio.to_thread(pipeline.prepare, run.id, run.inputs)
+        if run.id in self._owners:
+            self._loop.submit(job)
+
+    async def _catalogue(self, call: CatalogueCall) -> None:
+        pipeline = self._replica.pipelines[call.pipeline]
+        if call.file:
+            try:
+                new = await asyncio.to_thread(pipeline.read_catalogue, call.name, call.file)
+            except SetupError as error:
+                raise InvalidRequest("content", str(error)) from error
+            if new.file.stamp >= pipeline.catalogues[call.name].file.stamp:  # two routers may race
+                pipeline.swap(call.name, new)
+        held = pipeline.catalogues[call.name]
+        reply = Reply(call.id, [held.state, None if call.file else held.file])
+        self._relay(Step((), self._load, [reply]))
 
     def _relay(self, step: Step) -> None:
         """Send each router its own outputs, and everyone the load."""
@@ -108,5 +164,9 @@ class WorkerServer:
                 owner.choices_left -= output.finish_reason is not None
                 if output.error or not owner.choices_left:
                     del self._owners[output.request_id]
+        replies: dict[Channel, list[Reply]] = {}
+        for reply in step.replies:
+            if owner := self._owners.pop(reply.id, None):
+                replies.setdefault(owner.router, []).append(reply)
         for router, outputs in parts.items():
-            router.send(Step(outputs, step.load))
+            router.send(Step(outputs, step.load, replies.get(router, ())))

@@ -139,6 +139,14 @@ def _status(client: Client, args: argparse.Namespace) -> None:
         counts = w.running, w.waiting, w.kv_blocks_in_use, w.kv_blocks_cached, w.kv_blocks_total
         table.add_row(w.id, str(w.pid), f"{w.kernels}, {w.device}", *map(str, counts))
     Console().print(table)
+    if status.pipelines:
+        table = Table("worker", "pipeline", "form", "peak MB", "catalogues", box=None)
+        for worker, x in ((w.id, x) for w in status.workers for x in w.pipelines):
+            catalogues = ", ".join(
+                f"{c.name} {c.version} ({c.items:,} items)" for c in x.catalogues
+            )
+            table.add_row(worker, x.name, x.form, f"{x.peak_bytes / 1e6:,.0f}", catalogues)
+        Console().print("", table)
 
 
 def _plain(value: Any) -> Any:

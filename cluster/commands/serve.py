@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 from collections.abc import Iterator
+from typing import TextIO
 
 from volery.cluster.commands import Commands
 from volery.cluster.launch import Cluster, launch
@@ -31,17 +32,19 @@ def _serve(args: argparse.Namespace) -> None:
 
 
 @contextlib.contextmanager
-def running(settings: Settings) -> Iterator[Cluster]:
+def running(settings: Settings, output: TextIO | None = sys.__stdout__) -> Iterator[Cluster]:
     """A cluster that has printed its `ready` line, and that any stop signal takes down in order."""
     _stop_on_signals()
     with launch(settings) as cluster:
         _stop_on_signals()  # Ray put in a handler of its own
         workers = cluster.status.workers
         kernels = ", ".join(sorted({f"{w.kernels} kernels on {w.device}" for w in workers}))
+        forms = sorted({f"{x.name} ({x.form})" for w in workers for x in w.pipelines})
+        pipelines = f", pipelines {', '.join(forms)}" * bool(forms)
         print(
             f"ready: {settings.model} at {cluster.address} (gRPC), "
-            f"{len(workers)} worker(s), {kernels}",
-            file=sys.__stdout__,
+            f"{len(workers)} worker(s), {kernels}{pipelines}",
+            file=output,
             flush=True,
         )
         yield cluster

@@ -5,6 +5,8 @@
 // the keys a span at a time with an online softmax. Both products are register tiles that multiply
 // a broadcast scalar by two vectors, with no horizontal sums: that is why a block stores its keys
 // as [head_dim][block_size] and its values as [block_size][head_dim].
+//
+// Keys in a gap that all of a task's tokens have are skipped. A beam's suffix is read slot by slot.
 #pragma once
 
 #include <cmath>
@@ -19,6 +21,7 @@ constexpr int kTaskRows = 48;  // rows of a task, roughly
 
 struct AttentionShape {
   int64_t heads, kv_heads, block_size, dim;
+  int64_t suffix_width;
 };
 
 struct AttentionTask {
@@ -26,8 +29,9 @@ struct AttentionTask {
   float* out;
   const float *keys, *values;  // this KV head's part of block 0
   const int32_t* blocks;
+  const int32_t *gaps, *suffixes;  // the first token's, or null
   int tokens;
-  int first_key;  // the first query's own index among the sequence's keys
+  int end;  // the keys that the last token sees; without suffixes, each before it sees one fewer
 };
 
 // N is the vector width: it divides the block size, and 2 * N divides the head size.
@@ -52,21 +56,17 @@ class AttentionWorker {
       for (int d = 0; d < dim_; ++d) q_[r * dim_ + d] = q[d] * scale;
     }
 
-    const int end = task.first_key + task.tokens;
-    for (int start = 0; start < end; start += kSpan) {
-      const int count = std::min(kSpan, end - start);
-      locate(shape, task, start, count);
-      for (int key = 0; key < count; key += 2 * N) {
-        for_row_tiles(
-            rows, [&](int row, auto height) { score_tile<height()>(row, key, shape.block_size); });
-      }
-      for (int r = 0; r < rows; ++r) soften(r, count, task.first_key + r / group - start);
-      for (int d = 0; d < dim_; d += 2 * N) {
-        for_row_tiles(rows, [&](int row, auto height) { value_tile<height()>(row, d, count); });
-      }
+    int skip_from = 0, skip_to = task.gaps ? task.end : 0;
+    for (int t = 0; task.gaps && t < task.tokens; ++t) {
+      skip_from = std::max(skip_from, task.gaps[2 * t]);
+      skip_to = std::min(skip_to, task.gaps[2 * t + 1] / N * N);
     }
+    if (skip_from >= skip_to) skip_from = skip_to = 0;
+    attend(shape, task, 0, skip_from);
+    attend(shape, task, skip_to, task.end);
 
     for (int r = 0; r < rows; ++r) {
+      if (task.suffixes) attend_suffix(shape, task, r);
       float* out = task.out + row_offset(r);
       const float inverse = 1 / mass_[r];
       for (int d = 0; d < dim_; ++d) out[d] = sums_[r * dim_ + d] * inverse;
@@ -74,6 +74,62 @@ class AttentionWorker {
   }
 
  private:
+  // Takes in the keys from `from`, a multiple of N, up to `to`.
+  void attend(const AttentionShape& shape, const AttentionTask& task, int from, int to) {
+    const int group = shape.heads / shape.kv_heads, rows = task.tokens * group;
+    for (int start = from; start < to; start += kSpan) {
+      const int count = std::min(kSpan, to - start);
+      locate(shape, task, start, count);
+      for (int key = 0; key < count; key += 2 * N) {
+        for_row_tiles(
+            rows, [&](int row, auto height) { score_tile<height()>(row, key, shape.block_size); });
+      }
+      for (int r = 0; r < rows; ++r) {
+        const int token = r / group;
+        if (task.gaps) hide(r, task.gaps[2 * token] - start, task.gaps[2 * token + 1] - start);
+        const int later = task.suffixes ? 0 : task.tokens - 1 - token;
+        soften(r, count, task.end - later - start);
+      }
+      for (int d = 0; d < dim_; d += 2 * N) {
+        for_row_tiles(rows, [&](int row, auto height) { value_tile<height()>(row, d, count); });
+      }
+    }
+  }
+
+  void attend_suffix(const AttentionShape& shape, const AttentionTask& task, int row) {
+    const int64_t dim = dim_, block_size = shape.block_size;
+    const int32_t* slots =
+        task.suffixes + row / (shape.heads / shape.kv_heads) * shape.suffix_width;
+    const int length = std::find(slots, slots + shape.suffix_width, -1) - slots;
+    auto tile = [&](int slot) { return slot / block_size * shape.kv_heads * block_size * dim; };
+    const float* q = &q_[row * dim];
+    float *scores = &scores_[row * kSpan], *sums = &sums_[row * dim];
+    for (int start = 0; start < length; start += kSpan, slots += kSpan) {
+      const int count = std::min(kSpan, length - start);
+      for (int i = 0; i < count; ++i) {
+        const float* key = task.keys + tile(slots[i]) + slots[i] % block_size;
+        float parts[4] = {};  // four sums, so that none waits for another
+        for (int64_t d = 0; d < dim; d += 4) {
+          for (int j = 0; j < 4; ++j) parts[j] += q[d + j] * key[(d + j) * block_size];
+        }
+        scores[i] = parts[0] + parts[1] + parts[2] + parts[3];
+      }
+      soften(row, count, count);
+      for (int i = 0; i < count; ++i) {
+        const float* value = task.values + tile(slots[i]) + slots[i] % block_size * dim;
+        for (int64_t d = 0; d < dim; d += N) {
+          store(sums + d, load<V>(sums + d) + scores[i] * load<V>(value + d));
+        }
+      }
+    }
+  }
+
+  // A hidden score is replaced, not multiplied by zero: an unused slot may hold NaN.
+  void hide(int row, int from, int to) {
+    float* scores = &scores_[row * kSpan];
+    for (int i = std::max(from, 0); i < std::min(to, kSpan); ++i) scores[i] = -kInfinity;
+  }
+
   // Looks up each run of N keys in the block table. An odd last run is repeated, to fill its tile.
   void locate(const AttentionShape& shape, const AttentionTask& task, int start, int count) {
     const int runs = ceil_div(count, N), block_size = shape.block_size;
@@ -110,12 +166,12 @@ class AttentionWorker {
     }
   }
 
-  // Turns a row's scores into weights, and rescales its sums to the new peak. Keys after `last`
-  // are replaced, not multiplied by zero: an unused slot may hold NaN.
-  void soften(int row, int count, int last) {
+  // Turns a row's scores into weights, and rescales its sums to the new peak. The row sees the
+  // first `visible` of the span's keys.
+  void soften(int row, int count, int visible) {
     float* scores = &scores_[row * kSpan];
     const int padded = ceil_div(count, N) * N;
-    std::fill(scores + std::clamp(last + 1, 0, count), scores + padded, -kInfinity);
+    hide(row, std::min(visible, count), padded);
     V peaks = peak_[row] - V{};
     for (int i = 0; i < padded; i += N) peaks = max(peaks, load<V>(scores + i));
     const float peak = max_of(peaks);
@@ -181,32 +237,44 @@ void run_attention(const AttentionShape& shape, const std::vector<AttentionTask>
 
 inline Tensor attention(const Tensor& q, const Tensor& cache, const Tensor& query_starts,
                         const Tensor& kv_lens, const Tensor& table_starts,
-                        const Tensor& block_table) {
-  const AttentionShape shape{q.size(1), cache.size(2), cache.size(3), cache.size(4)};
-  const auto [heads, kv_heads, block_size, dim] = shape;
+                        const Tensor& block_table, const std::optional<Tensor>& gaps,
+                        const std::optional<Tensor>& suffixes) {
+  const AttentionShape shape{q.size(1), cache.size(2), cache.size(3), cache.size(4),
+                             suffixes ? suffixes->size(1) : 0};
+  const auto [heads, kv_heads, block_size, dim, suffix_width] = shape;
   TORCH_CHECK(q.size(2) == dim && heads % kv_heads == 0 && block_size % 4 == 0 && dim % 8 == 0,
               "volery::attention: q ", q.sizes(), " does not fit the cache ", cache.sizes());
   const int64_t sequences = kv_lens.numel(), group = heads / kv_heads;
-  TORCH_CHECK(query_starts.numel() == sequences + 1 && table_starts.numel() == sequences,
+  TORCH_CHECK(query_starts.numel() == sequences + 1 && table_starts.numel() == sequences &&
+                  (!gaps || gaps->numel() == 2 * q.size(0)) &&
+                  (!suffixes || suffixes->size(0) == q.size(0)),
               "volery::attention: the batch's tensors differ in length");
   Tensor result = at::empty(q.sizes(), q.options());
   const float *queries = data(q), *keys = data(cache), *values = keys + cache.stride(0);
   float* out = data(result);
   const int32_t *starts = data<int32_t>(query_starts), *lens = data<int32_t>(kv_lens);
   const int32_t *tables = data<int32_t>(table_starts), *blocks = data<int32_t>(block_table);
+  const int32_t* gap = gaps ? data<int32_t>(*gaps) : nullptr;
+  const int32_t* suffix = suffixes ? data<int32_t>(*suffixes) : nullptr;
+  const int64_t slots = cache.size(1) * block_size;
+  TORCH_CHECK(std::all_of(suffix, suffix + q.size(0) * suffix_width,
+                          [&](int32_t slot) { return -1 <= slot && slot < slots; }),
+              "volery::attention: a suffix lies outside the cache");
 
   std::vector<AttentionTask> tasks;
   const int task_tokens = std::max<int>(1, kTaskRows / group);
   for (int64_t s = 0; s < sequences; ++s) {
     const int end = starts[s + 1];
-    TORCH_CHECK(end <= q.size(0) && end - starts[s] <= lens[s] &&
+    TORCH_CHECK(end <= q.size(0) && (suffix || end - starts[s] <= lens[s]) &&
                     tables[s] + ceil_div(lens[s], block_size) <= block_table.numel(),
                 "volery::attention: sequence ", s, " lies outside the batch");
     for (int64_t h = 0; h < kv_heads; ++h) {
       for (int t = starts[s]; t < end; t += task_tokens) {
         const int64_t row = (t * heads + h * group) * dim, tile = h * block_size * dim;
+        const int tokens = std::min(task_tokens, end - t);
         tasks.push_back({queries + row, out + row, keys + tile, values + tile, blocks + tables[s],
-                         std::min(task_tokens, end - t), lens[s] - (end - t)});
+                         gap ? gap + 2 * t : nullptr, suffix ? suffix + t * suffix_width : nullptr,
+                         tokens, suffix ? lens[s] : lens[s] - (end - t) + tokens});
       }
     }
   }

@@ -5,7 +5,7 @@ import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-FOLDERS = ("bench", "client", "cluster", "kernels", "protos", "router", "workers")
+FOLDERS = ("bench", "client", "cluster", "examples", "kernels", "protos", "router", "workers")
 
 
 def test_the_wheel_holds_every_source_file(tmp_path):

@@ -38,11 +38,11 @@ def test_every_launch_compiles_with_no_spills(arch):
     jobs = [(name, "bfloat16", arch) for name in PUBLISHED]
     jobs += [("Qwen3-0.6B", dtype, arch) for dtype in ("float16", "float32")]
     for job, launches in without_gpu("compile", jobs):
-        assert len(launches) == 6
+        assert len(launches) == 8
         for launch in launches:
             assert launch["spilled"] == 0, (job, launch)
             assert launch["shared"] <= 99 * 1024, (job, launch)  # the least that an sm_8x card has
-            if launch["decode"] is False and arch == 90 and job[1] != "float32":
+            if launch["prefill"] and arch == 90 and job[1] != "float32":
                 assert launch["wgmma"], (job, launch)
 
 

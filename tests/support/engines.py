@@ -6,9 +6,12 @@ BLOCK = 4
 TOKENS = 300  # the ids that the tokenizer has
 
 
-def load(folder, **options):
-    defaults = {"device": "cpu", "block_size": BLOCK, "kv_tokens": 1024}
-    return Engine.load(folder, EngineOptions(**defaults | options))
+def options(**settings):
+    return EngineOptions(**{"device": "cpu", "block_size": BLOCK, "kv_tokens": 1024} | settings)
+
+
+def load(folder, **settings):
+    return Engine.load(folder, options(**settings))
 
 
 def greedy(max_tokens, **params):

@@ -5,13 +5,15 @@ import threading
 import time
 
 from volery.protos.checkpoint import load_tokenizer
+from volery.protos.pipeline.spec import read_pipelines
 from volery.router.core import Router
 from volery.router.fleet import Fleet
 from volery.router.grpc_front import start_grpc
 from volery.router.prompts import PromptEncoder
+from volery.workers.replica import load_replica
 from volery.workers.server import WorkerServer
 
-from support.engines import load
+from support.engines import options
 
 
 def eventually(condition, seconds=30):
@@ -30,25 +32,27 @@ class LocalCluster:
     # grpc.aio ties itself to the first event loop that it sees, so all clusters share one.
     _loop = None
 
-    def __init__(self, folder, workers=1, **options):
+    def __init__(self, folder, workers=1, pipelines=(), **settings):
         if LocalCluster._loop is None:
             LocalCluster._loop = asyncio.new_event_loop()
             threading.Thread(target=LocalCluster._loop.run_forever, daemon=True).start()
-        self.folder = folder
+        self.folder, self.specs = folder, read_pipelines(pipelines)
         self.workers, self.endpoints, self.engines = [], [], []
         self.run(self._start_router())
         for _ in range(workers):
-            self.add_worker(**options)
+            self.add_worker(**settings)
 
     def run(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(60)
 
-    def add_worker(self, **options):
-        engine = load(self.folder, **options)
+    def add_worker(self, pipelines_only=False, **settings):
+        replica = load_replica(
+            str(self.folder), options(**settings), self.specs, pipelines_only=pipelines_only
+        )
         worker = WorkerServer(f"w{len(self.workers)}", "127.0.0.1")
-        endpoint = self.run(worker.start(lambda: engine))
+        endpoint = self.run(worker.start(lambda: replica))
         self.workers.append(worker)
-        self.engines.append(engine)
+        self.engines.append(replica.engine)
         self.endpoints.append(endpoint)
         eventually(lambda: any(link.id == endpoint.worker_id for link in self.fleet.links))
 
@@ -57,15 +61,23 @@ class LocalCluster:
             return [e for e, w in zip(self.endpoints, self.workers, strict=False) if w.healthy]
 
         self.fleet = Fleet(discover)
-        router = Router("tiny", PromptEncoder(load_tokenizer(self.folder)), self.fleet)
+        router = Router("tiny", PromptEncoder(load_tokenizer(self.folder)), self.fleet, self.specs)
         self._server, port = await start_grpc(router, "127.0.0.1", 0)
         self._linking = asyncio.create_task(self.fleet.run())
         self.address = f"127.0.0.1:{port}"
 
-    async def _stop(self):
+    def restart_router(self):
+        self.run(self._stop_router())
+        self.run(self._start_router())
+        eventually(lambda: len(self.fleet.links) == sum(w.healthy for w in self.workers))
+
+    async def _stop_router(self):
         await self._server.stop(None)
         self._linking.cancel()
         await asyncio.wait([self._linking])
+
+    async def _stop(self):
+        await self._stop_router()
         for worker in self.workers:
             await worker.stop()
 

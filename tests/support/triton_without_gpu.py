@@ -38,9 +38,7 @@ class Compiling(TritonKernels):
         aligned = [i for i, arg in enumerate(args) if isinstance(arg, torch.Tensor)]
         attrs = {(i,): [["tt.divisibility", 16]] for i in aligned}
         source = ASTSource(kernel, signature, constants, attrs)
-        compiled = triton.compile(
-            source, target=self.target, options=options | {"enable_fp_fusion": True}
-        )
+        compiled = triton.compile(source, target=self.target, options=options)
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(compiled.asm["cubin"])
             file.flush()
@@ -49,7 +47,7 @@ class Compiling(TritonKernels):
         self.rows.append(
             {
                 "kernel": kernel.__name__,
-                "decode": constants.get("DECODE"),
+                "prefill": constants.get("DECODE") is False and not constants["SUFFIXES"],
                 "registers": int(usage["REG"]),
                 "spilled": int(usage["STACK"]) + int(usage["LOCAL"]),
                 "shared": compiled.metadata.shared,

@@ -2,13 +2,11 @@
 
 import secrets
 from collections.abc import Sequence as Items
-from dataclasses import replace
 from os import PathLike, fspath
 
 import torch
 from torch import Tensor
 
-from volery.protos.checkpoint import find_model, load_tokenizer
 from volery.protos.errors import GenerationFailed, InvalidRequest
 from volery.protos.frames import Load, Request
 from volery.protos.outputs import Output, join_outputs
@@ -21,11 +19,9 @@ from volery.workers.engine.runner import ModelRunner
 from volery.workers.engine.sampler import NO_TOKEN, Draw, Sampler
 from volery.workers.engine.scheduler import Chunk, Scheduler
 from volery.workers.engine.sequence import Sequence
-from volery.workers.engine.startup import load_decoder
-from volery.workers.models.config import read_config
+from volery.workers.engine.startup import check_generates, load_model, step_tokens
 from volery.workers.models.decoder import Decoder
 from volery.workers.models.vocabulary import Vocabulary
-from volery.workers.models.weights import checkpoint_weights
 
 
 class Engine:
@@ -36,18 +32,25 @@ class Engine:
     """
 
     def __init__(
-        self, decoder: Decoder, vocabulary: Vocabulary, options: EngineOptions, share: float = 1
+        self,
+        decoder: Decoder,
+        vocabulary: Vocabulary,
+        options: EngineOptions,
+        share: float = 1,
+        spare_bytes: int = 0,
     ) -> None:
-        on_gpu = decoder.kernels.device.type == "cuda"
-        step_tokens = options.max_step_tokens or (8192 if on_gpu else 512)
-        blocks = BlockManager(pool_blocks(decoder, options, step_tokens, share), options.block_size)
-        self.scheduler = Scheduler(blocks, options.max_running, step_tokens)
+        """`spare_bytes` are kept out of the KV pool, for the worker's pipelines."""
+        check_generates(decoder.config)
+        budget = step_tokens(options, decoder.kernels.device)
+        num_blocks = pool_blocks(decoder, options, budget, share, spare_bytes)
+        blocks = BlockManager(num_blocks, options.block_size)
+        self.scheduler = Scheduler(blocks, options.max_running, budget)
         self.runner = ModelRunner(
             decoder,
             num_blocks=blocks.num_blocks,
             block_size=blocks.block_size,
             max_running=options.max_running,
-            max_step_tokens=step_tokens,
+            max_step_tokens=budget,
         )
         kv_tokens = blocks.num_blocks * blocks.block_size
         self.limits = ModelLimits(decoder.config.vocab_size, len(decoder.rope), kv_tokens)
@@ -66,13 +69,8 @@ class Engine:
         Raises SetupError for a model or an option that cannot be used.
         """
         options = options or EngineOptions()
-        folder = find_model(fspath(model))
-        config, tokenizer = read_config(folder), load_tokenizer(folder)
-        if tokenizer.eos_token_id is not None:
-            config = replace(config, eos_ids=config.eos_ids | {tokenizer.eos_token_id})
-        vocabulary = Vocabulary.of(tokenizer, config.vocab_size)
-        decoder = load_decoder(config, checkpoint_weights(folder), options)
-        return cls(decoder, vocabulary, options, share)
+        loaded = load_model(fspath(model), options)
+        return cls(loaded.decoder, loaded.vocabulary, options, share)
 
     @property
     def busy(self) -> bool:

@@ -31,11 +31,13 @@ def step_bytes(decoder: Decoder, max_running: int, max_step_tokens: int) -> int:
     return 4 * (max_step_tokens * c.hidden + max(layer + attention, sampling))
 
 
-def pool_blocks(decoder: Decoder, options: EngineOptions, step_tokens: int, share: float) -> int:
+def pool_blocks(
+    decoder: Decoder, options: EngineOptions, step_tokens: int, share: float, spare_bytes: int
+) -> int:
     """`share` is this worker's part of the device, which others may be filling at the same time."""
     device = decoder.kernels.device
-    total, free, own = _device_memory(device)
-    reserve = step_bytes(decoder, options.max_running, step_tokens)
+    total, free, own = device_memory(device)
+    reserve = step_bytes(decoder, options.max_running, step_tokens) + spare_bytes
     block_bytes = decoder.kv_bytes_per_token * options.block_size
 
     if options.kv_tokens:
@@ -53,14 +55,14 @@ def pool_blocks(decoder: Decoder, options: EngineOptions, step_tokens: int, shar
     if blocks < 1:
         raise SetupError(
             f"no memory is left for a KV pool: the worker may use {allowed / _GB:.1f} GB, holds "
-            f"{own / _GB:.1f} GB and needs {reserve / _GB:.1f} GB for a step; raise "
+            f"{own / _GB:.1f} GB and needs {reserve / _GB:.1f} GB to work in; raise "
             "memory_fraction, or lower max_running, max_step_tokens or max_context"
         )
     # More than every slot at full length would be a cache that few could fill.
     return min(blocks, options.max_running * -(-len(decoder.rope) // options.block_size))
 
 
-def _device_memory(device: torch.device) -> tuple[int, int, int]:
+def device_memory(device: torch.device) -> tuple[int, int, int]:
     """Bytes in all, free, and held by this process."""
     if device.type == "cuda":
         torch.cuda.empty_cache()

@@ -1,18 +1,71 @@
 """Settles the options that depend on the machine and the model, and loads the model."""
 
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
 import torch
 
 from volery.kernels.select import select_kernels
+from volery.protos.checkpoint import find_model, load_tokenizer
 from volery.protos.errors import SetupError
+from volery.protos.tokenizing import TokenizerPair
 from volery.workers.engine.options import EngineOptions
-from volery.workers.models.config import ModelConfig
+from volery.workers.models.config import ModelConfig, read_config
 from volery.workers.models.decoder import Decoder
-from volery.workers.models.weights import WeightSource, build_decoder
+from volery.workers.models.vocabulary import Vocabulary
+from volery.workers.models.weights import WeightSource, build_decoder, checkpoint_weights
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A loaded checkpoint, which a worker's engine and pipelines share."""
+
+    decoder: Decoder
+    weights: WeightSource
+    vocabulary: Vocabulary
+    tokenizer: "PreTrainedTokenizerFast | None" = None  # with none, every input is token ids
+
+    @cached_property
+    def tokenizers(self) -> TokenizerPair:
+        if self.tokenizer is None:
+            raise SetupError("the model has no tokenizer, so it takes token ids only")
+        return TokenizerPair(self.tokenizer)
+
+    @cached_property
+    def fp8_decoder(self) -> Decoder:
+        return self.decoder.with_fp8_mlp()
+
+
+def load_model(name: str, options: EngineOptions) -> Model:
+    """`name` is a hub name or a folder."""
+    folder = find_model(name)
+    config, tokenizer = read_config(folder), load_tokenizer(folder)
+    if tokenizer.eos_token_id is not None:
+        config = replace(config, eos_ids=config.eos_ids | {tokenizer.eos_token_id})
+    vocabulary, weights = Vocabulary.of(tokenizer, config.vocab_size), checkpoint_weights(folder)
+    return Model(load_decoder(config, weights, options), weights, vocabulary, tokenizer)
+
+
+def step_tokens(options: EngineOptions, device: torch.device) -> int:
+    """The most tokens in an engine step, and in a run that packs several pipeline requests."""
+    return options.max_step_tokens or (8192 if device.type == "cuda" else 512)
+
+
+def check_generates(config: ModelConfig) -> None:
+    if not config.generates:
+        raise SetupError(
+            f"{config.architecture} cannot generate text; use it in a pipeline, and set "
+            "pipelines_only if it is the served model"
+        )
 
 
 def load_decoder(config: ModelConfig, weights: WeightSource, options: EngineOptions) -> Decoder:
     max_context = context_limit(config, options)
-    device = _device(options)
+    device = choose_device(options)
     shape = config.kernel_shape(options.block_size)
     kernels = select_kernels(device, _dtype(config, options, device), shape)
     return build_decoder(config, weights, kernels, max_context)
@@ -26,7 +79,7 @@ def context_limit(config: ModelConfig, options: EngineOptions) -> int:
     return options.max_context or config.max_positions
 
 
-def _device(options: EngineOptions) -> torch.device:
+def choose_device(options: EngineOptions) -> torch.device:
     if options.device != "cpu" and torch.cuda.is_available():
         return torch.device("cuda")
     if options.device == "cuda":

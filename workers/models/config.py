@@ -1,6 +1,6 @@
 """Reads a checkpoint's configuration, and refuses what the decoder does not compute."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from volery.protos.errors import SetupError, first_line
 from volery.workers.models.rope import ROPE_TYPES
 
 _FAMILIES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+# What follows the family in an architecture's name. Only the first kind can generate.
+_HEADS = ("ForCausalLM", "ForSequenceClassification", "Model")
 _SIZES = (
     "vocab_size",
     "hidden_size",
@@ -26,16 +28,34 @@ _SIZES = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelConfig:
-    vocab_size: int
+class LayerShape:
+    """All that a layer's code depends on, beside its weights."""
+
     hidden: int
     intermediate: int
-    layers: int
     heads: int
     kv_heads: int
     head_dim: int
-    max_positions: int
     eps: float
+
+    @property
+    def qkv_width(self) -> int:
+        return (self.heads + 2 * self.kv_heads) * self.head_dim
+
+    @property
+    def layer_parameters(self) -> int:
+        """Those of its matrices."""
+        return self.hidden * (self.qkv_width + self.heads * self.head_dim + 3 * self.intermediate)
+
+    def shape(self) -> "LayerShape":
+        return LayerShape(**{x.name: getattr(self, x.name) for x in fields(LayerShape)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig(LayerShape):
+    vocab_size: int
+    layers: int
+    max_positions: int
     rope: dict[str, Any]  # transformers' `rope_parameters`
     qk_norm: bool
     qkv_bias: bool
@@ -44,10 +64,17 @@ class ModelConfig:
     tied_embeddings: bool
     dtype: torch.dtype  # as stored
     eos_ids: frozenset[int]
+    architecture: str
+    labels: tuple[str, ...]  # of a classifier's outputs
+    pad_id: int | None
 
     @property
-    def qkv_width(self) -> int:
-        return (self.heads + 2 * self.kv_heads) * self.head_dim
+    def generates(self) -> bool:
+        return self.architecture.endswith("ForCausalLM")
+
+    @property
+    def classifies(self) -> bool:
+        return self.architecture.endswith("ForSequenceClassification")
 
     def kernel_shape(self, block_size: int) -> KernelShape:
         return KernelShape(
@@ -73,12 +100,12 @@ def read_config(folder: Path) -> ModelConfig:
 def parse_config(values: dict[str, Any]) -> ModelConfig:
     """`values` are those of a config.json, from any version of transformers."""
     family = values.get("model_type")
-    supported = [f"{name}ForCausalLM" for name in _FAMILIES.values()]
+    supported = [f"{name}{head}" for name in _FAMILIES.values() for head in _HEADS]
     named = values.get("architectures") or []
     if family not in _FAMILIES or any(name not in supported for name in named):
         raise SetupError(
             f"architecture {', '.join(named) or family} is not supported; "
-            f"Volery runs {', '.join(supported)}"
+            f"Volery runs the {', '.join(_FAMILIES.values())} families"
         )
     for name in _SIZES:
         if (size := values.get(name)) is not None and (type(size) is not int or size < 1):
@@ -131,6 +158,9 @@ def parse_config(values: dict[str, Any]) -> ModelConfig:
         tied_embeddings=hf.tie_word_embeddings,
         dtype=hf.dtype if isinstance(hf.dtype, torch.dtype) else torch.float32,
         eos_ids=frozenset(_ids(values.get("eos_token_id"))),
+        architecture=named[0] if named else f"{_FAMILIES[family]}ForCausalLM",
+        labels=tuple(str(label) for _, label in sorted(hf.id2label.items())),
+        pad_id=hf.pad_token_id,
     )
 
 

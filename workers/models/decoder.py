@@ -1,13 +1,13 @@
 """The forward pass. T is the number of tokens in a packed batch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from volery.kernels.reference import Kernels, PagedBatch
-from volery.workers.models.config import ModelConfig
+from volery.kernels.reference import Kernels, PagedBatch, to_fp8
+from volery.workers.models.config import LayerShape, ModelConfig
 
 
 class LayerWeights(NamedTuple):
@@ -24,11 +24,13 @@ class LayerWeights(NamedTuple):
     gate_up_bias: Tensor | None
     down: Tensor
     down_bias: Tensor | None
+    gate_up_scales: Tensor | None = None  # with these, the MLP's matrices are in FP8
+    down_scales: Tensor | None = None
 
 
 def decoder_layer(
     k: Kernels,
-    config: ModelConfig,
+    config: LayerShape,
     x: Tensor,
     w: LayerWeights,
     cache: Tensor,
@@ -46,6 +48,9 @@ def decoder_layer(
     x = k.linear(attended, w.output, config.hidden, _plus(x, w.output_bias))
 
     normed = k.rms_norm(x, w.mlp_norm, config.eps)
+    if w.gate_up_scales is not None and w.down_scales is not None:
+        gate_up = k.linear_fp8(normed, w.gate_up, w.gate_up_scales, w.gate_up_bias)
+        return k.linear_fp8(k.silu_mul(gate_up), w.down, w.down_scales, _plus(x, w.down_bias))
     gate_up = k.linear(normed, w.gate_up, 2 * config.intermediate, w.gate_up_bias)
     return k.linear(k.silu_mul(gate_up), w.down, config.hidden, _plus(x, w.down_bias))
 
@@ -61,7 +66,7 @@ class Decoder:
     embedding: Tensor
     layers: list[LayerWeights]
     final_norm: Tensor
-    head: Tensor  # the same tensor as `embedding` if they are tied
+    head: Tensor  # the same tensor as `embedding` if they are tied; unused unless it generates
     rope: Tensor
 
     def forward(self, token_ids: Tensor, batch: PagedBatch, caches: list[Tensor]) -> Tensor:
@@ -76,11 +81,29 @@ class Decoder:
         normed = self.kernels.rms_norm(hidden, self.final_norm, self.config.eps)
         return self.kernels.linear(normed, self.head, self.config.vocab_size).float()
 
-    def new_caches(self, num_blocks: int, block_size: int) -> list[Tensor]:
-        """A KV cache for each layer. No kernel uses an unwritten slot, so none is cleared."""
+    def new_caches(self, num_blocks: int, block_size: int, layers: int = 0) -> list[Tensor]:
+        """KV caches, by default one a layer. None is cleared: no kernel uses an unwritten slot."""
         shape = (2, num_blocks, self.config.kv_heads, block_size, self.config.head_dim)
         k = self.kernels
-        return [torch.empty(shape, dtype=k.dtype, device=k.device) for _ in self.layers]
+        return [
+            torch.empty(shape, dtype=k.dtype, device=k.device)
+            for _ in range(layers or len(self.layers))
+        ]
+
+    def with_fp8_mlp(self) -> "Decoder":
+        """A decoder with its own MLP matrices, scaled row by row. It shares all other weights."""
+        k, c = self.kernels, self.config
+
+        def quantise(w: LayerWeights) -> LayerWeights:
+            (gate_up, gate_up_scales), (down, down_scales) = (
+                to_fp8(k.embed(torch.arange(rows, device=k.device), packed))
+                for rows, packed in ((2 * c.intermediate, w.gate_up), (c.hidden, w.down))
+            )
+            return w._replace(
+                gate_up=gate_up, gate_up_scales=gate_up_scales, down=down, down_scales=down_scales
+            )
+
+        return replace(self, layers=list(map(quantise, self.layers)))
 
     @property
     def kv_bytes_per_token(self) -> int:

@@ -28,6 +28,8 @@ def checkpoint_weights(folder: Path) -> WeightSource:
             raise SetupError(f"{file} is damaged or incomplete: {error}") from error
 
     def read(name: str, shape: tuple[int, ...]) -> Tensor:
+        if name not in files and (bare := name.removeprefix("model.")) in files:
+            name = bare  # embedding models are saved without the wrapper that holds a head
         if name not in files:
             raise SetupError(f"the checkpoint in {folder} has no tensor {name}")
         # Mapped anew for each tensor, so that the pages of those already packed are let go.
@@ -80,7 +82,8 @@ def build_decoder(
     # The largest tensors go first, while there is the most room for their unpacked copies.
     table = (config.vocab_size, hidden)
     embedding = kernels.pack(read("model.embed_tokens.weight", table))
-    head = embedding if config.tied_embeddings else kernels.pack(read("lm_head.weight", table))
+    own_head = config.generates and not config.tied_embeddings
+    head = kernels.pack(read("lm_head.weight", table)) if own_head else embedding
     return Decoder(
         config=config,
         kernels=kernels,

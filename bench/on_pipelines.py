@@ -1,0 +1,86 @@
+"""Runs the bounded workloads as pipelines, and counts the arithmetic that they need."""
+
+import math
+import time
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+from volery.bench.workloads import LABELS, BeamSearch, Ranking
+from volery.protos.pipeline.spec import PipelineSpec, parse_pipeline
+from volery.workers.models.config import ModelConfig
+from volery.workers.pipelines.pipeline import Pipeline
+from volery.workers.pipelines.queue import PipelineQueue
+
+Bounded = Ranking | BeamSearch
+
+
+def pipeline_file(work: Bounded, precision: str = "full") -> dict[str, Any]:
+    """The template has no fixed text, so nothing is computed before a request comes."""
+    inputs: dict[str, Any] = {"query": "text"}
+    node: dict[str, Any]
+    if isinstance(work, Ranking):
+        inputs["documents"] = {"type": "texts", "max_items": len(work.candidates)}
+        length, port = len(work.prefix) + max(map(len, work.candidates)), "label"
+        total = len(work.prefix) + sum(map(len, work.candidates))
+        node = {"kind": "score", "label_ids": list(LABELS)}
+    else:
+        length = total = len(work.prompt)
+        node = {"kind": "beam", "width": work.width, "steps": work.steps, "ignore_eos": True}
+        port = "token_ids"
+    template = {"kind": "template", "text": "".join(f"{{{name}}}" for name in inputs)}
+    bounds = {"max_tokens": length, "max_total_tokens": total, "add_special_tokens": False}
+    return {
+        "name": "bench",
+        "precision": precision,
+        "inputs": inputs,
+        "nodes": {"prompt": template | bounds, "model": node | {"prompt": "prompt"}},
+        "outputs": {"result": f"model.{port}"},
+    }
+
+
+def pipeline_spec(work: Bounded, precision: str = "full") -> PipelineSpec:
+    return parse_pipeline(pipeline_file(work, precision), Path("bench.yaml"))
+
+
+def inputs_of(work: Bounded) -> dict[str, Any]:
+    if isinstance(work, Ranking):
+        return {"query": work.prefix, "documents": work.candidates}
+    return {"query": work.prompt}
+
+
+def run(pipeline: Pipeline, work: Bounded) -> list[list[int]]:
+    result = pipeline.run(**inputs_of(work))["result"]
+    return [[int(label)] for label in result] if isinstance(work, Ranking) else result
+
+
+def open_loop(pipeline: Pipeline, work: Bounded, arrivals: list[float]) -> list[float]:
+    """A rates.Trial on a worker's own queue, which packs the requests that it finds waiting."""
+    queue, due = PipelineQueue({pipeline.spec.name: pipeline}), deque(enumerate(arrivals))
+    latencies, start = [], time.perf_counter()
+    while due or queue:
+        while due and due[0][1] <= time.perf_counter() - start:
+            queue.add(pipeline.prepare(str(due.popleft()[0]), inputs_of(work)))
+        for job in queue.advance(math.inf) if queue else ():
+            if job.error:
+                raise job.error
+            latencies.append(time.perf_counter() - start - arrivals[int(job.id)])
+    return latencies
+
+
+def items(work: Bounded) -> int:
+    return len(work.candidates) if isinstance(work, Ranking) else work.width
+
+
+def useful_flops(config: ModelConfig, work: Bounded) -> float:
+    """Products and attention, with shared tokens counted once, and no masked or padded work."""
+    c = config
+    if isinstance(work, Ranking):
+        shared, own = len(work.prefix), [len(x) for x in work.candidates]
+        head = len(own) * len(LABELS)
+    else:
+        shared, own = len(work.prompt), [work.steps - 1] * work.width
+        head = (1 + sum(own)) * c.vocab_size
+    keys_seen = shared * (shared + 1) / 2 + sum(n * (shared + (n + 1) / 2) for n in own)
+    layer = (shared + sum(own)) * c.layer_parameters + 2 * keys_seen * c.heads * c.head_dim
+    return 2 * (c.layers * layer + head * c.hidden)

@@ -1,0 +1,1 @@
+"""Example pipelines. They ship with the package, as `volery demo` serves one."""

@@ -1,0 +1,73 @@
+"""The check of a pipeline request that needs no tokenizer: names, types and list lengths."""
+
+import reprlib
+from collections.abc import Iterable, Mapping
+from numbers import Integral, Real
+from typing import Any
+
+from volery.protos.errors import InvalidRequest, did_you_mean
+from volery.protos.pipeline.schema import Input
+from volery.protos.pipeline.typecheck import Type
+
+_LARGEST = 1e30  # sums are taken in float32
+
+Text = str | list[int]  # a text may come as its token ids
+
+
+def check_inputs(
+    given: Mapping[str, Any], inputs: Mapping[str, Input], types: Mapping[str, Type]
+) -> dict[str, Any]:
+    """Every input as plain lists, strings and numbers, defaults included."""
+    for name in given:
+        if name not in inputs:
+            hint = did_you_mean(name, inputs) or f"; it takes {', '.join(inputs)}"
+            raise InvalidRequest(name[:100], f"the pipeline has no such input{hint}")
+    values = {}
+    for name, spec in inputs.items():
+        value = spec.default if given.get(name) is None else given[name]
+        if value is None:
+            raise InvalidRequest(name, "is missing")
+        values[name] = check_value(name, value, types[name])
+    for name, spec in inputs.items():
+        if spec.each and (count := len(values[name])) != (wanted := len(values[spec.each])):
+            raise InvalidRequest(name, f"has {count} entries, and {spec.each} has {wanted}")
+    return values
+
+
+def check_value(name: str, value: Any, wanted: Type) -> Any:
+    check = _text if wanted.item == "text" else _number
+    if not wanted.axis:
+        return check(name, value)
+    if not _is_list(value):
+        raise InvalidRequest(name, f"must be {wanted}, not {reprlib.repr(value)}")
+    if len(entries := list(value)) > wanted.bound:
+        raise InvalidRequest(
+            name, f"has {len(entries)} entries; the bound is {wanted.bound} (max_items)"
+        )
+    return [check(f"{name}[{i}]", entry) for i, entry in enumerate(entries)]
+
+
+def _text(name: str, value: Any) -> Text:
+    if isinstance(value, str):
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            raise InvalidRequest(name, "holds half of a surrogate pair") from None
+        return value
+    if _is_list(value):
+        kinds = set(map(type, ids := list(value)))
+        if bool not in kinds and all(issubclass(kind, Integral) for kind in kinds):
+            return list(map(int, ids))
+    raise InvalidRequest(name, f"must be text or token ids, not {reprlib.repr(value)}")
+
+
+def _number(name: str, value: Any) -> float:
+    if not isinstance(value, Real) or not -_LARGEST <= value <= _LARGEST:  # type: ignore[operator]
+        raise InvalidRequest(
+            name, f"must be a number from {-_LARGEST} to {_LARGEST}, not {reprlib.repr(value)}"
+        )
+    return float(value)
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)

@@ -1,0 +1,41 @@
+"""What passes between a pipeline and its callers."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+
+class PipelineResult(dict[str, Any]):
+    """A pipeline's outputs by name, with a few facts about the run as attributes."""
+
+    def __init__(
+        self,
+        outputs: Mapping[str, Any],
+        *,
+        timings: Mapping[str, float],
+        catalogues: Mapping[str, str],
+        worker: str = "",
+    ) -> None:
+        super().__init__(outputs)
+        self.timings = dict(timings)  # seconds by node; requests that share a run share its time
+        self.catalogues = dict(catalogues)  # the version of each that the request saw
+        self.worker = worker
+
+
+class CatalogueFile(NamedTuple):
+    name: str  # its ending gives the format
+    content: bytes
+    stamp: int = 0  # orders replacements; 0 is the file that the pipeline names
+
+
+class CatalogueState(NamedTuple):
+    version: str
+    items: int
+    stamp: int
+
+
+class PipelineState(NamedTuple):
+    """A worker's replica of a pipeline."""
+
+    form: str  # "compiled" or "eager"
+    peak_bytes: int
+    catalogues: dict[str, CatalogueState]

@@ -1,0 +1,1 @@
+"""Bounded-generation pipelines: a whole request as one static DAG. Internal."""

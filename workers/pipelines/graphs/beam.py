@@ -1,0 +1,182 @@
+"""One step of beam search, for R requests at once, as a static tensor program.
+
+The rule is transformers'. Of all one-token extensions of the live beams, take the best 2W. Those
+that end and are among the first W compete for the W finished places, on their sum of
+log-probabilities over length ** penalty. The best W that go on are the next live beams. A request
+is over when its best live beam, divided likewise, is no better than its worst finished one.
+
+No KV ever moves. Step s writes the beams' KV to fresh slots, and each beam carries the list of its
+own slots, which is all that has to be reordered. An empty place has a score of minus infinity.
+"""
+
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from volery.kernels.reference import Kernels
+
+NOTHING = -torch.inf
+
+T = TypeVar("T")  # a tensor, its register or its first value
+
+
+class Search(NamedTuple, Generic[T]):
+    """The state between steps. There are B live beams a request: 1 at first, and then W."""
+
+    step: T  # [1] tokens in each live beam
+    rows: T  # [R, B] where each beam's last token is among the model's outputs
+    sums: T  # [R, B]
+    tokens: T  # [R * B, steps], then -1
+    suffixes: T  # [R * B, steps] KV slots, then -1
+    nodes: T  # [R, B] in the trie
+    done_scores: T  # [R, W] best first
+    done_tokens: T  # [R, W, steps]
+    done_nodes: T  # [R, W]
+    open: T  # [R] whether the request can still improve
+
+
+class Extensions(NamedTuple):
+    """A request's best extensions, best first. All are [R, K]."""
+
+    sums: Tensor
+    parents: Tensor  # rows of the state's `tokens`
+    tokens: Tensor
+    nodes: Tensor
+    ends: Tensor
+    goes_on: Tensor
+
+
+def beam_step(
+    k: Kernels,
+    eps: float,
+    vocab_size: int,
+    end_ids: tuple[int, ...],
+    *,
+    x: Tensor,
+    final_norm: Tensor,
+    head: Tensor,
+    divisors: Tensor,
+    kv_lens: Tensor,
+    first_slot: Tensor,
+    **named: Tensor,
+) -> tuple[Tensor, ...]:
+    """Returns the next Search; the model's next token ids, positions and slots; the finished
+    scores as lists; and whether any request is open. divisors[s] is (s + 1) ** penalty.
+
+    `named` holds the Search and, with a catalogue, the arguments of `_in_catalogue`.
+    """
+    s: Search[Tensor] = Search._make(map(named.pop, Search._fields))
+    (requests, width), steps = s.done_scores.shape, s.tokens.shape[1]
+    logits = k.linear(k.rms_norm(x[s.rows.flatten()], final_norm, eps), head, vocab_size).float()
+    offsets = s.sums.reshape(-1, 1) - _log_sum_exp(logits)
+    count = extensions_kept(width, len(end_ids))
+    if named:
+        e = _in_catalogue(s, logits, offsets, count, **named)
+    else:
+        e = _free(s, logits, offsets, count, end_ids)
+    now = torch.arange(steps, device=x.device) == s.step
+    tokens = torch.where(now, e.tokens[..., None], s.tokens[e.parents])  # [R, K, steps]
+
+    # NaN ranks first, so a request whose scores are spoilt shows it in its result.
+    finishing = ((e.ends | e.sums.isnan()) & s.open[:, None])[:, :width]
+    scores = torch.where(finishing, e.sums[:, :width] / divisors[s.step], NOTHING)
+    done_scores, kept = torch.cat([s.done_scores, scores], 1).topk(width)
+    done_tokens = _pick(torch.cat([s.done_tokens, tokens[:, :width]], 1), kept)
+    done_nodes = torch.cat([s.done_nodes, e.nodes[:, :width]], 1).gather(1, kept)
+
+    sums, live = torch.where(e.goes_on, e.sums, NOTHING).topk(width)
+    still_open = s.open & (sums[:, 0] / divisors[s.step] > done_scores[:, -1])
+    rows = torch.arange(requests * width, device=x.device, dtype=torch.int32)
+    slots = first_slot + s.step * (requests * width) + rows
+    following = Search(
+        step=s.step + 1,
+        rows=rows.view(requests, width),
+        sums=sums,
+        tokens=_pick(tokens, live).flatten(0, 1),
+        suffixes=torch.where(now, slots[:, None], s.suffixes[e.parents.gather(1, live).flatten()]),
+        nodes=e.nodes.gather(1, live),
+        done_scores=done_scores,
+        done_tokens=done_tokens,
+        done_nodes=done_nodes,
+        open=still_open,
+    )
+    positions = (kv_lens + s.step)[:, None].expand(requests, width).flatten()
+    listed = torch.where(done_scores == NOTHING, torch.nan, done_scores)
+    next_ids = e.tokens.gather(1, live).flatten()
+    return *following, next_ids, positions.contiguous(), slots, listed, still_open.any()
+
+
+def extensions_kept(width: int, num_end_ids: int) -> int:
+    """Enough that W go on, even if every beam's every end token is among them."""
+    return width * max(2, 1 + num_end_ids)
+
+
+def _free(
+    s: Search[Tensor], logits: Tensor, offsets: Tensor, count: int, end_ids: tuple[int, ...]
+) -> Extensions:
+    if (lacking := count - logits.shape[1]) > 0:
+        logits = F.pad(logits, (0, lacking), value=NOTHING)
+    sums, parents, columns = _best(s, logits, offsets, count)
+    tokens = torch.where(sums > NOTHING, columns, 0).int()
+    ends = (s.step == s.tokens.shape[1] - 1).expand_as(tokens)
+    for end_id in end_ids:
+        ends = ends | (tokens == end_id)
+    return Extensions(sums, parents, tokens, torch.zeros_like(tokens), ends, ~ends)
+
+
+def _in_catalogue(
+    s: Search[Tensor],
+    logits: Tensor,
+    offsets: Tensor,
+    count: int,
+    *,
+    first_edges: Tensor,
+    edge_tokens: Tensor,
+    is_item: Tensor,
+    fan: Tensor,
+    closed: Tensor,
+    unlisted: Tensor,
+) -> Extensions:
+    """Only a beam's children in the trie compete, so the mask comes before the top-k.
+
+    trie.py describes the arguments. `fan` counts from 0 to past any node's number of children.
+    """
+    nodes = s.nodes.flatten()
+    first, end = first_edges[nodes][:, None], first_edges[nodes + 1][:, None]
+    real = first + fan < end  # [R * B, fan]
+    tokens = edge_tokens[torch.where(real, first + fan, 0)]
+    children = torch.where(real, logits.gather(1, tokens.long()), NOTHING)
+    shut = (closed[:, None] - 1 - first_edges[s.nodes][..., None]).flatten(0, 1)
+    shut = torch.where((shut >= 0) & (first + shut < end), shut, end - first)
+    children = children.scatter(1, shut.long(), NOTHING)
+
+    sums, parents, columns = _best(s, children, offsets, count)
+    edges = torch.where(sums > NOTHING, first[parents, 0] + columns, 0).int()
+    reached = edges + 1
+    ends = is_item[reached] & (reached[..., None] != unlisted[:, None]).all(2)
+    goes_on = first_edges[reached + 1] > first_edges[reached]
+    return Extensions(sums, parents, edge_tokens[edges], reached, ends, goes_on)
+
+
+def _best(
+    s: Search[Tensor], logits: Tensor, offsets: Tensor, count: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each beam's best, merged for each request: their sums, beams and columns of `logits`."""
+    requests, beams = s.sums.shape
+    values, columns = logits.topk(count, sorted=False)
+    sums, places = (values + offsets).view(requests, beams * count).topk(count)
+    parents = places // count + beams * torch.arange(requests, device=logits.device)[:, None]
+    return sums, parents, columns[parents, places % count]
+
+
+def _log_sum_exp(logits: Tensor) -> Tensor:
+    """Compiled, a float32 sum over a vocabulary runs in sequence, and would be off by 1e-5."""
+    peak = logits.amax(1, keepdim=True)
+    return peak + (logits - peak).exp().sum(1, keepdim=True, dtype=torch.float64).log().float()
+
+
+def _pick(rows: Tensor, places: Tensor) -> Tensor:
+    """[R, N, steps] at [R, W] places."""
+    return rows.gather(1, places[..., None].expand(-1, -1, rows.shape[2]))

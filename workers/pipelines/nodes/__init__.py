@@ -1,0 +1,1 @@
+"""The kinds of node. Each lays out its own part of a tensor program."""

@@ -1,0 +1,125 @@
+"""What a pipeline asks of its nodes, and what it gives them to work with."""
+
+import math
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from volery.protos.errors import GenerationFailed
+from volery.protos.pipeline.spec import PipelineSpec
+from volery.workers.pipelines.job import Job
+from volery.workers.pipelines.runtime.program import Program, Register, Size
+
+REQUESTS = Size("requests", 3)
+
+Feed = Mapping[Register, ArrayLike | Tensor]
+Read = Callable[[Register], Tensor]
+
+
+class Node:
+    """A node that works on text and lists, in Python, one request at a time."""
+
+    def __init__(self, name: str, spec: PipelineSpec) -> None:
+        self.name = name
+        self.spec = spec
+
+    def prepare(self, job: Job) -> None:
+        """May run on any thread. Raises InvalidRequest."""
+
+    def is_list(self, ref: str) -> bool:
+        return self.spec.types[ref].axis is not None
+
+
+class TensorNode(Node):
+    """A node that writes its calls into a stage's program when it is made."""
+
+    buffer_bytes = 0  # held from load on
+    scratch_bytes = 0  # a bound on what a run takes besides
+
+    def tokens(self, job: Job) -> int:
+        """What a prepared job counts against the stage's `pack_tokens`."""
+        return 0
+
+    def feed(self, jobs: list[Job]) -> Feed:
+        return {}
+
+    @abstractmethod
+    def collect(self, jobs: list[Job], read: Read) -> None:
+        """Give each job its values, after the run."""
+
+    def check_finite(self, job: Job, finite: bool) -> None:
+        if not finite:
+            job.error = GenerationFailed(f"node {self.name}: its scores are NaN or infinite")
+
+
+@dataclass
+class Stage:
+    """Some nodes' work on the host, and then their calls as one program."""
+
+    spec: PipelineSpec
+    program: Program
+    pack_tokens: int  # requests share a run while together they stay within this
+    nodes: list[Node] = field(default_factory=list)
+    _numbers: dict[str, Register] = field(default_factory=dict)
+    _imported: list[str] = field(default_factory=list)
+
+    @property
+    def tensor_nodes(self) -> list[TensorNode]:
+        return [node for node in self.nodes if isinstance(node, TensorNode)]
+
+    def make_numbers(self, ref: str) -> Register:
+        bound = self.spec.types[ref].bound
+        self._numbers[ref] = self.program.register(torch.float32, REQUESTS, bound)
+        return self._numbers[ref]
+
+    def use_numbers(self, ref: str) -> Register:
+        """Those that no node of this stage makes come from the jobs."""
+        if ref not in self._numbers:
+            self._imported.append(ref)
+            self.make_numbers(ref)
+        return self._numbers[ref]
+
+    def prepare(self, job: Job) -> None:
+        for node in self.nodes:
+            start = time.perf_counter()
+            node.prepare(job)
+            job.seconds[node.name] = time.perf_counter() - start
+
+    def first_batch(self, jobs: list[Job]) -> list[Job]:
+        """The longest run of prepared jobs, from the first on, that the buffers are sized for."""
+        nodes, jobs = self.tensor_nodes, jobs[: self.spec.max_batch]
+        totals = [0] * len(nodes)
+        for count, job in enumerate(jobs):
+            totals = [total + node.tokens(job) for total, node in zip(totals, nodes, strict=True)]
+            fits = max(totals, default=0) <= self.pack_tokens
+            if count and not (fits and job.catalogues is jobs[0].catalogues):
+                return jobs[:count]
+        return jobs
+
+    def feed(self, jobs: list[Job]) -> dict[Register, Tensor]:
+        """The program's inputs, on its device."""
+        feed = {r: x for node in self.tensor_nodes for r, x in node.feed(jobs).items()}
+        for ref in self._imported:
+            _, axis, bound = self.spec.types[ref]
+            rows = [job.entries(ref, axis is not None) for job in jobs]
+            feed[self._numbers[ref]] = padded(rows, math.nan, bound)
+        device = self.program.device
+        return {
+            r: torch.as_tensor(x, dtype=r.layout.dtype).contiguous().to(device, non_blocking=True)
+            for r, x in feed.items()
+        }
+
+
+def padded(rows: Iterable[list[float] | list[int]], filler: float, width: int = 1) -> ArrayLike:
+    """At least `width` wide, as a graph takes no empty dimension."""
+    rows = list(rows)
+    table = np.full((len(rows), max(width, *map(len, rows))), filler)
+    for target, row in zip(table, rows, strict=True):
+        target[: len(row)] = row
+    return table

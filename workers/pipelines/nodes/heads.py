@@ -1,0 +1,97 @@
+"""Finds the weights of a score node's head, in float32, and names its outputs."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from volery.protos.errors import InvalidRequest, SetupError
+from volery.protos.pipeline import schema
+from volery.protos.pipeline.spec import PipelineSpec
+from volery.protos.sampling import check_token_ids
+from volery.protos.tokenizing import encode
+from volery.workers.engine.startup import Model
+
+Linear = tuple[Tensor, Tensor]  # [out, in] and [out]
+
+
+class Head(NamedTuple):
+    layers: list[Linear]
+    labels: list[str]
+
+
+def load_head(node: schema.Score, model: Model, spec: PipelineSpec) -> Head:
+    """Raises SetupError, with a message that starts with the key at fault."""
+    config = model.decoder.config
+    if node.head == "labels":
+        ids = _label_ids(node, model)
+        k = model.decoder.kernels
+        layers = [_linear(k.embed(torch.tensor(ids, device=k.device), model.decoder.head))]
+        names = list(map(str, ids))
+    elif node.head == "classifier":
+        if not config.classifies:
+            raise SetupError(f"head: the model is a {config.architecture}, with no classifier")
+        layers = [_linear(model.weights("score.weight", (len(config.labels), config.hidden)))]
+        names = list(config.labels)
+    else:
+        layers = _read_layers(spec.beside(node.head), config.hidden)
+        if len(layers) > 1 and not node.activation:
+            raise SetupError(f"activation: is missing, and the head has {len(layers)} layers")
+        names = list(map(str, range(len(layers[-1][0]))))
+    if len(node.labels) not in (0, len(names)):
+        raise SetupError(f"labels: there are {len(node.labels)}, for {len(names)} output(s)")
+    return Head(layers, node.labels or names)
+
+
+def _label_ids(node: schema.Score, model: Model) -> list[int]:
+    config = model.decoder.config
+    if not config.generates:
+        raise SetupError(f"head: a {config.architecture} has no scores for label tokens")
+    ids = list(node.label_ids)
+    if not ids:
+        spelt = encode(model.tokenizers.marked, node.labels)
+        for label, tokens in zip(node.labels, spelt, strict=True):
+            if len(tokens) != 1:
+                raise SetupError(
+                    f"labels: {label!r} is {len(tokens)} tokens, and must be one; choose another "
+                    "word, try it with a space in front, or give label_ids"
+                )
+            ids += tokens
+    try:
+        check_token_ids("label_ids", ids, config.vocab_size)
+    except InvalidRequest as error:
+        raise SetupError(str(error)) from None
+    return ids
+
+
+def _read_layers(file: Path, width: int) -> list[Linear]:
+    """A state dict of Linear layers, in the order of their names: 0, 2, 10, or fc1, fc2."""
+    try:
+        tensors = load_file(file)
+    except (SafetensorError, OSError) as error:
+        raise SetupError(f"head: cannot read {file}: {error}") from None
+    prefixes = [name.removesuffix("weight") for name in tensors if name.endswith("weight")]
+    prefixes.sort(key=lambda x: re.sub(r"\d+", lambda number: number[0].zfill(9), x))
+    layers = []
+    for prefix in prefixes:
+        weight, bias = tensors.pop(f"{prefix}weight"), tensors.pop(f"{prefix}bias", None)
+        if weight.shape[1:] != (width,) or (bias is not None and bias.shape != weight.shape[:1]):
+            raise SetupError(
+                f"head: {prefix}weight in {file} has shape {tuple(weight.shape)}, where a linear "
+                f"layer with {width} inputs should be; layers go in the order of their names"
+            )
+        layers.append(_linear(weight, bias))
+        width = len(weight)
+    if tensors or not layers:
+        found = ", ".join(tensors) or "nothing"
+        raise SetupError(f"head: {file} holds {found}; expected only weights and their biases")
+    return layers
+
+
+def _linear(weight: Tensor, bias: Tensor | None = None) -> Linear:
+    bias = weight.new_zeros(len(weight)) if bias is None else bias
+    return weight.to(torch.float32, copy=True), bias.to(torch.float32, copy=True)

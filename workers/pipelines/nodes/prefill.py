@@ -1,0 +1,193 @@
+"""Packed prefill: the part of a model node that runs its prompts through the decoder.
+
+A request is one sequence in the KV cache, with no padding:
+
+    [ opening | shared | prompt 0's own | prompt 1's own | ... ]
+      at load   once     each sees the shared tokens and itself: the rest is its gap
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
+
+from volery.kernels.reference import QUERY_SLICE, PagedBatch
+from volery.workers.models.decoder import Decoder
+from volery.workers.models.rope import rope_table
+from volery.workers.pipelines.graphs import layers
+from volery.workers.pipelines.nodes.base import REQUESTS, Stage
+from volery.workers.pipelines.nodes.template import TemplateNode, common_length, shared_length
+from volery.workers.pipelines.runtime.program import Register, Size
+
+BLOCK = 16
+
+TOKENS, PROMPTS, STARTS = Size("tokens", 500), Size("prompts", 13), Size("starts", 4, least=2)
+_BLOCKS, _OPENING_BLOCKS, _POSITIONS = Size("blocks", 40), Size("opening", 2), Size("positions", 99)
+
+
+class Packed(NamedTuple):
+    """One request's prompts. The arrays have an entry for each token that must be computed."""
+
+    token_ids: NDArray[np.int32]
+    positions: NDArray[np.int64]
+    gaps: NDArray[np.int64]
+    owners: NDArray[np.int64]  # the token's prompt, or -1 if it is shared
+    reused: int  # tokens taken from the opening
+    lengths: list[int]  # of each prompt
+    last_rows: NDArray[np.int64]
+
+
+class Prefill:
+    def __init__(
+        self,
+        node: str,
+        stage: Stage,
+        decoder: Decoder,
+        template: TemplateNode,
+        steps: int = 0,
+        beam_slots: int = 0,
+    ) -> None:
+        """With no `steps` to follow, no layer's KV is needed again, and one cache serves all."""
+        self._node, self._program, self.decoder = node, stage.program, decoder
+        self._opening = template.opening
+        k, c, program = decoder.kernels, decoder.config, stage.program
+        rope = rope_table(c.rope, c.head_dim, template.max_tokens + steps).to(k.device)
+        openings, self.opening_states = _compute_opening(decoder, self._opening, rope)
+        self._opening_blocks = openings[0].shape[1]
+
+        requests, alone = stage.spec.max_batch, template.max_total_tokens
+        self.max_tokens = max(alone, min(stage.pack_tokens, requests * alone))
+        blocks = _blocks(self.max_tokens) + requests * (self._opening_blocks + 1)
+        self.first_beam_slot = blocks * BLOCK
+        caches = decoder.new_caches(blocks + _blocks(beam_slots), BLOCK, c.layers if steps else 1)
+        self.buffer_bytes = sum(x.nbytes for x in (*caches, *openings, rope, self.opening_states))
+
+        self._caches = [program.constant(cache, {1: _BLOCKS}) for cache in caches]
+        self._rope = program.constant(rope, {0: _POSITIONS})
+        self._embedding = program.constant(decoder.embedding)
+        self._weights = [
+            {name: program.constant(x) for name, x in w._asdict().items() if x is not None}
+            for w in decoder.layers
+        ]
+        ints = partial(program.register, torch.int32)
+        self.x = program.register(k.dtype, TOKENS, c.hidden)  # the states after the last layer
+        self.final_norm = program.constant(decoder.final_norm)
+        self.token_ids, self.positions, self.slots = ints(TOKENS), ints(TOKENS), ints(TOKENS)
+        self.kv_lens, self._table_starts = ints(REQUESTS), ints(REQUESTS)
+        self._query_starts, self._gaps = ints(STARTS), ints(TOKENS, 2)
+        self._opening_targets = ints(REQUESTS, _OPENING_BLOCKS)
+        table = torch.arange(blocks, dtype=torch.int32)  # a request's blocks lie side by side
+        self._block_table = program.constant(table, {0: Size("table", 40)})
+
+        self._call_embed()
+        for i, opening in enumerate(openings):
+            program.call(
+                node,
+                partial(layers.prefill_layer, k, c.shape()),
+                [self.x],
+                **self._layer_inputs(i),
+                query_starts=self._query_starts,
+                gaps=self._gaps,
+                opening=program.constant(opening, {1: _OPENING_BLOCKS}),
+                opening_targets=self._opening_targets,
+            )
+
+    def call_decoder(self, **batch: Register) -> None:
+        """Add calls that run the decoder again, on what `token_ids` and the like hold by then."""
+        self._call_embed()
+        function = partial(layers.layer, self.decoder.kernels, self.decoder.config.shape())
+        for i in range(len(self._weights)):
+            self._program.call(self._node, function, [self.x], **self._layer_inputs(i), **batch)
+
+    def scratch_bytes(self, tokens: int) -> int:
+        """A bound on a layer's live tensors, counting 4 bytes an element."""
+        k, c = self.decoder.kernels, self.decoder.config
+        q_width = c.heads * c.head_dim
+        size = tokens * (5 * c.hidden + c.qkv_width + 2 * q_width + 4 * c.intermediate)
+        if k.name not in ("c++", "triton"):  # the reference gathers a request's keys and values
+            size += tokens * (5 * q_width + 4 * c.heads * QUERY_SLICE)
+        return 4 * size
+
+    def pack(self, prompts: Sequence[list[int]]) -> Packed:
+        """A request with no prompts gets one of a single token, as a graph cannot be empty."""
+        prompts = list(prompts) or [[0]]
+        shared = shared_length(prompts)
+        reused = common_length(self._opening, prompts[0][:shared])
+        pieces = [prompts[0][reused:shared], *(prompt[shared:] for prompt in prompts)]
+        sizes = np.array(list(map(len, pieces)))
+        ends = sizes.cumsum()
+        gap_ends = np.maximum(reused + ends - sizes, shared).repeat(sizes)
+        return Packed(
+            token_ids=np.concatenate([np.array(piece, np.int32) for piece in pieces]),
+            positions=reused + np.arange(ends[-1]) - (gap_ends - shared),
+            gaps=np.stack([np.full_like(gap_ends, shared), gap_ends], axis=1),
+            owners=np.arange(-1, len(prompts)).repeat(sizes),
+            reused=reused,
+            lengths=list(map(len, prompts)),
+            last_rows=ends[1:] - 1,
+        )
+
+    def feed(self, batch: list[Packed]) -> dict[Register, ArrayLike]:
+        kv_lens = np.array([p.reused + len(p.token_ids) for p in batch])
+        blocks = np.maximum(-(-kv_lens // BLOCK), self._opening_blocks)
+        table_starts = blocks.cumsum() - blocks
+        slots = [
+            start * BLOCK + np.arange(p.reused, length)
+            for p, start, length in zip(batch, table_starts, kv_lens, strict=True)
+        ]
+        return {
+            self.token_ids: np.concatenate([p.token_ids for p in batch]),
+            self.positions: np.concatenate([p.positions for p in batch]),
+            self.slots: np.concatenate(slots),
+            self.kv_lens: kv_lens,
+            self._gaps: np.concatenate([p.gaps for p in batch]),
+            self._query_starts: _starts(batch),
+            self._table_starts: table_starts,
+            self._opening_targets: table_starts[:, None] + np.arange(self._opening_blocks),
+        }
+
+    def _call_embed(self) -> None:
+        function = partial(layers.embed, self.decoder.kernels)
+        inputs = {"token_ids": self.token_ids, "embedding": self._embedding}
+        self._program.call(self._node, function, [self.x], **inputs)
+
+    def _layer_inputs(self, i: int) -> dict[str, Register]:
+        return self._weights[i] | {
+            "x": self.x,
+            "cache": self._caches[i % len(self._caches)],
+            "rope": self._rope,
+            "positions": self.positions,
+            "slots": self.slots,
+            "kv_lens": self.kv_lens,
+            "table_starts": self._table_starts,
+            "block_table": self._block_table,
+        }
+
+
+def last_rows(batch: list[Packed]) -> NDArray[np.int64]:
+    """Where each prompt's last token is among a run's tokens."""
+    return np.concatenate([p.last_rows + at for p, at in zip(batch, _starts(batch), strict=False)])
+
+
+def _starts(batch: list[Packed]) -> NDArray[np.int64]:
+    return np.cumsum([0, *(len(p.token_ids) for p in batch)])
+
+
+def _blocks(tokens: int) -> int:
+    return -(-tokens // BLOCK)
+
+
+@torch.no_grad()
+def _compute_opening(decoder: Decoder, ids: list[int], rope: Tensor) -> tuple[list[Tensor], Tensor]:
+    """Each layer's KV of the opening, in at least one block, and its final states."""
+    ids = ids or [0]
+    count, blocks = len(ids), _blocks(len(ids))
+    caches = decoder.new_caches(blocks, BLOCK)
+    columns = ids, range(count), range(count), [0, count], [count], [0], range(blocks)
+    token_ids, *batch = (torch.tensor(x, dtype=torch.int32, device=rope.device) for x in columns)
+    return caches, replace(decoder, rope=rope).forward(token_ids, PagedBatch(*batch), caches)

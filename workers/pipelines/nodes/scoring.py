@@ -1,0 +1,161 @@
+"""The prefill-only nodes: `score` and `embed`."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from volery.protos.errors import SetupError
+from volery.protos.pipeline import schema
+from volery.workers.engine.startup import Model
+from volery.workers.models.decoder import Decoder
+from volery.workers.pipelines.graphs import heads
+from volery.workers.pipelines.job import Job
+from volery.workers.pipelines.nodes.base import REQUESTS, Feed, Read, Stage, TensorNode, padded
+from volery.workers.pipelines.nodes.heads import load_head
+from volery.workers.pipelines.nodes.prefill import PROMPTS, TOKENS, Packed, Prefill, last_rows
+from volery.workers.pipelines.nodes.template import TemplateNode
+from volery.workers.pipelines.runtime.program import Size
+
+
+class _PrefillNode(TensorNode):
+    def __init__(self, name: str, stage: Stage, decoder: Decoder, template: TemplateNode) -> None:
+        super().__init__(name, stage.spec)
+        self._prompts = template.name
+        self._many = self.is_list(template.name)
+        self._prefill = Prefill(name, stage, decoder, template)
+        self._last_rows = stage.program.register(torch.int32, PROMPTS)
+        self.buffer_bytes = self._prefill.buffer_bytes
+        self.scratch_bytes = self._prefill.scratch_bytes(self._prefill.max_tokens)
+
+    def prepare(self, job: Job) -> None:
+        job.notes[self.name] = self._prefill.pack(job.entries(self._prompts, self._many))
+
+    def tokens(self, job: Job) -> int:
+        return len(job.notes[self.name].token_ids)
+
+    def _batch(self, jobs: list[Job]) -> list[Packed]:
+        return [job.notes[self.name] for job in jobs]
+
+    def _rows_by_job(self, jobs: list[Job], rows: Tensor) -> Iterator[tuple[Job, Tensor]]:
+        parts = rows.cpu().split([len(packed.lengths) for packed in self._batch(jobs)])
+        for job, part in zip(jobs, parts, strict=True):
+            self.check_finite(job, bool(part.isfinite().all()))
+            yield job, part[: len(job.entries(self._prompts, self._many))]
+
+
+class ScoreNode(_PrefillNode):
+    def __init__(
+        self,
+        name: str,
+        stage: Stage,
+        node: schema.Score,
+        model: Model,
+        decoder: Decoder,
+        template: TemplateNode,
+    ) -> None:
+        head, program = load_head(node, model, stage.spec), stage.program
+        self._labels = head.labels
+        self._label = self._choose_label(name, node, stage)
+        self._pad_id = decoder.config.pad_id if node.head == "classifier" else None
+        super().__init__(name, stage, decoder, template)
+
+        self._bound = stage.spec.types[name].bound
+        self._places = program.register(torch.int32, REQUESTS, Size("bound", 7))
+        self._all = program.register(torch.float32, PROMPTS, len(head.labels))
+        weights = {
+            f"{kind}{i}": program.constant(tensor)
+            for i, layer in enumerate(head.layers)
+            for kind, tensor in zip(("weight", "bias"), layer, strict=True)
+        }
+        settings = decoder.config.eps, node.activation, node.output, self._label
+        program.call(
+            name,
+            partial(heads.score_head, decoder.kernels, *settings),
+            [self._all, stage.make_numbers(name)],
+            x=self._prefill.x,
+            last_rows=self._last_rows,
+            final_norm=self._prefill.final_norm,
+            places=self._places,
+            **weights,
+        )
+
+    def _choose_label(self, name: str, node: schema.Score, stage: Stage) -> int:
+        """A checkpoint's first label is often its negative one, so there is no default for it."""
+        choices = ", ".join(self._labels)
+        if node.label is not None:
+            if node.label not in self._labels:
+                raise SetupError(f"label: must be one of {choices}, not {node.label}")
+            return self._labels.index(node.label)
+        used = stage.spec.readers(name) or name in stage.spec.outputs.values()
+        if used and node.head != "labels" and len(self._labels) > 1:
+            raise SetupError(f"label: is missing; say which of {choices} is the score")
+        return 0
+
+    def prepare(self, job: Job) -> None:
+        """transformers reads a classifier at the last token that is not padding."""
+        prompts = list(job.entries(self._prompts, self._many))
+        for i, prompt in enumerate(prompts):
+            if prompt[-1] == self._pad_id:
+                real = [at for at, token in enumerate(prompt) if token != self._pad_id]
+                prompts[i] = prompt[: max(real, default=0) + 1]
+        job.notes[self.name] = self._prefill.pack(prompts)
+
+    def feed(self, jobs: list[Job]) -> Feed:
+        batch, first, places = self._batch(jobs), 0, []
+        for job, packed in zip(jobs, batch, strict=True):
+            places.append(list(range(first, first + len(job.entries(self._prompts, self._many)))))
+            first += len(packed.lengths)
+        own = {self._last_rows: last_rows(batch), self._places: padded(places, -1, self._bound)}
+        return self._prefill.feed(batch) | own
+
+    def collect(self, jobs: list[Job], read: Read) -> None:
+        for job, rows in self._rows_by_job(jobs, read(self._all)):
+            best = [self._labels[i] for i in rows.argmax(1).tolist()]
+            job.give(self.name, rows[:, self._label].tolist(), self._many)
+            job.give(f"{self.name}.all", rows.tolist(), self._many)
+            job.give(f"{self.name}.label", best, self._many)
+
+
+class EmbedNode(_PrefillNode):
+    def __init__(
+        self, name: str, stage: Stage, node: schema.Embed, decoder: Decoder, template: TemplateNode
+    ) -> None:
+        super().__init__(name, stage, decoder, template)
+        k, c, program, prefill = decoder.kernels, decoder.config, stage.program, self._prefill
+        self._vectors = program.register(torch.float32, PROMPTS, c.hidden)
+        self._owners = program.register(torch.int32, TOKENS)
+        self._prompt_sizes = program.register(torch.int32, PROMPTS, 3)
+        pool, inputs = heads.last_pooling, {"last_rows": self._last_rows}
+        if node.pooling == "mean":
+            states = k.rms_norm(prefill.opening_states, decoder.final_norm, c.eps).float()
+            sums = torch.cat([torch.zeros_like(states[:1]), states.cumsum(0)])
+            pool, inputs = heads.mean_pooling, {  # type: ignore[assignment]
+                "owners": self._owners,
+                "prompt_sizes": self._prompt_sizes,
+                "opening_sums": program.constant(sums, {0: Size("opening_tokens", 9)}),
+            }  # fmt: skip
+        function = partial(pool, k, c.eps, node.normalize)
+        program.call(
+            name, function, [self._vectors], x=prefill.x, final_norm=prefill.final_norm, **inputs
+        )
+
+    def feed(self, jobs: list[Job]) -> Feed:
+        batch, owners = self._batch(jobs), []
+        sizes: list[tuple[int, int, int]] = []
+        total = sum(len(packed.lengths) for packed in batch)
+        for packed in batch:
+            first = len(sizes)
+            owners.append(first + np.where(packed.owners < 0, total, packed.owners))
+            sizes += [(first, packed.reused, length) for length in packed.lengths]
+        return self._prefill.feed(batch) | {
+            self._last_rows: last_rows(batch),
+            self._owners: np.concatenate(owners),
+            self._prompt_sizes: sizes,
+        }
+
+    def collect(self, jobs: list[Job], read: Read) -> None:
+        for job, rows in self._rows_by_job(jobs, read(self._vectors)):
+            job.give(self.name, rows.tolist(), self._many)

@@ -1,0 +1,60 @@
+"""Turns a catalogue's rows into the token sequences that a beam node may generate."""
+
+from itertools import chain
+
+import numpy as np
+
+from volery.protos.errors import SetupError
+from volery.protos.pipeline import schema
+from volery.protos.pipeline.catalogue import Rows
+from volery.protos.tokenizing import encode
+from volery.workers.engine.startup import Model
+from volery.workers.pipelines.trie import Trie
+
+_ROWS_AT_ONCE = 16384  # bounds the memory of a large catalogue's encodings
+
+
+def build_trie(rows: Rows, node: schema.Beam, model: Model) -> Trie:
+    """Raises SetupError, with the line, for an item that the node could never generate."""
+    ending = _ending(rows, node, model)
+    tokens, lengths = [], []
+    for first in range(0, len(rows.items), _ROWS_AT_ONCE):
+        spelt = _spell(rows, slice(first, first + _ROWS_AT_ONCE), node, model)
+        tokens.append(np.fromiter(chain.from_iterable(x + ending for x in spelt), np.int32))
+        lengths.append(np.fromiter(map(len, spelt), np.int32) + len(ending))
+    flat, sizes = np.concatenate(tokens), np.concatenate(lengths)
+
+    if (over := np.flatnonzero((sizes > node.steps) | (sizes == len(ending)))).size:
+        raise rows.fault(
+            over[0],
+            f"the item is {sizes[over[0]]} tokens with its ending, and the bound is {node.steps} "
+            f"(steps); {over.size} item(s) do not fit, the longest of {sizes.max()} tokens",
+        )
+    vocab_size = model.decoder.config.vocab_size
+    if (outside := np.flatnonzero((flat < 0) | (flat >= vocab_size))).size:
+        raise rows.fault(
+            int(np.searchsorted(sizes.cumsum(), outside[0], side="right")),
+            f"token id {flat[outside[0]]} is outside the vocabulary, 0 to {vocab_size - 1}",
+        )
+    return Trie(flat, sizes)
+
+
+def _spell(rows: Rows, part: slice, node: schema.Beam, model: Model) -> list[list[int]]:
+    """An item's text stays text. A semantic id may name special tokens."""
+    if not rows.semantic_ids:
+        return encode(model.tokenizers.plain, [node.item_start + x for x in rows.items[part]])
+    ids = rows.semantic_ids[part]
+    names = [node.item_start + x for x in ids if isinstance(x, str)]
+    spelt = iter(encode(model.tokenizers.marked, names) if names else ())
+    return [next(spelt) if isinstance(x, str) else x for x in ids]
+
+
+def _ending(rows: Rows, node: schema.Beam, model: Model) -> list[int]:
+    """Without an ending, a title would always outscore a longer one that it begins."""
+    if node.item_end is not None:
+        return encode(model.tokenizers.marked, [node.item_end])[0] if node.item_end else []
+    if rows.semantic_ids:
+        return []
+    if model.tokenizer is None or model.tokenizer.eos_token_id is None:
+        raise SetupError("the tokenizer has no end-of-text token, so the beam node needs item_end")
+    return [model.tokenizer.eos_token_id]

@@ -1,0 +1,98 @@
+"""Makes a pipeline's nodes, and sorts them into stages.
+
+A stage is some work on the host (templates, lookups, packing), then one tensor program. A node goes
+in the first stage that it can: a new stage begins only where the host needs a tensor node's result.
+"""
+
+import logging
+
+from volery.kernels.reference import has_fp8
+from volery.protos.errors import SetupError
+from volery.protos.pipeline import schema
+from volery.protos.pipeline.spec import PipelineSpec
+from volery.protos.pipeline.typecheck import reads, source_of
+from volery.workers.engine.startup import Model, choose_device, step_tokens
+from volery.workers.models.decoder import Decoder
+from volery.workers.pipelines.nodes.base import Node, Stage, TensorNode
+from volery.workers.pipelines.nodes.beam import BeamNode
+from volery.workers.pipelines.nodes.lists import LookupNode, SumNode, TopKNode
+from volery.workers.pipelines.nodes.scoring import EmbedNode, ScoreNode
+from volery.workers.pipelines.nodes.template import TemplateNode
+from volery.workers.pipelines.runtime.program import Program
+from volery.workers.pipelines.shelf import ModelShelf
+
+logger = logging.getLogger(__name__)
+
+
+class Planner:
+    def __init__(self, spec: PipelineSpec, shelf: ModelShelf, emulate_fp8: bool = False) -> None:
+        """With `emulate_fp8`, a device that has no FP8 computes as one that has would, slowly."""
+        self._spec, self._shelf, self._emulate_fp8 = spec, shelf, emulate_fp8
+        self.device = choose_device(shelf.options)
+        self.stages: list[Stage] = []
+        self.nodes: dict[str, Node] = {}
+        self.decoders: dict[str, Decoder] = {}  # by node
+        levels = dict.fromkeys(spec.inputs, 0)
+        for name, node in spec.nodes.items():
+            on_host = not isinstance(node, schema.Sum | schema.TopK)
+            levels[name] = level = max(
+                (
+                    levels[source] + (on_host and isinstance(self.nodes.get(source), TensorNode))
+                    for source in (source_of(ref) for _, ref in reads(node))
+                ),
+                default=0,
+            )
+            if level == len(self.stages):
+                budget = step_tokens(shelf.options, self.device)
+                self.stages.append(Stage(spec, Program(self.device), budget))
+            try:
+                self.nodes[name] = self._make(name, node, self.stages[level])
+            except SetupError as error:
+                raise SetupError(f"{spec.file}: nodes.{name}.{error}") from error
+            self.stages[level].nodes.append(self.nodes[name])
+
+    def _make(self, name: str, node: schema.Node, stage: Stage) -> Node:
+        match node:
+            case schema.Template():
+                reader = next(iter(self._spec.readers(name).values()))
+                return TemplateNode(
+                    name, self._spec, node, self._model(getattr(reader, "model", None))
+                )
+            case schema.Lookup():
+                return LookupNode(name, self._spec, node)
+            case schema.Sum():
+                return SumNode(name, stage, node)
+            case schema.TopK():
+                return TopKNode(name, stage, node)
+
+        model, template = self._model(node.model), self.nodes[node.prompt]
+        assert isinstance(template, TemplateNode)
+        length = template.max_tokens + getattr(node, "steps", 0)
+        if length > (limit := model.decoder.config.max_positions):
+            raise SetupError(
+                f"prompt: the bounds allow {length} tokens, and the model's context is {limit}"
+            )
+        self.decoders[name] = decoder = self._decoder(name, node, model)
+        match node:
+            case schema.Score():
+                return ScoreNode(name, stage, node, model, decoder, template)
+            case schema.Embed():
+                return EmbedNode(name, stage, node, decoder, template)
+        return BeamNode(name, stage, node, model, decoder, template)
+
+    def _model(self, name: str | None) -> Model:
+        try:
+            return self._shelf.get(name)
+        except SetupError as error:
+            raise SetupError(f"model: {error}") from error
+
+    def _decoder(self, name: str, node: schema.ModelNode, model: Model) -> Decoder:
+        if node.precision != "fp8":
+            return model.decoder
+        config = model.decoder.config
+        aligned = config.hidden % 16 == config.intermediate % 16 == 0
+        if self._emulate_fp8 or (has_fp8(self.device) and aligned):
+            return model.fp8_decoder
+        lack = "this device has no FP8" if aligned else "FP8 needs sizes that are multiples of 16"
+        logger.warning("node %s of %s runs in full precision: %s", name, self._spec.name, lack)
+        return model.decoder

@@ -1,0 +1,1 @@
+"""Tensor programs: how they are written down, compiled and run."""

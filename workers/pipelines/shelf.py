@@ -1,0 +1,39 @@
+"""The models of one worker. A checkpoint is loaded once, whatever it is called."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from volery.protos.checkpoint import find_model
+from volery.protos.errors import SetupError
+from volery.workers.engine.options import EngineOptions
+from volery.workers.engine.startup import Model, load_model
+
+
+class ModelShelf:
+    def __init__(
+        self,
+        served: str | None,
+        options: EngineOptions,
+        loaded: Mapping[str, Model] | None = None,
+    ) -> None:
+        """`loaded` are models that need no files, by name."""
+        self.options = options
+        self._served = served
+        self._models: dict[str | Path, Model] = dict(loaded.items() if loaded else ())
+
+    def get(self, name: str | None = None) -> Model:
+        """None means the served model."""
+        if not (name := name or self._served):
+            raise SetupError("is missing, and there is no default model")
+        if name not in self._models:
+            folder = find_model(name)
+            if folder not in self._models:
+                options = (
+                    self.options
+                    if name == self._served
+                    else replace(self.options, max_context=None)
+                )
+                self._models[folder] = load_model(str(folder), options)
+            self._models[name] = self._models[folder]
+        return self._models[name]

@@ -1,0 +1,41 @@
+"""All that one worker holds on its device: an engine, pipelines, or both."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from volery.protos.pipeline.spec import PipelineSpec
+from volery.workers.engine.engine import Engine
+from volery.workers.engine.options import EngineOptions
+from volery.workers.models.decoder import Decoder
+from volery.workers.pipelines.pipeline import Pipeline
+from volery.workers.pipelines.shelf import ModelShelf
+
+
+@dataclass(frozen=True)
+class Replica:
+    decoder: Decoder  # of the served model
+    engine: Engine | None
+    pipelines: dict[str, Pipeline] = field(default_factory=dict)
+
+
+def load_replica(
+    model: str,
+    options: EngineOptions,
+    specs: Sequence[PipelineSpec] = (),
+    *,
+    pipelines_only: bool = False,
+    share: float = 1,
+) -> Replica:
+    """The pipelines come first, since the KV pool takes what memory they leave."""
+    shelf = ModelShelf(model, options)
+    served = shelf.get()
+    pipelines = {spec.name: Pipeline(spec, shelf) for spec in specs}
+    for pipeline in pipelines.values():
+        pipeline.compile_or_warn()
+    if pipelines_only:
+        return Replica(served.decoder, None, pipelines)
+    spare = max((pipeline.scratch_bytes for pipeline in pipelines.values()), default=0)
+    if served.decoder.kernels.device.type == "cpu":  # pages count as taken only once they are used
+        spare += sum(pipeline.buffer_bytes for pipeline in pipelines.values())
+    engine = Engine(served.decoder, served.vocabulary, options, share, spare)
+    return Replica(served.decoder, engine, pipelines)
