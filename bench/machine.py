@@ -23,14 +23,17 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
 
 
 def measure_ceilings(kernels: Kernels, scale: float = 1) -> dict[str, float]:
-    """The best rates seen on a large product, and on a read of far more than the caches hold."""
+    """The best rates seen on a large product, and on a read of far more than the caches hold.
+
+    A CPU's product is short and tried often, so that a busy neighbour does not lower the ceiling.
+    """
     device, dtype = kernels.device, kernels.dtype
-    size = int((8192 if device.type == "cuda" else 2048) * scale)
+    size, tries = (int(8192 * scale), 5) if device.type == "cuda" else (int(768 * scale), 200)
     x = torch.randn(size, size, device=device, dtype=dtype)
     packed = kernels.pack(x if device.type == "cuda" else x.bfloat16())
     product = min(
-        best_seconds(lambda: x @ x.T, device),
-        best_seconds(lambda: kernels.linear(x, packed, size), device),
+        best_seconds(lambda: x @ x.T, device, tries),
+        best_seconds(lambda: kernels.linear(x, packed, size), device, tries),
     )
     data = torch.ones(int((1 << 30 if device.type == "cuda" else 1 << 27) * scale), device=device)
     return {
@@ -39,11 +42,11 @@ def measure_ceilings(kernels: Kernels, scale: float = 1) -> dict[str, float]:
     }
 
 
-def best_seconds(run: Callable[[], object], device: torch.device) -> float:
-    """The best of five tries, after one to warm up. On a GPU a try is a queue of launches."""
+def best_seconds(run: Callable[[], object], device: torch.device, tries: int = 5) -> float:
+    """The best of some tries, after one to warm up. On a GPU a try is a queue of launches."""
     launches = 10 if device.type == "cuda" else 1
     times = []
-    for _ in range(6):
+    for _ in range(tries + 1):
         start = time.perf_counter()
         for _ in range(launches):
             run()

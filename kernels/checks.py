@@ -102,6 +102,14 @@ def _linear(k: Kernels, shape: KernelShape) -> list[Tensor]:
     ]
 
 
+def _gated_linear(k: Kernels, shape: KernelShape) -> list[Tensor]:
+    x = _random(k, 29, shape.hidden) / shape.hidden**0.5
+    return [
+        k.gated_linear(x, k.pack(_random(k, 2 * n, shape.hidden, dtype=torch.bfloat16)), n, bias)
+        for n, bias in ((96, None), (64, _random(k, 128)), (41, _random(k, 82)))
+    ]
+
+
 def _rms_norm(k: Kernels, shape: KernelShape) -> list[Tensor]:
     return [k.rms_norm(_random(k, 19, shape.hidden), _random(k, shape.hidden), 1e-6)]
 
@@ -150,6 +158,7 @@ CASES: dict[str, Callable[[Kernels, KernelShape], list[Tensor]]] = {
     "linear": _linear,
     "rms_norm": _rms_norm,
     "silu_mul": _silu_mul,
+    "gated_linear": _gated_linear,
     "rope_store": _rope_store,
     "attention": _attention,
     "score_floor": _score_floor,

@@ -40,7 +40,12 @@ class CpuKernels(Kernels):
         return weight[ids // self._panel, :, column].float().contiguous()
 
     def linear(self, x: Tensor, weight: Tensor, width: int, add: Tensor | None = None) -> Tensor:
-        return _ops.linear.default(x, weight, width, add)
+        return _ops.linear.default(x, weight, width, add, False)
+
+    def gated_linear(self, x: Tensor, weight: Tensor, width: int, bias: Tensor | None) -> Tensor:
+        if width % self._panel:  # the up rows would start inside a panel
+            return super().gated_linear(x, weight, width, bias)
+        return _ops.linear.default(x, weight, width, bias, True)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return _ops.rms_norm.default(x, weight, eps)
@@ -83,7 +88,7 @@ def _load_operators() -> None:
         return qkv.new_empty(qkv.shape[0], qkv.shape[1] // head_dim - 2 * kv_heads, head_dim)
 
     fake = torch.library.register_fake
-    fake("volery::linear", lambda x, weight, width, add: x.new_empty(x.shape[0], width))
+    fake("volery::linear", lambda x, weight, width, *_: x.new_empty(x.shape[0], width))
     fake("volery::rms_norm", lambda x, *_: x.new_empty(x.shape))
     fake("volery::silu_mul", lambda x: x.new_empty(x.shape[0], x.shape[1] // 2))
     fake("volery::rope_store", rope_store)

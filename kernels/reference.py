@@ -67,6 +67,10 @@ class Kernels:
         """x @ weight.T + add: [T, in] -> [T, width]. `add` is a bias or a [T, width] residual."""
         return x @ weight.T if add is None else torch.addmm(add, x, weight.T)
 
+    def gated_linear(self, x: Tensor, weight: Tensor, width: int, bias: Tensor | None) -> Tensor:
+        """The MLP's first half: [T, in] -> [T, width]. `weight` has the gate rows, then the up."""
+        return self.silu_mul(self.linear(x, weight, 2 * width, bias))
+
     def linear_fp8(self, x: Tensor, weight: Tensor, scales: Tensor, add: Tensor | None) -> Tensor:
         """`linear` in E4M3. `weight` and `scales` come from `to_fp8`; each token has its scale."""
         x8, x_scales = to_fp8(x)

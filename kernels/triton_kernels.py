@@ -221,7 +221,7 @@ def attention(
     if SUFFIXES:  # each row has its own key, so there is no matrix product to make
         slots = suffixes + (start + token).to(tl.int64) * steps
         slot = tl.load(slots, mask=real, other=-1)
-        step = 0
+        step = tl.zeros([ROWS], tl.int32)
         while tl.max(slot) >= 0:
             place = (slot // BLOCK).to(tl.int64) * KV_HEADS + kv_head
             place = (place * BLOCK + slot % BLOCK)[:, None] * DIM + d

@@ -249,7 +249,7 @@ inline Tensor attention(const Tensor& q, const Tensor& cache, const Tensor& quer
                   (!gaps || gaps->numel() == 2 * q.size(0)) &&
                   (!suffixes || suffixes->size(0) == q.size(0)),
               "volery::attention: the batch's tensors differ in length");
-  Tensor result = at::empty(q.sizes(), q.options());
+  Tensor result = new_result(q.sizes());
   const float *queries = data(q), *keys = data(cache), *values = keys + cache.stride(0);
   float* out = data(result);
   const int32_t *starts = data<int32_t>(query_starts), *lens = data<int32_t>(kv_lens);

@@ -4,6 +4,9 @@
 // tile reads it as one forward stream. Weights stay in the checkpoint's 16 bits and are widened in
 // registers, which halves the bytes that a decode step reads and loses nothing. Every output is
 // summed in the order of k, so a row's result does not depend on the rest of the batch.
+//
+// The gated form takes a weight of gate rows and then up rows, and gives silu(gate) * up without
+// ever writing either half to memory.
 #pragma once
 
 #include "op.h"
@@ -33,43 +36,77 @@ struct Product {
   float* out;
   int64_t depth, width;
   int64_t add_stride;  // 0 for a bias, `width` for a residual
+  bool gated;          // then the weight and the bias are twice `width` long
 };
 
+constexpr int kMostRows = 192;  // of a block
+
 // One register tile: Rows rows of x by one panel. `ahead` is fetched into the cache meanwhile,
-// `ahead_step` bytes further for each k.
-template <int Rows, class W>
-void product_tile(const Product& p, const W* panel, int64_t row, int64_t column, const char* ahead,
+// `ahead_step` bytes further for each k, with one prefetch for every Run values of k.
+template <int Rows, int Run, class W>
+void product_tile(const float* x, int64_t depth, const W* panel, PanelRow* out, const char* ahead,
                   int64_t ahead_step) {
-  Floats<> sums[Rows][2] = {};
-  const int64_t depth = p.depth;
-  const float* x = p.x + row * depth;
-#pragma GCC unroll 2
-  for (int64_t k = 0; k < depth; ++k, ahead += ahead_step) {
-    __builtin_prefetch(ahead, 0, 2);
+  PanelRow sums[Rows] = {};
+  auto accumulate = [&](int64_t k) __attribute__((always_inline)) {
     auto [left, right] = widen(panel + k * kPanel);
 #pragma GCC unroll 12
     for (int r = 0; r < Rows; ++r) {
-      sums[r][0] += x[r * depth + k] * left;
-      sums[r][1] += x[r * depth + k] * right;
+      sums[r].left += x[r * depth + k] * left;
+      sums[r].right += x[r * depth + k] * right;
     }
+  };
+  int64_t k = 0;
+  for (; k + Run <= depth; k += Run, ahead += Run * ahead_step) {
+    __builtin_prefetch(ahead, 0, 2);
+#pragma GCC unroll 8
+    for (int i = 0; i < Run; ++i) accumulate(k + i);
   }
+  for (; k < depth; ++k) accumulate(k);
 #pragma GCC unroll 12
   for (int r = 0; r < Rows; ++r) {
-#pragma GCC unroll 2
-    for (int half = 0; half < 2; ++half) {
-      const int64_t at = column + half * kLanes, room = p.width - at;
-      if (room <= 0) continue;
-      Floats<> sum = sums[r][half];
-      if (p.add) sum += load_some(p.add + (row + r) * p.add_stride + at, room);
-      store_some(p.out + (row + r) * p.width + at, sum, room);
-    }
+    out[r].left = sums[r].left;
+    out[r].right = sums[r].right;
   }
+}
+
+// A block of rows by one panel, into `sums`. `next` is the panel that this thread will take next.
+template <class W>
+void product_panel(const Product& p, int64_t first, int height, int64_t column, const W* panel,
+                   const W* next, PanelRow* sums) {
+  // The tiles of a panel share the fetching of the next one, so memory never stands idle.
+  // A lone tile is bound by memory as it is, and only looks a little ahead.
+  const int64_t tiles = ceil_div(height, kTileRows);
+  const int64_t step = ceil_div(kPanel * sizeof(W), tiles);
+  const char* ahead = tiles > 1 ? (const char*)next : (const char*)panel + 2048;
+  for_row_tiles(height, [&](int row, auto tile_rows) {
+    for (int64_t r = first + row; r < first + row + tile_rows(); ++r) {
+      __builtin_prefetch(p.out + r * p.width + column, 1, 2);
+      if (p.add_stride) __builtin_prefetch(p.add + r * p.width + column, 0, 2);
+    }
+    const float* x = p.x + (first + row) * p.depth;
+    // Long runs leave the loop almost nothing but products, but must not skip a cache line.
+    if (tile_rows() == kTileRows && 8 * step <= 64) {
+      product_tile<kTileRows, 8>(x, p.depth, panel, sums + row, ahead, step);
+    } else {
+      product_tile<tile_rows(), 1>(x, p.depth, panel, sums + row, ahead, step);
+    }
+    ahead += step * p.depth;
+  });
+}
+
+// Writes one vector of a row's results. `up` counts only in the gated form.
+inline void finish(const Product& p, int64_t row, int64_t column, Floats<> sum, Floats<> up) {
+  const int64_t room = p.width - column;
+  if (room <= 0) return;
+  if (p.add) sum += load_some(p.add + row * p.add_stride + column, room);
+  if (p.gated) sum = silu(sum) * (p.add ? up + load<Floats<>>(p.add + p.width + column) : up);
+  store_some(p.out + row * p.width + column, sum, room);
 }
 
 template <class W>
 void product(const Product& p, const W* weight, int64_t rows) {
   // A block of x stays in the L2 cache while the panels stream past it.
-  const int64_t most_rows = std::clamp<int64_t>(56 * 1024 / p.depth, 48, 192) / 12 * 12;
+  const int64_t most_rows = std::clamp<int64_t>(56 * 1024 / p.depth, 48, kMostRows) / 12 * 12;
   const int64_t blocks = ceil_div(rows, most_rows);
   const int64_t block_rows = ceil_div(ceil_div(rows, blocks), kTileRows) * kTileRows;
   const int64_t panels = ceil_div(p.width, kPanel), panel_size = p.depth * kPanel;
@@ -77,34 +114,35 @@ void product(const Product& p, const W* weight, int64_t rows) {
   const int64_t grain = ceil_div(panels, (rows > kTileRows ? 3 : 1) * at::get_num_threads());
 
   parallel_for(ceil_div(rows, block_rows) * panels, grain, [&](int64_t item) {
-    const int64_t first = item / panels * block_rows, index = item % panels;
+    const int64_t first = item / panels * block_rows, column = item % panels * kPanel;
     const int height = std::min(block_rows, rows - first);
-    const W* panel = weight + index * panel_size;
-    // The tiles of a panel share the fetching of the next one, so memory never stands idle.
-    // A lone tile is bound by memory as it is, and only looks a little ahead.
-    const int64_t tiles = ceil_div(height, kTileRows);
-    const int64_t step = ceil_div(kPanel * sizeof(W), tiles);
-    const char* ahead = tiles > 1 ? (const char*)(panel + panel_size) : (const char*)panel + 2048;
-    for_row_tiles(height, [&](int row, auto tile_rows) {
-      product_tile<tile_rows()>(p, panel, first + row, index * kPanel, ahead, step);
-      ahead += step * p.depth;
-    });
+    const W *panel = weight + column * p.depth, *up_panel = panel + panels * panel_size;
+    PanelRow sums[kMostRows], up_sums[kMostRows];
+    product_panel(p, first, height, column, panel, p.gated ? up_panel : panel + panel_size, sums);
+    if (p.gated) product_panel(p, first, height, column, up_panel, panel + panel_size, up_sums);
+    const PanelRow* ups = p.gated ? up_sums : sums;
+    for (int r = 0; r < height; ++r) {
+      finish(p, first + r, column, sums[r].left, ups[r].left);
+      finish(p, first + r, column + kLanes, sums[r].right, ups[r].right);
+    }
   });
 }
 
 inline Tensor linear(const Tensor& x, const Tensor& weight, int64_t width,
-                     const std::optional<Tensor>& add) {
-  TORCH_CHECK(x.dim() == 2 && weight.dim() == 3 && weight.size(0) == ceil_div(width, kPanel) &&
-                  weight.size(1) == x.size(1) && weight.size(2) == kPanel,
+                     const std::optional<Tensor>& add, bool gated) {
+  const int64_t weight_rows = gated ? 2 * width : width;
+  TORCH_CHECK(x.dim() == 2 && weight.dim() == 3 &&
+                  weight.size(0) == ceil_div(weight_rows, kPanel) && weight.size(1) == x.size(1) &&
+                  weight.size(2) == kPanel && !(gated && width % kPanel),
               "volery::linear: x ", x.sizes(), " does not fit the packed weight ", weight.sizes());
   const int64_t rows = x.size(0);
-  const bool residual = add && add->dim() == 2;
-  TORCH_CHECK(!add || add->numel() == (residual ? rows : 1) * width,
+  const bool residual = add && add->dim() == 2 && !gated;
+  TORCH_CHECK(!add || add->numel() == (residual ? rows : 1) * weight_rows,
               "volery::linear: `add` is neither a bias nor a residual");
-  Tensor out = at::empty({rows, width}, x.options());
+  Tensor out = new_result({rows, width});
   if (rows == 0) return out;
   const Product p{data(x), add ? data(*add) : nullptr, data(out), x.size(1),
-                  width,   residual ? width : 0};
+                  width,   residual ? width : 0,       gated};
   if (weight.scalar_type() == at::kBFloat16) {
     product(p, data<at::BFloat16>(weight), rows);
   } else if (weight.scalar_type() == at::kHalf) {

@@ -4,8 +4,10 @@
 #include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
+#include <c10/util/accumulate.h>
 
 #include <optional>
+#include <vector>
 
 #include "simd.h"
 
@@ -18,6 +20,31 @@ template <class T = float>
 inline T* data(const Tensor& tensor) {
   TORCH_CHECK(tensor.is_contiguous(), "volery: expected a contiguous tensor");
   return tensor.data_ptr<T>();
+}
+
+// An uninitialised float tensor for a result. Large ones reuse a few buffers that nothing else
+// holds any more: malloc would hand them back to the system, and each layer would fault its pages
+// in anew.
+inline Tensor new_result(at::IntArrayRef sizes) {
+  constexpr size_t kSmallest = 128 << 10, kMostBuffers = 8;
+  thread_local std::vector<c10::Storage> buffers;  // smallest first
+  const size_t bytes = c10::multiply_integers(sizes) * sizeof(float);
+  if (bytes < kSmallest) return at::empty(sizes, at::kFloat);
+
+  c10::Storage* outgrown = nullptr;
+  for (c10::Storage& buffer : buffers) {
+    if (buffer.use_count() > 1) continue;
+    if (buffer.nbytes() >= bytes) return at::empty({0}, at::kFloat).set_(buffer, 0, sizes);
+    outgrown = &buffer;
+  }
+  Tensor result = at::empty(sizes, at::kFloat);
+  if (outgrown) {
+    *outgrown = result.storage();
+  } else if (buffers.size() < kMostBuffers) {
+    buffers.push_back(result.storage());
+  }
+  std::ranges::sort(buffers, {}, &c10::Storage::nbytes);
+  return result;
 }
 
 // Runs body(i) for i in [0, count) on torch's threads, which take `grain` items at a time as they

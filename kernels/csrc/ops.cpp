@@ -9,7 +9,7 @@
 
 TORCH_LIBRARY(volery, m) {
   m.def("panel_width() -> int", []() -> int64_t { return volery::kPanel; });
-  m.def("linear(Tensor x, Tensor weight, int width, Tensor? add) -> Tensor");
+  m.def("linear(Tensor x, Tensor weight, int width, Tensor? add, bool gated) -> Tensor");
   m.def("rms_norm(Tensor x, Tensor weight, float eps) -> Tensor");
   m.def("silu_mul(Tensor gate_up) -> Tensor");
   m.def(

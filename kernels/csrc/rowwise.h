@@ -24,7 +24,7 @@ inline void normalise(const float* x, const float* weight, float* out, int64_t s
 inline Tensor rms_norm(const Tensor& x, const Tensor& weight, double eps) {
   const int64_t size = x.size(-1);
   TORCH_CHECK(weight.numel() == size, "volery::rms_norm: the weight does not fit x");
-  Tensor result = at::empty(x.sizes(), x.options());
+  Tensor result = new_result(x.sizes());
   const float *in = data(x), *scale = data(weight);
   float* out = data(result);
   parallel_for(x.numel() / size, kRowGrain,
@@ -34,16 +34,14 @@ inline Tensor rms_norm(const Tensor& x, const Tensor& weight, double eps) {
 
 inline Tensor silu_mul(const Tensor& gate_up) {
   const int64_t tokens = gate_up.size(0), size = gate_up.size(1) / 2;
-  Tensor result = at::empty({tokens, size}, gate_up.options());
+  Tensor result = new_result({tokens, size});
   const float* in = data(gate_up);
   float* out = data(result);
   parallel_for(tokens, kRowGrain, [&](int64_t t) {
     const float *gates = in + 2 * t * size, *ups = gates + size;
     for (int64_t i = 0; i < size; i += kLanes) {
-      Floats<> gate = load_some(gates + i, size - i);
-      Floats<> small = exp_negative(gate > 0 ? -gate : gate);  // e^-|gate| cannot overflow
-      Floats<> silu = (gate > 0 ? gate : gate * small) / (1 + small);
-      store_some(out + t * size + i, silu * load_some(ups + i, size - i), size - i);
+      const Floats<> gate = load_some(gates + i, size - i), up = load_some(ups + i, size - i);
+      store_some(out + t * size + i, silu(gate) * up, size - i);
     }
   });
   return result;
@@ -74,7 +72,7 @@ inline Tensor rope_store(const Tensor& qkv, const Tensor& cache, const Tensor& p
                     slot[t] < blocks * block_size,
                 "volery::rope_store: token ", t, " lies outside the cache or the RoPE table");
   }
-  Tensor result = at::empty({tokens, heads, dim}, qkv.options());
+  Tensor result = new_result({tokens, heads, dim});
   const float *in = data(qkv), *table = data(rope), *norm = qk_norm ? data(*qk_norm) : nullptr;
   float *q = data(result), *keys = data(cache), *values = keys + cache.stride(0);
 

@@ -118,6 +118,11 @@ inline V exp_negative(V x) {
   return x < -87.f ? V{} : series * power;
 }
 
+inline Floats<> silu(Floats<> x) {
+  const Floats<> small = exp_negative(x > 0 ? -x : x);  // e^-|x| cannot overflow
+  return (x > 0 ? x : x * small) / (1 + small);
+}
+
 // Calls body(std::integral_constant<int, rows>), so that a tile's height is known to the compiler.
 template <int Most = kTileRows, class Body>
 inline void with_rows(int rows, Body&& body) {

@@ -1,6 +1,3 @@
-import os
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,6 +8,7 @@ from volery.kernels.checks import check_kernels
 from volery.kernels.cpu import CpuKernels
 
 from support.models import REAL_MODEL
+from support.processes import python
 from support.shapes import AWKWARD, PUBLISHED
 
 
@@ -39,20 +37,19 @@ def test_a_row_of_the_product_does_not_depend_on_its_batch():
     assert torch.equal(k.linear(x, packed, 160), alone)
 
 
+def test_a_result_is_not_overwritten_while_a_view_of_it_is_held():
+    k = CpuKernels()
+    packed = k.pack(torch.eye(64))
+    held = [k.linear(torch.full((2000 - 100 * i, 64), float(i)), packed, 64)[5:] for i in range(12)]
+    assert [x.unique().tolist() for x in held] == [[i] for i in range(12)]
+
+
 def test_misfitting_tensors_raise_instead_of_reading_out_of_bounds():
     k = CpuKernels()
     packed = k.pack(torch.randn(16, 8))
     for x, width in ((torch.randn(2, 9), 16), (torch.randn(2, 8), 99), (torch.randn(8, 2).T, 16)):
         with pytest.raises(RuntimeError, match="volery"):
             k.linear(x, packed, width)
-
-
-def python(code, **env):
-    command = [sys.executable, "-c", code]
-    paths = {"PYTHONPATH": os.pathsep.join(sys.path)}
-    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | paths | env)
-    assert result.returncode == 0, result.stderr
-    return result
 
 
 def test_the_vector_widths_of_arm_and_avx512_give_the_same_results():

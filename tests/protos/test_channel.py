@@ -10,8 +10,20 @@ from hypothesis import strategies as st
 from volery.client.requests import Options
 from volery.protos import channel, frames, volery_pb2
 from volery.protos.channel import Channel
-from volery.protos.frames import VERSION, Hello, Load, Request, Step, Welcome, Work
+from volery.protos.frames import (
+    VERSION,
+    CatalogueCall,
+    Hello,
+    Load,
+    Reply,
+    Request,
+    Run,
+    Step,
+    Welcome,
+    Work,
+)
 from volery.protos.outputs import Logprob, Output
+from volery.protos.pipeline.messages import CatalogueFile, CatalogueState, PipelineState
 from volery.protos.sampling import ModelLimits, SamplingParams
 
 from support.engines import greedy
@@ -19,15 +31,26 @@ from support.servers import LocalCluster, eventually
 
 PARAMS = SamplingParams(logit_bias={3: -1.5}, stop=["é"], stop_token_ids=[1], seed=-(2**63))
 ENTRY = Logprob(1, -0.5, "a", (Logprob(2, -0.25, "b"),))
+REPLICA = PipelineState("eager", 9, {"books": CatalogueState("f00", 3, 0)})
+PUT = CatalogueCall("d", "p", "books", CatalogueFile("a.txt", b"\xff", 2**62))
 
 
 @pytest.mark.parametrize(
     "frame",
     [
         Hello(1, "secret"),
-        Welcome(7, "cpu", "c++", 16, ModelLimits(320, 512, 64)),
-        Work([Request("a", [1, 2], PARAMS, b"\xff")], ["b"]),
-        Step([Output("a", 1, "🦉", [1], "stop", 4, [ENTRY], [Logprob(0, None, "")])], Load(1, 2)),
+        Welcome(7, "cpu", "c++", 16, ModelLimits(320, 512, 64), {"p": REPLICA}),
+        Work(
+            [Request("a", [1, 2], PARAMS, b"\xff")],
+            ["b"],
+            [Run("c", "p", {"q": [1]})],
+            [PUT, PUT._replace(file=None)],
+        ),
+        Step(
+            [Output("a", 1, "🦉", [1], "stop", 4, [ENTRY], [Logprob(0, None, "")])],
+            Load(1, 2),
+            [Reply("c", None, "bad", "q")],
+        ),
     ],
 )
 def test_a_frame_arrives_as_it_was_sent(frame):

@@ -20,6 +20,14 @@ def volery(*args, stdin="", env=None):
     return subprocess.run(command, input=stdin, capture_output=True, text=True, env=environment)
 
 
+def python(code, **env):
+    command = [sys.executable, "-c", code]
+    paths = {"PYTHONPATH": os.pathsep.join(sys.path)}
+    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | paths | env)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
 class Served:
     """`volery serve`, in a process group of its own, as a terminal would start it."""
 

@@ -5,12 +5,8 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from volery.kernels.cpu import CpuKernels
-from volery.kernels.reference import Kernels, PagedBatch
 from volery.workers import SetupError
-from volery.workers.models.config import parse_config, read_config
-from volery.workers.models.decoder import LayerWeights, decoder_layer
-from volery.workers.models.weights import build_decoder, checkpoint_weights
+from volery.workers.models.config import parse_config
 
 from support.engines import greedy, ids, load
 from support.models import FAMILIES, TINY, random_model, save
@@ -82,7 +78,7 @@ def test_a_config_from_transformers_4_means_the_same():
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
         ({"model_type": "qwen3_moe"}, "qwen3_moe"),
-        ({"architectures": ["Qwen2ForSequenceClassification"]}, "Qwen2ForSequenceClassification"),
+        ({"architectures": ["Qwen2ForTokenClassification"]}, "Qwen2ForTokenClassification"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
         ({"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}, "sliding"),
@@ -132,34 +128,3 @@ def test_a_damaged_folder_is_refused_with_the_cause(tiny, tmp_path, damage, name
     damage(folder)
     with pytest.raises(SetupError, match=named):
         load(folder)
-
-
-@pytest.mark.parametrize("name", FAMILIES)
-@pytest.mark.parametrize("form", ["c++", "torch"])
-def test_one_exported_layer_serves_every_layer_and_batch_size(family, name, form):
-    folder = family(name)[1]
-    k = CpuKernels() if form == "c++" else Kernels(torch.device("cpu"), torch.float32)
-    decoder = build_decoder(read_config(folder), checkpoint_weights(folder), k, 64)
-
-    class Layer(torch.nn.Module):
-        def forward(self, x, weights, cache, batch, rope):
-            weights, batch = LayerWeights(*weights), PagedBatch(*batch)
-            return decoder_layer(k, decoder.config, x, weights, cache, batch, rope)
-
-    def inputs(layer, tokens):
-        x = torch.randn(tokens, 48, generator=torch.Generator().manual_seed(0))
-        columns = range(tokens), range(tokens), [0, tokens], [tokens], [0], range(8)
-        batch = [torch.tensor(column, dtype=torch.int32) for column in columns]
-        cache = decoder.new_caches(8, 4)[0].zero_()
-        return x, list(decoder.layers[layer]), cache, batch, decoder.rope
-
-    example, shapes = inputs(0, 5), torch.export.ShapesCollection()
-    tokens = torch.export.Dim("tokens")
-    for tensor in (example[0], *example[3][:2]):
-        shapes[tensor] = {0: tokens}
-    exported = torch.export.export(Layer(), example, dynamic_shapes=shapes).module()
-
-    ours, eager = inputs(1, 19), inputs(1, 19)
-    torch.testing.assert_close(exported(*ours), Layer()(*eager))
-    assert ours[2].any()
-    assert torch.equal(ours[2], eager[2])

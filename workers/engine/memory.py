@@ -28,7 +28,7 @@ def step_bytes(decoder: Decoder, max_running: int, max_step_tokens: int) -> int:
     attention = len(decoder.rope) * (5 * q_width + 4 * c.heads * QUERY_SLICE)
     # Logits, their copies for logprobs and for the draw, and a sort or the reference's int64 noise.
     sampling = c.vocab_size * max(12 * min(max_running, max_step_tokens), 3 * LOGPROB_ROWS)
-    return 4 * (max_step_tokens * c.hidden + max(layer + attention, sampling))
+    return 4 * (max_step_tokens * c.hidden + layer + attention + sampling)
 
 
 def pool_blocks(

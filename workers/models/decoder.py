@@ -36,23 +36,27 @@ def decoder_layer(
     cache: Tensor,
     batch: PagedBatch,
     rope: Tensor,
+    rows: Tensor | None = None,
 ) -> Tensor:
     """[T, hidden] -> [T, hidden], writing the tokens' keys and values into `cache`.
 
-    The weights are inputs, so one exported graph serves every layer.
+    The weights are inputs, so one exported graph serves every layer. In the last layer, `rows`
+    may name the only tokens whose result is wanted.
     """
     normed = k.rms_norm(x, w.attention_norm, config.eps)
     qkv = k.linear(normed, w.qkv, config.qkv_width, w.qkv_bias)
     q = k.rope_store(qkv, cache, batch, rope, w.qk_norm, config.eps)  # [T, heads, head_dim]
     attended = k.attention(q, cache, batch).flatten(1)
+    if rows is not None:
+        x, attended = x[rows], attended[rows]
     x = k.linear(attended, w.output, config.hidden, _plus(x, w.output_bias))
 
     normed = k.rms_norm(x, w.mlp_norm, config.eps)
     if w.gate_up_scales is not None and w.down_scales is not None:
         gate_up = k.linear_fp8(normed, w.gate_up, w.gate_up_scales, w.gate_up_bias)
         return k.linear_fp8(k.silu_mul(gate_up), w.down, w.down_scales, _plus(x, w.down_bias))
-    gate_up = k.linear(normed, w.gate_up, 2 * config.intermediate, w.gate_up_bias)
-    return k.linear(k.silu_mul(gate_up), w.down, config.hidden, _plus(x, w.down_bias))
+    inner = k.gated_linear(normed, w.gate_up, config.intermediate, w.gate_up_bias)
+    return k.linear(inner, w.down, config.hidden, _plus(x, w.down_bias))
 
 
 def _plus(x: Tensor, bias: Tensor | None) -> Tensor:

@@ -26,7 +26,6 @@ class Search(NamedTuple, Generic[T]):
     """The state between steps. There are B live beams a request: 1 at first, and then W."""
 
     step: T  # [1] tokens in each live beam
-    rows: T  # [R, B] where each beam's last token is among the model's outputs
     sums: T  # [R, B]
     tokens: T  # [R * B, steps], then -1
     suffixes: T  # [R * B, steps] KV slots, then -1
@@ -65,12 +64,13 @@ def beam_step(
     """Returns the next Search; the model's next token ids, positions and slots; the finished
     scores as lists; and whether any request is open. divisors[s] is (s + 1) ** penalty.
 
-    `named` holds the Search and, with a catalogue, the arguments of `_in_catalogue`.
+    x is [R * B, hidden]. `named` holds the Search and any arguments of `_in_catalogue`.
     """
     s: Search[Tensor] = Search._make(map(named.pop, Search._fields))
     (requests, width), steps = s.done_scores.shape, s.tokens.shape[1]
-    logits = k.linear(k.rms_norm(x[s.rows.flatten()], final_norm, eps), head, vocab_size).float()
-    offsets = s.sums.reshape(-1, 1) - _log_sum_exp(logits)
+    x = x[torch.arange(s.sums.numel(), device=x.device)]  # tells the compiler its length
+    logits = k.linear(k.rms_norm(x, final_norm, eps), head, vocab_size).float()
+    offsets = s.sums.flatten()[:, None] - _log_sum_exp(logits)
     count = extensions_kept(width, len(end_ids))
     if named:
         e = _in_catalogue(s, logits, offsets, count, **named)
@@ -92,7 +92,6 @@ def beam_step(
     slots = first_slot + s.step * (requests * width) + rows
     following = Search(
         step=s.step + 1,
-        rows=rows.view(requests, width),
         sums=sums,
         tokens=_pick(tokens, live).flatten(0, 1),
         suffixes=torch.where(now, slots[:, None], s.suffixes[e.parents.gather(1, live).flatten()]),

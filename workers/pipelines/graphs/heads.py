@@ -1,4 +1,7 @@
-"""From the last layer's states to scores and embeddings. Heads compute in float32."""
+"""From the last layer's states to scores and embeddings. Heads compute in float32.
+
+x is [P, hidden], each prompt's last token, except in mean pooling.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +18,6 @@ def score_head(
     label: int,
     *,
     x: Tensor,
-    last_rows: Tensor,
     final_norm: Tensor,
     places: Tensor,
     **layers: Tensor,
@@ -24,7 +26,7 @@ def score_head(
 
     `layers` are weight0, bias0, weight1 and so on. places is [R, bound]: prompt numbers, or -1.
     """
-    y = k.rms_norm(x[last_rows], final_norm, eps).float()
+    y = k.rms_norm(x, final_norm, eps).float()
     for i in range(len(layers) // 2):
         if i and activation:
             y = getattr(F, activation)(y)
@@ -40,9 +42,9 @@ def score_head(
 
 
 def last_pooling(
-    k: Kernels, eps: float, normalize: bool, *, x: Tensor, last_rows: Tensor, final_norm: Tensor
+    k: Kernels, eps: float, normalize: bool, *, x: Tensor, final_norm: Tensor
 ) -> tuple[Tensor]:
-    vectors = k.rms_norm(x[last_rows], final_norm, eps).float()
+    vectors = k.rms_norm(x, final_norm, eps).float()
     return (F.normalize(vectors) if normalize else vectors,)
 
 

@@ -14,10 +14,11 @@ def embed(k: Kernels, *, token_ids: Tensor, embedding: Tensor) -> tuple[Tensor]:
 def layer(
     k: Kernels, config: LayerShape, *, x: Tensor, cache: Tensor, rope: Tensor, **named: Tensor
 ) -> tuple[Tensor]:
-    """`named` are the fields of LayerWeights and PagedBatch, less those that are None."""
+    """`named` are the fields of LayerWeights and PagedBatch, less those that are None, and
+    perhaps `rows`."""
     weights = LayerWeights._make(map(named.get, LayerWeights._fields))
     batch = PagedBatch._make(map(named.get, PagedBatch._fields))
-    return (decoder_layer(k, config, x, weights, cache, batch, rope),)
+    return (decoder_layer(k, config, x, weights, cache, batch, rope, named.get("rows")),)
 
 
 def prefill_layer(

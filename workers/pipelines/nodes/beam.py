@@ -16,7 +16,7 @@ from volery.workers.pipelines.catalogue import Index
 from volery.workers.pipelines.graphs.beam import Search, beam_step, extensions_kept
 from volery.workers.pipelines.job import Job
 from volery.workers.pipelines.nodes.base import REQUESTS, Feed, Read, Stage, TensorNode, padded
-from volery.workers.pipelines.nodes.prefill import STARTS, TOKENS, Packed, Prefill, last_rows
+from volery.workers.pipelines.nodes.prefill import STARTS, TOKENS, Packed, Prefill
 from volery.workers.pipelines.nodes.spelling import build_trie
 from volery.workers.pipelines.nodes.template import TemplateNode
 from volery.workers.pipelines.runtime.program import Program, Register, Repeated, Size
@@ -49,7 +49,9 @@ class BeamNode(TensorNode):
         self._node, self._model, self._device = node, model, k.device
         requests = min(stage.spec.max_batch, max(1, stage.pack_tokens // width))
         beams = requests * width
-        prefill = Prefill(name, stage, decoder, template, node.steps, beams * (node.steps - 1))
+        prefill = Prefill(
+            name, stage, decoder, template, steps=node.steps, beam_slots=beams * (node.steps - 1)
+        )
         self._prefill = prefill
         self.buffer_bytes = prefill.buffer_bytes
         # Logits, and in a catalogue as many children's ids and scores, at 4 to 8 bytes each.
@@ -117,7 +119,6 @@ class BeamNode(TensorNode):
         count, width, steps = len(jobs), self._node.width, self._node.steps
         start: Search[Any] = Search(
             step=[0],
-            rows=last_rows(batch)[:, None],
             sums=np.zeros((count, 1)),
             tokens=np.full((count, steps), -1),
             suffixes=np.full((count, steps), -1),
@@ -158,7 +159,6 @@ def _search_registers(program: Program, width: int) -> Search[Register]:
     beams, all_beams = Size("beams", 5), Size("all_beams", 15)
     return Search(
         step=ints(1),
-        rows=ints(REQUESTS, beams),
         sums=floats(REQUESTS, beams),
         tokens=ints(all_beams, _STEPS),
         suffixes=ints(all_beams, _STEPS),

@@ -49,10 +49,15 @@ class Prefill:
         stage: Stage,
         decoder: Decoder,
         template: TemplateNode,
+        *,
+        every_state: bool = False,
         steps: int = 0,
         beam_slots: int = 0,
     ) -> None:
-        """With no `steps` to follow, no layer's KV is needed again, and one cache serves all."""
+        """It leaves in `x` the final state of each prompt's last token, or else of every token.
+
+        With no `steps` to follow, no layer's KV is needed again, and one cache serves them all.
+        """
         self._node, self._program, self.decoder = node, stage.program, decoder
         self._opening = template.opening
         k, c, program = decoder.kernels, decoder.config, stage.program
@@ -75,17 +80,19 @@ class Prefill:
             for w in decoder.layers
         ]
         ints = partial(program.register, torch.int32)
-        self.x = program.register(k.dtype, TOKENS, c.hidden)  # the states after the last layer
+        self.x = program.register(k.dtype, TOKENS, c.hidden)
         self.final_norm = program.constant(decoder.final_norm)
         self.token_ids, self.positions, self.slots = ints(TOKENS), ints(TOKENS), ints(TOKENS)
         self.kv_lens, self._table_starts = ints(REQUESTS), ints(REQUESTS)
         self._query_starts, self._gaps = ints(STARTS), ints(TOKENS, 2)
+        self._last_rows = ints(PROMPTS)
         self._opening_targets = ints(REQUESTS, _OPENING_BLOCKS)
         table = torch.arange(blocks, dtype=torch.int32)  # a request's blocks lie side by side
         self._block_table = program.constant(table, {0: Size("table", 40)})
 
         self._call_embed()
         for i, opening in enumerate(openings):
+            rows = {} if every_state or opening is not openings[-1] else {"rows": self._last_rows}
             program.call(
                 node,
                 partial(layers.prefill_layer, k, c.shape()),
@@ -95,6 +102,7 @@ class Prefill:
                 gaps=self._gaps,
                 opening=program.constant(opening, {1: _OPENING_BLOCKS}),
                 opening_targets=self._opening_targets,
+                **rows,
             )
 
     def call_decoder(self, **batch: Register) -> None:
@@ -133,6 +141,7 @@ class Prefill:
         )
 
     def feed(self, batch: list[Packed]) -> dict[Register, ArrayLike]:
+        starts = np.cumsum([0, *(len(p.token_ids) for p in batch)])
         kv_lens = np.array([p.reused + len(p.token_ids) for p in batch])
         blocks = np.maximum(-(-kv_lens // BLOCK), self._opening_blocks)
         table_starts = blocks.cumsum() - blocks
@@ -146,7 +155,8 @@ class Prefill:
             self.slots: np.concatenate(slots),
             self.kv_lens: kv_lens,
             self._gaps: np.concatenate([p.gaps for p in batch]),
-            self._query_starts: _starts(batch),
+            self._query_starts: starts,
+            self._last_rows: np.concatenate([p.last_rows + starts[i] for i, p in enumerate(batch)]),
             self._table_starts: table_starts,
             self._opening_targets: table_starts[:, None] + np.arange(self._opening_blocks),
         }
@@ -167,15 +177,6 @@ class Prefill:
             "table_starts": self._table_starts,
             "block_table": self._block_table,
         }
-
-
-def last_rows(batch: list[Packed]) -> NDArray[np.int64]:
-    """Where each prompt's last token is among a run's tokens."""
-    return np.concatenate([p.last_rows + at for p, at in zip(batch, _starts(batch), strict=False)])
-
-
-def _starts(batch: list[Packed]) -> NDArray[np.int64]:
-    return np.cumsum([0, *(len(p.token_ids) for p in batch)])
 
 
 def _blocks(tokens: int) -> int:

@@ -1,6 +1,6 @@
 """The prefill-only nodes: `score` and `embed`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -15,18 +15,19 @@ from volery.workers.pipelines.graphs import heads
 from volery.workers.pipelines.job import Job
 from volery.workers.pipelines.nodes.base import REQUESTS, Feed, Read, Stage, TensorNode, padded
 from volery.workers.pipelines.nodes.heads import load_head
-from volery.workers.pipelines.nodes.prefill import PROMPTS, TOKENS, Packed, Prefill, last_rows
+from volery.workers.pipelines.nodes.prefill import PROMPTS, TOKENS, Packed, Prefill
 from volery.workers.pipelines.nodes.template import TemplateNode
 from volery.workers.pipelines.runtime.program import Size
 
 
 class _PrefillNode(TensorNode):
-    def __init__(self, name: str, stage: Stage, decoder: Decoder, template: TemplateNode) -> None:
+    def __init__(
+        self, name: str, stage: Stage, decoder: Decoder, template: TemplateNode, mean: bool = False
+    ) -> None:
         super().__init__(name, stage.spec)
         self._prompts = template.name
         self._many = self.is_list(template.name)
-        self._prefill = Prefill(name, stage, decoder, template)
-        self._last_rows = stage.program.register(torch.int32, PROMPTS)
+        self._prefill = Prefill(name, stage, decoder, template, every_state=mean)
         self.buffer_bytes = self._prefill.buffer_bytes
         self.scratch_bytes = self._prefill.scratch_bytes(self._prefill.max_tokens)
 
@@ -76,7 +77,6 @@ class ScoreNode(_PrefillNode):
             partial(heads.score_head, decoder.kernels, *settings),
             [self._all, stage.make_numbers(name)],
             x=self._prefill.x,
-            last_rows=self._last_rows,
             final_norm=self._prefill.final_norm,
             places=self._places,
             **weights,
@@ -108,8 +108,7 @@ class ScoreNode(_PrefillNode):
         for job, packed in zip(jobs, batch, strict=True):
             places.append(list(range(first, first + len(job.entries(self._prompts, self._many)))))
             first += len(packed.lengths)
-        own = {self._last_rows: last_rows(batch), self._places: padded(places, -1, self._bound)}
-        return self._prefill.feed(batch) | own
+        return self._prefill.feed(batch) | {self._places: padded(places, -1, self._bound)}
 
     def collect(self, jobs: list[Job], read: Read) -> None:
         for job, rows in self._rows_by_job(jobs, read(self._all)):
@@ -123,24 +122,21 @@ class EmbedNode(_PrefillNode):
     def __init__(
         self, name: str, stage: Stage, node: schema.Embed, decoder: Decoder, template: TemplateNode
     ) -> None:
-        super().__init__(name, stage, decoder, template)
+        super().__init__(name, stage, decoder, template, mean=node.pooling == "mean")
         k, c, program, prefill = decoder.kernels, decoder.config, stage.program, self._prefill
         self._vectors = program.register(torch.float32, PROMPTS, c.hidden)
         self._owners = program.register(torch.int32, TOKENS)
         self._prompt_sizes = program.register(torch.int32, PROMPTS, 3)
-        pool, inputs = heads.last_pooling, {"last_rows": self._last_rows}
+        inputs = {"x": prefill.x, "final_norm": prefill.final_norm}
         if node.pooling == "mean":
             states = k.rms_norm(prefill.opening_states, decoder.final_norm, c.eps).float()
             sums = torch.cat([torch.zeros_like(states[:1]), states.cumsum(0)])
-            pool, inputs = heads.mean_pooling, {  # type: ignore[assignment]
-                "owners": self._owners,
-                "prompt_sizes": self._prompt_sizes,
-                "opening_sums": program.constant(sums, {0: Size("opening_tokens", 9)}),
-            }  # fmt: skip
-        function = partial(pool, k, c.eps, node.normalize)
-        program.call(
-            name, function, [self._vectors], x=prefill.x, final_norm=prefill.final_norm, **inputs
+            inputs["opening_sums"] = program.constant(sums, {0: Size("opening_tokens", 9)})
+            inputs |= {"owners": self._owners, "prompt_sizes": self._prompt_sizes}
+        pool: Callable[..., object] = (
+            heads.mean_pooling if node.pooling == "mean" else heads.last_pooling
         )
+        program.call(name, partial(pool, k, c.eps, node.normalize), [self._vectors], **inputs)
 
     def feed(self, jobs: list[Job]) -> Feed:
         batch, owners = self._batch(jobs), []
@@ -151,7 +147,6 @@ class EmbedNode(_PrefillNode):
             owners.append(first + np.where(packed.owners < 0, total, packed.owners))
             sizes += [(first, packed.reused, length) for length in packed.lengths]
         return self._prefill.feed(batch) | {
-            self._last_rows: last_rows(batch),
             self._owners: np.concatenate(owners),
             self._prompt_sizes: sizes,
         }

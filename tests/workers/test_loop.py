@@ -1,0 +1,77 @@
+"""How a worker's engine and pipelines take turns. The order of reports is the only clock."""
+
+import threading
+from queue import SimpleQueue
+
+import pytest
+
+from volery.protos.frames import Request, Work
+from volery.workers import loop
+from volery.workers.loop import WorkerLoop
+from volery.workers.replica import Replica
+
+from support.engines import greedy, load
+from support.pipelines import eager, everything, request
+
+
+@pytest.fixture
+def worker(tiny, tmp_path):
+    """A loop that waits at each report until the test has taken it."""
+    engine, pipeline = load(tiny[1]), eager(everything(tmp_path), tiny[1])
+    steps, taken, ending = SimpleQueue(), threading.Semaphore(0), threading.Event()
+
+    def report(step):
+        steps.put(step)
+        while not taken.acquire(timeout=0.01) and not ending.is_set():
+            pass
+
+    def reports():
+        while True:
+            yield steps.get(timeout=60)
+            taken.release()
+
+    replica = Replica(engine.runner.decoder, engine, {"everything": pipeline})
+    running = WorkerLoop(lambda: replica, report)
+    running.submit(Work([Request("stream", [1], greedy(500))]))
+    yield running, pipeline, reports()
+    running.stop()
+    ending.set()
+    running.ended.result(60)
+
+
+def test_waiting_requests_share_a_run_that_starts_after_the_current_step(worker, monkeypatch):
+    running, pipeline, reports = worker
+    monkeypatch.setattr(loop, "MIN_TURN_S", 60)
+    assert next(reports).outputs
+    next(reports)
+    for name in "abc":
+        running.submit(pipeline.prepare(name, request()))
+    running.submit(Work(cancelled=["b"]))
+    step = next(reports)
+    assert ([reply.id for reply in step.replies], step.outputs) == (["a", "c"], [])
+
+
+def test_under_endless_work_of_both_kinds_neither_starves(worker, monkeypatch):
+    running, pipeline, reports = worker
+    monkeypatch.setattr(loop, "MIN_TURN_S", 0)  # so a run is many turns long, as a large one is
+    next(reports)
+    for number in range(40):
+        running.submit(pipeline.prepare(str(number), request()))
+    turns = ""
+    while "R" not in turns:
+        step = next(reports)
+        turns += "R" if step.replies else "t" if step.outputs else "p"
+    assert "tp" in turns[3:], "tokens flow while a run is under way"
+    assert "tt" not in turns[1:]
+
+
+def test_a_run_that_raises_fails_its_requests_and_nothing_else(worker, monkeypatch):
+    running, pipeline, reports = worker
+    broken = pipeline.prepare("broken", request())
+    broken.notes.clear()
+    monkeypatch.setattr(pipeline, "first_batch", lambda jobs: jobs[:1])
+    running.submit(broken)
+    running.submit(pipeline.prepare("sound", request()))
+    replies = (reply for step in reports for reply in step.replies)
+    assert "the pipeline failed" in next(replies).error
+    assert len(next(replies).unwrap()[0]["items"]) == 3
