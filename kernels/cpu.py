@@ -23,6 +23,9 @@ class CpuKernels(Kernels):
         _load_operators()
         self._panel: int = _ops.panel_width()
 
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return CpuKernels, ()  # so that another process loads the operators too
+
     def pack(self, weight: Tensor) -> Tensor:
         """[out, in] -> [panels, in, panel width], as csrc/linear.h describes."""
         if weight.dtype not in (torch.bfloat16, torch.float16):

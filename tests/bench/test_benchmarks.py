@@ -3,14 +3,21 @@
 import json
 import subprocess
 import sys
+from itertools import accumulate
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 from volery.bench import gpu, on_engine
 from volery.bench.engine import run_benchmark
-from volery.bench.workloads import WORKLOADS, Generation
+from volery.bench.models import TINY, random_peer
+from volery.bench.on_pipelines import useful_flops
+from volery.bench.pipelines import as_table
+from volery.bench.rates import Limits, highest_rate
+from volery.bench.workloads import WORKLOADS, Generation, Ranking
 from volery.workers import Engine
+from volery.workers.models.config import parse_config
 
 from support.engines import load
 from support.models import FAMILIES, random_model, save
@@ -27,6 +34,41 @@ def test_every_contender_gives_the_engines_tokens(tmp_path):
         assert len(rows) > 1
         assert [row["agreement"] for row in rows] == [1] * len(rows)
     assert "round 1 of 1: transformers, continuous" in result.stderr
+
+
+def test_the_pipeline_benchmark_has_every_part(tiny):
+    limits = "--mean-ms", 1000, "--p99-ms", 1000, "--seconds", 0.01
+    result = volery("bench", "pipelines", tiny[1], "--scale", 0.1, "--rounds", 1, *limits, "--json")
+    assert result.returncode == 0, result.stderr
+    report = json.loads(result.stdout)
+    assert [row["agreement"] for row in report["rank"]["rows"] + report["beam"]["rows"]] == [1] * 7
+    assert {report[part]["form"] for part in ("rank", "beam", "service")} == {"compiled"}
+    assert len(report["memory"]["bytes_each_100"]) == 10
+    assert as_table(report).row_count >= 8
+
+
+def test_the_highest_rate_is_that_of_queueing_theory():
+    """One server that takes 10 ms has a mean latency of 20 ms when it is two thirds busy."""
+
+    def queue(arrivals):
+        ends = list(accumulate(arrivals, lambda free, at: max(free, at) + 0.01, initial=0))[1:]
+        return [end - at for end, at in zip(ends, arrivals, strict=True)]
+
+    best = highest_rate(queue, Limits(seconds=70))["best"]
+    assert best["requests_per_s"] == pytest.approx(200 / 3, rel=0.05)
+    assert highest_rate(queue, Limits(p99_ms=25, seconds=70))["best"]["requests_per_s"] < 30
+    assert highest_rate(queue, Limits(mean_ms=9))["best"] is None
+
+
+def test_useful_flops_are_those_that_torch_counts():
+    """For one candidate nothing is shared or masked, except that the peer scores every pair."""
+    peer, work = random_peer(TINY, torch.device("cpu")), Ranking([1] * 30, [[2] * 10])
+    peer.set_attn_implementation("eager")
+    with FlopCounterMode(display=False) as counter:
+        peer.model(torch.tensor([work.prefix + work.candidates[0]]))
+    hidden_pairs, head = 2 * 4 * 32 * (40 * 39 / 2), 2 * 8 * 64
+    expected = counter.get_total_flops() - hidden_pairs + head
+    assert useful_flops(parse_config(dict(TINY)), work) == pytest.approx(expected, rel=1e-3)
 
 
 def test_no_workload_finds_another_in_the_cache(tiny, monkeypatch):

@@ -1,5 +1,6 @@
 """`volery serve` on a real Ray, with the real model."""
 
+import csv
 import json
 import os
 import signal
@@ -10,11 +11,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+import yaml
 
 from volery.client import Client, VoleryError
 
 from support.models import REAL_MODEL
 from support.oracle import assert_greedy
+from support.pipelines import EXAMPLES, assert_same, data_file, log_probability, yes_probability
 from support.processes import Served, volery
 from support.servers import eventually, idle
 
@@ -23,13 +26,19 @@ def alive(processes):
     return [p for p in processes if p.is_running() and p.status() != psutil.STATUS_ZOMBIE]
 
 
+def example_text(pipeline, node):
+    return yaml.safe_load((EXAMPLES / f"{pipeline}.yaml").read_text())["nodes"][node]["text"]
+
+
 class TestOneCluster:
     """These share a cluster, and the last one ends it."""
 
     @pytest.fixture(scope="class")
     @staticmethod
     def served():
-        with Served(REAL_MODEL, "--workers", 2, "--kv-tokens", 2048, "--device", "cpu") as served:
+        flags = "--workers", 2, "--kv-tokens", 2048, "--device", "cpu"
+        pipelines = [f"--pipeline={EXAMPLES / name}.yaml" for name in ("rerank", "recommend")]
+        with Served(REAL_MODEL, *flags, *pipelines) as served:
             yield served
 
     @pytest.fixture
@@ -79,6 +88,35 @@ class TestOneCluster:
         assert {w["pid"] for w in workers} < {p.pid for p in served.descendants()}
         assert workers[0]["id"] in volery("status", "--address", served.address).stdout
 
+    def test_xquad_paragraphs_get_the_scores_of_transformers(self, served, client, real):
+        assert "recommend (compiled), rerank (compiled)" in served.ready
+        articles = json.loads(data_file("xquad/xquad.en.json").read_text())["data"]
+        documents = [article["paragraphs"][0]["context"] for article in articles[:6]]
+        query = articles[0]["paragraphs"][0]["qas"][0]["question"]
+        (model, tokenizer), text = real, example_text("rerank", "pairs")
+        prompts = tokenizer([text.format(query=query, documents=x) for x in documents])["input_ids"]
+        labels = tokenizer.convert_tokens_to_ids(["Yes", "No"])
+        expected = [yes_probability(model, prompt, labels) for prompt in prompts]
+        assert_same(client.run("rerank", query=query, documents=documents)["scores"], expected)
+
+    def test_a_search_among_the_goodbooks_titles(self, served, client, real, tmp_path):
+        with data_file("goodbooks/books.csv").open(encoding="utf-8") as file:
+            titles = [row["title"] for row in csv.DictReader(file)]
+        (tmp_path / "titles.txt").write_text("\n".join(titles), "utf-8-sig", newline="\r\n")
+        swap = volery(
+            "catalogue", "recommend", tmp_path / "titles.txt", "--address", served.address
+        )
+        assert f"{len({title.strip() for title in titles}):,} items" in swap.stdout
+
+        (model, tokenizer), query = real, "a boy wizard at school"
+        result = client.run("recommend", query=query)
+        assert len(set(result["items"]) & {title.strip() for title in titles}) == 8
+        prompt = tokenizer.encode(example_text("recommend", "request").format(query=query))
+        spelt = [tokenizer.encode(item) + tokenizer.encode('"') for item in result["items"]]
+        assert_same(result["scores"], [log_probability(model, prompt, x) / len(x) for x in spelt])
+        others = client.run("recommend", query=query, exclude=result["items"])["items"]
+        assert len(set(others) - set(result["items"])) == 8
+
     def test_it_is_connected_to_nothing_but_loopback(self, served):
         peers = {
             c.raddr.ip for p in alive(served.descendants()) for c in p.net_connections() if c.raddr
@@ -86,7 +124,9 @@ class TestOneCluster:
         assert peers
         assert peers <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
-    def test_a_killed_worker_fails_its_stream_and_is_replaced(self, client):
+    def test_a_killed_worker_fails_its_stream_and_is_replaced(self, client, tmp_path):
+        (tmp_path / "one.txt").write_text("Kim")
+        catalogue = client.replace_catalogue("recommend", tmp_path / "one.txt")
         stream = client.stream("Once", max_tokens=2000, ignore_eos=True)
         lost = next(stream).worker
         os.kill(next(w.pid for w in client.status().workers if w.id == lost), signal.SIGKILL)
@@ -94,6 +134,7 @@ class TestOneCluster:
             list(stream)
         assert client.generate("Once", max_tokens=1).worker != lost
         eventually(lambda: len(client.status().workers) == 2, seconds=120)
+        assert [w.pipelines[1].catalogues for w in client.status().workers] == [[catalogue]] * 2
 
     def test_ctrl_c_leaves_no_process(self, served):
         processes = served.descendants()
@@ -120,6 +161,16 @@ def test_a_busy_port_is_one_line_even_if_its_owner_would_share_it():
         port = owner.getsockname()[1]
         line = one_line(volery("serve", REAL_MODEL, "--grpc-port", port))
     assert f"cannot listen on 127.0.0.1:{port}" in line
+
+
+def test_a_faulty_pipeline_file_is_one_line(tmp_path):
+    (tmp_path / "p.yaml").write_text(
+        (EXAMPLES / "rerank.yaml").read_text().replace("labels", "lables")
+    )
+    line = one_line(
+        volery("serve", REAL_MODEL, "--grpc-port", 0, "--pipeline", tmp_path / "p.yaml")
+    )
+    assert line.endswith("nodes.relevance.lables: unknown key; did you mean labels?")
 
 
 def test_a_client_with_no_cluster_is_one_line():

@@ -44,6 +44,14 @@ def test_yaml_does_not_guess_at_types(parse):
     assert (settings.model, settings.name, settings.max_running) == ("1.10", "no", 100)
 
 
+def test_pipelines_in_a_file_are_relative_to_it(parse, tmp_path):
+    for value in ("a.yaml", "[a.yaml]"):
+        assert parse(f"{CLEAN}pipelines: {value}").pipelines == (str(tmp_path / "a.yaml"),)
+    flags = "--pipeline", "b.yaml", "--pipeline", "c.yaml", "--pipelines-only"
+    settings = parse(f"{CLEAN}pipelines: a.yaml", *flags)
+    assert (settings.pipelines, settings.pipelines_only) == (("b.yaml", "c.yaml"), True)
+
+
 def test_flags_win_and_take_the_same_values(parse):
     flags = "some/módel", "--workers", "2", "--kv-tokens", "4096", "--memory-fraction", "0.5"
     assert parse("", *flags) == parse("workers: 7\nkv-tokens: 99\nmodel: x", *flags) == EXPECTED

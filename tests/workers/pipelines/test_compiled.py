@@ -7,6 +7,7 @@ import shutil
 import sys
 import threading
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -16,9 +17,12 @@ from hypothesis import strategies as st
 from volery.kernels.build import BuildError, cache_folder
 from volery.kernels.reference import Kernels
 from volery.workers import Pipeline
+from volery.workers.pipelines.graphs import lists
 from volery.workers.pipelines.runtime import artefact
+from volery.workers.pipelines.runtime.compilers import compile_graphs
 from volery.workers.pipelines.runtime.export import export_graph
 from volery.workers.pipelines.runtime.native import NativeRuntime, Recording
+from volery.workers.pipelines.runtime.program import Graph, Layout
 from volery.workers.pipelines.shelf import ModelShelf
 
 from support.engines import options
@@ -151,11 +155,12 @@ class TestArtefact:
         (tmp_path / "native").symlink_to(cache_folder() / "native")
         monkeypatch.setenv("VOLERY_CACHE", str(tmp_path))
 
-        def compile_graph(graph, device, package):
-            self.built.append(package.name)
-            shutil.copyfile(original / package.name, package)
+        def compile_graphs(packages, device, done):
+            for package in packages:
+                self.built.append(package.name)
+                shutil.copyfile(original / package.name, package)
 
-        monkeypatch.setattr(artefact, "compile_graph", compile_graph)
+        monkeypatch.setattr(artefact, "compile_graphs", compile_graphs)
         return shutil.copytree(original, tmp_path / "pipelines" / original.name)
 
     def test_a_warm_start_compiles_nothing(self, folder, file, tiny):
@@ -204,6 +209,13 @@ class TestArtefact:
         assert "FALLING BACK to the eager form" in caplog.text
         assert "disagrees with its eager form" in caplog.text
         assert not (folder / "manifest.json").exists()
+
+
+def test_a_graph_that_does_not_compile_leaves_its_cause_in_a_log(tmp_path):
+    graph = Graph(partial(lists.top_k, "many"), {"scores": Layout(torch.float32, (2, 3))})
+    with pytest.raises(BuildError, match=r"the cause is in .*graph\.log"):
+        compile_graphs({tmp_path / "graph.pt2": graph}, torch.device("cpu"), print)
+    assert "slice indices" in (tmp_path / "graph.log").read_text()
 
 
 def test_the_compile_command(compiled, file, tiny):

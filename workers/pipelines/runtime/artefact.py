@@ -5,6 +5,7 @@ the manifest is the one that this process would write, checksums included; anyth
 """
 
 import hashlib
+import itertools
 import json
 import logging
 import shutil
@@ -17,7 +18,7 @@ import torch
 from filelock import FileLock
 
 from volery.kernels.build import BuildError, cache_folder, cpu_features
-from volery.workers.pipelines.runtime.export import compile_graph
+from volery.workers.pipelines.runtime.compilers import compile_graphs
 from volery.workers.pipelines.runtime.native import CompiledGraph, native_classes
 from volery.workers.pipelines.runtime.program import Graph
 
@@ -88,14 +89,20 @@ class Artefact:
     def _build(self, check: Callable[[Compiled], None]) -> Compiled:
         donors = self._donors()
         (self.folder / MANIFEST).unlink(missing_ok=True)
-        for number, (name, graph) in enumerate(self._graphs.items(), 1):
-            package, start = self.folder / _file(name), time.monotonic()
-            if name not in donors:
-                compile_graph(graph, self._device, package)
-            elif donors[name] != self.folder:
-                shutil.copyfile(donors[name] / _file(name), package)
-            outcome = "reused" if name in donors else f"{time.monotonic() - start:.0f} s"
-            logger.info("  graph %d of %d, %s: %s", number, len(self._graphs), name, outcome)
+        for name, donor in donors.items():
+            if donor != self.folder:
+                shutil.copyfile(donor / _file(name), self.folder / _file(name))
+        missing = {self.folder / _file(n): x for n, x in self._graphs.items() if n not in donors}
+        logger.info("  %d graph(s) to build, %d reused", len(missing), len(donors))
+        numbers, start = itertools.count(1), time.monotonic()
+
+        def report(graph: Graph) -> None:
+            seconds = time.monotonic() - start
+            logger.info(
+                "  %d of %d after %.0f s: %s", next(numbers), len(missing), seconds, graph.name
+            )
+
+        compile_graphs(missing, self._device, report)
         check(compiled := self._open())
         checksums = {_file(x): _digest((self.folder / _file(x)).read_bytes()) for x in self._graphs}
         manifest = self._identity | {"checksums": checksums}

@@ -1,19 +1,17 @@
-"""Takes one graph through torch.export and AOTInductor."""
+"""Takes graphs through torch.export and AOTInductor, as a child process of compilers.py."""
 
-import traceback
-import warnings
-from pathlib import Path
+import os
+import pickle
+import sys
 
 import torch
 from torch import Tensor
 
-from volery.kernels.build import BuildError
-from volery.protos.errors import first_line
 from volery.workers.pipelines.runtime.program import Graph, Size
 
 _INDUCTOR = {
     "cpp.dynamic_threads": True,  # a worker's threads are not known yet
-    "compile_threads": 1,  # a pool of processes would outlive the build
+    "compile_threads": 1,  # the children are the pool
 }
 
 
@@ -35,18 +33,19 @@ def export_graph(graph: Graph, device: torch.device) -> torch.export.ExportedPro
     return torch.export.export(_Module(graph), (example,), dynamic_shapes=(shapes,))
 
 
-def compile_graph(graph: Graph, device: torch.device, package: Path) -> None:
-    """Raises BuildError, and leaves the whole story in a log beside `package`."""
+def _serve() -> None:
+    """Compile each job on standard input, and answer with a line. A failure ends the process."""
     from torch._inductor import aoti_compile_and_package
 
-    try:
-        with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            exported = export_graph(graph, device)
-            settings = dict(_INDUCTOR)
+    answers = os.dup(1)
+    os.dup2(2, 1)  # whatever the compiler prints
+    while sys.stdin.buffer.peek():  # type: ignore[union-attr]
+        graph, device, package = pickle.load(sys.stdin.buffer)
+        with torch.no_grad():
+            exported, settings = export_graph(graph, device), dict(_INDUCTOR)
             aoti_compile_and_package(exported, package_path=str(package), inductor_configs=settings)
-    except Exception as error:  # the compiler's layers each have their own types
-        log = package.with_suffix(".log")
-        log.write_text(traceback.format_exc())
-        raise BuildError(
-            f"{graph.name} did not compile ({first_line(error)}); see {log}"
-        ) from error
+        os.write(answers, b"\n")
+
+
+if __name__ == "__main__":
+    _serve()
