@@ -28,6 +28,7 @@ PARTS = {
     "attention": 60,
     "chat": 90,
     "single": 90,
+    "feather": 240,
 }
 
 

@@ -12,12 +12,14 @@ import torch
 
 from volery.bench import on_engine, workloads
 from volery.bench.engine import beside_transformers
+from volery.bench.feather import DEFAULT, race_on
 from volery.bench.machine import best_seconds, describe_machine, measure_ceilings
 from volery.bench.models import QWEN3_0_6B, TINY, model_of, random_peer
 from volery.bench.pipelines import PipelineBench
 from volery.bench.race import Contenders, race
 from volery.bench.rates import Limits
-from volery.bench.workloads import Draws, Generation
+from volery.bench.stepping import Way
+from volery.bench.workloads import FEATHER, Draws, Generation, Groups
 from volery.kernels.checks import check_kernels
 from volery.kernels.reference import Kernels, PagedBatch
 from volery.protos.sampling import SamplingParams
@@ -183,6 +185,15 @@ def beams(tiny: bool) -> Report:
     bench = PipelineBench(model_of(peer, shape(tiny)), _TINY_SCALE if tiny else 1)
     report = bench.beside_transformers(workloads.beam, peer, rounds=3)
     return {"ok": report["form"] == "compiled"} | report
+
+
+def feather(tiny: bool) -> Report:
+    """The paper's sizes, with a pool of 100,000 tokens, which its 100 groups overflow."""
+    model, scale = model_of(random_model(tiny), shape(tiny)), 1 / 256 if tiny else 1
+    ways = [DEFAULT, Way("fcfs"), Way("rule", False), Way("fcfs", False)]
+    race_on(model, "warming up", Groups(2, 4, 5000, 20, 4, 20_000), ways[:1], scale)
+    shapes = {name: FEATHER[name]._replace(pool=100_000) for name in ("paper-5", "paper-100")}
+    return {name: race_on(model, name, x, ways, scale) for name, x in shapes.items()}
 
 
 def _engine(model: Any, tiny: bool, **settings: Any) -> Engine:

@@ -19,7 +19,7 @@ QWEN3_0_6B: dict[str, Any] = {
     "num_attention_heads": 16,
     "num_key_value_heads": 8,
     "head_dim": 128,
-    "max_position_embeddings": 4096,
+    "max_position_embeddings": 8192,
     "rope_theta": 1e6,
     "tie_word_embeddings": True,
     "dtype": "bfloat16",

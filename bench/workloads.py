@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 LABELS = range(8)  # the tokens that a ranking scores; its result is the best one
 
@@ -60,9 +61,7 @@ def chat(d: Draws) -> Generation:
 
 def shared(d: Draws) -> Generation:
     """4 interleaved groups of 8; 1,024 shared + 16 own tokens in, 32 out"""
-    prefixes = [d.ids(1024) for _ in range(4)]
-    prompts = [prefix + d.ids(16) for _ in range(8) for prefix in prefixes]
-    return Generation(prompts, [d.size(32)] * len(prompts), len(prefixes[0]))
+    return grouped(d, Groups(4, 8, 1024, 16, 32, None))
 
 
 def rank(d: Draws) -> Ranking:
@@ -95,6 +94,39 @@ def throughput(d: Draws) -> Generation:
     prompts = [d.ids(100, 1024) for _ in range(256)]
     return Generation(prompts, [d.size(100, 1024) for _ in prompts])
 
+
+class Groups(NamedTuple):
+    """Interleaved groups of requests that share a prefix. Lengths and the pool are in tokens."""
+
+    groups: int
+    members: int
+    shared: int
+    own: int
+    out: int
+    pool: int | None  # None is all that the device has room for
+
+    def __str__(self) -> str:
+        return (
+            f"{self.groups} groups of {self.members}, {self.shared:,} shared + {self.own} own "
+            f"tokens, {self.out} out, "
+            + (f"a pool of {self.pool:,}" if self.pool else "a full pool")
+        )
+
+
+def grouped(d: Draws, shape: Groups) -> Generation:
+    prefixes = [d.ids(shape.shared) for _ in range(shape.groups)]
+    prompts = [prefix + d.ids(shape.own) for _ in range(shape.members) for prefix in prefixes]
+    return Generation(prompts, [d.size(shape.out)] * len(prompts), len(prefixes[0]))
+
+
+FEATHER = {
+    "tight": Groups(8, 16, 512, 16, 16, 2048),
+    "roomy": Groups(8, 16, 512, 16, 16, 8192),
+    "unshared": Groups(16, 1, 512, 16, 32, 8960),
+    "long": Groups(4, 8, 2048, 16, 32, 9728),
+    "paper-5": Groups(5, 100, 5000, 20, 200, None),  # these two are sized for a GPU
+    "paper-100": Groups(100, 5, 5000, 20, 200, None),
+}
 
 BATCHING_SLOTS = 8
 WORKLOADS: dict[str, Callable[[Draws], Workload]] = {

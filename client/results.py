@@ -71,6 +71,9 @@ class WorkerStatus:
     preemptions: int
     device: str
     kernels: str
+    batching: str
+    tip_tokens: int
+    stop_share: float
     pipeline_requests: int
     pipelines: list[PipelineReplica]
 

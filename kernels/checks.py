@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -138,7 +139,38 @@ def _attention(k: Kernels, shape: KernelShape) -> list[Tensor]:
     suffixes[::2, 2] = suffixes[::4, 1] = -1
     prompts = batch.kv_lens - batch.query_starts.diff() + 1
     beams = batch._replace(kv_lens=prompts, suffixes=suffixes)
-    return [k.attention(q, cache, x) for x in (batch, batch._replace(gaps=gaps), beams)]
+    results = [k.attention(q, cache, x) for x in (batch, batch._replace(gaps=gaps), beams)]
+    return results + _shared_attention(k, shape)
+
+
+def _shared_attention(k: Kernels, shape: KernelShape) -> list[Tensor]:
+    """Two interleaved groups, one of them over a tile's worth, beside a loner and a prompt."""
+    size = shape.block_size
+    shared = [-(-70 // size), 1]  # each group's blocks
+    kinds = [0, 1, 0, None, 1, *[0] * (64 * shape.kv_heads // shape.heads), None]
+    prefixes = [[*range(shared[0])], [shared[0]]]
+    tables, fresh = [], sum(shared)
+    for kind in kinds:
+        tables.append([*([] if kind is None else prefixes[kind]), fresh])
+        fresh += 1
+    lens = [(len(table) - 1) * size + 1 + i % size for i, table in enumerate(tables)]
+    lens[-1] = 3
+    members = [[i for i, kind in enumerate(kinds) if kind == group] for group in (0, 1)]
+    ints = partial(torch.tensor, dtype=torch.int32, device=k.device)
+    batch = PagedBatch(
+        positions=ints([]),
+        slots=ints([]),
+        query_starts=ints([*range(len(kinds)), len(kinds) + 2]),
+        kv_lens=ints(lens),
+        table_starts=ints([0, *accumulate(map(len, tables[:-1]))]),
+        block_table=ints([block for table in tables for block in table]),
+        members=ints(members[0] + members[1]),
+        group_starts=ints([0, *accumulate(map(len, members))]),
+        shared_lens=ints([0 if kind is None else shared[kind] * size for kind in kinds]),
+    )
+    content = _random(k, 2, fresh, shape.kv_heads, size, shape.head_dim)
+    k.keys(cache := content.clone()).copy_(content[0])
+    return [k.attention(2 * _random(k, len(kinds) + 2, shape.heads, shape.head_dim), cache, batch)]
 
 
 def _score_floor(k: Kernels, shape: KernelShape) -> list[Tensor]:

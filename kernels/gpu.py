@@ -7,8 +7,11 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from volery.kernels import triton_kernels
+from volery.kernels import triton_attention, triton_kernels
 from volery.kernels.reference import Kernels, PagedBatch, has_fp8
+
+_PROGRAMS_TO_FILL = 512  # a few for each multiprocessor of a large GPU
+_MOST_SPLITS = 16
 
 
 class TritonKernels(Kernels):
@@ -69,26 +72,53 @@ class TritonKernels(Kernels):
         return q
 
     def attention(self, q: Tensor, cache: Tensor, batch: PagedBatch) -> Tensor:
-        out = torch.empty_like(q)
-        sizes = _head_sizes(q, cache)
+        out, sizes = torch.empty_like(q), _head_sizes(q, cache)
         tokens, sequences, group = q.shape[0], batch.kv_lens.shape[0], sizes["GROUP"]
         gaps, suffixes = batch.gaps is not None, batch.suffixes is not None
-        lists = [batch.kv_lens if column is None else column for column in batch[2:]]
+        parts = self._shared_prefixes(q, cache, batch)
+        # Any pointer will do for what is not read.
+        optional = batch.gaps, batch.suffixes, batch.shared_lens, *(parts or (None, None))
+        lists = [batch.kv_lens if x is None else x for x in optional]
+        counts = sequences, lists[1].shape[-1], lists[-1].shape[-1]
         for decode in [False] if gaps or suffixes else [True] + [False] * (tokens > sequences):
             tile = _attention_tile(decode, suffixes, group, sizes["DIM_PAD"], q.dtype)
             tiles = sequences if decode else tokens // (tile["ROWS"] // group) + sequences
             self.launch(
-                triton_kernels.attention,
+                triton_attention.attention,
                 (tiles, sizes["KV_HEADS"]),
-                *(q, out, cache, cache.shape[1], *lists, sequences, lists[-1].shape[-1]),
+                *(q, out, cache, cache.shape[1], *batch[2:6], *lists, *counts),
                 DECODE=decode,
                 GAPS=gaps,
                 SUFFIXES=suffixes,
-                SCALE=math.log2(math.e) / math.sqrt(sizes["DIM"]),
+                SHARED=decode and parts is not None,
+                SCALE=_scale(q),
                 **sizes,
                 **tile,
             )
         return out
+
+    def _shared_prefixes(
+        self, q: Tensor, cache: Tensor, batch: PagedBatch
+    ) -> tuple[Tensor, Tensor] | None:
+        """Each member's results and log-sum-exps over the splits of its group's prefix."""
+        if batch.members is None or batch.group_starts is None:
+            return None
+        sizes, groups = _head_sizes(q, cache), len(batch.group_starts) - 1
+        tile = _attention_tile(False, False, sizes["GROUP"], sizes["DIM_PAD"], q.dtype)
+        tiles = len(batch.members) // (tile["ROWS"] // sizes["GROUP"]) + groups
+        splits = min(cdiv(_PROGRAMS_TO_FILL, tiles * sizes["KV_HEADS"]), _MOST_SPLITS)
+        scores = q.new_empty(len(batch.kv_lens), q.shape[1], splits, dtype=torch.float32)
+        parts = scores.new_empty(*scores.shape, q.shape[2])
+        self.launch(
+            triton_attention.shared_prefix,
+            (tiles, sizes["KV_HEADS"], splits),
+            *(q, parts, scores, cache, cache.shape[1], batch.query_starts, batch.table_starts),
+            *(batch.block_table, batch.members, batch.group_starts, batch.shared_lens, groups),
+            SCALE=_scale(q),
+            **sizes,
+            **tile,
+        )
+        return parts, scores
 
     def gumbel_argmax(self, scores: Tensor, floor: Tensor, keys: Tensor) -> Tensor:
         (rows, size), tile = scores.shape, 2048
@@ -102,6 +132,10 @@ class TritonKernels(Kernels):
             TILE=tile,
         )
         return best_ids.gather(1, best_scores.argmax(1, keepdim=True))[:, 0]
+
+
+def _scale(q: Tensor) -> float:
+    return math.log2(math.e) / math.sqrt(q.shape[2])
 
 
 def _head_sizes(q: Tensor, cache: Tensor) -> dict[str, int]:

@@ -28,6 +28,10 @@ class PagedBatch(NamedTuple):
     suffixes  [ prompt ]  +  slots 40, 57, 71           The tokens are beams, and lie outside the
                                                         sequence. Each sees all kv_lens[s] keys,
                                                         and the slots in its row up to a -1.
+
+    Three more change no result. They name groups of one-token sequences whose first shared_lens[s]
+    keys are the same whole blocks. Attention reads those once for the group, and merges them with
+    each member's own by log-sum-exp (Hydragen, arXiv 2402.05099).
     """
 
     positions: Tensor  # [T] for RoPE
@@ -38,6 +42,9 @@ class PagedBatch(NamedTuple):
     block_table: Tensor  # every sequence's block ids, end to end
     gaps: Tensor | None = None  # [T, 2]
     suffixes: Tensor | None = None  # [T, steps]
+    members: Tensor | None = None  # sequences, group by group
+    group_starts: Tensor | None = None  # [groups + 1] places in `members`
+    shared_lens: Tensor | None = None  # [S] 0 outside a group
 
 
 class Kernels:
@@ -130,7 +137,7 @@ class Kernels:
 
         Slots past a sequence's end may hold anything, NaN included.
         """
-        return torch.ops.volery_reference.attention(q, cache, *batch[2:])
+        return _attention(q, cache, batch)
 
     def score_floor(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
         """The lowest score in each row that top-k, then top-p, keeps. Equal scores stay together.
@@ -180,30 +187,19 @@ def _mix(x: Tensor) -> Tensor:
     return x ^ (x >> 16)
 
 
-# An operator, so that torch.export sees one node where the loops depend on the data.
-@torch.library.custom_op("volery_reference::attention", mutates_args=())
-def _attention(
-    q: Tensor,
-    cache: Tensor,
-    query_starts: Tensor,
-    kv_lens: Tensor,
-    table_starts: Tensor,
-    block_table: Tensor,
-    gaps: Tensor | None,
-    suffixes: Tensor | None,
-) -> Tensor:
-    block_size = cache.shape[3]
-    out = torch.empty_like(q)
-    starts = query_starts.tolist()
-    for start, end, kv_len, table in zip(
-        starts, starts[1:], kv_lens.tolist(), table_starts.tolist(), strict=False
-    ):
-        index = torch.arange(kv_len, device=q.device)
-        slots = block_table[table + index // block_size] * block_size + index % block_size
+def _attention(q: Tensor, cache: Tensor, batch: PagedBatch) -> Tensor:
+    out, gaps, suffixes = torch.empty_like(q), batch.gaps, batch.suffixes
+    grouped = _attend_groups(out, q, cache, batch)
+    starts = batch.query_starts.tolist()
+    for sequence, kv_len in enumerate(batch.kv_lens.tolist()):
+        if sequence in grouped:
+            continue
+        start, end = starts[sequence : sequence + 2]
+        index, slots = torch.arange(kv_len, device=q.device), _slots(cache, batch, sequence)
         if suffixes is not None:
             own = suffixes[start:end]
             slots = torch.cat([slots, own[own >= 0].unique()])
-        k, v = (half[slots // block_size, :, slots % block_size].transpose(0, 1) for half in cache)
+        k, v = _gather(cache, slots)
         for first in range(start, end, QUERY_SLICE):
             last = min(first + QUERY_SLICE, end)
             if suffixes is None:
@@ -219,4 +215,38 @@ def _attention(
     return out
 
 
-_attention.register_fake(lambda q, *_: torch.empty_like(q))
+def _attend_groups(out: Tensor, q: Tensor, cache: Tensor, batch: PagedBatch) -> set[int]:
+    """Fill in the rows of the sequences that are in groups, and return those sequences."""
+    if batch.members is None or batch.group_starts is None or batch.shared_lens is None:
+        return set()
+    for members in batch.members.split(batch.group_starts.diff().tolist()):
+        rows, shared = batch.query_starts[members], int(batch.shared_lens[members[0]])
+        prefix = _slots(cache, batch, int(members[0]))[:shared]
+        parts = [_partial(q[some], cache, prefix) for some in rows.split(QUERY_SLICE)]
+        results, masses = map(torch.cat, zip(*parts, strict=True))
+        for sequence, row, result, mass in zip(
+            members.tolist(), rows, results, masses, strict=True
+        ):
+            own, own_mass = _partial(q[row, None], cache, _slots(cache, batch, sequence)[shared:])
+            out[row] = torch.lerp(own[0], result, torch.sigmoid(mass - own_mass[0])).to(q.dtype)
+    return set(batch.members.tolist())
+
+
+def _partial(q: Tensor, cache: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
+    """Attention over some slots alone, and the log of its softmax's sum, as [T, heads, 1]."""
+    k, v = (x.float() for x in _gather(cache, slots))
+    by_kv_head = q.float().unflatten(1, (len(k), -1))
+    scores = torch.einsum("thgd,hkd->thgk", by_kv_head, k) / q.shape[2] ** 0.5
+    result = torch.einsum("thgk,hkd->thgd", scores.softmax(-1), v)
+    return result.flatten(1, 2), scores.logsumexp(-1, keepdim=True).flatten(1, 2)
+
+
+def _slots(cache: Tensor, batch: PagedBatch, sequence: int) -> Tensor:
+    size, index = cache.shape[3], torch.arange(int(batch.kv_lens[sequence]), device=cache.device)
+    return batch.block_table[batch.table_starts[sequence] + index // size] * size + index % size
+
+
+def _gather(cache: Tensor, slots: Tensor) -> list[Tensor]:
+    """Keys and values, each [kv_heads, slots, head_dim]."""
+    size = cache.shape[3]
+    return [half[slots // size, :, slots % size].transpose(0, 1) for half in cache]

@@ -78,6 +78,8 @@ class Load(NamedTuple):
     kv_blocks_cached: int = 0  # held by nobody, kept for their prefix
     preemptions: int = 0  # since the start
     pipeline_requests: int = 0  # running or waiting
+    tip_tokens: int = 0
+    stop_share: float = 0
 
 
 class Hello(NamedTuple):
@@ -90,6 +92,7 @@ class Welcome(NamedTuple):
     device: str
     kernels: str
     block_size: int
+    batching: str
     limits: ModelLimits  # its kv_tokens is 0 if the worker runs pipelines only
     pipelines: dict[str, PipelineState]
 
@@ -174,7 +177,7 @@ def _work(requests: list[Any], cancelled: list[str], runs: list[Any], calls: lis
     )
 
 
-def _step(outputs: list[Any], load: list[int], replies: list[Any]) -> Step:
+def _step(outputs: list[Any], load: list[Any], replies: list[Any]) -> Step:
     return Step(list(map(_output, outputs)), Load(*load), list(map(Reply._make, replies)))
 
 

@@ -145,6 +145,7 @@ def _worker_status(link: WorkerLink) -> pb.WorkerStatus:
         device=about.device,
         kernels=about.kernels,
         block_size=about.block_size,
+        batching=about.batching,
         max_context=about.limits.max_length,
         kv_blocks_total=about.limits.kv_tokens // about.block_size,
         pipelines=[

@@ -108,6 +108,7 @@ class WorkerServer:
             decoder.kernels.device.type,
             decoder.kernels.name,
             engine.scheduler.blocks.block_size if engine else 1,
+            engine.options.batching if engine else "",
             engine.limits if engine else ModelLimits(decoder.config.vocab_size, 0, 0),
             {name: pipeline.state for name, pipeline in self._replica.pipelines.items()},
         )

@@ -133,12 +133,14 @@ def _status(client: Client, args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps(_plain(status)))
         return
-    headers = "worker", "pid", "kernels", "running", "waiting", "KV in use", "cached", "blocks"
+    headers = "worker", "pid", "kernels", "waiting", "KV in use", "cached", "blocks"
     table = Table(*headers, title=Text(status.model), box=None)
+    batches = Table("worker", "batching", "batch size", "tip tokens", "STOP share", box=None)
     for w in status.workers:
-        counts = w.running, w.waiting, w.kv_blocks_in_use, w.kv_blocks_cached, w.kv_blocks_total
+        counts = w.waiting, w.kv_blocks_in_use, w.kv_blocks_cached, w.kv_blocks_total
         table.add_row(w.id, str(w.pid), f"{w.kernels}, {w.device}", *map(str, counts))
-    Console().print(table)
+        batches.add_row(w.id, w.batching, str(w.running), str(w.tip_tokens), f"{w.stop_share:.0%}")
+    Console().print(table, "", batches)
     if status.pipelines:
         table = Table("worker", "pipeline", "form", "peak MB", "catalogues", box=None)
         for worker, x in ((w.id, x) for w in status.workers for x in w.pipelines):

@@ -1,287 +1,111 @@
-// Paged causal attention with grouped heads, for prefill and decode alike.
-//
-// A task is one KV head and a run of one sequence's queries. Its rows are the (token, query head)
-// pairs that read that KV head, so each key and value is loaded once for the whole group. It walks
-// the keys a span at a time with an online softmax. Both products are register tiles that multiply
-// a broadcast scalar by two vectors, with no horizontal sums: that is why a block stores its keys
-// as [head_dim][block_size] and its values as [block_size][head_dim].
-//
-// Keys in a gap that all of a task's tokens have are skipped. A beam's suffix is read slot by slot.
+// The attention operator: checks a batch and cuts it into tasks for attention_worker.h.
 #pragma once
 
-#include <cmath>
+#include <span>
 #include <vector>
 
+#include "attention_worker.h"
 #include "op.h"
 
 namespace volery {
 
-constexpr int kSpan = 128;     // keys between two softmax updates
-constexpr int kTaskRows = 48;  // rows of a task, roughly
+using MaybeTensor = std::optional<Tensor>;
 
-struct AttentionShape {
-  int64_t heads, kv_heads, block_size, dim;
-  int64_t suffix_width;
-};
-
-struct AttentionTask {
-  const float* q;  // the first row; `out` has the same layout
-  float* out;
-  const float *keys, *values;  // this KV head's part of block 0
-  const int32_t* blocks;
-  const int32_t *gaps, *suffixes;  // the first token's, or null
-  int tokens;
-  int end;  // the keys that the last token sees; without suffixes, each before it sees one fewer
-};
-
-// N is the vector width: it divides the block size, and 2 * N divides the head size.
-template <int N>
-class AttentionWorker {
-  using V = Floats<N>;
-
- public:
-  void run(const AttentionShape& shape, const AttentionTask& task) {
-    const int group = shape.heads / shape.kv_heads, rows = task.tokens * group;
-    dim_ = shape.dim;
-    auto row_offset = [&](int r) { return (r / group * shape.heads + r % group) * dim_; };
-
-    q_.resize(rows * dim_);
-    scores_.resize(rows * kSpan);
-    sums_.assign(rows * dim_, 0);
-    peak_.assign(rows, std::numeric_limits<float>::lowest());
-    mass_.assign(rows, 0);
-    const float scale = 1 / std::sqrt(float(dim_));
-    for (int r = 0; r < rows; ++r) {
-      const float* q = task.q + row_offset(r);
-      for (int d = 0; d < dim_; ++d) q_[r * dim_ + d] = q[d] * scale;
-    }
-
-    int skip_from = 0, skip_to = task.gaps ? task.end : 0;
-    for (int t = 0; task.gaps && t < task.tokens; ++t) {
-      skip_from = std::max(skip_from, task.gaps[2 * t]);
-      skip_to = std::min(skip_to, task.gaps[2 * t + 1] / N * N);
-    }
-    if (skip_from >= skip_to) skip_from = skip_to = 0;
-    attend(shape, task, 0, skip_from);
-    attend(shape, task, skip_to, task.end);
-
-    for (int r = 0; r < rows; ++r) {
-      if (task.suffixes) attend_suffix(shape, task, r);
-      float* out = task.out + row_offset(r);
-      const float inverse = 1 / mass_[r];
-      for (int d = 0; d < dim_; ++d) out[d] = sums_[r * dim_ + d] * inverse;
-    }
-  }
-
- private:
-  // Takes in the keys from `from`, a multiple of N, up to `to`.
-  void attend(const AttentionShape& shape, const AttentionTask& task, int from, int to) {
-    const int group = shape.heads / shape.kv_heads, rows = task.tokens * group;
-    for (int start = from; start < to; start += kSpan) {
-      const int count = std::min(kSpan, to - start);
-      locate(shape, task, start, count);
-      for (int key = 0; key < count; key += 2 * N) {
-        for_row_tiles(
-            rows, [&](int row, auto height) { score_tile<height()>(row, key, shape.block_size); });
-      }
-      for (int r = 0; r < rows; ++r) {
-        const int token = r / group;
-        if (task.gaps) hide(r, task.gaps[2 * token] - start, task.gaps[2 * token + 1] - start);
-        const int later = task.suffixes ? 0 : task.tokens - 1 - token;
-        soften(r, count, task.end - later - start);
-      }
-      for (int d = 0; d < dim_; d += 2 * N) {
-        for_row_tiles(rows, [&](int row, auto height) { value_tile<height()>(row, d, count); });
-      }
-    }
-  }
-
-  void attend_suffix(const AttentionShape& shape, const AttentionTask& task, int row) {
-    const int64_t dim = dim_, block_size = shape.block_size;
-    const int32_t* slots =
-        task.suffixes + row / (shape.heads / shape.kv_heads) * shape.suffix_width;
-    const int length = std::find(slots, slots + shape.suffix_width, -1) - slots;
-    auto tile = [&](int slot) { return slot / block_size * shape.kv_heads * block_size * dim; };
-    const float* q = &q_[row * dim];
-    float *scores = &scores_[row * kSpan], *sums = &sums_[row * dim];
-    for (int start = 0; start < length; start += kSpan, slots += kSpan) {
-      const int count = std::min(kSpan, length - start);
-      for (int i = 0; i < count; ++i) {
-        const float* key = task.keys + tile(slots[i]) + slots[i] % block_size;
-        float parts[4] = {};  // four sums, so that none waits for another
-        for (int64_t d = 0; d < dim; d += 4) {
-          for (int j = 0; j < 4; ++j) parts[j] += q[d + j] * key[(d + j) * block_size];
-        }
-        scores[i] = parts[0] + parts[1] + parts[2] + parts[3];
-      }
-      soften(row, count, count);
-      for (int i = 0; i < count; ++i) {
-        const float* value = task.values + tile(slots[i]) + slots[i] % block_size * dim;
-        for (int64_t d = 0; d < dim; d += N) {
-          store(sums + d, load<V>(sums + d) + scores[i] * load<V>(value + d));
-        }
-      }
-    }
-  }
-
-  // A hidden score is replaced, not multiplied by zero: an unused slot may hold NaN.
-  void hide(int row, int from, int to) {
-    float* scores = &scores_[row * kSpan];
-    for (int i = std::max(from, 0); i < std::min(to, kSpan); ++i) scores[i] = -kInfinity;
-  }
-
-  // Looks up each run of N keys in the block table. An odd last run is repeated, to fill its tile.
-  void locate(const AttentionShape& shape, const AttentionTask& task, int start, int count) {
-    const int runs = ceil_div(count, N), block_size = shape.block_size;
-    for (int i = 0; i < runs; ++i) {
-      const int key = start + i * N, offset = key % block_size;
-      const int64_t tile = task.blocks[key / block_size] * shape.kv_heads * block_size * dim_;
-      keys_[i] = task.keys + tile + offset;
-      values_[i] = task.values + tile + offset * dim_;
-    }
-    keys_[runs] = keys_[runs - 1];
-    values_[runs] = values_[runs - 1];
-  }
-
-  // scores[row.., key..] = q . k. The same keys' values are fetched into the cache meanwhile.
-  template <int Rows>
-  void score_tile(int row, int key, int64_t key_stride) {
-    V sums[Rows][2] = {};
-    const int64_t dim = dim_;
-    const float *q = &q_[row * dim], *left = keys_[key / N], *right = keys_[key / N + 1];
-    const float *left_values = values_[key / N], *right_values = values_[key / N + 1];
-    for (int64_t d = 0; d < dim; ++d) {
-      if (row == 0) __builtin_prefetch((d & 1 ? right_values : left_values) + (d & ~1) * N);
-      const V a = load<V>(left + d * key_stride), b = load<V>(right + d * key_stride);
-#pragma GCC unroll 12
-      for (int r = 0; r < Rows; ++r) {
-        sums[r][0] += q[r * dim + d] * a;
-        sums[r][1] += q[r * dim + d] * b;
-      }
-    }
-#pragma GCC unroll 12
-    for (int r = 0; r < Rows; ++r) {
-      store(&scores_[(row + r) * kSpan + key], sums[r][0]);
-      store(&scores_[(row + r) * kSpan + key + N], sums[r][1]);
-    }
-  }
-
-  // Turns a row's scores into weights, and rescales its sums to the new peak. The row sees the
-  // first `visible` of the span's keys.
-  void soften(int row, int count, int visible) {
-    float* scores = &scores_[row * kSpan];
-    const int padded = ceil_div(count, N) * N;
-    hide(row, std::min(visible, count), padded);
-    V peaks = peak_[row] - V{};
-    for (int i = 0; i < padded; i += N) peaks = max(peaks, load<V>(scores + i));
-    const float peak = max_of(peaks);
-    V mass = {};
-    for (int i = 0; i < padded; i += N) {
-      const V weights = exp_negative(load<V>(scores + i) - peak);
-      store(scores + i, weights);
-      mass += weights;
-    }
-    if (peak != peak_[row] && mass_[row] != 0) {
-      const float shrink = std::exp(peak_[row] - peak);
-      for (int d = 0; d < dim_; ++d) sums_[row * dim_ + d] *= shrink;
-      mass_[row] *= shrink;
-    }
-    peak_[row] = peak;
-    mass_[row] += sum_of(mass);
-  }
-
-  // sums[row.., d..] += weights . v, over written slots only.
-  template <int Rows>
-  void value_tile(int row, int d, int count) {
-    const int64_t dim = dim_;
-    const float* weights = &scores_[row * kSpan];
-    float* out = &sums_[row * dim + d];
-    V sums[Rows][2];
-#pragma GCC unroll 12
-    for (int r = 0; r < Rows; ++r) {
-      sums[r][0] = load<V>(out + r * dim);
-      sums[r][1] = load<V>(out + r * dim + N);
-    }
-    for (int first = 0; first < count; first += N) {
-      const float* value = values_[first / N] + d;
-      const int end = std::min(first + N, count);
-#pragma GCC unroll 1
-      for (int key = first; key < end; ++key, value += dim) {
-        const V a = load<V>(value), b = load<V>(value + N);
-#pragma GCC unroll 12
-        for (int r = 0; r < Rows; ++r) {
-          sums[r][0] += weights[r * kSpan + key] * a;
-          sums[r][1] += weights[r * kSpan + key] * b;
-        }
-      }
-    }
-#pragma GCC unroll 12
-    for (int r = 0; r < Rows; ++r) {
-      store(out + r * dim, sums[r][0]);
-      store(out + r * dim + N, sums[r][1]);
-    }
-  }
-
-  int64_t dim_;
-  std::vector<float> q_, scores_, sums_, peak_, mass_;
-  const float *keys_[kSpan / N + 1], *values_[kSpan / N + 1];
+// Tasks that one thread runs together.
+struct AttentionJob {
+  size_t first, count;
+  int shared;
 };
 
 template <int N>
-void run_attention(const AttentionShape& shape, const std::vector<AttentionTask>& tasks) {
-  parallel_for(tasks.size(), 1, [&](int64_t i) {
+void run_attention(const AttentionShape& shape, std::span<const AttentionTask> tasks,
+                   const std::vector<AttentionJob>& jobs) {
+  parallel_for(jobs.size(), 1, [&](int64_t i) {
     thread_local AttentionWorker<N> worker;
-    worker.run(shape, tasks[tasks.size() - 1 - i]);  // late queries see most keys: start with them
+    const AttentionJob& job = jobs[jobs.size() - 1 - i];  // the last are the longest
+    worker.run(shape, tasks.subspan(job.first, job.count), job.shared);
   });
+}
+
+inline std::span<const int32_t> ints(const MaybeTensor& tensor) {
+  if (!tensor) return {};
+  return {data<int32_t>(*tensor), size_t(tensor->numel())};
 }
 
 inline Tensor attention(const Tensor& q, const Tensor& cache, const Tensor& query_starts,
                         const Tensor& kv_lens, const Tensor& table_starts,
-                        const Tensor& block_table, const std::optional<Tensor>& gaps,
-                        const std::optional<Tensor>& suffixes) {
+                        const Tensor& block_table, const MaybeTensor& gaps,
+                        const MaybeTensor& suffixes, const MaybeTensor& members,
+                        const MaybeTensor& group_starts, const MaybeTensor& shared_lens) {
   const AttentionShape shape{q.size(1), cache.size(2), cache.size(3), cache.size(4),
                              suffixes ? suffixes->size(1) : 0};
   const auto [heads, kv_heads, block_size, dim, suffix_width] = shape;
   TORCH_CHECK(q.size(2) == dim && heads % kv_heads == 0 && block_size % 4 == 0 && dim % 8 == 0,
               "volery::attention: q ", q.sizes(), " does not fit the cache ", cache.sizes());
-  const int64_t sequences = kv_lens.numel(), group = heads / kv_heads;
-  TORCH_CHECK(query_starts.numel() == sequences + 1 && table_starts.numel() == sequences &&
+  const auto starts = ints(query_starts), lens = ints(kv_lens), tables = ints(table_starts);
+  const auto blocks = ints(block_table), gap = ints(gaps), suffix = ints(suffixes);
+  const auto member = ints(members), groups = ints(group_starts), shared = ints(shared_lens);
+  const size_t sequences = lens.size();
+  TORCH_CHECK(starts.size() == sequences + 1 && tables.size() == sequences &&
                   (!gaps || gaps->numel() == 2 * q.size(0)) &&
-                  (!suffixes || suffixes->size(0) == q.size(0)),
-              "volery::attention: the batch's tensors differ in length");
+                  (!suffixes || suffixes->size(0) == q.size(0)) &&
+                  (!members || (shared.size() == sequences && !gaps && !suffixes)),
+              "volery::attention: the batch's tensors do not fit each other");
+  const int64_t slots = cache.size(1) * block_size;
+  TORCH_CHECK(std::ranges::all_of(suffix, [&](int slot) { return -1 <= slot && slot < slots; }),
+              "volery::attention: a suffix lies outside the cache");
+
   Tensor result = new_result(q.sizes());
   const float *queries = data(q), *keys = data(cache), *values = keys + cache.stride(0);
   float* out = data(result);
-  const int32_t *starts = data<int32_t>(query_starts), *lens = data<int32_t>(kv_lens);
-  const int32_t *tables = data<int32_t>(table_starts), *blocks = data<int32_t>(block_table);
-  const int32_t* gap = gaps ? data<int32_t>(*gaps) : nullptr;
-  const int32_t* suffix = suffixes ? data<int32_t>(*suffixes) : nullptr;
-  const int64_t slots = cache.size(1) * block_size;
-  TORCH_CHECK(std::all_of(suffix, suffix + q.size(0) * suffix_width,
-                          [&](int32_t slot) { return -1 <= slot && slot < slots; }),
-              "volery::attention: a suffix lies outside the cache");
-
   std::vector<AttentionTask> tasks;
-  const int task_tokens = std::max<int>(1, kTaskRows / group);
-  for (int64_t s = 0; s < sequences; ++s) {
+  std::vector<AttentionJob> jobs;
+  auto add_task = [&](size_t s, int64_t h, int t, int tokens) {
+    const int64_t row = (t * shape.heads + h * shape.heads / shape.kv_heads) * shape.dim;
+    const int64_t tile = h * shape.block_size * shape.dim;
+    tasks.push_back({queries + row, out + row, keys + tile, values + tile, &blocks[tables[s]],
+                     gaps ? &gap[2 * t] : nullptr,
+                     suffixes ? &suffix[t * shape.suffix_width] : nullptr, tokens,
+                     suffixes ? lens[s] : lens[s] - (starts[s + 1] - t) + tokens});
+  };
+
+  const int task_tokens = std::max<int>(1, kTaskRows * kv_heads / heads);
+  for (size_t s = 0; s < sequences; ++s) {
     const int end = starts[s + 1];
-    TORCH_CHECK(end <= q.size(0) && (suffix || end - starts[s] <= lens[s]) &&
-                    tables[s] + ceil_div(lens[s], block_size) <= block_table.numel(),
+    TORCH_CHECK(end <= q.size(0) && (suffixes || end - starts[s] <= lens[s]) &&
+                    tables[s] + ceil_div(lens[s], block_size) <= std::ssize(blocks),
                 "volery::attention: sequence ", s, " lies outside the batch");
-    for (int64_t h = 0; h < kv_heads; ++h) {
+    for (int64_t h = 0; h < kv_heads && !(members && shared[s]); ++h) {
       for (int t = starts[s]; t < end; t += task_tokens) {
-        const int64_t row = (t * heads + h * group) * dim, tile = h * block_size * dim;
-        const int tokens = std::min(task_tokens, end - t);
-        tasks.push_back({queries + row, out + row, keys + tile, values + tile, blocks + tables[s],
-                         gap ? gap + 2 * t : nullptr, suffix ? suffix + t * suffix_width : nullptr,
-                         tokens, suffix ? lens[s] : lens[s] - (end - t) + tokens});
+        jobs.push_back({tasks.size(), 1, 0});
+        add_task(s, h, t, std::min(task_tokens, end - t));
       }
     }
   }
+
+  // A group is cut only as far as it takes to give each thread a few jobs.
+  const int64_t even = ceil_div(member.size() * kv_heads, 3 * at::get_num_threads());
+  const int most = std::clamp<int64_t>(even, 2, std::max(task_tokens, 2));
+  for (size_t g = 0; g + 1 < groups.size(); ++g) {
+    TORCH_CHECK(0 <= groups[g] && groups[g + 1] <= std::ssize(member), "volery::attention: group ",
+                g, " lies outside the members");
+    for (int64_t h = 0; h < kv_heads; ++h) {
+      for (int m = groups[g]; m < groups[g + 1]; ++m) {
+        const size_t s = member[m];
+        TORCH_CHECK(s < sequences && starts[s + 1] - starts[s] == 1 && shared[s] < lens[s] &&
+                        shared[s] % block_size == 0,
+                    "volery::attention: sequence ", s, " cannot be in a group");
+        if ((m - groups[g]) % most == 0) jobs.push_back({tasks.size(), 0, shared[s]});
+        ++jobs.back().count;
+        add_task(s, h, starts[s], 1);
+      }
+    }
+  }
+
   if (block_size % kLanes == 0 && dim % (2 * kLanes) == 0) {
-    run_attention<kLanes>(shape, tasks);
+    run_attention<kLanes>(shape, tasks, jobs);
   } else {
-    run_attention<4>(shape, tasks);
+    run_attention<4>(shape, tasks, jobs);
   }
   return result;
 }

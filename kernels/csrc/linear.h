@@ -111,7 +111,8 @@ void product(const Product& p, const W* weight, int64_t rows) {
   const int64_t block_rows = ceil_div(ceil_div(rows, blocks), kTileRows) * kTileRows;
   const int64_t panels = ceil_div(p.width, kPanel), panel_size = p.depth * kPanel;
   // Long runs of panels keep the stream going; a few runs a thread even out the finish.
-  const int64_t grain = ceil_div(panels, (rows > kTileRows ? 3 : 1) * at::get_num_threads());
+  const int64_t runs = rows > 4 * kTileRows ? 12 : rows > kTileRows ? 3 : 1;
+  const int64_t grain = ceil_div(panels, runs * at::get_num_threads());
 
   parallel_for(ceil_div(rows, block_rows) * panels, grain, [&](int64_t item) {
     const int64_t first = item / panels * block_rows, column = item % panels * kPanel;

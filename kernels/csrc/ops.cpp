@@ -17,7 +17,8 @@ TORCH_LIBRARY(volery, m) {
       "Tensor? qk_norm, float eps) -> Tensor");
   m.def(
       "attention(Tensor q, Tensor cache, Tensor query_starts, Tensor kv_lens, "
-      "Tensor table_starts, Tensor block_table, Tensor? gaps, Tensor? suffixes) -> Tensor");
+      "Tensor table_starts, Tensor block_table, Tensor? gaps, Tensor? suffixes, "
+      "Tensor? members, Tensor? group_starts, Tensor? shared_lens) -> Tensor");
   m.def("score_floor(Tensor scores, Tensor top_k, Tensor top_p) -> Tensor");
   m.def("gumbel_argmax(Tensor scores, Tensor floor, Tensor keys) -> Tensor");
 }

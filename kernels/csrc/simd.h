@@ -89,33 +89,47 @@ inline V max(V a, V b) {
   return a > b ? a : b;
 }
 
+// Combines a vector's lanes by halves, so that few operations wait for each other.
+template <class V, class Combine>
+inline float reduce(V v, Combine combine) {
+  if constexpr (sizeof v == 4 * sizeof(float)) {
+    return combine(combine(v[0], v[2]), combine(v[1], v[3]));
+  } else {
+    using Half = Floats<sizeof v / sizeof(float) / 2>;
+    return reduce(combine(load<Half>(&v), load<Half>((char*)&v + sizeof(Half))), combine);
+  }
+}
+
 template <class V>
 inline float sum_of(V v) {
-  float total = 0;
-  for (size_t i = 0; i < sizeof v / sizeof v[0]; ++i) total += v[i];
-  return total;
+  return reduce(v, [](auto a, auto b) { return a + b; });
 }
 
 template <class V>
 inline float max_of(V v) {
-  float best = v[0];
-  for (size_t i = 1; i < sizeof v / sizeof v[0]; ++i) best = max<float>(best, v[i]);
-  return best;
+  return reduce(v, [](auto a, auto b) { return max(a, b); });
 }
 
-// e^x for x <= 0, to about one unit in the last place; 0 below -87. With x = n ln 2 + r, the
-// result is the Taylor series of e^r times a float built from the exponent n.
+constexpr float kLog2E = 1.44269504f;
+
+// 2^x for x <= 0, to about two units in the last place; 0 from -127 down. With x = n + r, the
+// result is the Taylor series of 2^r times a float built from the exponent n.
+template <class V>
+inline V exp2_negative(V x) {
+  using I = Ints<sizeof(V) / sizeof(float)>;
+  constexpr float kRound = 0x1.8p23f + 127;  // adding it leaves n + 127 in the low bits
+  x = max(-127 - V{}, x);                    // NaN stays
+  const V shifted = x + kRound, r = x - (shifted - kRound);
+  V series = r * 1.5403530e-4f + 1.3333558e-3f;
+  for (float c : {9.6181291e-3f, 5.5504109e-2f, 0.24022651f, 0.69314718f, 1.f}) {
+    series = series * r + c;
+  }
+  return series * (V)((I)shifted << 23);
+}
+
 template <class V>
 inline V exp_negative(V x) {
-  using I = Ints<sizeof(V) / sizeof(float)>;
-  constexpr float kRound = 0x1.8p23f;  // adding it leaves a rounded integer in the low bits
-  V shifted = x * 1.44269504f + kRound;
-  V n = shifted - kRound;
-  V r = x - n * 0.693359375f + n * 2.12194440e-4f;
-  V series = r * (1.f / 5040) + 1.f / 720;
-  for (float c : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + c;
-  V power = (V)(((I)shifted + 127) << 23);
-  return x < -87.f ? V{} : series * power;
+  return exp2_negative(x * kLog2E);
 }
 
 inline Floats<> silu(Floats<> x) {

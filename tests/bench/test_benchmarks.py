@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from volery.bench import gpu, on_engine
+from volery.bench import feather, gpu, on_engine
 from volery.bench.engine import run_benchmark
 from volery.bench.models import TINY, random_peer
 from volery.bench.on_pipelines import useful_flops
@@ -45,6 +45,25 @@ def test_the_pipeline_benchmark_has_every_part(tiny):
     assert {report[part]["form"] for part in ("rank", "beam", "service")} == {"compiled"}
     assert len(report["memory"]["bytes_each_100"]) == 10
     assert as_table(report).row_count >= 8
+
+
+def test_the_feather_benchmark_has_every_part(tmp_path):
+    model = save(
+        random_model(**FAMILIES["qwen2"], max_position_embeddings=1024), tmp_path / "model"
+    )
+    rows = (json.dumps({"question": f"{i} + {i}?", "answer": str(2 * i)}) for i in range(48))
+    (tmp_path / "sums.jsonl").write_text("\n".join(rows))
+    files = "--gsm8k", tmp_path / "sums.jsonl", "--plot", tmp_path / "plot.png"
+    result = volery("bench", "feather", model, "--scale", 0.25, *files, "--json")
+    assert result.returncode == 0, result.stderr
+    report = json.loads(result.stdout)
+    assert list(report["workloads"]) == ["tight", "roomy", "unshared", "long", "gsm8k"]
+    assert {row["agreement"] for rows in report["workloads"].values() for row in rows} == {1}
+    hits = {row["contender"]: row["hit_rate"] for row in report["workloads"]["tight"]}
+    assert hits["fcfs"] < 0.2 < 0.85 < min(hits["bandit"], hits["longest-prefix"])
+    assert report["scheduler"]["step"]["running"] == 64
+    assert feather.as_table(report).row_count == 5 * 7 + 6 * 3
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_the_highest_rate_is_that_of_queueing_theory():

@@ -86,7 +86,11 @@ class TestOneCluster:
             (0, 0, 0)
         ] * 2
         assert {w["pid"] for w in workers} < {p.pid for p in served.descendants()}
-        assert workers[0]["id"] in volery("status", "--address", served.address).stdout
+        assert [(w["batching"], w["tip_tokens"], w["stop_share"]) for w in workers] == [
+            ("bandit", 0, 0)
+        ] * 2
+        table = volery("status", "--address", served.address).stdout
+        assert all(word in table for word in (workers[0]["id"], "bandit", "STOP share", "rerank"))
 
     def test_xquad_paragraphs_get_the_scores_of_transformers(self, served, client, real):
         assert "recommend (compiled), rerank (compiled)" in served.ready

@@ -38,7 +38,7 @@ def test_every_launch_compiles_with_no_spills(arch):
     jobs = [(name, "bfloat16", arch) for name in PUBLISHED]
     jobs += [("Qwen3-0.6B", dtype, arch) for dtype in ("float16", "float32")]
     for job, launches in without_gpu("compile", jobs):
-        assert len(launches) == 8
+        assert len(launches) == 11
         for launch in launches:
             assert launch["spilled"] == 0, (job, launch)
             assert launch["shared"] <= 99 * 1024, (job, launch)  # the least that an sm_8x card has

@@ -39,7 +39,7 @@ PUT = CatalogueCall("d", "p", "books", CatalogueFile("a.txt", b"\xff", 2**62))
     "frame",
     [
         Hello(1, "secret"),
-        Welcome(7, "cpu", "c++", 16, ModelLimits(320, 512, 64), {"p": REPLICA}),
+        Welcome(7, "cpu", "c++", 16, "rule", ModelLimits(320, 512, 64), {"p": REPLICA}),
         Work(
             [Request("a", [1, 2], PARAMS, b"\xff")],
             ["b"],

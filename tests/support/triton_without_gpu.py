@@ -47,7 +47,8 @@ class Compiling(TritonKernels):
         self.rows.append(
             {
                 "kernel": kernel.__name__,
-                "prefill": constants.get("DECODE") is False and not constants["SUFFIXES"],
+                "prefill": "ROWS" in constants
+                and not any(map(constants.get, ("DECODE", "SUFFIXES"))),
                 "registers": int(usage["REG"]),
                 "spilled": int(usage["STACK"]) + int(usage["LOCAL"]),
                 "shared": compiled.metadata.shared,

@@ -7,7 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from volery.protos.block_hash import block_hash, cache_namespace
+from volery.workers.engine.batching import make_queue
 from volery.workers.engine.blocks import BlockManager
+from volery.workers.engine.options import EngineOptions
 from volery.workers.engine.scheduler import Scheduler
 from volery.workers.engine.sequence import Sequence
 
@@ -21,9 +23,12 @@ def next_token(history):
 class World:
     """Runs steps as a model would. A slot holds the whole history that its KV stands for."""
 
-    def __init__(self, blocks=8, running=4, budget=16, lag=0, hash_block=block_hash):
-        self.blocks = BlockManager(blocks, B, hash_block)
-        self.scheduler = Scheduler(self.blocks, running, budget)
+    def __init__(
+        self, blocks=8, running=4, budget=16, lag=0, hash_block=block_hash, batching="fcfs", size=B
+    ):
+        self.blocks, self.now = BlockManager(blocks, size, hash_block), 0
+        queue = make_queue(EngineOptions(batching=batching), self.blocks, lambda: self.now)
+        self.scheduler = Scheduler(self.blocks, queue, running, budget)
         self.limits = running, budget
         self.lag = lag  # steps that are scheduled before an earlier one's tokens are recorded
         self.live, self.finished = [], []
@@ -47,6 +52,8 @@ class World:
         chunks = self.scheduler.schedule()
         assert len(chunks) <= self.limits[0]
         assert sum(chunk.end - chunk.start for chunk in chunks) <= self.limits[1]
+        self.now += 1
+        self.scheduler.queue.observe(1, decoding=True)
         self.in_flight.append(self._run(chunks))
         while len(self.in_flight) > self.lag:
             for sequence, token in self.in_flight.popleft():
@@ -59,7 +66,7 @@ class World:
 
     def _run(self, chunks):
         def slot(sequence, i):
-            return sequence.block_ids[i // B], i % B
+            return sequence.block_ids[i // self.blocks.block_size], i % self.blocks.block_size
 
         def history(sequence, i):
             return sequence.namespace, self.truth[sequence][: i + 1]
@@ -109,14 +116,25 @@ events = st.lists(
     st.one_of(arrivals, arrivals, st.integers(0, 9), st.none(), st.none()), min_size=15, max_size=70
 )
 hashes = st.sampled_from([block_hash, lambda parent, tokens: 7, lambda parent, tokens: tokens[0]])
+policies = st.sampled_from(["fcfs", "rule", "bandit", "q-learning"])
 
 
-@settings(max_examples=600)
-@given(events, st.integers(8, 14), st.integers(1, 6), st.integers(1, 12), st.integers(0, 1), hashes)
+@settings(max_examples=1000)
+@given(
+    events,
+    st.integers(8, 14),
+    st.integers(1, 6),
+    st.integers(1, 12),
+    st.integers(0, 1),
+    hashes,
+    policies,
+    st.integers(2, 4),
+)
 def test_no_history_leaks_frees_twice_or_reads_the_wrong_kv(
-    history, blocks, running, budget, lag, hash_block
+    history, blocks, running, budget, lag, hash_block, batching, size
 ):
-    world = World(blocks, running, budget, lag, hash_block)
+    blocks = -(-blocks * 2 // size)
+    world = World(blocks, running, budget, lag, hash_block, batching, size)
     for event in history:
         if event is None:
             world.step()
@@ -131,7 +149,7 @@ def test_no_history_leaks_frees_twice_or_reads_the_wrong_kv(
         assert list(sequence.token_ids) == world.truth[sequence]
         assert world.scored[sequence] == list(range(sequence.num_prompt_tokens - 1))
     # A leaked block would be missing from the whole pool, and one freed twice would be there twice.
-    whole = Sequence([5] * blocks * B, 0)
+    whole = Sequence([5] * blocks * size, 0)
     assert world.blocks.admit(whole)
     assert sorted(whole.block_ids) == list(range(blocks))
     assert not world.blocks.admit(Sequence([6], 1))
@@ -164,8 +182,9 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end():
     assert [world.hit(first), world.hit(second)] == [4, 2]
 
 
-def test_the_youngest_is_preempted_and_resumes_before_newcomers():
-    world = World(blocks=6)
+@pytest.mark.parametrize("batching", ["fcfs", "bandit"])
+def test_the_youngest_is_preempted_and_resumes_before_newcomers(batching):
+    world = World(blocks=6, batching=batching)
     old, young = world.add([1, 2, 3], 8), world.add([4, 5, 6], 8)
     while not world.scheduler.num_preemptions:
         world.step()

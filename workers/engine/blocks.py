@@ -56,6 +56,16 @@ class BlockManager:
     def _num_free(self) -> int:
         return len(self._blank) + len(self._cached)
 
+    def prompt_hashes(self, sequence: Sequence) -> list[int]:
+        """The hash of each full block of the prompt."""
+        count = sequence.num_prompt_tokens // self.block_size
+        self._hash_up_to(sequence, count)
+        return sequence.block_hashes[:count]
+
+    def num_cached_tokens(self, sequence: Sequence) -> int:
+        """What `admit` would find now."""
+        return len(self._find_prefix(sequence)) * self.block_size
+
     def admit(self, sequence: Sequence) -> bool:
         """Give a sequence its longest cached prefix and room for its other tokens, or nothing."""
         hits = self._find_prefix(sequence)
@@ -129,13 +139,18 @@ class BlockManager:
 
     def _look_up(self, sequence: Sequence, i: int, parent: _Prefix | bytes) -> _Prefix | None:
         """The hash finds a candidate; its parent and its tokens decide."""
-        hashes, tokens = sequence.block_hashes, self._tokens(sequence, i)
-        if i == len(hashes):
-            hashes.append(
-                self._hash_block(hashes[-1] if i else root_hash(sequence.namespace), tokens)
-            )
-        prefix = self._index.get(hashes[i])
-        return prefix if prefix and prefix.parent == parent and prefix.token_ids == tokens else None
+        if i == len(sequence.block_hashes):
+            self._hash_up_to(sequence, i + 1)
+        prefix = self._index.get(sequence.block_hashes[i])
+        if prefix and prefix.parent == parent and prefix.token_ids == self._tokens(sequence, i):
+            return prefix
+        return None
+
+    def _hash_up_to(self, sequence: Sequence, count: int) -> None:
+        hashes, size = sequence.block_hashes, self.block_size
+        last = hashes[-1] if hashes else root_hash(sequence.namespace)
+        for at in range(len(hashes) * size, count * size, size):
+            hashes.append(last := self._hash_block(last, sequence.token_ids[at : at + size]))
 
     def _evict(self) -> int:
         return self._forget(self._cached.popitem(last=False)[0])

@@ -1,6 +1,7 @@
 """The engine: each step is schedule, run, update."""
 
 import secrets
+import time
 from collections.abc import Sequence as Items
 from os import PathLike, fspath
 
@@ -11,6 +12,7 @@ from volery.protos.errors import GenerationFailed, InvalidRequest
 from volery.protos.frames import Load, Request
 from volery.protos.outputs import Output, join_outputs
 from volery.protos.sampling import ModelLimits, SamplingParams, check_request
+from volery.workers.engine.batching import make_queue
 from volery.workers.engine.blocks import BlockManager
 from volery.workers.engine.choice import Choice
 from volery.workers.engine.memory import LOGPROB_ROWS, pool_blocks
@@ -27,8 +29,8 @@ from volery.workers.models.vocabulary import Vocabulary
 class Engine:
     """Serves many requests at once from one model on one device. Use it from one thread.
 
-    Make one with `Engine.load`. The constructor and the attributes `runner` and `scheduler` are
-    internal.
+    Make one with `Engine.load`. The constructor and the attributes `options`, `runner` and
+    `scheduler` are internal.
     """
 
     def __init__(
@@ -44,13 +46,16 @@ class Engine:
         budget = step_tokens(options, decoder.kernels.device)
         num_blocks = pool_blocks(decoder, options, budget, share, spare_bytes)
         blocks = BlockManager(num_blocks, options.block_size)
-        self.scheduler = Scheduler(blocks, options.max_running, budget)
+        queue = make_queue(options, blocks, time.monotonic, decoder.kernels.device.type == "cuda")
+        self.options = options
+        self.scheduler = Scheduler(blocks, queue, options.max_running, budget)
         self.runner = ModelRunner(
             decoder,
             num_blocks=blocks.num_blocks,
             block_size=blocks.block_size,
             max_running=options.max_running,
             max_step_tokens=budget,
+            shared_attention=options.shared_attention,
         )
         kv_tokens = blocks.num_blocks * blocks.block_size
         self.limits = ModelLimits(decoder.config.vocab_size, len(decoder.rope), kv_tokens)
@@ -85,6 +90,8 @@ class Engine:
             s.blocks.num_in_use,
             s.blocks.num_cached,
             s.num_preemptions,
+            tip_tokens=s.queue.tip_tokens,
+            stop_share=s.queue.stop_share,
         )
 
     def add(self, request: Request) -> None:
@@ -119,11 +126,13 @@ class Engine:
         chunks = self.scheduler.schedule()
         if not chunks:
             return []
+        start = time.perf_counter()
         hidden, last_hidden = self.runner.run(chunks)
         self._score_prompts(chunks, hidden)
         choices = [self._choices[chunk.sequence] for chunk in chunks if chunk.samples]
         states = [choice.sampling for choice in choices]
         draws = self._sampler.sample(self._decoder.logits(last_hidden), states) if states else []
+        self.scheduler.queue.observe(time.perf_counter() - start, len(hidden) == len(chunks))
         return self._update(choices, draws)
 
     def generate(

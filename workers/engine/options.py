@@ -33,6 +33,11 @@ class EngineOptions:
         None, "most tokens in one step (default: 512 on a CPU, 8192 on a GPU)"
     )
     block_size: int = setting(16, "tokens in a KV block: a power of two from 4 to 256")
+    batching: Literal["bandit", "q-learning", "rule", "fcfs"] = setting(
+        "bandit", "who runs together: one of Feather's stop policies, or first come, first served"
+    )
+    max_wait_s: float = setting(10.0, "how long Feather may pass a request over; 0 is no bound")
+    shared_attention: bool = setting(True, "read a prefix once for all the sequences that share it")
 
     def __post_init__(self) -> None:
         self._require("device", self.device in ("auto", "cpu", "cuda"), "auto, cpu or cuda")
@@ -42,6 +47,9 @@ class EngineOptions:
         self._require("block_size", self.block_size in sizes, "a power of two from 4 to 256")
         self._at_least(max_context=2, kv_tokens=self.block_size, max_running=1, max_step_tokens=1)
         self._fraction("memory_fraction")
+        policies = ("bandit", "q-learning", "rule", "fcfs")
+        self._require("batching", self.batching in policies, f"one of {', '.join(policies)}")
+        self._at_least(max_wait_s=0)
 
     def _at_least(self, **lowest: int) -> None:
         for name, low in lowest.items():

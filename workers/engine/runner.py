@@ -8,7 +8,10 @@ from torch import Tensor
 
 from volery.kernels.reference import PagedBatch
 from volery.workers.engine.scheduler import Chunk
+from volery.workers.engine.sharing import find_groups
 from volery.workers.models.decoder import Decoder
+
+LEAST_SHARED_TOKENS = 128  # a shorter prefix is not worth a pass of its own
 
 
 class StepBuffer:
@@ -47,12 +50,14 @@ class ModelRunner:
         block_size: int,
         max_running: int,
         max_step_tokens: int,
+        shared_attention: bool,
     ) -> None:
         self.decoder = decoder
         self.caches = decoder.new_caches(num_blocks, block_size)
         self._block_size = block_size
+        self._shared_attention = shared_attention
         table = max_running * min(num_blocks, -(-len(decoder.rope) // block_size))
-        capacities = [max_running, *[max_step_tokens] * 3, *[max_running + 1] * 3, table]
+        capacities = [*[max_running + 1] * 4, *[max_step_tokens] * 3, *[max_running + 1] * 3, table]
         self._buffer = StepBuffer(capacities, decoder.kernels.device)
 
     def run(self, chunks: list[Chunk]) -> tuple[Tensor, Tensor]:
@@ -73,6 +78,27 @@ class ModelRunner:
             if samples:
                 sampled.append(len(token_ids) - 1)
 
-        rows, ids, *batch = self._buffer.upload(columns)
-        hidden = self.decoder.forward(ids, PagedBatch(*batch), self.caches)
+        groups = self._groups(chunks)
+        members, starts, lens, rows, ids, *paged = self._buffer.upload(groups + columns)
+        batch = PagedBatch(*paged)
+        if groups[0]:
+            batch = batch._replace(members=members, group_starts=starts, shared_lens=lens)
+        hidden = self.decoder.forward(ids, batch, self.caches)
         return hidden, hidden.index_select(0, rows)
+
+    def _groups(self, chunks: list[Chunk]) -> list["array[int]"]:
+        """PagedBatch's members, group_starts and shared_lens."""
+        size, members, starts = self._block_size, array("i"), array("i", [0])
+        lens = array("i", [0]) * len(chunks)
+        if self._shared_attention:
+            tables = [
+                (place, sequence.block_ids[: start // size])  # those before its new token's
+                for place, (sequence, start, end, _, _) in enumerate(chunks)
+                if end - start == 1 and start >= LEAST_SHARED_TOKENS
+            ]
+            for group in find_groups(tables, -(-LEAST_SHARED_TOKENS // size)):
+                members.extend(group.members)
+                starts.append(len(members))
+                for place in group.members:
+                    lens[place] = group.blocks * size
+        return [members, starts, lens]

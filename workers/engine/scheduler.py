@@ -1,4 +1,4 @@
-"""Chooses each step's work: first come, first served, under one token budget.
+"""Chooses each step's work under one token budget. Its queue says who starts next.
 
 A sequence's computed tokens catch up with its length, so a long prompt is cut into chunks that
 share steps with other sequences' decoding. When the pool runs out, the youngest running sequence
@@ -9,11 +9,13 @@ A step counts as done once it is scheduled. The next one may therefore be schedu
 sampled tokens are known. The caller must run every step that it is given, in order.
 """
 
-from collections import OrderedDict
 from typing import NamedTuple
 
 from volery.workers.engine.blocks import BlockManager
+from volery.workers.engine.queue import Queue
 from volery.workers.engine.sequence import Sequence
+
+_NOTHING = range(0)
 
 
 class Chunk(NamedTuple):
@@ -27,13 +29,15 @@ class Chunk(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, blocks: BlockManager, max_running: int, max_step_tokens: int) -> None:
+    def __init__(
+        self, blocks: BlockManager, queue: Queue, max_running: int, max_step_tokens: int
+    ) -> None:
         self.blocks = blocks
+        self.queue = queue
         self._max_running = min(max_running, max_step_tokens)
         self._max_step_tokens = max_step_tokens
-        # Ordered sets, oldest first.
-        self._waiting: OrderedDict[Sequence, None] = OrderedDict()
-        self._running: dict[Sequence, None] = {}
+        self._running: dict[Sequence, None] = {}  # oldest first
+        self._no_room_for: Sequence | None = None  # not worth trying until the batch changes
         self.num_preemptions = 0
 
     @property
@@ -42,16 +46,17 @@ class Scheduler:
 
     @property
     def num_waiting(self) -> int:
-        return len(self._waiting)
+        return len(self.queue)
 
     def add(self, sequence: Sequence) -> None:
         if sequence.max_length > self.blocks.num_blocks * self.blocks.block_size:
             raise ValueError("the sequence can never fit the pool")
-        self._waiting[sequence] = None
+        self.queue.add(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """End a sequence in any state. Its full blocks stay in the cache."""
-        self._waiting.pop(sequence, None)
+        self.queue.remove(sequence)
+        self._no_room_for = None
         self._running.pop(sequence, None)
         self.blocks.release(sequence)
 
@@ -63,23 +68,31 @@ class Scheduler:
     def schedule(self) -> list[Chunk]:
         chunks: list[Chunk] = []
         budget = self._max_step_tokens
-        preemptions = self.num_preemptions
+        preemptions, size = self.num_preemptions, self.blocks.block_size
 
         # Only the youngest can still be in its prompt, so decoding never waits for a prefill.
         for sequence in list(self._running):
             if sequence not in self._running:
                 break  # it and all after it were preempted
-            if sequence.num_tokens < sequence.max_length and self._make_room(sequence):
+            start, length = sequence.num_computed, len(sequence.token_ids) + sequence.num_pending
+            if length >= sequence.max_length:
+                continue
+            if start + 1 == length > sequence.num_prompt_tokens and 0 < start % size < size - 1:
+                # Most of the time: one more token, which neither opens a block nor fills one.
+                sequence.num_computed = length
+                sequence.num_pending += 1
+                chunks.append(Chunk(sequence, start, length, _NOTHING, True))
+                budget -= 1
+            elif self._make_room(sequence):
                 chunks.append(self._advance(sequence, budget))
                 budget -= chunks[-1].end - chunks[-1].start
         if self.num_preemptions > preemptions:
             return chunks  # the pool is full
 
-        while budget and self._waiting and len(self._running) < self._max_running:
-            sequence = next(iter(self._waiting))
-            if sequence.num_pending or not self.blocks.admit(sequence):
+        while budget and self.queue and len(self._running) < self._max_running:
+            if not (candidate := self.queue.next()) or not self._admit(sequence := candidate):
                 break
-            del self._waiting[sequence]
+            self.queue.start(sequence)
             self._running[sequence] = None
             if sequence.num_cached_tokens is None:
                 sequence.num_cached_tokens = sequence.num_computed
@@ -87,13 +100,19 @@ class Scheduler:
             budget -= chunks[-1].end - chunks[-1].start
         return chunks
 
+    def _admit(self, sequence: Sequence) -> bool:
+        if sequence.num_pending or sequence is self._no_room_for:
+            return False
+        self._no_room_for = None if self.blocks.admit(sequence) else sequence
+        return self._no_room_for is None
+
     def _make_room(self, sequence: Sequence) -> bool:
         """Preempt the youngest until the sequence can grow. False if that took the sequence too."""
         while not self.blocks.grow(sequence):
             youngest, _ = self._running.popitem()
             self.blocks.release(youngest)
-            self._waiting[youngest] = None
-            self._waiting.move_to_end(youngest, last=False)
+            self.queue.put_back(youngest)
+            self._no_room_for = None
             self.num_preemptions += 1
             if youngest is sequence:
                 return False

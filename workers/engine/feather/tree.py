@@ -1,0 +1,184 @@
+"""The chunked hash tree. A request is a vector of keys: the cumulative hash of each of its chunks.
+
+    working set    the keys of the running requests. A key also stays in it for as long as any
+                   request waits with it, so that a group is not dropped half served.
+    missing count  a request's keys outside the working set. The best candidate has the fewest,
+                   and of those it came first.
+    tip            the depth that all running requests share.
+
+The paper keeps a missing count for each request, and touches every waiter of a key that enters the
+working set. Here equal runs of keys are one node, which holds a heap of the waiters below it by
+length. Since a missing count is a length less a matched depth, the best candidate is the top of
+some node in the working set, and an operation costs the same however many requests wait.
+"""
+
+import heapq
+import itertools
+from bisect import bisect_left
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
+
+R = TypeVar("R", bound=Hashable)
+
+_Entry = tuple[int, int, R]  # length, arrival, request
+
+
+@dataclass(eq=False, slots=True)
+class _Node(Generic[R]):
+    """The keys from its parent's depth up to its own. The counts include all below it."""
+
+    parent: "_Node[R] | None"
+    keys: Sequence[int]  # those of any request that passes through
+    depth: int
+    warm: bool = False  # in the working set
+    running: int = 0
+    waiting: int = 0
+    heap: list[_Entry[R]] = field(default_factory=list)  # its top is never stale
+    children: dict[int, "_Node[R]"] = field(default_factory=dict)
+
+
+class Effect(NamedTuple):
+    """What adding a waiting request would do. Depths are in chunks."""
+
+    missing: int
+    kept: int  # the new tip
+    lost: int  # the paper's d
+    waiting: int  # the paper's w: how many wait with the new tip's prefix
+    group_size: int  # the requests that have the first half of its keys, itself included
+    group_depth: int  # what they all share
+
+
+class ChunkedHashTree(Generic[R]):
+    def __init__(self) -> None:
+        self._root: _Node[R] = _Node(None, (), 0, warm=True)
+        self._waiting: dict[R, tuple[_Node[R], _Entry[R]]] = {}
+        self._running: dict[R, _Node[R]] = {}
+        self._frontier: set[_Node[R]] = set()  # warm, with waiters
+        self._arrivals = itertools.count()
+
+    @property
+    def tip(self) -> int:
+        return self._tip_above(next(iter(self._running.values()))).depth if self._running else 0
+
+    def insert(self, request: R, keys: Sequence[int]) -> None:
+        """A request begins to wait."""
+        leaf, entry = self._grow(keys), (len(keys), next(self._arrivals), request)
+        self._waiting[request] = leaf, entry
+        for node in _upwards(leaf):
+            node.waiting += 1
+            heapq.heappush(node.heap, entry)
+            if node.warm:
+                self._frontier.add(node)
+
+    def find_best(self) -> R:
+        """Some request must be waiting."""
+        tops = ((node.heap[0], node.depth) for node in self._frontier)
+        return min((length - depth, arrival, r) for (length, arrival, r), depth in tops)[2]
+
+    def add(self, request: R) -> None:
+        """A waiting request begins to run."""
+        self._running[request] = leaf = self._waiting[request][0]
+        for node in _upwards(leaf):
+            node.running += 1
+            node.warm = True
+            self._frontier.add(node)
+        self._stop_waiting(request)
+
+    def remove(self, request: R) -> None:
+        """The paper's finish. It also takes a request that is waiting, or unknown."""
+        if request in self._waiting:
+            leaf = self._stop_waiting(request)
+        elif request in self._running:
+            for node in _upwards(leaf := self._running.pop(request)):
+                node.running -= 1
+        else:
+            return
+        while leaf.parent and not leaf.running and not leaf.waiting:
+            del leaf.parent.children[leaf.keys[leaf.parent.depth]]
+            leaf = leaf.parent
+
+    def put_back(self, request: R) -> None:
+        """A running request waits again, as the latest arrival."""
+        leaf = self._running.pop(request)
+        for node in _upwards(leaf):
+            node.running -= 1
+        self.insert(request, leaf.keys[: leaf.depth])
+
+    def effect(self, request: R) -> Effect:
+        leaf = self._waiting[request][0]
+        matched = next(node.depth for node in _upwards(leaf) if node.warm)
+        tip, group = self._tip_above(leaf), _group_node(leaf)
+        size = group.waiting + group.running if group.depth else 1
+        lost = max(self.tip - tip.depth, 0)
+        return Effect(leaf.depth - matched, tip.depth, lost, tip.waiting, size, group.depth)
+
+    def group(self, request: R) -> list[R]:
+        """The waiting part of a request's group: itself, then by falling likeness to it."""
+        leaf = self._waiting[request][0]
+        top, found = _group_node(leaf), {request: None}
+        for node in _upwards(leaf) if top.depth else ():
+            others = [x for x in node.heap if self._is_live(x) and x[2] not in found]
+            others.sort(key=lambda x: (self._waiting[x[2]][0].keys[: x[0]], x[1]))
+            found |= {other: None for _, _, other in others}
+            if node is top:
+                break
+        return list(found)
+
+    def _tip_above(self, leaf: _Node[R]) -> _Node[R]:
+        return next(node for node in _upwards(leaf) if node.running == len(self._running))
+
+    def _grow(self, keys: Sequence[int]) -> _Node[R]:
+        """The node at which these keys end. Equal keys at one depth mean equal keys before it."""
+        node = self._root
+        while node.depth < len(keys):
+            if (child := node.children.get(keys[node.depth])) is None:
+                node.children[keys[node.depth]] = leaf = _Node(node, keys, len(keys))
+                return leaf
+            shared = _shared_depth(keys, child.keys, node.depth + 1, min(child.depth, len(keys)))
+            node = child if shared == child.depth else self._split(node, child, shared)
+        return node
+
+    def _split(self, parent: _Node[R], child: _Node[R], depth: int) -> _Node[R]:
+        counts = child.warm, child.running, child.waiting
+        upper = _Node(parent, child.keys, depth, *counts, child.heap.copy())
+        parent.children[child.keys[parent.depth]] = child.parent = upper
+        upper.children[child.keys[depth]] = child
+        return upper
+
+    def _stop_waiting(self, request: R) -> _Node[R]:
+        leaf, _ = self._waiting.pop(request)
+        for node in _upwards(leaf):
+            node.waiting -= 1
+            if len(node.heap) > 2 * node.waiting:
+                node.heap = list(filter(self._is_live, node.heap))
+                heapq.heapify(node.heap)
+            while node.heap and not self._is_live(node.heap[0]):
+                heapq.heappop(node.heap)
+            if not node.waiting:
+                self._frontier.discard(node)
+        return leaf
+
+    def _is_live(self, entry: _Entry[R]) -> bool:
+        place = self._waiting.get(entry[2])
+        return place is not None and place[1] is entry
+
+
+def _upwards(node: _Node[R] | None) -> Iterator[_Node[R]]:
+    while node:
+        yield node
+        node = node.parent
+
+
+def _group_node(leaf: _Node[R]) -> _Node[R]:
+    """The highest node with at least half of the leaf's keys."""
+    node = leaf
+    while node.parent and 2 * node.parent.depth >= leaf.depth:
+        node = node.parent
+    return node
+
+
+def _shared_depth(a: Sequence[int], b: Sequence[int], low: int, high: int) -> int:
+    if a[high - 1] == b[high - 1]:
+        return high
+    return bisect_left(range(high), True, low, key=lambda i: a[i] != b[i])
