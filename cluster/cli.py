@@ -1,6 +1,7 @@
 """The `volery` command."""
 
 import argparse
+import io
 import logging
 import os
 import signal
@@ -21,6 +22,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.register(commands)
     args = parser.parse_args(argv)
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack the model's characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     handler = logging.StreamHandler()
     logging.getLogger("volery").addHandler(handler)
     logging.getLogger("volery").setLevel(logging.INFO)

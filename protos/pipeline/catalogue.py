@@ -48,9 +48,11 @@ def parse_catalogue(spec: Catalogue, name: str, content: bytes) -> Rows:
     """`name`'s ending gives the format. Of rows that repeat an item and its id, the first stays."""
     text, ending = decode_text(content, name), PurePath(name).suffix.lower()
     columns = [spec.item, *([spec.semantic_id] if spec.semantic_id else []), *spec.fields]
+    if not text.strip():
+        raise SetupError(f"{name} has no items")
     if ending in (".csv", ".tsv"):
         records = _csv_records(text, columns, name)
-    elif ending in (".jsonl", ".ndjson", ".json"):
+    elif ending in (".jsonl", ".ndjson"):
         records = _json_records(text, columns, name)
     elif ending not in (".txt", ""):
         raise SetupError(f"{name}: a catalogue is a .txt, .csv, .tsv or .jsonl file")
@@ -104,6 +106,8 @@ def _number(column: str, cell: Any) -> float:
     text = _text(column, cell)
     if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", text):
         raise ValueError(f"{column} is {text}, which may be thousands or a fraction; use no comma")
+    if grouped := re.fullmatch(r"([-+]?\d{1,3}([,.'\s])\d{3}(?:\2\d{3})*)(?!\2)([,.]\d+)", text):
+        text = grouped[1].replace(grouped[2], "") + grouped[3]  # 1,200.5 or 1.200,5
     try:
         if abs(number := float(text.replace(",", "."))) <= 1e30:
             return number
@@ -114,12 +118,14 @@ def _number(column: str, cell: Any) -> float:
 
 def _semantic_id(column: str, cell: Any) -> Text:
     """Token ids, as a list or written out; or else the names of tokens, as in <a_1><b_7>."""
-    if isinstance(cell, list) and cell and all(type(x) is int and abs(x) < 2**31 for x in cell):
-        return cell
+    if isinstance(cell, list) and cell:
+        if not all(re.fullmatch(r"-?\d{1,9}(\.0)?", str(x)) for x in cell):  # pandas writes 7.0
+            raise ValueError(f"{column} must hold token ids, not {reprlib.repr(cell)}")
+        return [int(float(x)) for x in cell]
     if not (text := _text(column, cell)):
         raise ValueError(f"{column} is empty")
     if _IDS.fullmatch(text):
-        return _semantic_id(column, [int(x) for x in re.findall(r"-?\d+", text)])
+        return _semantic_id(column, re.findall(r"-?\d+", text))
     return text
 
 

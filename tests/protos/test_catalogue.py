@@ -43,7 +43,7 @@ def test_every_way_of_saving_gives_the_same_catalogue(name, text, newline, encod
         ("a.csv", "title;sid;stars\na;1 2;4,5\nb;1,2;3\na;<x><y>;4,5\n"),
         (
             "a.jsonl",
-            '{"title": "a", "sid": [1, 2], "stars": 4.5}\n'
+            '{"title": "a", "sid": [1.0, "2"], "stars": 4.5}\n'
             '{"title": "b", "sid": "1 2", "stars": 3}\n'
             '{"title": "a", "sid": "<x><y>", "stars": "4.5"}',
         ),
@@ -78,6 +78,13 @@ def test_an_id_may_have_several_items_and_an_item_several_ids(name, text):
 def test_a_fault_is_reported_with_its_line(name, text, spec, message):
     with pytest.raises(SetupError, match=message):
         parse(name, text, spec)
+
+
+@pytest.mark.parametrize(
+    "cell", ["1200.5", "1200,5", "1,200.5", "1.200,5", "1\xa0200,5", "1.2005e3"]
+)
+def test_a_number_may_be_written_in_any_way_that_has_one_meaning(cell):
+    assert parse("a.csv", f"title;sid;stars\na;1;{cell}", RICH).fields == {"stars": [1200.5]}
 
 
 def test_another_encoding_is_refused_and_not_misread():
