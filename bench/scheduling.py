@@ -72,11 +72,15 @@ def _match_afresh(waiting: list[list[int]]) -> float:
 
 
 def step_costs(model: Model, scale: float = 1) -> dict[str, Any]:
-    """The scheduler's mean time in the steps of a real engine that decodes 256 sequences, while as
-    many again wait. Its data is cold then, as the model has run in between."""
+    """The scheduler's mean time in the steps of a real engine that runs 256 sequences, while as
+    many again wait and one ends every other step. It counts choosing, admitting, freeing and
+    grouping for attention. Its data is cold then, as the model has run in between."""
     d = Draws(model.decoder.config.vocab_size, 0, scale)
     prefix, running = d.ids(128), d.size(_RUNNING)
-    work = Generation([prefix + d.ids(1, 16) for _ in range(2 * running)], [64] * 2 * running)
+    work = Generation(
+        [prefix + d.ids(1, 16) for _ in range(2 * running)],
+        [10 + 2 * i if i < 16 else 64 for i in range(2 * running)],
+    )
     options = EngineOptions(max_running=running, kv_tokens=running * 96 + 256)
     contender = Contender(model, Way(options.batching), options, work)
     while sum(map(bool, contender.tokens)) < running:
@@ -85,5 +89,4 @@ def step_costs(model: Model, scale: float = 1) -> dict[str, Any]:
     for _ in range(steps):
         contender.step()
     scheduling, whole = contender.scheduler_seconds - before[0], contender.seconds - before[1]
-    usage = contender.engine.usage()
-    return {"running": usage.running, "ms": 1e3 * scheduling / steps, "share": scheduling / whole}
+    return {"running": running, "ms": 1e3 * scheduling / steps, "share": scheduling / whole}

@@ -43,7 +43,8 @@ class Contender:
             scheduler.queue = make_queue(options, scheduler.blocks, lambda: self.seconds, on_gpu)
         for name in ("add", "schedule", "remove"):
             setattr(scheduler, name, self._timed(getattr(scheduler, name)))
-        scheduler.queue.observe = self._timed(scheduler.queue.observe)  # type: ignore[method-assign]
+        for owner, name in ((scheduler.queue, "observe"), (self.engine.runner, "groups")):
+            setattr(owner, name, self._timed(getattr(owner, name)))
 
         self.tokens: list[list[int]] = [[] for _ in work.prompts]
         self._first_token_seconds: list[float] = []

@@ -20,7 +20,9 @@ from volery.protos.userfiles import decode_text
 
 _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 20  # lines: a spreadsheet may have a title above its header
-_IDS = re.compile(r"[\[(]?\s*-?\d+(?:[\s,;]+-?\d+)*\s*[\])]?")
+_ID = r"-?\d+(?:\.0)?"  # pandas writes 7.0
+_IDS = re.compile(rf"[\[(]?\s*{_ID}(?:[\s,;]+{_ID})*\s*[\])]?")
+TOKEN_NAME = re.compile(r"<[^<>]+>")
 
 Records = Iterator[tuple[int, list[Any]]]  # a line's number, and its cells in the wanted columns
 
@@ -119,13 +121,16 @@ def _number(column: str, cell: Any) -> float:
 def _semantic_id(column: str, cell: Any) -> Text:
     """Token ids, as a list or written out; or else the names of tokens, as in <a_1><b_7>."""
     if isinstance(cell, list) and cell:
-        if not all(re.fullmatch(r"-?\d{1,9}(\.0)?", str(x)) for x in cell):  # pandas writes 7.0
+        if not all(re.fullmatch(r"-?\d{1,9}(\.0)?", str(x)) for x in cell):
             raise ValueError(f"{column} must hold token ids, not {reprlib.repr(cell)}")
         return [int(float(x)) for x in cell]
     if not (text := _text(column, cell)):
         raise ValueError(f"{column} is empty")
     if _IDS.fullmatch(text):
-        return _semantic_id(column, re.findall(r"-?\d+", text))
+        return _semantic_id(column, re.findall(_ID, text))
+    if TOKEN_NAME.sub("", text).strip():
+        problem = f"must be token ids, or token names such as <a_1><b_7>, not {reprlib.repr(text)}"
+        raise ValueError(f"{column} {problem}")
     return text
 
 

@@ -9,7 +9,7 @@ from volery.protos.errors import InvalidRequest, did_you_mean
 from volery.protos.pipeline.schema import Input
 from volery.protos.pipeline.typecheck import Type
 
-_LARGEST = 1e30  # sums are taken in float32
+_LARGEST = 1e30  # so that a weighted sum cannot overflow
 
 Text = str | list[int]  # a text may come as its token ids
 
@@ -29,6 +29,8 @@ def check_inputs(
             raise InvalidRequest(name, "is missing")
         values[name] = check_value(name, value, types[name])
     for name, spec in inputs.items():
+        if spec.each and given.get(name) is None and len(values[name]) == 1:
+            values[name] *= len(values[spec.each])  # one default for every entry
         if spec.each and (count := len(values[name])) != (wanted := len(values[spec.each])):
             raise InvalidRequest(name, f"has {count} entries, and {spec.each} has {wanted}")
     return values

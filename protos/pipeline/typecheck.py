@@ -175,6 +175,8 @@ class NodeChecker:
         wanted = f"{item}s" if many is None else Type(item, "any" if many else None)
         fits = found.item == item and many in (None, found.axis is not None)
         self._require(fits, key, f"takes {wanted}, and {ref} is {found}")
+        by_ids = key in ("items", "exclude") and ref.endswith(".token_ids")
+        self._require(not by_ids, key, "takes items by name, not by token ids")
         return found
 
     def _aligned(self, key: str, refs: list[Ref], item: Item) -> Type:

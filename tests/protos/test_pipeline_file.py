@@ -66,6 +66,7 @@ def changed(path, value):
         ("nodes.score.model", "other", "nodes.pairs: two models read it"),
         ("nodes.blend.weights", {"score": "1", "second": "1"}, "do not match entry by entry"),
         ("nodes.best.carry", {"x": "found.items"}, "nodes.best.carry.x: found.items does not have"),
+        ("nodes.held.exclude", "free.token_ids", "nodes.held.exclude: takes items by name"),
         ("nodes.free.exclude", "exclude", "nodes.free.exclude: needs a catalogue"),
         ("nodes.held.catalogue", "word", "nodes.held.catalogue: word is not declared; did you"),
         ("nodes.found.beam", "free", "nodes.found.beam: must name a beam node that has a"),

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from volery.workers.engine.batching import make_queue
 from volery.workers.engine.blocks import BlockManager
-from volery.workers.engine.feather.stopping import FixedRule, State
+from volery.workers.engine.feather.stopping import Bandit, FixedRule, QLearning, State, StepFacts
 from volery.workers.engine.options import EngineOptions
 from volery.workers.engine.scheduler import Scheduler
 from volery.workers.engine.sequence import Sequence
@@ -121,7 +121,7 @@ def test_long_unrelated_prompts_still_fill_the_batch(batching, copies):
     assert {len(batch) for batch in worker.drain()} == {32}
 
 
-@pytest.mark.parametrize("max_wait_s", [0, 0.001, 0.1])
+@pytest.mark.parametrize("max_wait_s", [0, 0.7])
 @pytest.mark.parametrize("batching", POLICIES)
 def test_a_tight_pool_computes_each_prefix_once_even_when_all_are_overdue(batching, max_wait_s):
     def prefilled(batching):
@@ -152,6 +152,39 @@ def test_a_lone_request_behind_an_endless_hot_prefix_starts_within_the_bound(bat
 
     assert wait(1) <= 1
     assert wait(0) > 2, "without the bound it starves"
+
+
+@pytest.mark.parametrize("batching", POLICIES)
+def test_a_small_group_does_not_wait_for_the_whole_of_a_large_one(batching):
+    worker = Worker(batching, running=16, max_wait_s=1)
+    for _ in range(17):
+        worker.add(1)
+    worker.step()
+    pair = [worker.add(2, length=8192) for _ in range(2)]
+    for _ in range(600):
+        worker.add(1)
+    worker.drain()
+    assert max(map(worker.started.get, pair)) <= 1 + 2 * 0.08  # and twice for a free place
+
+
+@pytest.mark.parametrize("batching", LEARNERS)
+def test_a_worker_that_keeps_up_keeps_nobody_waiting(batching):
+    worker, draws, arrivals = Worker(batching, running=256), random.Random(0), {}
+    for step in range(6000):
+        if step % 20 == 0:
+            arrivals |= {worker.add(step, out=draws.randint(60, 180)): worker.now for _ in range(4)}
+        worker.step()
+    assert max(worker.started[x] - at for x, at in arrivals.items()) == 0
+
+
+@pytest.mark.parametrize("learner", [Bandit, QLearning])
+def test_a_stop_that_never_gets_its_batch_counts_as_a_loss(learner):
+    policy, choices = learner(FixedRule()), []
+    for _ in range(200):
+        choices.append(policy.adds(State(batch=8, lost=5000, waiting=8, kept=0)))
+        policy.observe(StepFacts(batch=16, tip=0, seconds=0.01, decoding=True, ended=8))
+        policy.overrule()
+    assert (choices[0], sum(choices) > 180) == (False, True)
 
 
 @pytest.mark.parametrize("batching", POLICIES)

@@ -123,7 +123,7 @@ class BlockManager:
                 self._cached[block] = None
             else:  # partly filled, or a copy of a block that is still in use
                 self._blank.append(self._forget(block))
-        del sequence.block_ids[:]
+        sequence.block_ids = array("i")  # a new table, so that nothing known of the old one applies
         sequence.num_computed = sequence.num_published = 0
 
     def _find_prefix(self, sequence: Sequence) -> list[int]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from volery.kernels.reference import PagedBatch
 from volery.workers.engine.scheduler import Chunk
-from volery.workers.engine.sharing import find_groups
+from volery.workers.engine.sharing import GroupFinder
 from volery.workers.models.decoder import Decoder
 
 LEAST_SHARED_TOKENS = 128  # a shorter prefix is not worth a pass of its own
@@ -27,15 +27,18 @@ class StepBuffer:
         self._host = torch.zeros(size, dtype=torch.int32, pin_memory=device.type == "cuda")
         self._device = self._host.to(device)  # the same memory, on a CPU
         self._view = self._host.numpy()
+        self._copied = torch.cuda.Event() if device.type == "cuda" else None
 
     def upload(self, columns: list["array[int]"]) -> list[Tensor]:
-        """The step before must be over, since its copy may be reading the buffer until then."""
+        if self._copied:  # a step that draws no token does not wait for the device itself
+            self._copied.synchronize()
         spans = [slice(at, at + len(c)) for at, c in zip(self._starts, columns, strict=True)]
         for span, column in zip(spans, columns, strict=True):
             self._view[span] = column
-        if self._device is not self._host:
+        if self._copied:
             used = spans[-1].stop
             self._device[:used].copy_(self._host[:used], non_blocking=True)
+            self._copied.record()
         return [self._device[span] for span in spans]
 
 
@@ -55,7 +58,8 @@ class ModelRunner:
         self.decoder = decoder
         self.caches = decoder.new_caches(num_blocks, block_size)
         self._block_size = block_size
-        self._shared_attention = shared_attention
+        least_blocks = -(-LEAST_SHARED_TOKENS // block_size)
+        self._finder = GroupFinder(least_blocks) if shared_attention else None
         table = max_running * min(num_blocks, -(-len(decoder.rope) // block_size))
         capacities = [*[max_running + 1] * 4, *[max_step_tokens] * 3, *[max_running + 1] * 3, table]
         self._buffer = StepBuffer(capacities, decoder.kernels.device)
@@ -78,7 +82,7 @@ class ModelRunner:
             if samples:
                 sampled.append(len(token_ids) - 1)
 
-        groups = self._groups(chunks)
+        groups = self.groups(chunks)
         members, starts, lens, rows, ids, *paged = self._buffer.upload(groups + columns)
         batch = PagedBatch(*paged)
         if groups[0]:
@@ -86,17 +90,17 @@ class ModelRunner:
         hidden = self.decoder.forward(ids, batch, self.caches)
         return hidden, hidden.index_select(0, rows)
 
-    def _groups(self, chunks: list[Chunk]) -> list["array[int]"]:
+    def groups(self, chunks: list[Chunk]) -> list["array[int]"]:
         """PagedBatch's members, group_starts and shared_lens."""
         size, members, starts = self._block_size, array("i"), array("i", [0])
         lens = array("i", [0]) * len(chunks)
-        if self._shared_attention:
+        if self._finder:
             tables = [
-                (place, sequence.block_ids[: start // size])  # those before its new token's
+                (place, sequence.block_ids, start // size)  # those before its new token's
                 for place, (sequence, start, end, _, _) in enumerate(chunks)
-                if end - start == 1 and start >= LEAST_SHARED_TOKENS
+                if end - start == 1
             ]
-            for group in find_groups(tables, -(-LEAST_SHARED_TOKENS // size)):
+            for group in self._finder.find(tables):
                 members.extend(group.members)
                 starts.append(len(members))
                 for place in group.members:

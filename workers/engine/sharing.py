@@ -20,6 +20,32 @@ class Group(NamedTuple):
         return self.blocks * (len(self.members) - 1)
 
 
+class GroupFinder:
+    """`find_groups` for step after step. A branch is worked out anew only if its members change."""
+
+    def __init__(self, least_blocks: int) -> None:
+        self._least_blocks = least_blocks
+        # By the identities of a branch's tables, which the value keeps from being reused.
+        self._known: dict[tuple[int, ...], tuple[object, list[Group]]] = {}
+
+    def find(self, members: list[tuple[int, "array[int]", int]]) -> list[Group]:
+        """Each member also has the number of its leading blocks that may be shared."""
+        least, branches = self._least_blocks, defaultdict(list)
+        for member in members:
+            if member[2] >= least:
+                branches[member[1][least - 1]].append(member)
+        before, self._known, groups = self._known, {}, []
+        for branch in branches.values():
+            if len(branch) > 1:
+                key = tuple([id(table) for _, table, _ in branch])
+                _, found = self._known[key] = before.get(key) or (
+                    branch,
+                    find_groups([(i, x[:n]) for i, (_, x, n) in enumerate(branch)], least),
+                )
+                groups += [Group(n, [branch[i][0] for i in places]) for n, places in found]
+        return groups
+
+
 def find_groups(
     members: list[Member], least_blocks: int, levels: int = _MOST_LEVELS
 ) -> list[Group]:

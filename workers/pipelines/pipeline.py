@@ -8,7 +8,7 @@ from os import PathLike, fspath
 from typing import Any
 
 from volery.kernels.build import BuildError
-from volery.protos.errors import InvalidRequest, SetupError
+from volery.protos.errors import GenerationFailed, InvalidRequest, SetupError
 from volery.protos.pipeline.catalogue import parse_catalogue
 from volery.protos.pipeline.inputs import check_inputs
 from volery.protos.pipeline.messages import CatalogueFile, PipelineResult, PipelineState
@@ -173,8 +173,10 @@ class Pipeline:
         self._runtimes = [EagerRuntime(stage.program, compare) for stage in self._plan.stages]
         try:
             self.run(**sample_inputs(self.spec, self.catalogues, as_ids=True))
-        except InvalidRequest as error:
-            logger.warning("the compiled graphs were not all checked: the sample's %s", error)
+        except (InvalidRequest, GenerationFailed) as error:
+            logger.warning(
+                "the compiled graphs were not all checked, as a sample failed: %s", error
+            )
         finally:
             self._runtimes = eager
 

@@ -35,7 +35,9 @@ def sample_inputs(
         for reader in spec.readers(name).values():
             if isinstance(reader, schema.Lookup | schema.Beam) and reader.catalogue:
                 known = catalogues[reader.catalogue].rows.items
-                entries = [known[-1]] * len(entries)
-        if declared.default is None or declared.each:
+                entries = (
+                    [known[-1]] * len(entries) if isinstance(reader, schema.Lookup) else [""] * 9
+                )
+        if declared.default is None or axis:
             inputs[name] = entries[1 : bound + 1] if axis else entries[0]
     return inputs

@@ -170,11 +170,11 @@ def test_items_are_found_however_unlikely_their_first_tokens(tiny, tmp_path):
 
 
 def test_one_id_may_stand_for_several_items(tiny, tmp_path):
-    rows = [("a", [1, 2]), ("b", [1, 2]), ("c", [1, 2]), ("d", "<|turn|>x"), ("a", [5, 6])]
+    rows = [("a", [1, 2]), ("b", [1, 2]), ("c", [1, 2]), ("d", "<|turn|> <|bos|>"), ("a", [5, 6])]
     columns = {"semantic_id": "sid"}
     pipeline = catalogue_search(tmp_path, tiny[1], "c.jsonl", jsonl(rows), columns, width=3)
     first, second, third = (
-        log_probability(tiny[0], [9], x) / 2 for x in ([1, 2], [258, 120], [5, 6])
+        log_probability(tiny[0], [9], x) / 2 for x in ([1, 2], [258, 256], [5, 6])
     )
     scores = {"a": max(first, third), "b": first, "c": first, "d": second}
     for excluded in ([], ["b", "unknown"], ["a", "b", "c"]):
@@ -183,6 +183,14 @@ def test_one_id_may_stand_for_several_items(tiny, tmp_path):
         assert_same(pipeline.run(query=[9], exclude=excluded), expected)
     short = catalogue_search(tmp_path, tiny[1], "c.jsonl", jsonl(rows[:3]), columns, 2, width=3)
     assert short.run(query=[9])["items"] == ["a", "b"]
+
+
+def test_a_semantic_id_gets_its_start_and_its_ending(tiny, tmp_path):
+    node = {"width": 1, "item_start": "#", "item_end": "!", "length_penalty": 0}
+    pipeline = catalogue_search(
+        tmp_path, tiny[1], "c.csv", "item,sid\na,12.0", {"semantic_id": "sid"}, **node
+    )
+    assert_same(pipeline.run(query=[1])["scores"], [log_probability(tiny[0], [1], [35, 12, 33])])
 
 
 def test_an_items_text_cannot_forge_a_special_token(tiny, tmp_path):
@@ -197,6 +205,8 @@ def test_an_items_text_cannot_forge_a_special_token(tiny, tmp_path):
     [
         ([1] * 9, r"line 2: the item is 9 tokens with its ending, and the bound is 8 \(steps\)"),
         ([1, 320], "line 2: token id 320 is outside the vocabulary"),
+        ("<|turn|><a_1>", "line 2: the model's tokenizer has no token <a_1>"),
+        ("5-6", "line 2: sid must be token ids, or token names"),
         ([-1], "line 2: token id -1 is outside the vocabulary"),
     ],
 )

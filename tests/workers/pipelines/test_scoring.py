@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 from volery.protos.pipeline.spec import read_pipelines
 from volery.workers import Engine, GenerationFailed, InvalidRequest, SetupError
 from volery.workers.pipelines.drift import fp8_drift
+from volery.workers.pipelines.samples import sample_inputs
 from volery.workers.pipelines.shelf import ModelShelf
 from volery.workers.replica import load_replica
 
@@ -122,6 +123,12 @@ def test_a_classifiers_own_head(tmp_path, labels):
     pipeline = eager(write(tmp_path, nodes, {"all": "it.all"}), None)
     assert_same(pipeline.run(query=[1], documents=documents), {"all": expected})
 
+    tight = nodes | {"pairs": nodes["pairs"] | {"max_total_tokens": 12}}
+    with pytest.raises(InvalidRequest, match="the bound is 12"):  # its padding was what they shared
+        eager(write(tmp_path, tight, {"all": "it.all"}), None).run(
+            query=[1] + [EOS] * 6, documents=[[EOS], [2], [3]]
+        )
+
     with pytest.raises(SetupError, match="Qwen3ForSequenceClassification cannot generate"):
         Engine.load(folder, options())
     if len(labels) > 1:
@@ -219,6 +226,22 @@ def test_sum_and_top_k_keep_ties_in_order_and_short_lists_short(tmp_path):
         at = sorted(range(len(a := given_inputs["a"])), key=a.__getitem__)[:30]
         sums, twice = [10.5 - 2 * a[i] for i in at], [2 * a[i] for i in at]
         assert result == {"names": list(map(str, at)), "sums": sums, "at": at, "twice": twice}
+
+
+def test_numbers_keep_their_digits_and_a_default_covers_every_entry(tmp_path):
+    inputs = {
+        "times": {"type": "numbers", "max_items": 3, "default": []},
+        "lifts": {"type": "numbers", "each": "times", "default": 1},
+    }
+    nodes = {
+        "sum": {"kind": "sum", "weights": {"times": 1, "lifts": 1}},
+        "top": {"kind": "top_k", "scores": "sum", "k": 2},
+    }
+    pipeline = eager(write(tmp_path, nodes, {"top": "top.scores"}, inputs), None)
+    assert pipeline.run(times=[1700000001, 1700000020, 1700000050]) == {
+        "top": [1700000051, 1700000021]
+    }
+    assert len(pipeline.run(**sample_inputs(pipeline.spec, {}))["top"]) == 2
 
 
 def test_a_request_with_nan_scores_fails_alone_and_leaves_nothing_behind(tmp_path):

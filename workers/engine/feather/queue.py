@@ -1,10 +1,10 @@
 """Feather's waiting queue: the tree's best candidate, the stop policy, and a bound on waiting.
 
-After half of `max_wait_s` a request is overdue. One that shares its prefix with nobody then goes
-next, taking turns with the others if there are many. Otherwise the oldest overdue request seeds a
-*turn*: it and those of its group that are waiting at that moment go next, so a backlog is served
-group by group and never falls back to first come, first served. A STOP holds an overdue request
-for at most the other half.
+After half of `max_wait_s` a request is overdue, and no STOP holds it. One that shares its prefix
+with nobody goes next, alternating with the others. Otherwise the first overdue request seeds a
+*turn* for those of its group that are waiting, so a backlog is served group by group and never
+falls back to first come, first served. A turn lasts for at most the other half of the bound, and
+what is left of its group then goes to the back of the line.
 """
 
 import math
@@ -39,16 +39,16 @@ class FeatherQueue(Queue):
         self._half_wait = max_wait_s / 2
         self._chunk_tokens = CHUNK_BLOCKS * blocks.block_size
         self._tree: ChunkedHashTree[Sequence] = ChunkedHashTree()
-        # A waiting sequence is in one of these four, oldest first.
+        # A waiting sequence is in one of these five, oldest first.
         self._recent: OrderedDict[Sequence, float] = OrderedDict()  # with when it is due
         self._loners: Line = OrderedDict()
         self._overdue: Line = OrderedDict()
         self._turn: Line = OrderedDict()
-        self._seed: Sequence | None = None  # the only one of a turn that a STOP may hold
+        self._preempted: Line = OrderedDict()
+        self._lines = self._loners, self._overdue, self._turn, self._preempted
+        self._turn_ends = math.inf  # until its first member starts
         self._loner_was_last = False
-        self._held_since: float | None = None
         self._running: set[Sequence] = set()
-        self._resuming: set[Sequence] = set()
         self._num_ended = self._num_decisions = self._num_stops = 0
 
     @property
@@ -60,7 +60,7 @@ class FeatherQueue(Queue):
         return self._num_stops / max(self._num_decisions, 1)
 
     def __len__(self) -> int:
-        return len(self._recent) + len(self._loners) + len(self._overdue) + len(self._turn)
+        return len(self._recent) + sum(map(len, self._lines))
 
     def add(self, sequence: Sequence) -> None:
         keys = self._blocks.prompt_hashes(sequence)[CHUNK_BLOCKS - 1 :: CHUNK_BLOCKS]
@@ -69,10 +69,8 @@ class FeatherQueue(Queue):
 
     def put_back(self, sequence: Sequence) -> None:
         self._running.remove(sequence)
-        self._resuming.add(sequence)
         self._tree.put_back(sequence)
-        self._turn[sequence] = None
-        self._turn.move_to_end(sequence, last=False)
+        self._preempted[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self._running:
@@ -82,21 +80,21 @@ class FeatherQueue(Queue):
         self._tree.remove(sequence)
 
     def next(self) -> Sequence | None:
-        now = self._clock()
-        candidate = self._candidate(now)
-        held_too_long = self._held_since is not None and now - self._held_since >= self._half_wait
-        forced = held_too_long or candidate in self._loners
-        forced |= candidate in self._turn and candidate is not self._seed
-        if forced or not (state := self._at_stake(candidate)) or self._policy.adds(state):
+        if overdue := self._next_overdue():
+            return overdue
+        candidate = self._tree.find_best()
+        if not (state := self._at_stake(candidate)) or self._policy.adds(state):
             return candidate
         self._num_stops += 1
         self._num_decisions += 1
-        self._held_since = now if self._held_since is None else self._held_since
         return None
 
     def start(self, sequence: Sequence) -> None:
+        if sequence not in self._recent:
+            self._policy.overrule()
+        if sequence in self._turn and self._turn_ends == math.inf:
+            self._turn_ends = self._clock() + self._half_wait
         self._loner_was_last = sequence in self._loners
-        self._held_since = None
         self._num_decisions += 1
         self._leave_line(sequence)
         self._running.add(sequence)
@@ -108,31 +106,38 @@ class FeatherQueue(Queue):
         )
         self._num_ended = 0
 
-    def _candidate(self, now: float) -> Sequence:
+    def _next_overdue(self) -> Sequence | None:
+        if self._preempted:
+            return next(reversed(self._preempted))
+        now = self._clock()
         while self._recent and next(iter(self._recent.values())) <= now:
             sequence, _ = self._recent.popitem(last=False)
-            alone = self._tree.effect(sequence).group_size == 1
+            alone = self._tree.group_size(sequence) == 1
             (self._loners if alone else self._overdue)[sequence] = None
+        if self._turn and now >= self._turn_ends:
+            for sequence in [*self._tree.group(next(iter(self._turn))), *self._turn]:
+                if sequence in self._turn or sequence in self._overdue:
+                    self._move(sequence, self._overdue)
         if self._overdue and not self._turn:
-            self._seed = next(iter(self._overdue))
-            for sequence in self._tree.group(self._seed):
+            self._turn_ends = math.inf
+            for sequence in self._tree.group(next(iter(self._overdue))):
                 if sequence not in self._loners:
-                    self._leave_line(sequence)
-                    self._turn[sequence] = None
-        if self._turn and (
-            not self._loners or self._loner_was_last or next(iter(self._turn)) in self._resuming
-        ):
-            return next(iter(self._turn))
-        return next(iter(self._loners)) if self._loners else self._tree.find_best()
+                    self._move(sequence, self._turn)
+        line = (
+            self._turn
+            if self._turn and (self._loner_was_last or not self._loners)
+            else self._loners
+        )
+        return next(iter(line), None)
 
     def _at_stake(self, candidate: Sequence) -> State | None:
-        """None if a STOP could gain nothing.
+        """None if a STOP could gain nothing, or would only delay a worker that is keeping up.
 
         A batch that is mixed already has no tip to lose. The question then is whether the
         candidate's group is worth a batch of its own.
         """
         effect, batch = self._tree.effect(candidate), len(self._running)
-        if not batch or (effect.kept and not effect.lost):
+        if not batch or 2 * len(self) < batch or (effect.kept and not effect.lost):
             return None
         lost = effect.lost
         if batch < LEAST_BATCH or not lost:
@@ -142,10 +147,11 @@ class FeatherQueue(Queue):
         tokens = self._chunk_tokens
         return State(batch, lost * tokens, effect.waiting, effect.kept * tokens)
 
+    def _move(self, sequence: Sequence, line: Line) -> None:
+        self._leave_line(sequence)
+        line[sequence] = None
+
     def _leave_line(self, sequence: Sequence) -> None:
-        self._resuming.discard(sequence)
-        if sequence is self._seed:
-            self._seed = None
         self._recent.pop(sequence, None)
-        for line in (self._loners, self._overdue, self._turn):
+        for line in self._lines:
             line.pop(sequence, None)

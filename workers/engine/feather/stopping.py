@@ -14,6 +14,9 @@ from typing import NamedTuple, Protocol
 
 Context = tuple[int, int, int]  # a State, binned
 
+WASTED = 0.25
+_NEARLY_NOTHING = 1e-9
+
 
 class State(NamedTuple):
     """The homogeneous batch that a STOP would keep, or wait for. Depths are in tokens."""
@@ -40,6 +43,9 @@ class StopPolicy(Protocol):
 
     def observe(self, step: StepFacts) -> None: ...
 
+    def overrule(self) -> None:
+        """A request has started without the policy being asked."""
+
 
 class FixedRule:
     """The authors' rule, whose chunks are 500 tokens."""
@@ -49,6 +55,9 @@ class FixedRule:
         return d <= 2 or (d <= 3 and state.waiting >= 10) or (d <= 4 and state.batch < 10)
 
     def observe(self, step: StepFacts) -> None:
+        pass
+
+    def overrule(self) -> None:
         pass
 
 
@@ -86,15 +95,24 @@ class _Learner:
             trial.seconds += step.seconds
         trial.patience -= step.ended
         if trial.patience <= 0:
-            self._trial = None
-            if trial.seconds > 0:  # by the batch's size, which varies within a context
-                reward = trial.tokens / trial.seconds / trial.state.batch
-                self._learn(trial.state.context(), trial.add, reward)
+            self._end(trial)
+
+    def overrule(self) -> None:
+        if self._trial and not self._trial.add:
+            self._end(self._trial)
+
+    def _end(self, trial: _Trial) -> None:
+        self._trial, context = None, trial.state.context()
+        if trial.seconds > 0:  # by the batch's size, which varies within a context
+            self._learn(context, trial.add, trial.tokens / trial.seconds / trial.state.batch)
+        elif not trial.add:  # it kept requests waiting, and never got its batch
+            self._learn(context, False, None)
 
     def _choose(self, context: Context, favourite: bool) -> bool:
         raise NotImplementedError
 
-    def _learn(self, context: Context, add: bool, reward: float) -> None:
+    def _learn(self, context: Context, add: bool, reward: float | None) -> None:
+        """None is a loss: WASTED of the context's usual reward."""
         raise NotImplementedError
 
 
@@ -130,6 +148,8 @@ class Bandit(_Learner):
         arms = self._arms[context]
         if not (best := max(arms.values)):
             return favourite
+        if best == _NEARLY_NOTHING:  # STOP was tried first, and wasted
+            return True
         log_trials = math.log(sum(arms.counts))
         stop, add = (
             (value / best or self.UNTRIED) + self.EXPLORATION * math.sqrt(log_trials / count)
@@ -137,8 +157,9 @@ class Bandit(_Learner):
         )
         return add >= stop
 
-    def _learn(self, context: Context, add: bool, reward: float) -> None:
+    def _learn(self, context: Context, add: bool, reward: float | None) -> None:
         arms = self._arms[context]
+        reward = reward or WASTED * max(arms.values) or _NEARLY_NOTHING
         arms.update(add, reward, self.RATE if arms.values[add] else 1)
 
 
@@ -171,7 +192,10 @@ class QLearning(_Learner):
         stop, add = self._q[context].values
         return (add >= stop) != (self._draws.random() < self.EXPLORATION)
 
-    def _learn(self, context: Context, add: bool, reward: float) -> None:
+    def _learn(self, context: Context, add: bool, reward: float | None) -> None:
+        if not reward:
+            self._last = context, add, math.log(WASTED)
+            return
         usual = self._usual.setdefault(context, level := math.log(reward))
         self._usual[context] += self.RATE * (level - usual)
         self._last = context, add, level - usual

@@ -9,7 +9,8 @@
 The paper keeps a missing count for each request, and touches every waiter of a key that enters the
 working set. Here equal runs of keys are one node, which holds a heap of the waiters below it by
 length. Since a missing count is a length less a matched depth, the best candidate is the top of
-some node in the working set, and an operation costs the same however many requests wait.
+some node in the working set, and one more lazy heap holds those tops. An operation costs a few heap
+steps for each branching on its request's path, however many requests share that path.
 """
 
 import heapq
@@ -55,6 +56,7 @@ class ChunkedHashTree(Generic[R]):
         self._waiting: dict[R, tuple[_Node[R], _Entry[R]]] = {}
         self._running: dict[R, _Node[R]] = {}
         self._frontier: set[_Node[R]] = set()  # warm, with waiters
+        self._tops: list[tuple[int, int, _Node[R]]] = []  # missing count, arrival; some are stale
         self._arrivals = itertools.count()
 
     @property
@@ -68,21 +70,25 @@ class ChunkedHashTree(Generic[R]):
         for node in _upwards(leaf):
             node.waiting += 1
             heapq.heappush(node.heap, entry)
-            if node.warm:
-                self._frontier.add(node)
+            if node.heap[0] is entry:
+                self._offer(node)
 
     def find_best(self) -> R:
         """Some request must be waiting."""
-        tops = ((node.heap[0], node.depth) for node in self._frontier)
-        return min((length - depth, arrival, r) for (length, arrival, r), depth in tops)[2]
+        while True:
+            _, arrival, node = self._tops[0]
+            if node.heap and node.heap[0][1] == arrival:
+                return node.heap[0][2]
+            heapq.heappop(self._tops)
 
     def add(self, request: R) -> None:
         """A waiting request begins to run."""
         self._running[request] = leaf = self._waiting[request][0]
         for node in _upwards(leaf):
             node.running += 1
-            node.warm = True
-            self._frontier.add(node)
+            if not node.warm:
+                node.warm = True
+                self._offer(node)
         self._stop_waiting(request)
 
     def remove(self, request: R) -> None:
@@ -109,9 +115,12 @@ class ChunkedHashTree(Generic[R]):
         leaf = self._waiting[request][0]
         matched = next(node.depth for node in _upwards(leaf) if node.warm)
         tip, group = self._tip_above(leaf), _group_node(leaf)
-        size = group.waiting + group.running if group.depth else 1
-        lost = max(self.tip - tip.depth, 0)
+        lost, size = max(self.tip - tip.depth, 0), self.group_size(request)
         return Effect(leaf.depth - matched, tip.depth, lost, tip.waiting, size, group.depth)
+
+    def group_size(self, request: R) -> int:
+        group = _group_node(self._waiting[request][0])
+        return group.waiting + group.running if group.depth else 1
 
     def group(self, request: R) -> list[R]:
         """The waiting part of a request's group: itself, then by falling likeness to it."""
@@ -144,12 +153,14 @@ class ChunkedHashTree(Generic[R]):
         upper = _Node(parent, child.keys, depth, *counts, child.heap.copy())
         parent.children[child.keys[parent.depth]] = child.parent = upper
         upper.children[child.keys[depth]] = child
+        self._offer(upper)
         return upper
 
     def _stop_waiting(self, request: R) -> _Node[R]:
-        leaf, _ = self._waiting.pop(request)
+        leaf, entry = self._waiting.pop(request)
         for node in _upwards(leaf):
             node.waiting -= 1
+            was_top = node.heap[0] is entry
             if len(node.heap) > 2 * node.waiting:
                 node.heap = list(filter(self._is_live, node.heap))
                 heapq.heapify(node.heap)
@@ -157,11 +168,26 @@ class ChunkedHashTree(Generic[R]):
                 heapq.heappop(node.heap)
             if not node.waiting:
                 self._frontier.discard(node)
+            elif was_top:
+                self._offer(node)
         return leaf
+
+    def _offer(self, node: _Node[R]) -> None:
+        """Call it when a node's top may have become a candidate."""
+        if node.warm and node.heap:
+            self._frontier.add(node)
+            heapq.heappush(self._tops, _top(node))
+            if len(self._tops) > 2 * len(self._frontier) + 16:
+                self._tops = sorted(map(_top, self._frontier))
 
     def _is_live(self, entry: _Entry[R]) -> bool:
         place = self._waiting.get(entry[2])
         return place is not None and place[1] is entry
+
+
+def _top(node: _Node[R]) -> tuple[int, int, _Node[R]]:
+    length, arrival, _ = node.heap[0]
+    return length - node.depth, arrival, node
 
 
 def _upwards(node: _Node[R] | None) -> Iterator[_Node[R]]:

@@ -102,7 +102,7 @@ def beam_step(
         open=still_open,
     )
     positions = (kv_lens + s.step)[:, None].expand(requests, width).flatten()
-    listed = torch.where(done_scores == NOTHING, torch.nan, done_scores)
+    listed = torch.where(done_scores == NOTHING, torch.nan, done_scores.double())
     next_ids = e.tokens.gather(1, live).flatten()
     return *following, next_ids, positions.contiguous(), slots, listed, still_open.any()
 

@@ -38,7 +38,7 @@ def score_head(
         y = y.softmax(1)
     elif output == "log_probability":
         y = F.logsigmoid(y) if alone else y.log_softmax(1)
-    return y, torch.where(places >= 0, y[places.clamp(min=0), label], torch.nan)
+    return y, torch.where(places >= 0, y[places.clamp(min=0), label].double(), torch.nan)
 
 
 def last_pooling(

@@ -75,7 +75,7 @@ class Stage:
 
     def make_numbers(self, ref: str) -> Register:
         bound = self.spec.types[ref].bound
-        self._numbers[ref] = self.program.register(torch.float32, REQUESTS, bound)
+        self._numbers[ref] = self.program.register(torch.float64, REQUESTS, bound)
         return self._numbers[ref]
 
     def use_numbers(self, ref: str) -> Register:

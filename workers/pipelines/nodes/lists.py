@@ -57,7 +57,8 @@ class SumNode(TensorNode):
         super().__init__(name, stage.spec)
         self._list = next((ref for ref in node.weights if self.is_list(ref)), None)
         terms = {f"term{i}": stage.use_numbers(ref) for i, ref in enumerate(node.weights)}
-        weights = stage.program.constant(torch.tensor([*node.weights.values(), node.bias]))
+        factors = torch.tensor([*node.weights.values(), node.bias], dtype=torch.float64)
+        weights = stage.program.constant(factors)
         self._sums = stage.make_numbers(name)
         stage.program.call(
             name, partial(lists.weighted_sum), [self._sums], weights=weights, **terms

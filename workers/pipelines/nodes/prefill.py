@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from volery.kernels.reference import QUERY_SLICE, PagedBatch
+from volery.protos.errors import InvalidRequest
 from volery.workers.models.decoder import Decoder
 from volery.workers.models.rope import rope_table
 from volery.workers.pipelines.graphs import layers
@@ -59,7 +60,7 @@ class Prefill:
         With no `steps` to follow, no layer's KV is needed again, and one cache serves them all.
         """
         self._node, self._program, self.decoder = node, stage.program, decoder
-        self._opening = template.opening
+        self._opening, self._bound = template.opening, template.max_total_tokens
         k, c, program = decoder.kernels, decoder.config, stage.program
         rope = rope_table(c.rope, c.head_dim, template.max_tokens + steps).to(k.device)
         openings, self.opening_states = _compute_opening(decoder, self._opening, rope)
@@ -129,6 +130,9 @@ class Prefill:
         pieces = [prompts[0][reused:shared], *(prompt[shared:] for prompt in prompts)]
         sizes = np.array(list(map(len, pieces)))
         ends = sizes.cumsum()
+        if ends[-1] > self._bound:  # the template checks too, but a node may shorten what is shared
+            problem = f"its prompts come to {ends[-1]} tokens; the bound is {self._bound}"
+            raise InvalidRequest(self._node, f"{problem} (max_total_tokens)")
         gap_ends = np.maximum(reused + ends - sizes, shared).repeat(sizes)
         return Packed(
             token_ids=np.concatenate([np.array(piece, np.int32) for piece in pieces]),

@@ -6,7 +6,7 @@ import numpy as np
 
 from volery.protos.errors import SetupError
 from volery.protos.pipeline import schema
-from volery.protos.pipeline.catalogue import Rows
+from volery.protos.pipeline.catalogue import TOKEN_NAME, Rows
 from volery.protos.tokenizing import encode
 from volery.workers.engine.startup import Model
 from volery.workers.pipelines.trie import Trie
@@ -43,10 +43,18 @@ def _spell(rows: Rows, part: slice, node: schema.Beam, model: Model) -> list[lis
     """An item's text stays text. A semantic id may name special tokens."""
     if not rows.semantic_ids:
         return encode(model.tokenizers.plain, [node.item_start + x for x in rows.items[part]])
-    ids = rows.semantic_ids[part]
-    names = [node.item_start + x for x in ids if isinstance(x, str)]
-    spelt = iter(encode(model.tokenizers.marked, names) if names else ())
-    return [next(spelt) if isinstance(x, str) else x for x in ids]
+    start = encode(model.tokenizers.marked, [node.item_start])[0] if node.item_start else []
+    spelt = []
+    for row, semantic_id in enumerate(rows.semantic_ids[part], part.start):
+        if isinstance(semantic_id, str):
+            names = TOKEN_NAME.findall(semantic_id)
+            found = list(map(model.tokenizers.marked.token_to_id, names))
+            if None in found:
+                unknown = names[found.index(None)]
+                raise rows.fault(row, f"the model's tokenizer has no token {unknown}")
+            semantic_id = [token for token in found if token is not None]
+        spelt.append(start + semantic_id)
+    return spelt
 
 
 def _ending(rows: Rows, node: schema.Beam, model: Model) -> list[int]:

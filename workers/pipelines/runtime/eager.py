@@ -1,5 +1,6 @@
 """Runs a program in Python. It is the C++ runtime's oracle, and its stand-in with no compiler."""
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -53,9 +54,8 @@ class EagerRuntime:
                 self._next = step.target
 
             ended = self._next == len(instructions)
-            if self._program.device.type == "cuda" and (
-                ended or instructions[self._next].node != step.node
-            ):
+            timed = ended or seconds < math.inf or instructions[self._next].node != step.node
+            if timed and self._program.device.type == "cuda":  # else only launches would count
                 torch.cuda.current_stream().synchronize()
             now = time.perf_counter()
             self._seconds[step.node] += now - before

@@ -10,12 +10,16 @@
 #include <torch/library.h>
 
 #include <chrono>
+#include <cmath>
 #include <vector>
 
 namespace volery {
 
 using Tensors = std::vector<at::Tensor>;
 using Registers = std::vector<int64_t>;
+
+// How far the host may run ahead of a GPU in a run that has to pause in time.
+constexpr int64_t kCallsAhead = 4;
 
 class Graph : public torch::CustomClassHolder {
  public:
@@ -83,10 +87,11 @@ class Runtime : public torch::CustomClassHolder {
     c10::InferenceMode inference;
     double before = now();
     const double deadline = before + seconds;
-    while (next_ < program_.size()) {
+    for (int64_t calls = 1; next_ < program_.size(); ++calls) {
       const Instruction& step = program_[next_];
       next_ = execute(step, reinterpret_cast<void*>(stream));
-      if (next_ == program_.size() || program_[next_].node != step.node) wait_for_device();
+      const bool node_ends = next_ == program_.size() || program_[next_].node != step.node;
+      if (node_ends || (std::isfinite(seconds) && calls % kCallsAhead == 0)) wait_for_device();
       const double after = now();
       seconds_[step.node] += after - before;
       if ((before = after) > deadline) break;
