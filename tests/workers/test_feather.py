@@ -131,7 +131,7 @@ def test_a_tight_pool_computes_each_prefix_once_even_when_all_are_overdue(batchi
         worker.drain()
         return worker.prefilled / 4096
 
-    assert prefilled(batching) <= 8 + bool(max_wait_s)  # the first seed may cut one group in two
+    assert prefilled(batching) == 8
     assert prefilled("fcfs") > 60
 
 

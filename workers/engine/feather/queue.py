@@ -47,7 +47,7 @@ class FeatherQueue(Queue):
         self._preempted: Line = OrderedDict()
         self._lines = self._loners, self._overdue, self._turn, self._preempted
         self._turn_ends = math.inf  # until its first member starts
-        self._loner_was_last = False
+        self._last_line: Line | None = None  # of the latest start; None if it was not overdue
         self._running: set[Sequence] = set()
         self._num_ended = self._num_decisions = self._num_stops = 0
 
@@ -94,7 +94,7 @@ class FeatherQueue(Queue):
             self._policy.overrule()
         if sequence in self._turn and self._turn_ends == math.inf:
             self._turn_ends = self._clock() + self._half_wait
-        self._loner_was_last = sequence in self._loners
+        self._last_line = next((line for line in self._lines if sequence in line), None)
         self._num_decisions += 1
         self._leave_line(sequence)
         self._running.add(sequence)
@@ -120,15 +120,14 @@ class FeatherQueue(Queue):
                     self._move(sequence, self._overdue)
         if self._overdue and not self._turn:
             self._turn_ends = math.inf
-            for sequence in self._tree.group(next(iter(self._overdue))):
+            seed = next(iter(self._overdue))
+            if self._last_line is None and (best := self._tree.find_best()) in self._overdue:
+                seed = best  # the first turn does not cut the group that is being served
+            for sequence in self._tree.group(seed):
                 if sequence not in self._loners:
                     self._move(sequence, self._turn)
-        line = (
-            self._turn
-            if self._turn and (self._loner_was_last or not self._loners)
-            else self._loners
-        )
-        return next(iter(line), None)
+        loner_next = self._loners and not (self._turn and self._last_line is self._loners)
+        return next(iter(self._loners if loner_next else self._turn), None)
 
     def _at_stake(self, candidate: Sequence) -> State | None:
         """None if a STOP could gain nothing, or would only delay a worker that is keeping up.
