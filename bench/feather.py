@@ -119,6 +119,5 @@ def plot(report: Report, file: Path) -> None:
         lines.set(
             xlabel="groups", ylabel=f"{DEFAULT} over fcfs", title="a pool for about 3 prefixes"
         )
-        lines.set_ylim(bottom=0)
-        lines.margins(y=0.15)
+        lines.set_ylim(0, 1.15 * lines.get_ylim()[1])
     figure.savefig(file, dpi=100)
