@@ -9,7 +9,7 @@ import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -49,7 +49,7 @@ class Graph:
     function: "partial[Any]"
     inputs: dict[str, Layout]
 
-    @property
+    @cached_property
     def name(self) -> str:
         """Equal for two graphs that compile to the same code."""
         described = repr((self.function.args, self.function.keywords, self.inputs))
