@@ -49,7 +49,7 @@ class Worker:
         seconds = 0.01 + self.mixing_s * len(groups) * (len(set(groups)) > 1)
         self.prefilled += sum(chunk.end - chunk.start - 1 for chunk in chunks)
         self.scheduler.queue.observe(seconds, all(x.end - x.start == 1 for x in chunks))
-        for sequence, *_ in chunks:
+        for sequence in [chunk.sequence for chunk in chunks]:
             self.started.setdefault(sequence, self.now)
             self.scheduler.record(sequence, 0)
             if len(sequence.token_ids) == sequence.max_length:

@@ -1,6 +1,7 @@
 """The scheduler and the block manager, against a model of the pool's memory."""
 
 from collections import deque
+from itertools import pairwise
 
 import pytest
 from hypothesis import given, settings
@@ -12,6 +13,7 @@ from volery.workers.engine.blocks import BlockManager
 from volery.workers.engine.options import EngineOptions
 from volery.workers.engine.scheduler import Scheduler
 from volery.workers.engine.sequence import Sequence
+from volery.workers.engine.sharing import GroupFinder
 
 B = 2
 
@@ -35,6 +37,7 @@ class World:
         self.truth, self.scored, self.memory = {}, {}, {}
         self.in_flight = deque()
         self.computed = 0
+        self.finder = GroupFinder(size, least_blocks=1)
 
     def add(self, prompt, max_tokens=1, namespace=b"", score=False):
         sequence = Sequence(prompt, max_tokens, namespace, score)
@@ -52,6 +55,7 @@ class World:
         chunks = self.scheduler.schedule()
         assert len(chunks) <= self.limits[0]
         assert sum(chunk.end - chunk.start for chunk in chunks) <= self.limits[1]
+        self._check_groups(chunks)
         self.now += 1
         self.scheduler.queue.observe(1, decoding=True)
         self.in_flight.append(self._run(chunks))
@@ -64,6 +68,18 @@ class World:
                         self.finished.append(sequence)
         return chunks
 
+    def _check_groups(self, chunks):
+        members, starts, lens = self.finder.columns(chunks)
+        assert sorted(members) == [place for place, shared in enumerate(lens) if shared]
+        assert len(lens) == len(chunks)
+        for first, last in pairwise(starts):
+            group, size = members[first:last], self.blocks.block_size
+            assert len(group) > 1
+            assert all(lens[i] <= chunks[i].start == chunks[i].end - 1 for i in group)
+            assert (
+                len({chunks[i].sequence.block_ids[: lens[i] // size].tobytes() for i in group}) == 1
+            )
+
     def _run(self, chunks):
         def slot(sequence, i):
             return sequence.block_ids[i // self.blocks.block_size], i % self.blocks.block_size
@@ -71,17 +87,18 @@ class World:
         def history(sequence, i):
             return sequence.namespace, self.truth[sequence][: i + 1]
 
-        writes = [(s, i) for s, start, end, *_ in chunks for i in range(start, end)]
+        writes = [(x.sequence, i) for x in chunks for i in range(x.start, x.end)]
         assert len({slot(*write) for write in writes}) == len(writes)
         self.memory |= {slot(*write): history(*write) for write in writes}
         self.computed += len(writes)
         drawn = []
-        for sequence, start, end, scored, samples in chunks:
+        for chunk in chunks:
+            sequence, start, end = chunk.sequence, chunk.start, chunk.end
             assert start < end
             assert all(self.memory[slot(sequence, i)] == history(sequence, i) for i in range(end))
-            assert set(scored) <= set(range(start, end))
-            self.scored[sequence] += scored
-            if samples:
+            assert set(chunk.scored) <= set(range(start, end))
+            self.scored[sequence] += chunk.scored
+            if chunk.samples:
                 assert end == len(self.truth[sequence])
                 self.truth[sequence].append(next_token(self.truth[sequence]))
                 drawn.append((sequence, self.truth[sequence][-1]))
@@ -216,3 +233,21 @@ def test_identical_generations_leave_one_copy_in_the_cache():
         world.add([1], max_tokens=8)
     world.drain()
     assert world.blocks.num_cached == 4
+
+
+def test_attention_groups_follow_the_sequences_that_come_and_go():
+    world = World(blocks=400, running=64, budget=400)
+
+    def groups():
+        world.step()
+        _, starts, lens = world.finder.columns(world.step())
+        return sorted(b - a for a, b in pairwise(starts)), set(lens)
+
+    first = [world.add([1, 2, 3, 4, 100 + own], 20) for own in range(20)]
+    assert groups() == ([20], {4})
+    world.cancel(first[3])
+    world.add([1, 2, 3, 4, 200], 20)
+    assert groups() == ([20], {4})
+    for own in range(20):  # a longer prefix, which saves more than one group of 40 would
+        world.add([*range(1, 13), 300 + own], 20)
+    assert groups() == ([20], {0, 12})

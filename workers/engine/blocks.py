@@ -114,6 +114,7 @@ class BlockManager:
             sequence.num_published = i + 1
 
     def release(self, sequence: Sequence) -> None:
+        self.publish(sequence)  # a decoding sequence publishes a block only as it opens the next
         for block in reversed(sequence.block_ids):
             self._holders[block] -= 1
             if self._holders[block]:

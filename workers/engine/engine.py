@@ -165,7 +165,8 @@ class Engine:
 
     def _score_prompts(self, chunks: list[Chunk], hidden: Tensor) -> None:
         row = 0
-        for sequence, start, end, scored, _ in chunks:
+        for chunk in chunks:
+            sequence, start, scored = chunk.sequence, chunk.start, chunk.scored
             for first in scored[::LOGPROB_ROWS]:
                 last = min(first + LOGPROB_ROWS, scored.stop)
                 choice = self._choices[sequence]
@@ -173,7 +174,7 @@ class Engine:
                 following = torch.tensor(sequence.token_ids[first + 1 : last + 1]).to(logits.device)
                 num_top = [choice.sampling.params.prompt_logprobs or 0] * (last - first)
                 choice.prompt_logprobs += self._sampler.logprobs(logits, following, num_top)
-            row += end - start
+            row += chunk.end - start
 
     def _update(self, choices: list[Choice], draws: list[Draw]) -> list[Output]:
         outputs = []

@@ -58,8 +58,8 @@ class ModelRunner:
         self.decoder = decoder
         self.caches = decoder.new_caches(num_blocks, block_size)
         self._block_size = block_size
-        least_blocks = -(-LEAST_SHARED_TOKENS // block_size)
-        self._finder = GroupFinder(least_blocks) if shared_attention else None
+        self._shared_attention = shared_attention
+        self._finder = GroupFinder(block_size, -(-LEAST_SHARED_TOKENS // block_size))
         table = max_running * min(num_blocks, -(-len(decoder.rope) // block_size))
         capacities = [*[max_running + 1] * 4, *[max_step_tokens] * 3, *[max_running + 1] * 3, table]
         self._buffer = StepBuffer(capacities, decoder.kernels.device)
@@ -70,7 +70,8 @@ class ModelRunner:
         sampled, token_ids, positions, slots, query_starts, kv_lens, table_starts, table = columns
         size = self._block_size
         query_starts.append(0)
-        for sequence, start, end, _, samples in chunks:
+        for chunk in chunks:
+            sequence, start, end = chunk.sequence, chunk.start, chunk.end
             blocks = sequence.block_ids
             token_ids += sequence.token_ids[start:end]
             positions.extend(range(start, end))
@@ -79,7 +80,7 @@ class ModelRunner:
             kv_lens.append(end)
             table_starts.append(len(table))
             table += blocks
-            if samples:
+            if chunk.samples:
                 sampled.append(len(token_ids) - 1)
 
         groups = self.groups(chunks)
@@ -92,17 +93,4 @@ class ModelRunner:
 
     def groups(self, chunks: list[Chunk]) -> list["array[int]"]:
         """PagedBatch's members, group_starts and shared_lens."""
-        size, members, starts = self._block_size, array("i"), array("i", [0])
-        lens = array("i", [0]) * len(chunks)
-        if self._finder:
-            tables = [
-                (place, sequence.block_ids, start // size)  # those before its new token's
-                for place, (sequence, start, end, _, _) in enumerate(chunks)
-                if end - start == 1
-            ]
-            for group in self._finder.find(tables):
-                members.extend(group.members)
-                starts.append(len(members))
-                for place in group.members:
-                    lens[place] = group.blocks * size
-        return [members, starts, lens]
+        return self._finder.columns(chunks if self._shared_attention else [])

@@ -9,23 +9,27 @@ A step counts as done once it is scheduled. The next one may therefore be schedu
 sampled tokens are known. The caller must run every step that it is given, in order.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from volery.workers.engine.blocks import BlockManager
 from volery.workers.engine.queue import Queue
 from volery.workers.engine.sequence import Sequence
 
-_NOTHING = range(0)
 
+@dataclass(eq=False, slots=True)
+class Chunk:
+    """One sequence's part of a step: its tokens from `start` up to `end`.
 
-class Chunk(NamedTuple):
-    """One sequence's part of a step: its tokens from `start` up to `end`."""
+    A sequence keeps one chunk from when it starts until it ends or is preempted. The next call of
+    `schedule` moves it on, so read it before then.
+    """
 
     sequence: Sequence
-    start: int
-    end: int
-    scored: range  # the positions whose logits are wanted for prompt logprobs
-    samples: bool  # it reaches the sequence's end, so the step draws a token
+    start: int = 0
+    end: int = 0
+    scored: range = range(0)  # the positions whose logits are wanted for prompt logprobs
+    samples: bool = False  # it reaches the sequence's end, so the step draws a token
+    coasts_to: int = 0  # until `end` gets here, a step is one token in the block it has
 
 
 class Scheduler:
@@ -36,7 +40,7 @@ class Scheduler:
         self.queue = queue
         self._max_running = min(max_running, max_step_tokens)
         self._max_step_tokens = max_step_tokens
-        self._running: dict[Sequence, None] = {}  # oldest first
+        self._running: dict[Sequence, Chunk] = {}  # oldest first
         self._no_room_for: Sequence | None = None  # not worth trying until the batch changes
         self.num_preemptions = 0
 
@@ -67,37 +71,36 @@ class Scheduler:
 
     def schedule(self) -> list[Chunk]:
         chunks: list[Chunk] = []
-        budget = self._max_step_tokens
-        preemptions, size = self.num_preemptions, self.blocks.block_size
+        spare = self._max_step_tokens  # not counting one token for each of `chunks`
+        preemptions = self.num_preemptions
 
         # Only the youngest can still be in its prompt, so decoding never waits for a prefill.
-        for sequence in list(self._running):
-            if sequence not in self._running:
-                break  # it and all after it were preempted
-            start, length = sequence.num_computed, len(sequence.token_ids) + sequence.num_pending
-            if length >= sequence.max_length:
-                continue
-            if start + 1 == length > sequence.num_prompt_tokens and 0 < start % size < size - 1:
-                # Most of the time: one more token, which neither opens a block nor fills one.
-                sequence.num_computed = length
+        for chunk in list(self._running.values()):
+            sequence = chunk.sequence
+            if chunk.end < chunk.coasts_to:
+                chunk.start = chunk.end
+                chunk.end = sequence.num_computed = chunk.end + 1
                 sequence.num_pending += 1
-                chunks.append(Chunk(sequence, start, length, _NOTHING, True))
-                budget -= 1
-            elif self._make_room(sequence):
-                chunks.append(self._advance(sequence, budget))
-                budget -= chunks[-1].end - chunks[-1].start
+            elif sequence not in self._running:
+                break  # it and all after it were preempted
+            elif sequence.num_tokens < sequence.max_length and self._make_room(sequence):
+                spare -= self._advance(chunk, spare - len(chunks)) - 1
+            else:
+                continue
+            chunks.append(chunk)
         if self.num_preemptions > preemptions:
             return chunks  # the pool is full
 
-        while budget and self.queue and len(self._running) < self._max_running:
+        budget = spare - len(chunks)
+        while budget and len(self._running) < self._max_running and self.queue:
             if not (candidate := self.queue.next()) or not self._admit(sequence := candidate):
                 break
             self.queue.start(sequence)
-            self._running[sequence] = None
+            self._running[sequence] = chunk = Chunk(sequence)
             if sequence.num_cached_tokens is None:
                 sequence.num_cached_tokens = sequence.num_computed
-            chunks.append(self._advance(sequence, budget))
-            budget -= chunks[-1].end - chunks[-1].start
+            budget -= self._advance(chunk, budget)
+            chunks.append(chunk)
         return chunks
 
     def _admit(self, sequence: Sequence) -> bool:
@@ -109,7 +112,8 @@ class Scheduler:
     def _make_room(self, sequence: Sequence) -> bool:
         """Preempt the youngest until the sequence can grow. False if that took the sequence too."""
         while not self.blocks.grow(sequence):
-            youngest, _ = self._running.popitem()
+            youngest, chunk = self._running.popitem()
+            chunk.coasts_to = 0
             self.blocks.release(youngest)
             self.queue.put_back(youngest)
             self._no_room_for = None
@@ -118,12 +122,17 @@ class Scheduler:
                 return False
         return True
 
-    def _advance(self, sequence: Sequence, budget: int) -> Chunk:
-        start = sequence.num_computed
-        end = sequence.num_computed = min(sequence.num_tokens, start + budget)
-        samples = end == sequence.num_tokens
-        sequence.num_pending += samples
-        scored = range(sequence.num_scored, min(end, sequence.num_prompt_tokens - 1))
-        sequence.num_scored += len(scored)
+    def _advance(self, chunk: Chunk, budget: int) -> int:
+        """Returns the number of tokens in the chunk."""
+        sequence, size = chunk.sequence, self.blocks.block_size
+        start, length = sequence.num_computed, sequence.num_tokens
+        end = sequence.num_computed = min(length, start + budget)
+        chunk.start, chunk.end, chunk.samples = start, end, end == length
+        sequence.num_pending += chunk.samples
+        if chunk.scored or sequence.num_scored < sequence.num_prompt_tokens - 1:
+            chunk.scored = range(sequence.num_scored, min(end, sequence.num_prompt_tokens - 1))
+            sequence.num_scored += len(chunk.scored)
+        if chunk.samples and not chunk.scored:
+            chunk.coasts_to = min(end + -end % size, sequence.max_length - 1)
         self.blocks.publish(sequence)
-        return Chunk(sequence, start, end, scored, samples)
+        return end - start

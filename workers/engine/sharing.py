@@ -3,7 +3,10 @@
 from array import array
 from bisect import bisect_left
 from collections import defaultdict
+from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from volery.workers.engine.scheduler import Chunk
 
 _MOST_LEVELS = 4  # of prefixes within prefixes that are looked into
 
@@ -20,30 +23,89 @@ class Group(NamedTuple):
         return self.blocks * (len(self.members) - 1)
 
 
+@dataclass(slots=True)
+class _Branch:
+    """The decoding sequences that have the least prefix in common, and the groups among them."""
+
+    chunks: set[Chunk] = field(default_factory=set)
+    groups: list[tuple["array[int]", dict[Chunk, None]]] = field(default_factory=list)
+    changes: int = 0  # since the groups were worked out
+
+
 class GroupFinder:
-    """`find_groups` for step after step. A branch is worked out anew only if its members change."""
+    """Keeps the groups from step to step, at a constant cost for each sequence that comes or goes.
 
-    def __init__(self, least_blocks: int) -> None:
-        self._least_blocks = least_blocks
-        # By the identities of a branch's tables, which the value keeps from being reused.
-        self._known: dict[tuple[int, ...], tuple[object, list[Group]]] = {}
+    A newcomer joins a group whose prefix it has. Its branch is worked out anew once a quarter of it
+    has changed, so between those times the groups are right but may not be the best.
+    """
 
-    def find(self, members: list[tuple[int, "array[int]", int]]) -> list[Group]:
-        """Each member also has the number of its leading blocks that may be shared."""
-        least, branches = self._least_blocks, defaultdict(list)
-        for member in members:
-            if member[2] >= least:
-                branches[member[1][least - 1]].append(member)
-        before, self._known, groups = self._known, {}, []
-        for branch in branches.values():
-            if len(branch) > 1:
-                key = tuple([id(table) for _, table, _ in branch])
-                _, found = self._known[key] = before.get(key) or (
-                    branch,
-                    find_groups([(i, x[:n]) for i, (_, x, n) in enumerate(branch)], least),
-                )
-                groups += [Group(n, [branch[i][0] for i in places]) for n, places in found]
-        return groups
+    def __init__(self, block_size: int, least_blocks: int) -> None:
+        self._block_size, self._least_blocks = block_size, least_blocks
+        self._places: dict[Chunk, int] = {}
+        self._branches: dict[int, _Branch] = defaultdict(_Branch)  # by the least prefix's end
+        self._keys: dict[Chunk, int] = {}
+        self._columns = [array("i"), array("i", [0]), array("i")]
+
+    def columns(self, chunks: list[Chunk]) -> list["array[int]"]:
+        """The groups' members, where each group starts among them, and each chunk's shared tokens."""
+        least = self._least_blocks * self._block_size
+        places = {x: i for i, x in enumerate(chunks) if least <= x.start == x.end - 1}
+        if places == self._places and len(chunks) == len(self._columns[2]):
+            return self._columns
+        changed = {self._leave(chunk) for chunk in self._places.keys() - places.keys()}
+        changed |= {self._join(chunk) for chunk in places.keys() - self._places.keys()}
+        self._places = places
+        for key in changed:
+            if not (branch := self._branches[key]).chunks:
+                del self._branches[key]
+            elif 4 * branch.changes >= len(branch.chunks):
+                self._regroup(branch)
+
+        members: list[int] = []
+        starts, lens = [0], [0] * len(chunks)
+        for branch in self._branches.values():
+            for prefix, group in branch.groups:
+                if len(group) > 1:
+                    members += map(places.__getitem__, group)
+                    shared = len(prefix) * self._block_size
+                    for place in members[starts[-1] :]:
+                        lens[place] = shared
+                    starts.append(len(members))
+        self._columns = [array("i", column) for column in (members, starts, lens)]
+        return self._columns
+
+    def _join(self, chunk: Chunk) -> int:
+        table = self._shareable(chunk)
+        self._keys[chunk] = key = table[self._least_blocks - 1]
+        branch = self._branches[key]
+        branch.chunks.add(chunk)
+        branch.changes += 1
+        for prefix, group in branch.groups:
+            if table[: len(prefix)] == prefix:
+                group[chunk] = None
+                break
+        return key
+
+    def _leave(self, chunk: Chunk) -> int:
+        branch = self._branches[key := self._keys.pop(chunk)]
+        branch.chunks.remove(chunk)
+        branch.changes += 1
+        for _, group in branch.groups:
+            group.pop(chunk, None)
+        return key
+
+    def _regroup(self, branch: _Branch) -> None:
+        chunks = sorted(branch.chunks, key=self._places.__getitem__)
+        tables = list(map(self._shareable, chunks))
+        branch.changes = 0
+        branch.groups = [
+            (tables[members[0]][:blocks], {chunks[i]: None for i in members})
+            for blocks, members in find_groups(list(enumerate(tables)), self._least_blocks)
+        ]
+
+    def _shareable(self, chunk: Chunk) -> "array[int]":
+        """The blocks before its new token's."""
+        return chunk.sequence.block_ids[: chunk.start // self._block_size]
 
 
 def find_groups(

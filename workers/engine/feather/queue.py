@@ -3,8 +3,8 @@
 After half of `max_wait_s` a request is overdue, and no STOP holds it. One that shares its prefix
 with nobody goes next, alternating with the others. Otherwise the first overdue request seeds a
 *turn* for those of its group that are waiting, so a backlog is served group by group and never
-falls back to first come, first served. A turn lasts for at most the other half of the bound, and
-what is left of its group then goes to the back of the line.
+falls back to first come, first served. While others are overdue, a turn lasts for at most the other
+half of the bound, and what is left of its group then goes to the back of the line.
 """
 
 import math
@@ -48,7 +48,6 @@ class FeatherQueue(Queue):
         self._lines = self._loners, self._overdue, self._turn, self._preempted
         self._turn_ends = math.inf  # until its first member starts
         self._last_line: Line | None = None  # of the latest start; None if it was not overdue
-        self._running: set[Sequence] = set()
         self._num_ended = self._num_decisions = self._num_stops = 0
 
     @property
@@ -68,14 +67,11 @@ class FeatherQueue(Queue):
         self._recent[sequence] = self._clock() + self._half_wait
 
     def put_back(self, sequence: Sequence) -> None:
-        self._running.remove(sequence)
         self._tree.put_back(sequence)
         self._preempted[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
-        if sequence in self._running:
-            self._running.remove(sequence)
-            self._num_ended += 1
+        self._num_ended += sequence in self._tree.running
         self._leave_line(sequence)
         self._tree.remove(sequence)
 
@@ -97,12 +93,11 @@ class FeatherQueue(Queue):
         self._last_line = next((line for line in self._lines if sequence in line), None)
         self._num_decisions += 1
         self._leave_line(sequence)
-        self._running.add(sequence)
         self._tree.add(sequence)
 
     def observe(self, seconds: float, decoding: bool) -> None:
         self._policy.observe(
-            StepFacts(len(self._running), self.tip_tokens, seconds, decoding, self._num_ended)
+            StepFacts(len(self._tree.running), self.tip_tokens, seconds, decoding, self._num_ended)
         )
         self._num_ended = 0
 
@@ -114,7 +109,7 @@ class FeatherQueue(Queue):
             sequence, _ = self._recent.popitem(last=False)
             alone = self._tree.group_size(sequence) == 1
             (self._loners if alone else self._overdue)[sequence] = None
-        if self._turn and now >= self._turn_ends:
+        if self._turn and self._overdue and now >= self._turn_ends:
             for sequence in [*self._tree.group(next(iter(self._turn))), *self._turn]:
                 if sequence in self._turn or sequence in self._overdue:
                     self._move(sequence, self._overdue)
@@ -135,7 +130,7 @@ class FeatherQueue(Queue):
         A batch that is mixed already has no tip to lose. The question then is whether the
         candidate's group is worth a batch of its own.
         """
-        effect, batch = self._tree.effect(candidate), len(self._running)
+        effect, batch = self._tree.effect(candidate), len(self._tree.running)
         if not batch or 2 * len(self) < batch or (effect.kept and not effect.lost):
             return None
         lost = effect.lost

@@ -54,14 +54,14 @@ class ChunkedHashTree(Generic[R]):
     def __init__(self) -> None:
         self._root: _Node[R] = _Node(None, (), 0, warm=True)
         self._waiting: dict[R, tuple[_Node[R], _Entry[R]]] = {}
-        self._running: dict[R, _Node[R]] = {}
+        self.running: dict[R, _Node[R]] = {}
         self._frontier: set[_Node[R]] = set()  # warm, with waiters
         self._tops: list[tuple[int, int, _Node[R]]] = []  # missing count, arrival; some are stale
         self._arrivals = itertools.count()
 
     @property
     def tip(self) -> int:
-        return self._tip_above(next(iter(self._running.values()))).depth if self._running else 0
+        return self._tip_above(next(iter(self.running.values()))).depth if self.running else 0
 
     def insert(self, request: R, keys: Sequence[int]) -> None:
         """A request begins to wait."""
@@ -83,7 +83,7 @@ class ChunkedHashTree(Generic[R]):
 
     def add(self, request: R) -> None:
         """A waiting request begins to run."""
-        self._running[request] = leaf = self._waiting[request][0]
+        self.running[request] = leaf = self._waiting[request][0]
         for node in _upwards(leaf):
             node.running += 1
             if not node.warm:
@@ -95,8 +95,8 @@ class ChunkedHashTree(Generic[R]):
         """The paper's finish. It also takes a request that is waiting, or unknown."""
         if request in self._waiting:
             leaf = self._stop_waiting(request)
-        elif request in self._running:
-            for node in _upwards(leaf := self._running.pop(request)):
+        elif request in self.running:
+            for node in _upwards(leaf := self.running.pop(request)):
                 node.running -= 1
         else:
             return
@@ -106,7 +106,7 @@ class ChunkedHashTree(Generic[R]):
 
     def put_back(self, request: R) -> None:
         """A running request waits again, as the latest arrival."""
-        leaf = self._running.pop(request)
+        leaf = self.running.pop(request)
         for node in _upwards(leaf):
             node.running -= 1
         self.insert(request, leaf.keys[: leaf.depth])
@@ -135,7 +135,7 @@ class ChunkedHashTree(Generic[R]):
         return list(found)
 
     def _tip_above(self, leaf: _Node[R]) -> _Node[R]:
-        return next(node for node in _upwards(leaf) if node.running == len(self._running))
+        return next(node for node in _upwards(leaf) if node.running == len(self.running))
 
     def _grow(self, keys: Sequence[int]) -> _Node[R]:
         """The node at which these keys end. Equal keys at one depth mean equal keys before it."""
