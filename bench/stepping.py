@@ -41,10 +41,9 @@ class Contender:
         else:
             options = replace(options, batching=way.policy)  # type: ignore[arg-type]
             scheduler.queue = make_queue(options, scheduler.blocks, lambda: self.seconds, on_gpu)
-        for name in ("add", "schedule", "remove"):
+        for name in ("add", "schedule", "observe", "remove"):
             setattr(scheduler, name, self._timed(getattr(scheduler, name)))
-        for owner, name in ((scheduler.queue, "observe"), (self.engine.runner, "groups")):
-            setattr(owner, name, self._timed(getattr(owner, name)))
+        self.engine.runner.groups = self._timed(self.engine.runner.groups)  # type: ignore[method-assign]
 
         self.tokens: list[list[int]] = [[] for _ in work.prompts]
         self._first_token_seconds: list[float] = []

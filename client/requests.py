@@ -41,6 +41,7 @@ class Options(TypedDict, total=False):
     ignore_eos: bool | None
     model: str | None
     request_id: str | None
+    cache_salt: str | None
     timeout: float | None  # seconds for the whole call
 
 
@@ -95,7 +96,7 @@ def _request(options: Options) -> pb.GenerateRequest:
     for name, value in options.items():
         if name not in Options.__annotations__:
             raise TypeError(f"unknown option {name!r}")
-        if name in ("model", "request_id"):
+        if name in ("model", "request_id", "cache_salt"):
             _set(request, name, value, **{name: value})
         elif name != "timeout":
             value = [value] if name == "stop" and isinstance(value, str) else value

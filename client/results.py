@@ -74,6 +74,10 @@ class WorkerStatus:
     batching: str
     tip_tokens: int
     stop_share: float
+    queued: int
+    kv_blocks_indexed: int
+    tokens_per_s: float
+    max_step_tokens: int
     pipeline_requests: int
     pipelines: list[PipelineReplica]
 
@@ -83,6 +87,8 @@ class Status:
     model: str
     workers: list[WorkerStatus]
     pipelines: list[PipelineInfo]
+    placement: str
+    round_size: int
 
 
 def completion(reply: pb.GenerateResponse) -> Completion:
@@ -111,7 +117,8 @@ def status(reply: pb.StatusResponse) -> Status:
         PipelineInfo(name=x.name, inputs=dict(x.inputs), outputs=list(x.outputs))
         for x in reply.pipelines
     ]
-    return Status(model=reply.model, workers=list(map(_worker, reply.workers)), pipelines=pipelines)
+    workers = list(map(_worker, reply.workers))
+    return Status(**_copied(Status, reply, workers=workers, pipelines=pipelines))
 
 
 def _worker(worker: pb.WorkerStatus) -> WorkerStatus:

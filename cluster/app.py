@@ -12,7 +12,9 @@ from volery.cluster.settings import Settings
 from volery.protos.errors import SetupError
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.router.deployment import RouterReplica
+from volery.router.options import RouterOptions
 from volery.workers.deployment import Worker
+from volery.workers.engine.options import EngineOptions
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ def build_application(
     """`router_node` is the id of the Ray node whose address the clients were given."""
     folder = Path(settings.model).expanduser()
     source = str(folder.resolve()) if folder.is_dir() else settings.model
-    options = replace(settings.engine_options(), device="cuda" if layout.gpus else "cpu")
+    options = replace(settings.part(EngineOptions), device="cuda" if layout.gpus else "cpu")
     common: dict[str, Any] = {
         "health_check_period_s": 2,
         "graceful_shutdown_wait_loop_s": 0.1,
@@ -85,4 +87,12 @@ def build_application(
     handle = workers.bind(
         source, options, pipelines, settings.pipelines_only, layout.memory_share, layout.threads
     )
-    return router.bind(handle, settings.model, source, pipelines, settings.host, settings.grpc_port)
+    return router.bind(
+        handle,
+        settings.model,
+        source,
+        settings.part(RouterOptions),
+        pipelines,
+        settings.host,
+        settings.grpc_port,
+    )

@@ -5,18 +5,22 @@ import typing
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
 from volery.protos.address import DEFAULT_GRPC_PORT, DEFAULT_HOST
 from volery.protos.errors import SetupError, did_you_mean
+from volery.protos.options import Options, setting
 from volery.protos.userfiles import read_yaml
-from volery.workers.engine.options import EngineOptions, setting
+from volery.router.options import RouterOptions
+from volery.workers.engine.options import EngineOptions
+
+P = TypeVar("P", bound=Options)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(EngineOptions):
+class Settings(RouterOptions, EngineOptions):
     model: str = setting("", "a Hugging Face hub name, or a folder")
     pipelines: tuple[str, ...] = setting((), "a pipeline file for every worker; may be repeated")
     pipelines_only: bool = setting(False, "hold no KV pool, and do not generate")
@@ -42,8 +46,9 @@ class Settings(EngineOptions):
         self._require("host", bool(self.host), "an address")
         self._require("name", bool(self.name), "a name")
 
-    def engine_options(self) -> EngineOptions:
-        return EngineOptions(**{f.name: getattr(self, f.name) for f in fields(EngineOptions)})
+    def part(self, kind: type[P]) -> P:
+        """The engine's settings, or the router's."""
+        return kind(**{f.name: getattr(self, f.name) for f in fields(kind)})
 
 
 def parse_settings(values: Mapping[Any, Any]) -> Settings:

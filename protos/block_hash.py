@@ -3,7 +3,9 @@
 xxHash is fast but not collision-proof, so whoever reuses KV also compares the contents.
 """
 
+import struct
 from array import array
+from bisect import bisect_left
 from collections.abc import Sequence
 
 from xxhash import xxh3_64_intdigest
@@ -25,3 +27,19 @@ def root_hash(namespace: bytes) -> int:
 def block_hash(parent: int, token_ids: Sequence[int]) -> int:
     """`parent` is the hash of the block before, or the root hash."""
     return xxh3_64_intdigest(array("i", token_ids), parent)
+
+
+def reusable_hashes(namespace: bytes, prompt_ids: Sequence[int], block_size: int) -> list[int]:
+    """`block_hash` of each block that may come from a cache: a prompt's last token always runs."""
+    # From a list, the unsigned type is three times as quick, and the bytes are the same.
+    ids = prompt_ids if isinstance(prompt_ids, array) else array("I", prompt_ids)
+    blocks = struct.unpack_from(f"{4 * block_size}s" * ((len(ids) - 1) // block_size), ids)
+    last, digest = root_hash(namespace), xxh3_64_intdigest
+    return [last := digest(block, last) for block in blocks]
+
+
+def shared_depth(a: Sequence[int], b: Sequence[int], most: int) -> int:
+    """How many leading hashes two chains have in common, of their first `most`, which is not 0."""
+    if a[most - 1] == b[most - 1]:
+        return most
+    return bisect_left(range(most), True, key=lambda i: a[i] != b[i])

@@ -15,7 +15,7 @@ from volery.protos.outputs import Logprob, Output
 from volery.protos.pipeline.messages import CatalogueFile, CatalogueState, PipelineState
 from volery.protos.sampling import ModelLimits, SamplingParams
 
-VERSION = 2
+VERSION = 3
 
 
 class Endpoint(NamedTuple):
@@ -80,6 +80,17 @@ class Load(NamedTuple):
     pipeline_requests: int = 0  # running or waiting
     tip_tokens: int = 0
     stop_share: float = 0
+    tokens_per_s: float = 0  # in large steps; 0 until there have been some
+    prefilled_tokens: int = 0  # computed so far, of the prompt that is part done
+
+
+class CacheChanges(NamedTuple):
+    """Block hashes, as packed 64-bit integers. No hash is both stored and evicted."""
+
+    serial: int  # counts a worker's changes, so that a gap shows
+    stored: bytes
+    evicted: bytes = b""
+    whole: bool = False  # a snapshot: `stored` is all that the worker has
 
 
 class Hello(NamedTuple):
@@ -92,6 +103,7 @@ class Welcome(NamedTuple):
     device: str
     kernels: str
     block_size: int
+    step_tokens: int
     batching: str
     limits: ModelLimits  # its kv_tokens is 0 if the worker runs pipelines only
     pipelines: dict[str, PipelineState]
@@ -104,12 +116,14 @@ class Work(NamedTuple):
     cancelled: Sequence[str] = ()
     runs: Sequence[Run] = ()
     catalogue_calls: Sequence[CatalogueCall] = ()
+    wants_snapshot: bool = False
 
 
 class Step(NamedTuple):
     outputs: Sequence[Output]
     load: Load
     replies: Sequence[Reply] = ()
+    cache: CacheChanges | None = None
 
 
 Frame = Hello | Welcome | Work | Step
@@ -168,17 +182,21 @@ def _welcome(*fields: Any) -> Welcome:
     return Welcome._make([*plain, ModelLimits(*limits), states])
 
 
-def _work(requests: list[Any], cancelled: list[str], runs: list[Any], calls: list[Any]) -> Work:
+def _work(
+    requests: list[Any], cancelled: list[str], runs: list[Any], calls: list[Any], snapshot: bool
+) -> Work:
     return Work(
         [_request(*fields) for fields in requests],
         cancelled,
         list(map(Run._make, runs)),
         [CatalogueCall._make([*names, file and CatalogueFile(*file)]) for *names, file in calls],
+        snapshot,
     )
 
 
-def _step(outputs: list[Any], load: list[Any], replies: list[Any]) -> Step:
-    return Step(list(map(_output, outputs)), Load(*load), list(map(Reply._make, replies)))
+def _step(outputs: list[Any], load: list[Any], replies: list[Any], cache: Any) -> Step:
+    changes = cache and CacheChanges(*cache)
+    return Step(list(map(_output, outputs)), Load(*load), list(map(Reply._make, replies)), changes)
 
 
 _DECODERS: dict[str, Callable[..., Frame]] = {

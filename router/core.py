@@ -7,17 +7,20 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, NamedTuple
 
-from volery.protos.block_hash import cache_namespace
+from volery.protos.block_hash import cache_namespace, reusable_hashes
 from volery.protos.errors import InvalidRequest, NotFound, Unavailable, did_you_mean
 from volery.protos.frames import Request, Run
 from volery.protos.pipeline.inputs import check_inputs
 from volery.protos.pipeline.messages import CatalogueState, PipelineResult
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.protos.sampling import ModelLimits, SamplingParams, check_params, check_request
+from volery.router.desk import Ticket
 from volery.router.fleet import Fleet
-from volery.router.placement import LeastLoaded
 from volery.router.prompts import Message, PromptEncoder
 from volery.router.streams import FlushTimer, Stream
+
+MAX_SALT_CHARACTERS = 1024
+_CHARACTERS_PER_TOKEN = 4
 
 
 class Chat(NamedTuple):
@@ -46,41 +49,41 @@ class Router:
         self.pipelines = {spec.name: spec for spec in pipelines}
         self.fleet = fleet
         self._encoder = encoder
-        self._namespace = cache_namespace(model)
-        self._placement = LeastLoaded()
         self._timer = FlushTimer()
         prefix = secrets.token_hex(6)  # a worker may serve two routers at once
         self._ids = (f"{prefix}-{number}" for number in itertools.count())
 
     @asynccontextmanager
     async def generate(
-        self, prompt: Prompt, params: SamplingParams, *, streaming: bool
+        self, prompt: Prompt, params: SamplingParams, *, streaming: bool, cache_salt: str = ""
     ) -> AsyncIterator[Generation]:
         """Start a request. Leaving the block, in whatever way, cancels what is left of it.
 
         Raises InvalidRequest or Unavailable on entry, before a worker has seen anything.
         """
+        if len(cache_salt) > MAX_SALT_CHARACTERS:
+            raise InvalidRequest("cache_salt", f"is over {MAX_SALT_CHARACTERS} characters")
         prompt_ids = await self._tokenise(prompt, params)
         check_request(prompt_ids, params, self._limits())
 
-        length = len(prompt_ids) + (params.max_tokens or 1)
-        fitting = [link for link in self.fleet.links if length <= link.about.limits.max_length]
-        link = self._placement.place(fitting)
-        request = Request(next(self._ids), prompt_ids, params, self._namespace)
-        stream = Stream(params.n, self._timer if streaming else None)
-        link.submit(request, stream)
-        try:
-            yield Generation(request.id, link.id, len(prompt_ids), stream)
-        finally:
-            link.cancel(request.id)
+        namespace = cache_namespace(self.model, salt=cache_salt)
+        request = Request(next(self._ids), prompt_ids, params, namespace)
+        ticket = self._ticket(request)
+        async with self.fleet.turn(ticket) as link:
+            stream = Stream(params.n, self._timer if streaming else None)
+            link.submit(request, stream, ticket)
+            try:
+                yield Generation(request.id, link.id, len(prompt_ids), stream)
+            finally:
+                link.cancel(request.id)
 
     async def run(self, pipeline: str, inputs: Mapping[str, Any]) -> PipelineResult:
         """Names, types and list lengths are checked here. The worker counts the tokens."""
         spec = self._spec(pipeline)
         checked = check_inputs(inputs, spec.inputs, spec.types)
-        if not (links := [x for x in self.fleet.links if pipeline in x.about.pipelines]):
-            raise Unavailable("no worker is ready")
-        return await self._placement.place(links).run(Run(next(self._ids), pipeline, checked))
+        ticket = Ticket(prompt_tokens=_guess_tokens(list(checked.values())), pipeline=pipeline)
+        async with self.fleet.turn(ticket) as link:
+            return await link.run(Run(next(self._ids), pipeline, checked), ticket)
 
     async def replace_catalogue(
         self, pipeline: str, catalogue: str, file_name: str, content: bytes
@@ -96,6 +99,14 @@ class Router:
         return catalogue, await self.fleet.catalogues.replace(
             (pipeline, catalogue), file_name, content
         )
+
+    def _ticket(self, request: Request) -> Ticket:
+        ids, params = request.prompt_ids, request.params
+        ticket = Ticket(prompt_tokens=len(ids), max_tokens=params.max_tokens, choices=params.n)
+        if params.prompt_logprobs is None:  # else it is computed afresh, wherever it goes
+            ticket.block_size = max(link.about.block_size for link in self.fleet.links)
+            ticket.hashes = reusable_hashes(request.namespace, ids, ticket.block_size)
+        return ticket
 
     def _spec(self, name: str) -> PipelineSpec:
         if name not in self.pipelines:
@@ -124,3 +135,10 @@ class Router:
         if not limits.kv_tokens:
             raise InvalidRequest("model", "the workers run pipelines only (pipelines_only)")
         return limits
+
+
+def _guess_tokens(value: Any) -> int:
+    """The size of a pipeline's inputs. Only the worker tokenises them."""
+    if isinstance(value, list):
+        return sum(map(_guess_tokens, value))
+    return len(value) // _CHARACTERS_PER_TOKEN + 1 if isinstance(value, str) else 1

@@ -13,8 +13,10 @@ from volery.protos.checkpoint import find_model, load_tokenizer
 from volery.protos.frames import Endpoint
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.router.core import Router
+from volery.router.dispatch import Dispatcher
 from volery.router.fleet import Fleet
 from volery.router.grpc_front import start_grpc
+from volery.router.options import RouterOptions
 from volery.router.prompts import PromptEncoder
 
 _LISTING_TIMEOUT_S = 5  # a call to a replica that has died can wait for ever
@@ -27,6 +29,7 @@ class RouterReplica:
         workers: "DeploymentHandle[Any]",
         model: str,
         source: str,
+        options: RouterOptions,
         pipelines: list[PipelineSpec],
         host: str,
         grpc_port: int,
@@ -41,7 +44,7 @@ class RouterReplica:
             return [endpoint for endpoint in found if isinstance(endpoint, Endpoint)]
 
         encoder = PromptEncoder(load_tokenizer(find_model(source, weights=False)))
-        fleet = Fleet(discover)
+        fleet = Fleet(discover, Dispatcher(options))
         router = Router(model, encoder, fleet, pipelines)
         self._server, _ = await start_grpc(router, host, grpc_port)
         self._fleet_task = asyncio.create_task(fleet.run())

@@ -2,10 +2,14 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
 
+from volery.protos.errors import Unavailable
 from volery.protos.frames import Endpoint
 from volery.router.catalogues import CatalogueKeeper
+from volery.router.desk import Ticket
+from volery.router.dispatch import Dispatcher
 from volery.router.link import WorkerLink
 
 logger = logging.getLogger(__name__)
@@ -18,12 +22,32 @@ DISCOVERY_PERIOD_S = 1.0
 class Fleet:
     """Discovery only adds workers. One leaves when its link breaks, not when a listing omits it."""
 
-    def __init__(self, discover: Discover) -> None:
+    def __init__(self, discover: Discover, dispatcher: Dispatcher) -> None:
+        self.dispatcher = dispatcher
         self.links: list[WorkerLink] = []
         self.watchers: list[Callable[[], Awaitable[None]]] = []  # told when `links` changes
         self.catalogues = CatalogueKeeper(self.links)
         self._discover = discover
         self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    @asynccontextmanager
+    async def turn(self, ticket: Ticket) -> AsyncIterator[WorkerLink]:
+        """Wait until the ticket's round closes. Raises its refusal, if it gets one instead.
+
+        A round's members wake in its order, in one turn of the event loop, and so share a frame.
+        """
+        notified = asyncio.Event()
+        ticket.notify = lambda _: notified.set()
+        try:
+            self.dispatcher.submit(ticket)
+            await notified.wait()
+            if ticket.refusal:
+                raise ticket.refusal
+            if not ticket.desk.open:
+                raise Unavailable(f"worker {ticket.desk.id} was lost")
+            yield next(link for link in self.links if link.desk is ticket.desk)
+        finally:
+            self.dispatcher.end(ticket)
 
     async def run(self) -> None:
         try:
@@ -44,12 +68,13 @@ class Fleet:
 
     async def _keep(self, endpoint: Endpoint) -> None:
         try:
-            link = await WorkerLink.connect(endpoint)
+            link = await WorkerLink.connect(endpoint, self.dispatcher)
             joining = asyncio.create_task(self._join(link))
             try:
                 await link.relay()
             finally:
                 joining.cancel()
+                self.dispatcher.leave(link.desk)
                 if link in self.links:
                     self.links.remove(link)
                     await self._tell_watchers()
@@ -66,6 +91,7 @@ class Fleet:
             link.close()
         else:
             self.links.append(link)
+            self.dispatcher.join(link.desk)
             await self._tell_watchers()
 
     async def _tell_watchers(self) -> None:

@@ -53,6 +53,7 @@ class VoleryService:
 
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.StatusResponse:
         workers = [_worker_status(link) for link in self._router.fleet.links]
+        options = self._router.fleet.dispatcher.options
         pipelines = [
             pb.Pipeline(
                 name=name,
@@ -61,7 +62,13 @@ class VoleryService:
             )
             for name, spec in self._router.pipelines.items()
         ]
-        return pb.StatusResponse(model=self._router.model, workers=workers, pipelines=pipelines)
+        return pb.StatusResponse(
+            model=self._router.model,
+            workers=workers,
+            pipelines=pipelines,
+            placement=options.placement,
+            round_size=options.round_size,
+        )
 
     async def Run(self, request: pb.RunRequest, context: Context) -> pb.RunResponse:
         async with _as_status(context):
@@ -103,7 +110,9 @@ class VoleryService:
             if len(request.request_id) > MAX_LABEL_CHARACTERS:
                 raise InvalidRequest("request_id", f"is over {MAX_LABEL_CHARACTERS} characters")
             prompt, params = _prompt(request), params_from_proto(request.params)
-            async with self._router.generate(prompt, params, streaming=streaming) as generation:
+            async with self._router.generate(
+                prompt, params, streaming=streaming, cache_salt=request.cache_salt
+            ) as generation:
                 yield generation
 
     def _reply(
@@ -138,7 +147,12 @@ def _prompt(request: pb.GenerateRequest) -> Prompt:
 
 
 def _worker_status(link: WorkerLink) -> pb.WorkerStatus:
-    about = link.about
+    about, desk = link.about, link.desk
+    load = desk.load._replace(
+        waiting=desk.load.waiting + len(desk.generation),
+        pipeline_requests=desk.load.pipeline_requests + len(desk.pipelines),
+    )._asdict()
+    del load["prefilled_tokens"]
     return pb.WorkerStatus(
         id=link.id,
         pid=about.pid,
@@ -160,7 +174,10 @@ def _worker_status(link: WorkerLink) -> pb.WorkerStatus:
             )
             for name, x in about.pipelines.items()
         ],
-        **link.load._asdict(),
+        max_step_tokens=about.step_tokens,
+        queued=len(desk.generation) + len(desk.pipelines),
+        kv_blocks_indexed=len(desk.cache.held),
+        **load,
     )
 
 

@@ -11,7 +11,6 @@ from volery.protos.frames import (
     CatalogueCall,
     Endpoint,
     Hello,
-    Load,
     Reply,
     Request,
     Run,
@@ -20,38 +19,43 @@ from volery.protos.frames import (
     Work,
 )
 from volery.protos.pipeline.messages import CatalogueFile, CatalogueState, PipelineResult
+from volery.router.desk import Desk, Stage, Ticket
+from volery.router.dispatch import Dispatcher
 from volery.router.streams import Stream
 
 _CONNECT_TIMEOUT_S = 5
 
 
 class WorkerLink:
-    def __init__(self, worker_id: str, channel: Channel, welcome: Welcome) -> None:
+    def __init__(
+        self, worker_id: str, channel: Channel, welcome: Welcome, dispatcher: Dispatcher
+    ) -> None:
         self.id = worker_id
         self.about = welcome
-        self.load = Load()  # as the worker last reported it
-        self.num_in_flight = 0
+        self.desk = Desk(worker_id, welcome, dispatcher.index)
+        self._dispatcher = dispatcher
         self._channel = channel
-        self._streams: dict[str, tuple[Stream, int]] = {}  # with the choices that it counts for
-        self._calls: dict[str, asyncio.Future[Reply]] = {}
+        self._streams: dict[str, tuple[Stream, Ticket]] = {}
+        self._calls: dict[str, tuple[asyncio.Future[Reply], Ticket | None]] = {}
         self._unsent: list[Request | Run | CatalogueCall | str] = []  # a string cancels its id
         self._broken = False
 
     @classmethod
-    async def connect(cls, endpoint: Endpoint) -> "WorkerLink":
+    async def connect(cls, endpoint: Endpoint, dispatcher: Dispatcher) -> "WorkerLink":
         """Raises OSError if the worker cannot be reached, or turns the router away."""
         async with asyncio.timeout(_CONNECT_TIMEOUT_S):
             channel = Channel(*await asyncio.open_connection(endpoint.host, endpoint.port))
         try:
             channel.send(Hello(VERSION, endpoint.secret))
-            return cls(endpoint.worker_id, channel, await channel.receive(Welcome))
+            return cls(endpoint.worker_id, channel, await channel.receive(Welcome), dispatcher)
         except BaseException:
             channel.close()
             raise
 
-    def submit(self, request: Request, stream: Stream) -> None:
-        self._streams[request.id] = stream, request.params.n
-        self.num_in_flight += request.params.n
+    def submit(self, request: Request, stream: Stream, ticket: Ticket) -> None:
+        if self._broken:
+            raise self._lost()
+        self._streams[request.id] = stream, ticket
         self._send_soon(request)
 
     def cancel(self, request_id: str) -> None:
@@ -60,8 +64,8 @@ class WorkerLink:
             self._forget(request_id)
             self._send_soon(request_id)
 
-    async def run(self, run: Run) -> PipelineResult:
-        outputs, timings, versions = await self._call(run)
+    async def run(self, run: Run, ticket: Ticket) -> PipelineResult:
+        outputs, timings, versions = await self._call(run, ticket)
         return PipelineResult(outputs, timings=timings, catalogues=versions, worker=self.id)
 
     async def get_catalogue(self, pipeline: str, name: str) -> tuple[CatalogueFile, CatalogueState]:
@@ -82,47 +86,56 @@ class WorkerLink:
         heartbeat = asyncio.create_task(self._beat())
         try:
             while True:
-                step = await self._channel.receive(Step)
-                self.load = step.load
-                for output in step.outputs:
-                    if entry := self._streams.get(output.request_id):
-                        entry[0].put(output)
-                        if entry[0].ended:
-                            self._forget(output.request_id)
-                for reply in step.replies:
-                    if (waiter := self._calls.get(reply.id)) and not waiter.done():
-                        waiter.set_result(reply)
+                self._take(await self._channel.receive(Step))
         finally:
             self._broken = True
             heartbeat.cancel()
             self._channel.close()
             for request_id in list(self._streams):
                 self._forget(request_id).fail(self._lost())
-            for waiter in self._calls.values():
+            for waiter, _ in self._calls.values():
                 if not waiter.done():
                     waiter.set_exception(self._lost())
 
-    async def _call(self, call: Run | CatalogueCall) -> Any:
+    def _take(self, step: Step) -> None:
+        if step.cache and not self.desk.cache.apply(step.cache):
+            self._channel.send(Work(wants_snapshot=True))
+        for output in step.outputs:
+            if entry := self._streams.get(output.request_id):
+                stream, ticket = entry
+                stream.put(output)
+                if stream.ended:
+                    self._forget(output.request_id)
+                elif ticket.stage is Stage.SENT:
+                    self._dispatcher.start(ticket)
+        for reply in step.replies:
+            waiter, run = self._calls.get(reply.id, (None, None))
+            if run:
+                self._dispatcher.end(run)
+            if waiter and not waiter.done():
+                waiter.set_result(reply)
+        self._dispatcher.report(self.desk, step.load)
+
+    async def _call(self, call: Run | CatalogueCall, ticket: Ticket | None = None) -> Any:
         if self._broken:
             raise self._lost()
-        self._calls[call.id] = asyncio.get_running_loop().create_future()
-        self.num_in_flight += 1
+        waiter = asyncio.get_running_loop().create_future()
+        self._calls[call.id] = waiter, ticket
         self._send_soon(call)
         try:
-            return (await self._calls[call.id]).unwrap()
+            return (await waiter).unwrap()
         except asyncio.CancelledError:
             self._send_soon(call.id)
             raise
         finally:
             del self._calls[call.id]
-            self.num_in_flight -= 1
 
     def _lost(self) -> Unavailable:
         return Unavailable(f"worker {self.id} was lost")
 
     def _forget(self, request_id: str) -> Stream:
-        stream, choices = self._streams.pop(request_id)
-        self.num_in_flight -= choices
+        stream, ticket = self._streams.pop(request_id)
+        self._dispatcher.end(ticket)
         return stream
 
     def _send_soon(self, item: Request | Run | CatalogueCall | str) -> None:
@@ -134,7 +147,8 @@ class WorkerLink:
     def _send(self) -> None:
         unsent, self._unsent = self._unsent, []
         kinds = Request, str, Run, CatalogueCall  # Work's fields
-        self._channel.send(Work._make([x for x in unsent if type(x) is kind] for kind in kinds))
+        lists: list[Any] = [[x for x in unsent if type(x) is kind] for kind in kinds]
+        self._channel.send(Work(*lists))
 
     async def _beat(self) -> None:
         while True:

@@ -78,7 +78,8 @@ class WorkerLoop:
                 outputs += engine.step()
                 turn_s = max(MIN_TURN_S, time.perf_counter() - start)
             load = (engine.usage() if engine else Load())._replace(pipeline_requests=len(queue))
-            self._report(Step(outputs, load, list(map(self._reply, ended))))
+            cache = engine.scheduler.blocks.take_changes() if engine else None
+            self._report(Step(outputs, load, list(map(self._reply, ended)), cache))
 
     def _take(self, work: Work | Job) -> list[Output]:
         """Returns the refusals. The router checks requests too, so any is its fault."""

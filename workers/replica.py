@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.workers.engine.engine import Engine
 from volery.workers.engine.options import EngineOptions
+from volery.workers.engine.startup import step_tokens
 from volery.workers.models.decoder import Decoder
 from volery.workers.pipelines.pipeline import Pipeline
 from volery.workers.pipelines.shelf import ModelShelf
@@ -15,6 +16,7 @@ from volery.workers.pipelines.shelf import ModelShelf
 class Replica:
     decoder: Decoder  # of the served model
     engine: Engine | None
+    step_tokens: int
     pipelines: dict[str, Pipeline] = field(default_factory=dict)
 
 
@@ -32,10 +34,11 @@ def load_replica(
     pipelines = {spec.name: Pipeline(spec, shelf) for spec in specs}
     for pipeline in pipelines.values():
         pipeline.compile_or_warn()
+    budget = step_tokens(options, served.decoder.kernels.device)
     if pipelines_only:
-        return Replica(served.decoder, None, pipelines)
+        return Replica(served.decoder, None, budget, pipelines)
     spare = max((pipeline.scratch_bytes for pipeline in pipelines.values()), default=0)
     if served.decoder.kernels.device.type == "cpu":  # pages count as taken only once they are used
         spare += sum(pipeline.buffer_bytes for pipeline in pipelines.values())
     engine = Engine(served.decoder, served.vocabulary, options, share, spare)
-    return Replica(served.decoder, engine, pipelines)
+    return Replica(served.decoder, engine, budget, pipelines)

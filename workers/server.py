@@ -5,6 +5,7 @@ import hmac
 import logging
 import os
 import secrets
+from array import array
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from volery.protos.errors import InvalidRequest, SetupError
 from volery.protos.frames import (
     VERSION,
     BadFrame,
+    CacheChanges,
     CatalogueCall,
     Endpoint,
     Hello,
@@ -47,6 +49,9 @@ class WorkerServer:
         self._routers: set[Channel] = set()
         self._owners: dict[str, _Owner] = {}
         self._load = Load()
+        # The engine's cache as of the last relayed step, so that a snapshot need not wait for one.
+        self._cached: set[int] = set()
+        self._serial = 0
         self._helpers: set[asyncio.Task[None]] = set()
 
     async def start(self, load: Callable[[], Replica]) -> Endpoint:
@@ -88,6 +93,7 @@ class WorkerServer:
             if hello.version != VERSION:
                 raise BadFrame(f"channel version {hello.version}; this worker has {VERSION}")
             router.send(self._welcome())
+            self._send_snapshot(router)
             self._routers.add(router)
             while True:
                 self._accept(router, await router.receive(Work))
@@ -108,12 +114,19 @@ class WorkerServer:
             decoder.kernels.device.type,
             decoder.kernels.name,
             engine.scheduler.blocks.block_size if engine else 1,
+            self._replica.step_tokens,
             engine.options.batching if engine else "",
             engine.limits if engine else ModelLimits(decoder.config.vocab_size, 0, 0),
             {name: pipeline.state for name, pipeline in self._replica.pipelines.items()},
         )
 
+    def _send_snapshot(self, router: Channel) -> None:
+        cache = CacheChanges(self._serial, array("Q", self._cached).tobytes(), whole=True)
+        router.send(Step((), self._load, cache=cache))
+
     def _accept(self, router: Channel, work: Work) -> None:
+        if work.wants_snapshot:
+            self._send_snapshot(router)
         calls: list[Run | CatalogueCall] = [*work.runs, *work.catalogue_calls]
         for call in calls:
             self._owners[call.id] = _Owner(router)
@@ -156,8 +169,12 @@ class WorkerServer:
         self._relay(Step((), self._load, [reply]))
 
     def _relay(self, step: Step) -> None:
-        """Send each router its own outputs, and everyone the load."""
+        """Send each router its own outputs, and everyone the load and the cache's changes."""
         self._load = step.load
+        if step.cache:
+            self._serial = step.cache.serial
+            self._cached.difference_update(array("Q", step.cache.evicted))
+            self._cached.update(array("Q", step.cache.stored))
         parts: dict[Channel, list[Output]] = {router: [] for router in self._routers}
         for output in step.outputs:
             if owner := self._owners.get(output.request_id):
@@ -170,4 +187,4 @@ class WorkerServer:
             if owner := self._owners.pop(reply.id, None):
                 replies.setdefault(owner.router, []).append(reply)
         for router, outputs in parts.items():
-            router.send(Step(outputs, step.load, replies.get(router, ())))
+            router.send(Step(outputs, step.load, replies.get(router, ()), step.cache))

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import grpc
@@ -40,6 +41,7 @@ _SAMPLING_FLAGS: dict[str, dict[str, Any]] = {
     "stop": {"action": "append", "metavar": "TEXT", "help": "may be repeated"},
     "stop_token_ids": {"type": int, "action": "append", "metavar": "ID"},
     "ignore_eos": {"action": "store_true"},
+    "cache_salt": {"metavar": "TEXT", "help": "share cached prefixes only with the same salt"},
     "timeout": {"type": float, "metavar": "SECONDS"},
 }
 
@@ -60,20 +62,26 @@ def client_command(
     commands: Commands, name: str, help: str, action: Callable[[Client, argparse.Namespace], None]
 ) -> argparse.ArgumentParser:
     def run(args: argparse.Namespace) -> None:
-        with Client(args.address) as client:
-            try:
-                action(client, args)
-            except VoleryError as error:
-                unreachable = any(x in error.details() for x in ("to connect", "resol", "lookup"))
-                if error.code() == grpc.StatusCode.UNAVAILABLE and unreachable:
-                    raise SetupError(f"no cluster answers at {args.address}") from error
-                raise
+        with Client(args.address) as client, reaching(args.address):
+            action(client, args)
 
     parser = commands.add_parser(name, help=help)
     parser.add_argument("--address", default=DEFAULT_ADDRESS, metavar="HOST:PORT")
     parser.add_argument("--json", action="store_true", help="print the whole reply as JSON")
     parser.set_defaults(run=run)
     return parser
+
+
+@contextmanager
+def reaching(address: str) -> Iterator[None]:
+    """Puts gRPC's account of a failed connection in plain words."""
+    try:
+        yield
+    except VoleryError as error:
+        unreachable = any(x in error.details() for x in ("to connect", "resol", "lookup"))
+        if error.code() == grpc.StatusCode.UNAVAILABLE and unreachable:
+            raise SetupError(f"no cluster answers at {address}") from error
+        raise
 
 
 def print_stream(pieces: Iterable[Completion]) -> str:
@@ -136,11 +144,14 @@ def _status(client: Client, args: argparse.Namespace) -> None:
     headers = "worker", "pid", "kernels", "waiting", "KV in use", "cached", "blocks"
     table = Table(*headers, title=Text(status.model), box=None)
     batches = Table("worker", "batching", "batch size", "tip tokens", "STOP share", box=None)
+    routing = Table("worker", "placement", "in the router", "blocks indexed", "tokens/s", box=None)
     for w in status.workers:
         counts = w.waiting, w.kv_blocks_in_use, w.kv_blocks_cached, w.kv_blocks_total
         table.add_row(w.id, str(w.pid), f"{w.kernels}, {w.device}", *map(str, counts))
         batches.add_row(w.id, w.batching, str(w.running), str(w.tip_tokens), f"{w.stop_share:.0%}")
-    Console().print(table, "", batches)
+        speed = f"{w.tokens_per_s:,.0f}" if w.tokens_per_s else "-"
+        routing.add_row(w.id, status.placement, str(w.queued), str(w.kv_blocks_indexed), speed)
+    Console().print(table, "", batches, "", routing)
     if status.pipelines:
         table = Table("worker", "pipeline", "form", "peak MB", "catalogues", box=None)
         for worker, x in ((w.id, x) for w in status.workers for x in w.pipelines):

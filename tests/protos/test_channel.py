@@ -12,6 +12,7 @@ from volery.protos import channel, frames, volery_pb2
 from volery.protos.channel import Channel
 from volery.protos.frames import (
     VERSION,
+    CacheChanges,
     CatalogueCall,
     Hello,
     Load,
@@ -39,7 +40,7 @@ PUT = CatalogueCall("d", "p", "books", CatalogueFile("a.txt", b"\xff", 2**62))
     "frame",
     [
         Hello(1, "secret"),
-        Welcome(7, "cpu", "c++", 16, "rule", ModelLimits(320, 512, 64), {"p": REPLICA}),
+        Welcome(7, "cpu", "c++", 16, 512, "rule", ModelLimits(320, 512, 64), {"p": REPLICA}),
         Work(
             [Request("a", [1, 2], PARAMS, b"\xff")],
             ["b"],
@@ -50,6 +51,7 @@ PUT = CatalogueCall("d", "p", "books", CatalogueFile("a.txt", b"\xff", 2**62))
             [Output("a", 1, "🦉", [1], "stop", 4, [ENTRY], [Logprob(0, None, "")])],
             Load(1, 2),
             [Reply("c", None, "bad", "q")],
+            CacheChanges(3, bytes(8), b"", True),
         ),
     ],
 )

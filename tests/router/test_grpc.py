@@ -44,7 +44,7 @@ def client(cluster):
     with Client(cluster.address) as client:
         yield client
         eventually(lambda: idle(client))
-        assert [link.num_in_flight for link in cluster.fleet.links] == [0, 0]
+        assert [link.desk.num_in_flight for link in cluster.fleet.links] == [0, 0]
 
 
 def refusal(call):

@@ -100,7 +100,7 @@ def test_abandoned_requests_leave_nothing_behind(cluster, client):
 
     with ThreadPoolExecutor(16) as threads:
         assert Code.DEADLINE_EXCEEDED in set(threads.map(abandon, range(100)))
-    eventually(lambda: not any(link.num_in_flight for link in cluster.fleet.links))
+    eventually(lambda: not any(link.desk.num_in_flight for link in cluster.fleet.links))
     eventually(lambda: not any(w.pipeline_requests for w in client.status().workers))
     eventually(lambda: not any(worker._owners for worker in cluster.workers))
 

@@ -7,8 +7,10 @@ import time
 from volery.protos.checkpoint import load_tokenizer
 from volery.protos.pipeline.spec import read_pipelines
 from volery.router.core import Router
+from volery.router.dispatch import Dispatcher
 from volery.router.fleet import Fleet
 from volery.router.grpc_front import start_grpc
+from volery.router.options import RouterOptions
 from volery.router.prompts import PromptEncoder
 from volery.workers.replica import load_replica
 from volery.workers.server import WorkerServer
@@ -32,11 +34,12 @@ class LocalCluster:
     # grpc.aio ties itself to the first event loop that it sees, so all clusters share one.
     _loop = None
 
-    def __init__(self, folder, workers=1, pipelines=(), **settings):
+    def __init__(self, folder, workers=1, pipelines=(), router=None, **settings):
         if LocalCluster._loop is None:
             LocalCluster._loop = asyncio.new_event_loop()
             threading.Thread(target=LocalCluster._loop.run_forever, daemon=True).start()
         self.folder, self.specs = folder, read_pipelines(pipelines)
+        self.options = RouterOptions(**router or {})
         self.workers, self.endpoints, self.engines = [], [], []
         self.run(self._start_router())
         for _ in range(workers):
@@ -60,7 +63,7 @@ class LocalCluster:
         async def discover():
             return [e for e, w in zip(self.endpoints, self.workers, strict=False) if w.healthy]
 
-        self.fleet = Fleet(discover)
+        self.fleet = Fleet(discover, Dispatcher(self.options))
         router = Router("tiny", PromptEncoder(load_tokenizer(self.folder)), self.fleet, self.specs)
         self._server, port = await start_grpc(router, "127.0.0.1", 0)
         self._linking = asyncio.create_task(self.fleet.run())

@@ -30,7 +30,7 @@ def worker(tiny, tmp_path):
             yield steps.get(timeout=60)
             taken.release()
 
-    replica = Replica(engine.runner.decoder, engine, {"everything": pipeline})
+    replica = Replica(engine.runner.decoder, engine, 512, {"everything": pipeline})
     running = WorkerLoop(lambda: replica, report)
     running.submit(Work([Request("stream", [1], greedy(500))]))
     yield running, pipeline, reports()

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from volery.protos.block_hash import block_hash, root_hash
+from volery.protos.frames import CacheChanges
 from volery.workers.engine.sequence import Sequence
 
 
@@ -43,6 +44,10 @@ class BlockManager:
         self._index: dict[int, _Prefix] = {}
         self._cached: OrderedDict[int, None] = OrderedDict()  # oldest first
         self._blank = list(reversed(range(num_blocks)))
+        # What the index has gained and lost since `take_changes`. Neither outgrows the pool.
+        self._stored: set[int] = set()
+        self._evicted: set[int] = set()
+        self._serial = 0
 
     @property
     def num_cached(self) -> int:
@@ -55,6 +60,14 @@ class BlockManager:
     @property
     def _num_free(self) -> int:
         return len(self._blank) + len(self._cached)
+
+    def take_changes(self) -> CacheChanges | None:
+        """How the set of blocks that can be found has changed since the last call."""
+        if not self._stored and not self._evicted:
+            return None
+        stored, evicted = (array("Q", hashes).tobytes() for hashes in (self._stored, self._evicted))
+        self._stored, self._evicted, self._serial = set(), set(), self._serial + 1
+        return CacheChanges(self._serial, stored, evicted)
 
     def prompt_hashes(self, sequence: Sequence) -> list[int]:
         """The hash of each full block of the prompt."""
@@ -104,7 +117,8 @@ class BlockManager:
             prefix = self._look_up(sequence, i, parent)
             if prefix is None:
                 prefix = _Prefix(sequence.block_hashes[i], parent, self._tokens(sequence, i), [])
-                self._index.setdefault(prefix.hash, prefix)  # on a collision the first one stays
+                if self._index.setdefault(prefix.hash, prefix) is prefix:  # else a collision
+                    _note(prefix.hash, self._stored, self._evicted)
             block = sequence.block_ids[i]
             self._contents[block] = prefix
             prefix.block_ids.append(block)
@@ -162,6 +176,7 @@ class BlockManager:
             prefix.block_ids.remove(block)
             if not prefix.block_ids and self._index.get(prefix.hash) is prefix:
                 del self._index[prefix.hash]
+                _note(prefix.hash, self._evicted, self._stored)
         return block
 
     def _tokens(self, sequence: Sequence, i: int) -> "array[int]":
@@ -169,3 +184,10 @@ class BlockManager:
 
     def _blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
+
+
+def _note(block_hash: int, changes: set[int], opposite: set[int]) -> None:
+    if block_hash in opposite:
+        opposite.remove(block_hash)
+    else:
+        changes.add(block_hash)

@@ -83,16 +83,7 @@ class Engine:
         return bool(self._requests)
 
     def usage(self) -> Load:
-        s = self.scheduler
-        return Load(
-            s.num_running,
-            s.num_waiting,
-            s.blocks.num_in_use,
-            s.blocks.num_cached,
-            s.num_preemptions,
-            tip_tokens=s.queue.tip_tokens,
-            stop_share=s.queue.stop_share,
-        )
+        return self.scheduler.usage()
 
     def add(self, request: Request) -> None:
         """Queue a request. Raises InvalidRequest, and changes nothing, if it cannot be served."""
@@ -132,7 +123,7 @@ class Engine:
         choices = [self._choices[chunk.sequence] for chunk in chunks if chunk.samples]
         states = [choice.sampling for choice in choices]
         draws = self._sampler.sample(self._decoder.logits(last_hidden), states) if states else []
-        self.scheduler.queue.observe(time.perf_counter() - start, len(hidden) == len(chunks))
+        self.scheduler.observe(len(chunks), len(hidden), time.perf_counter() - start)
         return self._update(choices, draws)
 
     def generate(

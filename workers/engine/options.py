@@ -1,20 +1,13 @@
 """An engine's settings. The cluster's settings, flags and YAML keys extend these."""
 
-from dataclasses import dataclass, field
-from typing import Literal, TypeVar
+from dataclasses import dataclass
+from typing import Literal
 
-from volery.protos.errors import SetupError
-
-T = TypeVar("T")
-
-
-def setting(default: T, help: str) -> T:
-    """A dataclass field with the text that `volery serve --help` shows."""
-    return field(default=default, metadata={"help": help})
+from volery.protos.options import Options, setting
 
 
 @dataclass(frozen=True, kw_only=True)
-class EngineOptions:
+class EngineOptions(Options):
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto takes a GPU if there is one")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
         "auto", "arithmetic and KV type; auto is float32 on a CPU and the checkpoint's on a GPU"
@@ -40,26 +33,9 @@ class EngineOptions:
     shared_attention: bool = setting(True, "read a prefix once for all the sequences that share it")
 
     def __post_init__(self) -> None:
-        self._require("device", self.device in ("auto", "cpu", "cuda"), "auto, cpu or cuda")
-        dtypes = ("auto", "float32", "bfloat16", "float16")
-        self._require("dtype", self.dtype in dtypes, f"one of {', '.join(dtypes)}")
+        super().__post_init__()
         sizes = [2**i for i in range(2, 9)]
         self._require("block_size", self.block_size in sizes, "a power of two from 4 to 256")
         self._at_least(max_context=2, kv_tokens=self.block_size, max_running=1, max_step_tokens=1)
         self._fraction("memory_fraction")
-        policies = ("bandit", "q-learning", "rule", "fcfs")
-        self._require("batching", self.batching in policies, f"one of {', '.join(policies)}")
         self._at_least(max_wait_s=0)
-
-    def _at_least(self, **lowest: int) -> None:
-        for name, low in lowest.items():
-            value = getattr(self, name)
-            self._require(name, value is None or value >= low, f"at least {low}")
-
-    def _fraction(self, name: str) -> None:
-        value = getattr(self, name)
-        self._require(name, value is None or 0 < value <= 1, "above 0 and at most 1")
-
-    def _require(self, name: str, holds: bool, rule: str) -> None:
-        if not holds:
-            raise SetupError(f"{name} must be {rule}, not {getattr(self, name)!r}")

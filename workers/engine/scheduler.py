@@ -11,9 +11,11 @@ sampled tokens are known. The caller must run every step that it is given, in or
 
 from dataclasses import dataclass
 
+from volery.protos.frames import Load
 from volery.workers.engine.blocks import BlockManager
 from volery.workers.engine.queue import Queue
 from volery.workers.engine.sequence import Sequence
+from volery.workers.engine.speed import Speedometer
 
 
 @dataclass(eq=False, slots=True)
@@ -39,7 +41,8 @@ class Scheduler:
         self.blocks = blocks
         self.queue = queue
         self._max_running = min(max_running, max_step_tokens)
-        self._max_step_tokens = max_step_tokens
+        self.max_step_tokens = max_step_tokens
+        self._speed = Speedometer(max_step_tokens)
         self._running: dict[Sequence, Chunk] = {}  # oldest first
         self._no_room_for: Sequence | None = None  # not worth trying until the batch changes
         self.num_preemptions = 0
@@ -51,6 +54,21 @@ class Scheduler:
     @property
     def num_waiting(self) -> int:
         return len(self.queue)
+
+    def usage(self) -> Load:
+        youngest = next(reversed(self._running.values()), None)
+        part_done = youngest and not youngest.samples and youngest.sequence
+        return Load(
+            self.num_running,
+            self.num_waiting,
+            self.blocks.num_in_use,
+            self.blocks.num_cached,
+            self.num_preemptions,
+            tip_tokens=self.queue.tip_tokens,
+            stop_share=self.queue.stop_share,
+            tokens_per_s=self._speed.tokens_per_s,
+            prefilled_tokens=_prefilled(part_done) if part_done else 0,
+        )
 
     def add(self, sequence: Sequence) -> None:
         if sequence.max_length > self.blocks.num_blocks * self.blocks.block_size:
@@ -69,9 +87,14 @@ class Scheduler:
         sequence.token_ids.append(token_id)
         sequence.num_pending -= 1
 
+    def observe(self, num_chunks: int, num_tokens: int, seconds: float) -> None:
+        """A step has run, and its sequences have not yet been removed."""
+        self._speed.observe(num_tokens, seconds)
+        self.queue.observe(seconds, decoding=num_tokens == num_chunks)
+
     def schedule(self) -> list[Chunk]:
         chunks: list[Chunk] = []
-        spare = self._max_step_tokens  # not counting one token for each of `chunks`
+        spare = self.max_step_tokens  # not counting one token for each of `chunks`
         preemptions = self.num_preemptions
 
         # Only the youngest can still be in its prompt, so decoding never waits for a prefill.
@@ -136,3 +159,10 @@ class Scheduler:
             chunk.coasts_to = min(end + -end % size, sequence.max_length - 1)
         self.blocks.publish(sequence)
         return end - start
+
+
+def _prefilled(sequence: Sequence) -> int:
+    """0 for one that is recomputing after a preemption: the router no longer counts its prompt."""
+    if len(sequence.token_ids) > sequence.num_prompt_tokens:
+        return 0
+    return max(sequence.num_computed - (sequence.num_cached_tokens or 0), 0)

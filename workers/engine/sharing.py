@@ -47,7 +47,7 @@ class GroupFinder:
         self._columns = [array("i"), array("i", [0]), array("i")]
 
     def columns(self, chunks: list[Chunk]) -> list["array[int]"]:
-        """The groups' members, where each group starts among them, and each chunk's shared tokens."""
+        """The groups' members, each group's start among them, and each chunk's shared tokens."""
         least = self._least_blocks * self._block_size
         places = {x: i for i, x in enumerate(chunks) if least <= x.start == x.end - 1}
         if places == self._places and len(chunks) == len(self._columns[2]):

@@ -2,8 +2,11 @@
 
 import argparse
 import json
+import os
+import sys
 from collections.abc import Callable, Mapping
 from functools import cache, partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
@@ -41,6 +44,35 @@ def within(kind: Callable[[str], float], most: float) -> Callable[[str], float]:
         return value
 
     return number
+
+
+def add_plot_flag(parser: argparse.ArgumentParser, default: str) -> None:
+    """The file is checked before the run, which may be long."""
+
+    def picture(text: str) -> Path:
+        file = Path(text)
+        writable = file.parent.is_dir() and os.access(
+            file if file.exists() else file.parent, os.W_OK
+        )
+        if file.suffix not in (".png", ".svg", ".pdf") or not writable or file.is_dir():
+            raise argparse.ArgumentTypeError(
+                f"{file} must be a .png, .svg or .pdf that can be written"
+            )
+        return file
+
+    parser.add_argument(
+        "--plot", type=picture, default=default, metavar="FILE", help=f"default: {default}"
+    )
+
+
+def progress(title: str, total: int) -> Callable[[int], None]:
+    """Call it with each count. It writes a line for each tenth, to standard error."""
+
+    def tell(done: int) -> None:
+        if 10 * done // total > 10 * (done - 1) // total:
+            print(f"{title}: {done:,} of {total:,} requests", file=sys.stderr, flush=True)
+
+    return tell
 
 
 def load(name: str | None) -> tuple[str, "Model", Callable[[], Any]]:

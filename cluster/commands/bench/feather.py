@@ -5,7 +5,7 @@ from pathlib import Path
 
 from volery.bench.workloads import FEATHER
 from volery.cluster.commands import Commands
-from volery.cluster.commands.bench.common import ANY_MODEL, bench_command, load, show
+from volery.cluster.commands.bench.common import ANY_MODEL, add_plot_flag, bench_command, load, show
 from volery.protos.errors import SetupError
 
 _PARTS = {
@@ -20,13 +20,11 @@ def register(kinds: Commands) -> None:
     parser = bench_command(kinds, "feather", "ways of forming batches, on the bare engine", _PARTS)
     parser.add_argument("model", nargs="?", help=ANY_MODEL)
     parser.add_argument("--gsm8k", type=Path, metavar="FILE", help="GSM8K's train.jsonl")
-    parser.add_argument("--plot", type=Path, default=Path("volery-feather.png"), metavar="FILE")
+    add_plot_flag(parser, "volery-feather.png")
     parser.set_defaults(run=_run)
 
 
 def _run(args: argparse.Namespace) -> None:
-    if not args.plot.parent.is_dir() or args.plot.suffix not in (".png", ".svg", ".pdf"):
-        raise SetupError(f"--plot {args.plot} must be a .png, .svg or .pdf in a folder that exists")
     if "gsm8k" in (args.only or ()) and not args.gsm8k:
         raise SetupError("the gsm8k part needs its file: --gsm8k FILE")
 

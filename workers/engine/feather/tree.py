@@ -15,14 +15,17 @@ steps for each branching on its request's path, however many requests share that
 
 import heapq
 import itertools
-from bisect import bisect_left
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
+from volery.protos.block_hash import shared_depth
+
 R = TypeVar("R", bound=Hashable)
 
-_Entry = tuple[int, int, R]  # length, arrival, request
+# A waiter's entry in the heaps is one integer, its length above its arrival, since a large heap's
+# cost is in the cache misses of its comparisons.
+_ARRIVAL_BITS = 44
 
 
 @dataclass(eq=False, slots=True)
@@ -35,7 +38,7 @@ class _Node(Generic[R]):
     warm: bool = False  # in the working set
     running: int = 0
     waiting: int = 0
-    heap: list[_Entry[R]] = field(default_factory=list)  # its top is never stale
+    heap: list[int] = field(default_factory=list)  # its top is never stale
     children: dict[int, "_Node[R]"] = field(default_factory=dict)
 
 
@@ -53,10 +56,11 @@ class Effect(NamedTuple):
 class ChunkedHashTree(Generic[R]):
     def __init__(self) -> None:
         self._root: _Node[R] = _Node(None, (), 0, warm=True)
-        self._waiting: dict[R, tuple[_Node[R], _Entry[R]]] = {}
+        self._waiting: dict[R, tuple[_Node[R], int]] = {}
+        self._entries: dict[int, R] = {}  # those that are not stale
         self.running: dict[R, _Node[R]] = {}
         self._frontier: set[_Node[R]] = set()  # warm, with waiters
-        self._tops: list[tuple[int, int, _Node[R]]] = []  # missing count, arrival; some are stale
+        self._tops: list[tuple[int, int, _Node[R]]] = []  # see _top; some are stale
         self._arrivals = itertools.count()
 
     @property
@@ -65,8 +69,8 @@ class ChunkedHashTree(Generic[R]):
 
     def insert(self, request: R, keys: Sequence[int]) -> None:
         """A request begins to wait."""
-        leaf, entry = self._grow(keys), (len(keys), next(self._arrivals), request)
-        self._waiting[request] = leaf, entry
+        leaf, entry = self._grow(keys), len(keys) << _ARRIVAL_BITS | next(self._arrivals)
+        self._waiting[request], self._entries[entry] = (leaf, entry), request
         for node in _upwards(leaf):
             node.waiting += 1
             heapq.heappush(node.heap, entry)
@@ -76,9 +80,9 @@ class ChunkedHashTree(Generic[R]):
     def find_best(self) -> R:
         """Some request must be waiting."""
         while True:
-            _, arrival, node = self._tops[0]
-            if node.heap and node.heap[0][1] == arrival:
-                return node.heap[0][2]
+            _, entry, node = self._tops[0]
+            if node.heap and node.heap[0] == entry:
+                return self._entries[entry]
             heapq.heappop(self._tops)
 
     def add(self, request: R) -> None:
@@ -126,10 +130,14 @@ class ChunkedHashTree(Generic[R]):
         """The waiting part of a request's group: itself, then by falling likeness to it."""
         leaf = self._waiting[request][0]
         top, found = _group_node(leaf), {request: None}
+
+        def likeness(other: R) -> tuple[Sequence[int], int]:
+            end, entry = self._waiting[other]
+            return end.keys[: end.depth], entry
+
         for node in _upwards(leaf) if top.depth else ():
-            others = [x for x in node.heap if self._is_live(x) and x[2] not in found]
-            others.sort(key=lambda x: (self._waiting[x[2]][0].keys[: x[0]], x[1]))
-            found |= {other: None for _, _, other in others}
+            below = [self._entries[entry] for entry in node.heap if entry in self._entries]
+            found |= dict.fromkeys(sorted((x for x in below if x not in found), key=likeness))
             if node is top:
                 break
         return list(found)
@@ -144,7 +152,7 @@ class ChunkedHashTree(Generic[R]):
             if (child := node.children.get(keys[node.depth])) is None:
                 node.children[keys[node.depth]] = leaf = _Node(node, keys, len(keys))
                 return leaf
-            shared = _shared_depth(keys, child.keys, node.depth + 1, min(child.depth, len(keys)))
+            shared = shared_depth(keys, child.keys, min(child.depth, len(keys)))
             node = child if shared == child.depth else self._split(node, child, shared)
         return node
 
@@ -158,13 +166,15 @@ class ChunkedHashTree(Generic[R]):
 
     def _stop_waiting(self, request: R) -> _Node[R]:
         leaf, entry = self._waiting.pop(request)
+        entries = self._entries
+        del entries[entry]
         for node in _upwards(leaf):
             node.waiting -= 1
             was_top = node.heap[0] is entry
             if len(node.heap) > 2 * node.waiting:
-                node.heap = list(filter(self._is_live, node.heap))
+                node.heap = list(filter(entries.__contains__, node.heap))
                 heapq.heapify(node.heap)
-            while node.heap and not self._is_live(node.heap[0]):
+            while node.heap and node.heap[0] not in entries:
                 heapq.heappop(node.heap)
             if not node.waiting:
                 self._frontier.discard(node)
@@ -180,14 +190,10 @@ class ChunkedHashTree(Generic[R]):
             if len(self._tops) > 2 * len(self._frontier) + 16:
                 self._tops = sorted(map(_top, self._frontier))
 
-    def _is_live(self, entry: _Entry[R]) -> bool:
-        place = self._waiting.get(entry[2])
-        return place is not None and place[1] is entry
-
 
 def _top(node: _Node[R]) -> tuple[int, int, _Node[R]]:
-    length, arrival, _ = node.heap[0]
-    return length - node.depth, arrival, node
+    """The missing count and arrival of its first waiter, that waiter's entry, and the node."""
+    return node.heap[0] - (node.depth << _ARRIVAL_BITS), node.heap[0], node
 
 
 def _upwards(node: _Node[R] | None) -> Iterator[_Node[R]]:
@@ -202,9 +208,3 @@ def _group_node(leaf: _Node[R]) -> _Node[R]:
     while node.parent and 2 * node.parent.depth >= leaf.depth:
         node = node.parent
     return node
-
-
-def _shared_depth(a: Sequence[int], b: Sequence[int], low: int, high: int) -> int:
-    if a[high - 1] == b[high - 1]:
-        return high
-    return bisect_left(range(high), True, low, key=lambda i: a[i] != b[i])

@@ -1,0 +1,83 @@
+"""`volery simulate`."""
+
+import argparse
+from dataclasses import fields
+from pathlib import Path
+
+from volery.bench.simulate import as_table, plot, simulate
+from volery.bench.simulator import Hardware
+from volery.bench.step_costs import StepCosts
+from volery.bench.traces import read_trace
+from volery.cluster.commands import Commands
+from volery.cluster.commands.bench.common import add_plot_flag, progress, show, within
+from volery.protos.errors import SetupError
+from volery.router.options import RouterOptions
+from volery.router.placement import PLACEMENTS
+from volery.workers.engine.options import EngineOptions
+
+
+def register(commands: Commands) -> None:
+    parser = commands.add_parser("simulate", help="run a trace on a simulated cluster, to size one")
+    whole, usual = within(int, 10**9), " (default: %(default)s)"
+    add = parser.add_argument
+    add("--trace", type=Path, required=True, metavar="FILE", help="in Mooncake's format")
+    add("--workers", type=within(int, 4096), default=8, metavar="N", help=usual)
+    add("--kv-tokens", type=whole, default=614_400, metavar="N", help="each worker's pool" + usual)
+    add("--policy", choices=PLACEMENTS, default="prefix", help="the placement" + usual)
+    pace = parser.add_mutually_exclusive_group().add_argument
+    pace(
+        "--load",
+        type=within(float, 1e6),
+        default=0.7,
+        help="share of the capacity with no cache hits" + usual,
+    )
+    pace("--rate", type=within(float, 1e9), help="requests/s, in place of --load")
+    pace(
+        "--concurrency", type=whole, metavar="N", help="keep N requests open, whatever their times"
+    )
+    add("--block-size", type=whole, metavar="N", help="of a KV block (default: the trace's)")
+    add("--max-running", type=whole, default=EngineOptions().max_running, metavar="N", help=usual)
+    add("--max-step-tokens", type=whole, default=Hardware.step_tokens, metavar="N", help=usual)
+    add(
+        "--speeds",
+        type=within(float, 1e3),
+        nargs="+",
+        default=[1],
+        metavar="X",
+        help="of the workers, repeated as needed",
+    )
+    add("--seed", type=int, default=0, help="for the steps' jitter" + usual)
+    add("--json", action="store_true")
+    add_plot_flag(parser, "volery-simulate.png")
+    costs = parser.add_argument_group("step costs", StepCosts.__doc__)
+    for field in fields(StepCosts):
+        flag, text = f"--{field.name.replace('_', '-')}", field.metadata["help"] + usual
+        costs.add_argument(flag, type=float, default=field.default, metavar="X", help=text)
+    parser.set_defaults(run=_run)
+
+
+def _run(args: argparse.Namespace) -> None:
+    costs = StepCosts(**{field.name: getattr(args, field.name) for field in fields(StepCosts)})
+    trace = read_trace(args.trace)
+    hardware = Hardware(
+        speeds=(args.speeds * args.workers)[: args.workers],
+        kv_tokens=args.kv_tokens,
+        block_size=args.block_size or trace.block_size,
+        step_tokens=args.max_step_tokens,
+        options=EngineOptions(max_running=args.max_running),
+        costs=costs,
+    )
+    if not hardware.num_blocks:
+        raise SetupError(f"--kv-tokens must be at least one block, of {hardware.block_size} tokens")
+    count = len(trace.rows)
+    report, outcomes = simulate(
+        trace,
+        hardware,
+        RouterOptions(placement=args.policy),
+        load=args.rate * hardware.uncached_seconds(trace) / count if args.rate else args.load,
+        concurrency=args.concurrency,
+        seed=args.seed,
+        progress=progress("simulating", count),
+    )
+    show(args, report, as_table)
+    plot(report, outcomes, args.plot)

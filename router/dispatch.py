@@ -1,0 +1,114 @@
+"""Places each request on a worker, and hands each worker its queue a round at a time.
+
+It has no sockets and no clock, so the simulator drives this very class.
+"""
+
+from itertools import islice
+
+from volery.protos.errors import Unavailable
+from volery.protos.frames import Load
+from volery.router.desk import Desk, Stage, Ticket
+from volery.router.index import PrefixIndex
+from volery.router.options import RouterOptions
+from volery.router.placement import PLACEMENTS
+from volery.router.prefix_tree import depth_first, prefix_tree
+from volery.router.rounds import Lane
+
+_MOST_VICTIMS = 4  # of the workers with a backlog, how many an idle one looks at
+
+
+class Dispatcher:
+    def __init__(self, options: RouterOptions) -> None:
+        self.options = options
+        self.desks: list[Desk] = []
+        self.index = PrefixIndex()
+        self._placement = PLACEMENTS[options.placement](self.index)
+        self._freed: set[Desk] = set()  # those whose work has fallen since their last report
+
+    def join(self, desk: Desk) -> None:
+        """A new worker starts level with the least used one, so that it is not flooded."""
+        desk.recent_tokens = min((other.recent_tokens for other in self.desks), default=0) / 2
+        self.desks.append(desk)
+        desk.open = True
+        self.report(desk, desk.load)
+
+    def leave(self, desk: Desk) -> None:
+        """Its queue is placed anew. What it had been sent is lost. It need not have joined."""
+        if desk.open:
+            self.desks.remove(desk)
+        desk.open = False
+        self._freed.discard(desk)
+        for lane in (desk.generation, desk.pipelines):
+            for ticket in list(lane.sent):
+                desk.drop(ticket)
+            for ticket in reversed(list(lane.newest_first())):
+                desk.drop(ticket)
+                self.submit(ticket)
+        desk.cache.close()
+
+    def submit(self, ticket: Ticket) -> None:
+        """The ticket is notified once, perhaps before this returns, unless it is ended first."""
+        if not (fitting := ticket.fitting(self.desks)):
+            ticket.refusal = Unavailable("no worker is ready")
+            ticket.notify(ticket)
+            return
+        desk = self._placement.place(ticket, fitting)
+        desk.take(ticket)
+        if desk.recent_tokens > max(desk.about.limits.kv_tokens, 64 * desk.about.step_tokens):
+            for other in self.desks:
+                other.recent_tokens /= 2
+        self._send(desk, desk.lane(ticket))
+
+    def start(self, ticket: Ticket) -> None:
+        """Its first token has come. A report must follow."""
+        ticket.desk.start(ticket)
+        self._freed.add(ticket.desk)
+
+    def end(self, ticket: Ticket) -> None:
+        """It has finished, failed or been cancelled, at any stage. A second call does nothing.
+
+        If the worker had it, the next report fills the gap.
+        """
+        if ticket.stage is not Stage.ENDED:
+            ticket.desk.drop(ticket)
+            if ticket.desk.open:
+                self._freed.add(ticket.desk)
+
+    def report(self, desk: Desk, load: Load) -> None:
+        desk.report(load)
+        if not desk.open:
+            return
+        may_take_over = desk in self._freed or not desk.num_in_flight
+        self._freed.discard(desk)
+        for lane in (desk.generation, desk.pipelines):
+            if may_take_over and not lane and desk.wants_round(lane):
+                self._take_over(desk, lane)
+            self._send(desk, lane)
+
+    def _send(self, desk: Desk, lane: Lane) -> None:
+        while lane and desk.wants_round(lane):
+            members = lane.close_round(self.options.round_size)
+            for number in depth_first(prefix_tree([ticket.hashes for ticket in members])[0]):
+                members[number].stage = Stage.SENT
+                members[number].notify(members[number])
+
+    def _take_over(self, idle: Desk, lane: Lane) -> None:
+        """Look at the ends of the longest queues, a round's worth of each."""
+        size, generates = self.options.round_size, lane is idle.generation
+        queues = {x: x.generation if generates else x.pipelines for x in self.desks}
+        backlogged = sorted(filter(queues.get, queues), key=lambda desk: -desk.open_tokens)
+        moved: list[Ticket] = []
+        for victim in backlogged[:_MOST_VICTIMS]:
+            behind_tokens = 0
+            for ticket in list(islice(queues[victim].newest_first(), size - len(moved))):
+                if ticket.fitting([idle]) and self._placement.should_move(
+                    ticket, behind_tokens, idle
+                ):
+                    victim.drop(ticket)
+                    idle.take(ticket)
+                    moved.append(ticket)
+                else:
+                    behind_tokens += ticket.work_tokens
+        for ticket in reversed(moved):  # oldest first again
+            lane.remove(ticket)
+            lane.add(ticket)
