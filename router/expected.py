@@ -1,6 +1,6 @@
 """The prompts that are on their way to each worker, as one radix tree of block hashes."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from volery.protos.block_hash import shared_depth
@@ -25,13 +25,13 @@ class ExpectedPrompts:
     def __bool__(self) -> bool:
         return bool(self._root.children)
 
-    def along(self, hashes: Sequence[int]) -> Iterator[tuple[int, Collection[int]]]:
+    def along(self, hashes: Sequence[int]) -> list[tuple[int, Collection[int]]]:
         """Rising depths, each with the slots that expect that much of the prompt."""
-        return ((depth, child.prompts) for _, child, depth in self._walk(hashes))
+        return [(depth, child.prompts) for _, child, depth in self._walk(hashes)]
 
     def add(self, slot: int, hashes: Sequence[int]) -> None:
         node = self._root
-        for parent, node, depth in list(self._walk(hashes)):
+        for parent, node, depth in self._walk(hashes):
             if depth < node.depth:
                 node = _Node(hashes, depth, node.prompts.copy(), {node.hashes[depth]: node})
                 parent.children[hashes[parent.depth]] = node
@@ -41,7 +41,7 @@ class ExpectedPrompts:
 
     def remove(self, slot: int, hashes: Sequence[int]) -> None:
         """From the leaf up, dropping empty nodes and those that no longer branch."""
-        for parent, node, _ in reversed(list(self._walk(hashes))):
+        for parent, node, _ in reversed(self._walk(hashes)):
             if count := node.prompts.pop(slot) - 1:
                 node.prompts[slot] = count
             if not node.prompts:
@@ -51,12 +51,14 @@ class ExpectedPrompts:
                 if child.prompts == node.prompts:
                     parent.children[hashes[parent.depth]] = child
 
-    def _walk(self, hashes: Sequence[int]) -> Iterator[tuple[_Node, _Node, int]]:
+    def _walk(self, hashes: Sequence[int]) -> list[tuple[_Node, _Node, int]]:
         """Each edge that the prompt enters, and the depth to which it follows it."""
-        node, length = self._root, len(hashes)
+        node, length, edges = self._root, len(hashes), []
         while node.depth < length and (child := node.children.get(hashes[node.depth])):
-            depth = shared_depth(hashes, child.hashes, min(child.depth, length))
-            yield node, child, depth
-            if depth < child.depth:
-                return
+            depth = child.depth
+            if depth > length or hashes[depth - 1] != child.hashes[depth - 1]:
+                edges.append((node, child, shared_depth(hashes, child.hashes, min(depth, length))))
+                break
+            edges.append((node, child, depth))
             node = child
+        return edges

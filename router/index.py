@@ -4,7 +4,6 @@ A worker evicts a prefix only after all that extends it, so a block's hash stand
 before it too, and a match can be found by bisection.
 """
 
-import heapq
 import itertools
 from array import array
 from bisect import bisect_left
@@ -24,23 +23,24 @@ class PrefixIndex:
         self._holders: list[dict[int, int]] = [{} for _ in range(_SHARDS)]  # a bit for each slot
         self._slots: set[int] = set()
 
-    def matches(self, hashes: Sequence[int]) -> Iterator[tuple[int, Iterable[int]]]:
-        """Falling numbers of a prompt's leading blocks, with slots that have or will have so many.
+    def held(self, hashes: Sequence[int]) -> Iterator[tuple[int, Iterable[int]]]:
+        """Falling numbers of a prompt's leading blocks, each with the slots that hold just so many.
 
-        A slot's first appearance is its longest match. The search goes only as far as it is read.
+        The search goes only as far as it is read. It gallops, as the next answer is often near.
         """
-        expected = reversed(list(self.expected.along(hashes)))
-        return heapq.merge(self._held(hashes), expected, key=lambda match: -match[0])
-
-    def _held(self, hashes: Sequence[int]) -> Iterator[tuple[int, Iterable[int]]]:
         shards, depth, seen = self._holders, len(hashes), 0
 
-        def others(block: int) -> int:
-            return shards[block % _SHARDS].get(block, 0) & ~seen
+        def no_others(block: int) -> bool:
+            return shards[block % _SHARDS].get(block, 0) | seen == seen
 
-        while depth := bisect_left(hashes, True, hi=depth, key=lambda block: not others(block)):
-            yield depth, _slots(new := others(hashes[depth - 1]))
-            seen |= new
+        while depth:
+            step = 2 if seen else depth + 1
+            while step <= depth and no_others(hashes[depth - step]):
+                depth, step = depth - step, 2 * step
+            if depth := bisect_left(hashes, True, max(depth - step + 1, 0), depth, key=no_others):
+                holders = shards[hashes[depth - 1] % _SHARDS].get(hashes[depth - 1], 0)
+                yield depth, _slots(holders & ~seen)
+                seen, depth = seen | holders, depth - 1
 
     def open_slot(self) -> int:
         self._slots.add(slot := next(x for x in itertools.count() if x not in self._slots))
@@ -65,25 +65,25 @@ class WorkerIndex:
 
     def __init__(self, index: PrefixIndex) -> None:
         self.slot = index.open_slot()
-        self.held: set[int] = set()
+        self.held: dict[int, None] = {}  # not a set, which the garbage collector would walk
         self.expected = index.expected
         self._index = index
         self._serial: int | None = None  # of the last changes; None while a snapshot is awaited
 
     def apply(self, changes: CacheChanges) -> bool:
         """Returns False, once, if changes were missed. The caller must then ask for a snapshot."""
-        stored, evicted = (set(array("Q", x)) for x in (changes.stored, changes.evicted))
         if changes.whole:
-            evicted = self.held - stored
+            self._clear()
         elif self._serial is None:
             return True
         elif changes.serial != self._serial + 1:
             self._clear()
             return False
         self._serial = changes.serial
-        flipped = (stored - self.held) | (evicted & self.held)
-        self._index.flip(self.slot, flipped)
-        self.held ^= flipped
+        stored = dict.fromkeys(x for x in array("Q", changes.stored) if x not in self.held)
+        evicted = [x for x in array("Q", changes.evicted) if self.held.pop(x, 0) is None]
+        self.held |= stored
+        self._index.flip(self.slot, [*stored, *evicted])
         return True
 
     def match(self, hashes: Sequence[int]) -> int:
@@ -98,7 +98,7 @@ class WorkerIndex:
 
     def _clear(self) -> None:
         self._index.flip(self.slot, self.held)
-        self._serial, self.held = None, set()
+        self._serial, self.held = None, {}
 
 
 def _slots(mask: int) -> Iterator[int]:

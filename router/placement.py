@@ -39,41 +39,42 @@ class LowestCost(Placement):
 
     def place(self, ticket: Ticket, desks: Sequence[Desk]) -> Desk:
         """The best worker for a miss, then ever shorter matches for as long as one could win."""
-        fastest, tokens = _fastest(desks), ticket.prompt_tokens
-        costs = self._costs(desks, fastest, tokens)
-        best = desks[costs.index(lowest := min(costs))]
-        least_work = min([desk.open_tokens for desk in desks])
-        unmatched = {desk.slot: desk for desk in desks}
-        for blocks, slots in self._index.matches(ticket.hashes):
-            missed = tokens - blocks * ticket.block_size
-            if least_work + (1 + self.MISS_WEIGHT) * missed >= lowest:
-                break
-            if holders := [unmatched.pop(slot) for slot in slots if slot in unmatched]:
-                costs = self._costs(holders, fastest, missed)
-                if min(costs) < lowest:
-                    best = holders[costs.index(lowest := min(costs))]
-        return best
+        fastest, tokens, miss = _fastest(desks), ticket.prompt_tokens, self.MISS_WEIGHT
+        works = [x.open_tokens + self.RECENT_WEIGHT * x.recent_tokens for x in desks]
+        paces = [fastest / (x.speed or fastest) for x in desks]
+        colds = [(work + tokens) * pace for work, pace in zip(works, paces, strict=True)]
+        best = colds.index(lowest := min(colds))
+        lowest, least_work = lowest + miss * tokens, min(works)
+        places = {desk.slot: place for place, desk in enumerate(desks)}
+        index, hashes = self._index, ticket.hashes
+        for matches in (index.expected.along(hashes)[::-1], index.held(hashes)):
+            for blocks, slots in matches:
+                missed = tokens - blocks * ticket.block_size
+                if least_work + (1 + miss) * missed >= lowest:
+                    break
+                for i in map(places.get, slots):
+                    if (
+                        i is not None
+                        and (cost := (works[i] + missed) * paces[i] + miss * missed) < lowest
+                    ):
+                        best, lowest = i, cost
+        return desks[best]
 
     def should_move(self, ticket: Ticket, behind_tokens: int, idle: Desk) -> bool:
-        fastest, not_ahead = _fastest((ticket.desk, idle)), ticket.work_tokens + behind_tokens
-        (staying,) = self._costs([ticket.desk], fastest, ticket.uncached_tokens, not_ahead)
-        (moving,) = self._costs([idle], fastest, idle.uncached_tokens(ticket))
-        return moving < staying
+        fastest = _fastest((ticket.desk, idle))
 
-    def _costs(
-        self, desks: Sequence[Desk], fastest: float, missed: int, not_ahead: int = 0
-    ) -> list[float]:
-        """A worker that is not yet measured counts as the fastest, so that it gets work."""
-        recent, penalty = self.RECENT_WEIGHT, self.MISS_WEIGHT * missed
-        own = missed - (1 + recent) * not_ahead
-        return [
-            (x.open_tokens + recent * x.recent_tokens + own) * fastest / (x.speed or fastest)
-            + penalty
-            for x in desks
-        ]
+        def cost(desk: Desk, missed: int, not_ahead: int) -> float:
+            work = (
+                desk.open_tokens - not_ahead + self.RECENT_WEIGHT * (desk.recent_tokens - not_ahead)
+            )
+            return (work + missed) * fastest / (desk.speed or fastest) + self.MISS_WEIGHT * missed
+
+        staying = cost(ticket.desk, ticket.uncached_tokens, ticket.work_tokens + behind_tokens)
+        return cost(idle, idle.uncached_tokens(ticket), 0) < staying
 
 
 def _fastest(desks: Sequence[Desk]) -> float:
+    """A worker that is not yet measured counts as this fast, so that it gets work."""
     return max([desk.speed for desk in desks]) or 1.0
 
 

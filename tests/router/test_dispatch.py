@@ -17,7 +17,7 @@ from volery.router.prefix_tree import depth_first, prefix_tree
 from support.desks import BLOCK, STEP, Desks, hashes_of
 
 A, B, C = ([letter] * 400 for letter in (1, 2, 3))
-words = st.text("ab", max_size=5)
+words = st.builds(lambda run, end: "a" * run + end, st.integers(0, 12), st.text("ab", max_size=3))
 
 
 def prompt(word):
@@ -49,12 +49,12 @@ def test_after_a_gap_the_index_asks_once_and_trusts_nothing_until_the_snapshot()
     index = WorkerIndex(PrefixIndex())
     assert index.apply(changes(7, [1, 2], whole=True))
     assert index.apply(changes(8, [3], [2]))
-    assert index.held == {1, 3}
+    assert set(index.held) == {1, 3}
     assert [index.apply(changes(serial, [serial])) for serial in (10, 11)] == [False, True]
-    assert index.held == set()
+    assert not index.held
     assert index.apply(changes(11, [1, 10, 11], whole=True))
     assert index.apply(changes(12, [], [11]))
-    assert index.held == {1, 10}
+    assert set(index.held) == {1, 10}
 
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.sampled_from("++-=x"), words), max_size=40), words)
@@ -83,9 +83,11 @@ def test_matches_are_the_longest_prefix_that_a_worker_holds_or_expects(history, 
             for a, b in zip(held, expected, strict=True)
         ]
         assert [part.match(chain(probe)) for part in parts] == depths
-        found = [(n, slot) for n, slots in index.matches(chain(probe)) for slot in slots]
-        assert found == sorted(found, key=lambda match: -match[0])
-        assert [next((n for n, slot in found if slot == x.slot), 0) for x in parts] == depths
+        found = [(n, slot) for n, slots in index.held(chain(probe)) for slot in slots]
+        holding = [
+            (shared_letters(probe, x), part.slot) for x, part in zip(held, parts, strict=True)
+        ]
+        assert found == sorted((x for x in holding if x[0]), reverse=True)
 
 
 workers = st.tuples(st.lists(words, max_size=3), st.integers(0, 200), st.sampled_from([1, 2, 5]))

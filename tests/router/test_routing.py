@@ -41,7 +41,7 @@ def assert_index_is_exact(cluster):
         )
     for link in cluster.fleet.links:
         cache = cluster.engines[int(link.id[1:])].scheduler.blocks._index
-        assert link.desk.cache.held == set(cache) != set()
+        assert set(link.desk.cache.held) == set(cache) != set()
         assert (link.desk.num_in_flight, link.desk.open_tokens) == (0, 0)
         assert not link.desk.cache.expected
 

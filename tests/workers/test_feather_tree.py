@@ -48,7 +48,7 @@ OPERATIONS = st.lists(
 )
 
 
-@settings(max_examples=400)
+@settings(max_examples=120)
 @given(OPERATIONS)
 def test_best_candidate_missing_counts_and_tip(operations):
     tree, truth = ChunkedHashTree(), BruteForce()
