@@ -24,10 +24,10 @@ format: .venv/installed
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format .
 
-# Regenerates the gRPC stubs from protos/volery.proto.
+# Regenerates the gRPC stubs from protos/*.proto.
 protos: .venv/installed links
 	$(BIN)/python -m grpc_tools.protoc -I $(LINKS) --python_out=$(LINKS) --pyi_out=$(LINKS) \
-		--grpc_python_out=$(LINKS) volery/protos/volery.proto
+		--grpc_python_out=$(LINKS) volery/protos/volery.proto volery/protos/admin.proto
 
 # The folders as one `volery` package, for tools that do not follow pyproject.toml's mapping,
 # and for running without an install: PYTHONPATH=build/links.

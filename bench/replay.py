@@ -1,8 +1,6 @@
 """`volery bench replay`: a trace on a live cluster, beside what the simulator makes of it."""
 
 import asyncio
-import functools
-import random
 import secrets
 import time
 from collections.abc import Callable
@@ -13,7 +11,7 @@ from rich.table import Table
 from volery.bench.outcomes import Outcome, summarise
 from volery.bench.simulator import Hardware, Simulation
 from volery.bench.step_costs import StepCosts
-from volery.bench.traces import Row, Trace
+from volery.bench.traces import Row, Trace, token_ids
 from volery.client import AsyncClient
 from volery.protos.errors import SetupError
 from volery.router.dispatch import Dispatcher
@@ -21,8 +19,6 @@ from volery.router.options import RouterOptions
 from volery.workers.engine.options import EngineOptions
 
 Report = dict[str, Any]
-
-_TOKEN_IDS = range(16, 256)  # every vocabulary has these
 
 
 class Replay:
@@ -51,8 +47,8 @@ class Replay:
         )
         live = summarise(await self._send_all(rows, progress), [worker.id for worker in workers])
 
-        options = RouterOptions(placement=status.placement, round_size=status.round_size)  # type: ignore[arg-type]
-        simulation = Simulation(hardware, Dispatcher(options))
+        options = {name: getattr(status, name) for name in ("placement", "round_size", "admission")}
+        simulation = Simulation(hardware, Dispatcher(RouterOptions(**options)))
         outcomes = simulation.run(Trace(rows, trace.block_size), self._concurrency)
         simulated = summarise(outcomes, simulation.workers)
         return live | {"refused": len(trace.rows) - len(rows), "simulated": simulated}
@@ -83,10 +79,10 @@ class Replay:
         return [task.result() for task in tasks]
 
     async def _send(self, row: Row) -> Outcome:
-        prompt = [x for block in row.blocks for x in _tokens(block, self._trace.block_size)]
+        prompt = token_ids(row, self._trace.block_size)
         outcome = Outcome(row, self._now())
         async for piece in self._client.stream(
-            prompt[: row.input_length],
+            prompt,
             max_tokens=row.output_length,
             temperature=0,
             ignore_eos=True,
@@ -99,11 +95,6 @@ class Replay:
 
     def _now(self) -> float:
         return time.perf_counter() - self._start
-
-
-@functools.lru_cache(1 << 16)
-def _tokens(block: int, size: int) -> list[int]:
-    return random.Random(str(block)).choices(_TOKEN_IDS, k=size)
 
 
 def as_table(report: Report) -> Table:

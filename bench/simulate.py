@@ -55,7 +55,7 @@ def as_table(report: Report) -> Table:
     title = "Simulated: {policy}, {workers} x {kv_tokens:,} tokens".format(**report)
     table = Table(title=title, title_justify="left", box=None, show_header=False, pad_edge=False)
     for name, text in {
-        "requests": "{requests:,} in {seconds:,.0f} s; {refused:,} refused as over a worker's pool",
+        "requests": "{requests:,} in {seconds:,.0f} s; {refused:,} refused (queue or pool full)",
         "hit rate": "{hit_rate:.1%}; one pooled cache would get {pooled_hit_rate:.1%}",
         "busiest worker": "{load_max_over_mean:.2f} times the mean, in tokens computed",
         "first token": "mean {ttft_mean_s:.2f} s, p50 {ttft_p50_s:.2f} s, p99 {ttft_p99_s:.2f} s",

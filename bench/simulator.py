@@ -109,21 +109,13 @@ class Simulation:
             self._end_step()
         return outcomes
 
-    def ticket(self, row: Row, hashes: list[int]) -> Ticket:
-        return Ticket(
-            prompt_tokens=row.input_length,
-            max_tokens=row.output_length,
-            hashes=hashes,
-            block_size=self._hardware.block_size,
-        )
-
     def _arrive(self, row: Row, trace_block_size: int) -> Outcome:
         outcome = Outcome(row, self.now)
         if not self._hardware.fits(row):
             return outcome
         sequence = engine.Sequence(prompt_of(row, trace_block_size), row.output_length)
         hashes = reusable_hashes(b"", sequence.token_ids, self._hardware.block_size)
-        ticket = self.ticket(row, hashes)
+        ticket = ticket_of(row, hashes, self._hardware.block_size)
         ticket.notify = lambda _: self._deliver(sequence)
         self._open[sequence] = ticket, outcome
         self.dispatcher.submit(ticket)
@@ -132,7 +124,11 @@ class Simulation:
 
     def _deliver(self, sequence: engine.Sequence) -> None:
         ticket, outcome = self._open[sequence]
+        if ticket.refusal:
+            del self._open[sequence]
+            return
         outcome.worker = ticket.desk.id
+        sequence.ordered, sequence.pinned_blocks = ticket.ordered, ticket.pinned_blocks
         self._woken.append(worker := self.workers[ticket.desk.id])
         worker.inbox.append(sequence)
 
@@ -180,6 +176,17 @@ class Simulation:
         assert ticket.stage is Stage.SENT
         outcome.first_token, outcome.cached_tokens = self.now, sequence.num_cached_tokens or 0
         self.dispatcher.start(ticket)
+
+
+def ticket_of(row: Row, hashes: list[int], block_size: int) -> Ticket:
+    return Ticket(
+        prompt_tokens=row.input_length,
+        max_tokens=row.output_length,
+        hashes=hashes,
+        block_size=block_size,
+        tenant=row.tenant,
+        bid=row.bid,
+    )
 
 
 def prompt_of(row: Row, block_size: int) -> "array[int]":

@@ -1,5 +1,6 @@
 """Request traces in Mooncake's format, which gives each prompt as the ids of its blocks."""
 
+import functools
 import itertools
 import json
 import math
@@ -22,6 +23,8 @@ class Row(NamedTuple):
     input_length: int
     output_length: int
     blocks: list[int]  # equal ids are equal tokens; the last block may be partial
+    tenant: str = ""
+    bid: int = 0  # in micro-credits
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,16 @@ class Trace:
         factor = seconds / self.rows[-1].seconds if self.rows[-1].seconds else 0
         rows = [row._replace(seconds=row.seconds * factor) for row in self.rows]
         return Trace(rows, self.block_size)
+
+
+def token_ids(row: Row, block_size: int) -> list[int]:
+    """A prompt that a real model can take."""
+    return [x for block in row.blocks for x in _block_tokens(block, block_size)][: row.input_length]
+
+
+@functools.lru_cache(1 << 14)
+def _block_tokens(block: int, size: int) -> list[int]:
+    return random.Random(str(block)).choices(range(16, 256), k=size)  # any vocabulary has these
 
 
 def read_trace(file: Path) -> Trace:

@@ -15,12 +15,14 @@ from volery.client.results import (
     WorkerStatus,
 )
 from volery.client.sync import Client
+from volery.protos.money import Charge
 from volery.protos.outputs import Logprob
 from volery.protos.pipeline.messages import PipelineResult
 
 __all__ = [
     "AsyncClient",
     "Catalogue",
+    "Charge",
     "Choice",
     "Client",
     "Completion",

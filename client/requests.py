@@ -14,6 +14,7 @@ from volery.protos import volery_pb2 as pb
 from volery.protos.pipeline.values import value_to_proto
 
 CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
+_OFFER = "bid", "value", "request_id", "idempotency_key"
 _PIECE_BYTES = 1 << 20
 
 Prompt = str | Iterable[int]
@@ -42,10 +43,16 @@ class Options(TypedDict, total=False):
     model: str | None
     request_id: str | None
     cache_salt: str | None
+    bid: float | None
+    value: float | None
+    idempotency_key: str | None
     timeout: float | None  # seconds for the whole call
 
 
 def metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
+    api_key = api_key and api_key.strip()
+    if api_key and not (api_key.isascii() and api_key.isprintable()):
+        raise VoleryError(grpc.StatusCode.UNAUTHENTICATED, "the API key is not printable ASCII")
     return (("authorization", f"Bearer {api_key}"),) if api_key else ()
 
 
@@ -67,11 +74,13 @@ def chat_request(messages: Messages, options: Options) -> pb.GenerateRequest:
 
 
 def run_request(pipeline: str, inputs: Mapping[str, Any]) -> pb.RunRequest:
-    """An input that is None is left to its default."""
+    """An input that is None is left to its default. The names in _OFFER are not inputs."""
     request = pb.RunRequest(pipeline=pipeline)
     for name, value in inputs.items():
         try:
-            if value is not None:
+            if name in _OFFER:
+                request.MergeFrom(pb.RunRequest(**{name: value}))
+            elif value is not None:
                 request.inputs[name].CopyFrom(value_to_proto(value))
         except (TypeError, ValueError, OverflowError) as error:
             raise _invalid(f"{name}: cannot be {reprlib.repr(value)} ({error})") from None
@@ -96,7 +105,7 @@ def _request(options: Options) -> pb.GenerateRequest:
     for name, value in options.items():
         if name not in Options.__annotations__:
             raise TypeError(f"unknown option {name!r}")
-        if name in ("model", "request_id", "cache_salt"):
+        if name in pb.GenerateRequest.DESCRIPTOR.fields_by_name:
             _set(request, name, value, **{name: value})
         elif name != "timeout":
             value = [value] if name == "stop" and isinstance(value, str) else value

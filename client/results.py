@@ -5,6 +5,7 @@ from typing import Any
 
 from volery.protos import volery_pb2 as pb
 from volery.protos.convert import FINISH_REASONS, logprobs_from_proto
+from volery.protos.money import Charge
 from volery.protos.outputs import FinishReason, Logprob
 from volery.protos.pipeline.messages import PipelineResult
 from volery.protos.pipeline.values import value_from_proto
@@ -33,6 +34,7 @@ class Completion(Choice):
     request_id: str
     model: str
     worker: str
+    charge: Charge | None  # None on a stream's pieces before its last
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +91,8 @@ class Status:
     pipelines: list[PipelineInfo]
     placement: str
     round_size: int
+    admission: str
+    ledger_away: bool
 
 
 def completion(reply: pb.GenerateResponse) -> Completion:
@@ -104,6 +108,8 @@ def pipeline_result(reply: pb.RunResponse) -> PipelineResult:
         {output.name: value_from_proto(output.value) for output in reply.outputs},
         timings={timing.node: timing.seconds for timing in reply.timings},
         catalogues=reply.catalogues,
+        tokens=reply.tokens,
+        charge=_charge(reply),
         worker=reply.worker,
     )
 
@@ -135,6 +141,10 @@ def _copied(cls: type, message: object, **converted: object) -> dict[str, Any]:
     return {field.name: getattr(message, field.name) for field in fields(cls)} | converted
 
 
+def _charge(reply: pb.GenerateResponse | pb.RunResponse) -> Charge | None:
+    return Charge(**_copied(Charge, reply.charge)) if reply.HasField("charge") else None
+
+
 def _choice(choice: pb.Choice) -> Choice:
     return Choice(
         index=choice.index,
@@ -155,4 +165,5 @@ def _completion(reply: pb.GenerateResponse, choices: list[Choice]) -> Completion
         request_id=reply.request_id,
         model=reply.model,
         worker=reply.worker,
+        charge=_charge(reply) if choices[-1].index == reply.choices[-1].index else None,
     )

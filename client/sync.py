@@ -57,7 +57,10 @@ class Client:
     def run(
         self, pipeline_name: str, *, timeout: float | None = None, **inputs: Any
     ) -> PipelineResult:
-        """Returns a dict of the pipeline's outputs, which also has `timings` and `catalogues`."""
+        """Returns a dict of the pipeline's outputs, which also has `timings` and `charge`.
+
+        `bid`, `value`, `request_id` and `idempotency_key` may stand among the inputs.
+        """
         request = run_request(pipeline_name, inputs)
         with as_volery_error():
             reply = self._stub.Run(request, timeout=timeout, metadata=self._metadata)

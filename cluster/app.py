@@ -8,9 +8,11 @@ from typing import Any
 
 from ray import serve
 
+from volery.cluster.home import admin_key, ledger_location
 from volery.cluster.settings import Settings
 from volery.protos.errors import SetupError
 from volery.protos.pipeline.spec import PipelineSpec
+from volery.router.accounts.records import key_digest
 from volery.router.deployment import RouterReplica
 from volery.router.options import RouterOptions
 from volery.workers.deployment import Worker
@@ -92,6 +94,8 @@ def build_application(
         settings.model,
         source,
         settings.part(RouterOptions),
+        ledger_location(settings.ledger, settings.name),
+        key_digest(admin_key()),
         pipelines,
         settings.host,
         settings.grpc_port,

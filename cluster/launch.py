@@ -10,11 +10,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from volery.client import Client, Status, VoleryError
+from volery.cluster.home import admin_key, ledger_location
 from volery.cluster.ray_runtime import ray_runtime
 from volery.cluster.settings import Settings
 from volery.protos.address import join_address
 from volery.protos.checkpoint import find_model
-from volery.protos.errors import SetupError
+from volery.protos.errors import SetupError, Unavailable
 from volery.protos.pipeline.spec import PipelineSpec, read_pipelines
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,7 @@ def launch(settings: Settings) -> Iterator[Cluster]:
     """The faults that can be found without Ray are found first, in seconds."""
     settings = replace(settings, grpc_port=_claim_port(settings.host, settings.grpc_port))
     pipelines = read_pipelines(settings.pipelines)
+    _check_ledger(settings)
     _check_model(settings)
     logger.info("joining Ray" if settings.ray_address else "starting Ray")
     with ray_runtime(settings.ray_address), _deployed(settings, pipelines) as workers:
@@ -53,6 +55,21 @@ def _claim_port(host: str, port: int) -> int:
             f"cannot listen on {join_address(host, port)}: {error.strerror}; "
             "choose another grpc_port or host"
         ) from error
+
+
+def _check_ledger(settings: Settings) -> None:
+    """This also makes the ledger and the admin key, or brings the ledger up to date."""
+    from volery.router.accounts.database import Database
+
+    admin_key(create=True)
+    try:
+        with (
+            contextlib.closing(Database(ledger_location(settings.ledger, settings.name))) as ledger,
+            ledger.transaction(),
+        ):
+            pass
+    except Unavailable as error:
+        raise SetupError(f"cannot open {error}") from error
 
 
 def _check_model(settings: Settings) -> None:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
+from volery.cluster.home import is_file
 from volery.protos.address import DEFAULT_GRPC_PORT, DEFAULT_HOST
 from volery.protos.errors import SetupError, did_you_mean
 from volery.protos.options import Options, setting
@@ -28,6 +29,9 @@ class Settings(RouterOptions, EngineOptions):
     gpus_per_worker: float = setting(1.0, "a fraction puts several workers on one GPU")
     cpus_per_worker: int | None = setting(
         None, "threads of each worker (default: an equal share of the cores; 1 with a GPU)"
+    )
+    ledger: str | None = setting(
+        None, "a SQLite file, a postgresql:// URL or :memory: (default: NAME.db in VOLERY_HOME)"
     )
     host: str = setting(DEFAULT_HOST, "address that the router listens on")
     grpc_port: int = setting(DEFAULT_GRPC_PORT, "0 takes a free port")
@@ -97,6 +101,8 @@ def settings_from_flags(args: argparse.Namespace) -> Settings:
     if isinstance(files := stored.get("pipelines"), str | list):  # relative to the config file
         listed = [files] if isinstance(files, str) else files
         stored["pipelines"] = [str(args.config.parent / Path(str(x)).expanduser()) for x in listed]
+    if isinstance(ledger := stored.get("ledger"), str) and ledger and is_file(ledger):
+        stored["ledger"] = str(args.config.parent / Path(ledger).expanduser())
     flags = {
         f.name: value for f in fields(Settings) if (value := getattr(args, f.name)) is not None
     }

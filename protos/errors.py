@@ -20,6 +20,18 @@ class NotFound(LookupError):
     """The cluster has no model, pipeline or catalogue of that name. gRPC reports NOT_FOUND."""
 
 
+class AlreadyExists(ValueError):
+    """A tenant's name is taken. gRPC reports it as ALREADY_EXISTS."""
+
+
+class Unauthenticated(RuntimeError):
+    """The key is missing, unknown or revoked. gRPC reports it as UNAUTHENTICATED."""
+
+
+class Exhausted(RuntimeError):
+    """A queue is full or a tenant is at a cap; retry later. gRPC reports RESOURCE_EXHAUSTED."""
+
+
 class SetupError(RuntimeError):
     """A model, setting or address that Volery cannot start with."""
 

@@ -32,10 +32,12 @@ class Request(NamedTuple):
     prompt_ids: Sequence[int]
     params: SamplingParams
     namespace: bytes = b""  # see block_hash.cache_namespace
+    ordered: bool = False  # internal: it starts after all that came before it, and before the rest
+    pinned_blocks: int = 0  # internal: so many of its cached blocks are kept while it waits
 
 
 class Run(NamedTuple):
-    """A pipeline request. Its reply holds the outputs, the timings and the catalogue versions."""
+    """A pipeline request. Its reply holds outputs, timings, catalogue versions and tokens."""
 
     id: str
     pipeline: str
@@ -154,9 +156,9 @@ def _plain(value: Output | SamplingParams) -> list[Any]:
     return [getattr(value, name) for name in names]
 
 
-def _request(id: str, prompt_ids: list[int], params: list[Any], namespace: bytes) -> Request:
+def _request(id: str, prompt_ids: list[int], params: list[Any], *rest: Any) -> Request:
     named = dict(zip(_PARAM_NAMES, params, strict=True))
-    return Request(id, prompt_ids, SamplingParams(**named), namespace)
+    return Request(id, prompt_ids, SamplingParams(**named), *rest)
 
 
 def _logprobs(entries: list[Any]) -> list[Logprob]:

@@ -17,7 +17,7 @@ FINISH_REASON_STOP: FinishReason
 FINISH_REASON_LENGTH: FinishReason
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("model", "text", "token_ids", "chat", "params", "request_id", "cache_salt")
+    __slots__ = ("model", "text", "token_ids", "chat", "params", "request_id", "cache_salt", "bid", "value", "idempotency_key")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -25,6 +25,9 @@ class GenerateRequest(_message.Message):
     PARAMS_FIELD_NUMBER: _ClassVar[int]
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    BID_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _ClassVar[int]
     model: str
     text: str
     token_ids: TokenIds
@@ -32,7 +35,10 @@ class GenerateRequest(_message.Message):
     params: SamplingParams
     request_id: str
     cache_salt: str
-    def __init__(self, model: _Optional[str] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., params: _Optional[_Union[SamplingParams, _Mapping]] = ..., request_id: _Optional[str] = ..., cache_salt: _Optional[str] = ...) -> None: ...
+    bid: float
+    value: float
+    idempotency_key: str
+    def __init__(self, model: _Optional[str] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., params: _Optional[_Union[SamplingParams, _Mapping]] = ..., request_id: _Optional[str] = ..., cache_salt: _Optional[str] = ..., bid: _Optional[float] = ..., value: _Optional[float] = ..., idempotency_key: _Optional[str] = ...) -> None: ...
 
 class TokenIds(_message.Message):
     __slots__ = ("ids",)
@@ -98,7 +104,7 @@ class SamplingParams(_message.Message):
     def __init__(self, max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., seed: _Optional[int] = ..., n: _Optional[int] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: _Optional[bool] = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
-    __slots__ = ("request_id", "model", "worker", "choices", "prompt_tokens", "cached_tokens", "prompt_logprobs")
+    __slots__ = ("request_id", "model", "worker", "choices", "prompt_tokens", "cached_tokens", "prompt_logprobs", "charge")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
@@ -106,6 +112,7 @@ class GenerateResponse(_message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    CHARGE_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     model: str
     worker: str
@@ -113,7 +120,26 @@ class GenerateResponse(_message.Message):
     prompt_tokens: int
     cached_tokens: int
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[Logprob]
-    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., worker: _Optional[str] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Logprob, _Mapping]]] = ...) -> None: ...
+    charge: Charge
+    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., worker: _Optional[str] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Logprob, _Mapping]]] = ..., charge: _Optional[_Union[Charge, _Mapping]] = ...) -> None: ...
+
+class Charge(_message.Message):
+    __slots__ = ("round", "place", "round_size", "bid", "payment", "queued_s", "unpriced")
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    PLACE_FIELD_NUMBER: _ClassVar[int]
+    ROUND_SIZE_FIELD_NUMBER: _ClassVar[int]
+    BID_FIELD_NUMBER: _ClassVar[int]
+    PAYMENT_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_S_FIELD_NUMBER: _ClassVar[int]
+    UNPRICED_FIELD_NUMBER: _ClassVar[int]
+    round: int
+    place: int
+    round_size: int
+    bid: float
+    payment: float
+    queued_s: float
+    unpriced: bool
+    def __init__(self, round: _Optional[int] = ..., place: _Optional[int] = ..., round_size: _Optional[int] = ..., bid: _Optional[float] = ..., payment: _Optional[float] = ..., queued_s: _Optional[float] = ..., unpriced: _Optional[bool] = ...) -> None: ...
 
 class Choice(_message.Message):
     __slots__ = ("index", "text", "token_ids", "finish_reason", "logprobs")
@@ -142,7 +168,7 @@ class Logprob(_message.Message):
     def __init__(self, token_id: _Optional[int] = ..., logprob: _Optional[float] = ..., text: _Optional[str] = ..., top: _Optional[_Iterable[_Union[Logprob, _Mapping]]] = ...) -> None: ...
 
 class RunRequest(_message.Message):
-    __slots__ = ("pipeline", "inputs")
+    __slots__ = ("pipeline", "inputs", "request_id", "bid", "value", "idempotency_key")
     class InputsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -152,9 +178,17 @@ class RunRequest(_message.Message):
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Value, _Mapping]] = ...) -> None: ...
     PIPELINE_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    BID_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    IDEMPOTENCY_KEY_FIELD_NUMBER: _ClassVar[int]
     pipeline: str
     inputs: _containers.MessageMap[str, Value]
-    def __init__(self, pipeline: _Optional[str] = ..., inputs: _Optional[_Mapping[str, Value]] = ...) -> None: ...
+    request_id: str
+    bid: float
+    value: float
+    idempotency_key: str
+    def __init__(self, pipeline: _Optional[str] = ..., inputs: _Optional[_Mapping[str, Value]] = ..., request_id: _Optional[str] = ..., bid: _Optional[float] = ..., value: _Optional[float] = ..., idempotency_key: _Optional[str] = ...) -> None: ...
 
 class Value(_message.Message):
     __slots__ = ("text", "number", "texts", "integers", "numbers", "list")
@@ -197,7 +231,7 @@ class Values(_message.Message):
     def __init__(self, values: _Optional[_Iterable[_Union[Value, _Mapping]]] = ...) -> None: ...
 
 class RunResponse(_message.Message):
-    __slots__ = ("outputs", "timings", "catalogues", "worker")
+    __slots__ = ("outputs", "timings", "catalogues", "worker", "tokens", "charge")
     class CataloguesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -209,11 +243,15 @@ class RunResponse(_message.Message):
     TIMINGS_FIELD_NUMBER: _ClassVar[int]
     CATALOGUES_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CHARGE_FIELD_NUMBER: _ClassVar[int]
     outputs: _containers.RepeatedCompositeFieldContainer[Output]
     timings: _containers.RepeatedCompositeFieldContainer[Timing]
     catalogues: _containers.ScalarMap[str, str]
     worker: str
-    def __init__(self, outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., timings: _Optional[_Iterable[_Union[Timing, _Mapping]]] = ..., catalogues: _Optional[_Mapping[str, str]] = ..., worker: _Optional[str] = ...) -> None: ...
+    tokens: int
+    charge: Charge
+    def __init__(self, outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., timings: _Optional[_Iterable[_Union[Timing, _Mapping]]] = ..., catalogues: _Optional[_Mapping[str, str]] = ..., worker: _Optional[str] = ..., tokens: _Optional[int] = ..., charge: _Optional[_Union[Charge, _Mapping]] = ...) -> None: ...
 
 class Output(_message.Message):
     __slots__ = ("name", "value")
@@ -260,18 +298,22 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusResponse(_message.Message):
-    __slots__ = ("model", "workers", "pipelines", "placement", "round_size")
+    __slots__ = ("model", "workers", "pipelines", "placement", "round_size", "admission", "ledger_away")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     PIPELINES_FIELD_NUMBER: _ClassVar[int]
     PLACEMENT_FIELD_NUMBER: _ClassVar[int]
     ROUND_SIZE_FIELD_NUMBER: _ClassVar[int]
+    ADMISSION_FIELD_NUMBER: _ClassVar[int]
+    LEDGER_AWAY_FIELD_NUMBER: _ClassVar[int]
     model: str
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
     pipelines: _containers.RepeatedCompositeFieldContainer[Pipeline]
     placement: str
     round_size: int
-    def __init__(self, model: _Optional[str] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., pipelines: _Optional[_Iterable[_Union[Pipeline, _Mapping]]] = ..., placement: _Optional[str] = ..., round_size: _Optional[int] = ...) -> None: ...
+    admission: str
+    ledger_away: bool
+    def __init__(self, model: _Optional[str] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., pipelines: _Optional[_Iterable[_Union[Pipeline, _Mapping]]] = ..., placement: _Optional[str] = ..., round_size: _Optional[int] = ..., admission: _Optional[str] = ..., ledger_away: _Optional[bool] = ...) -> None: ...
 
 class Pipeline(_message.Message):
     __slots__ = ("name", "inputs", "outputs")

@@ -88,14 +88,15 @@ class VoleryServicer:
 
     def ReplaceCatalogue(self, request_iterator, context):
         """Replaces a pipeline's catalogue on every worker, and returns when they all use it. A file that
-        is not valid gets INVALID_ARGUMENT with its line, and changes nothing.
+        is not valid gets INVALID_ARGUMENT with its line, and changes nothing. Once the cluster has
+        tenants, this needs the admin key.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Status(self, request, context):
-        """Describes the served model, the pipelines and each live worker.
+        """Describes the served model, the pipelines and each live worker. It needs no key.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -1,4 +1,4 @@
-"""A request's way through the router, whichever interface it came by: check, tokenise, place."""
+"""A request's way through the router, whichever interface it came by: bid, place, charge."""
 
 import asyncio
 import itertools
@@ -10,10 +10,15 @@ from typing import Any, NamedTuple
 from volery.protos.block_hash import cache_namespace, reusable_hashes
 from volery.protos.errors import InvalidRequest, NotFound, Unavailable, did_you_mean
 from volery.protos.frames import Request, Run
+from volery.protos.money import Charge
+from volery.protos.outputs import Output
 from volery.protos.pipeline.inputs import check_inputs
 from volery.protos.pipeline.messages import CatalogueState, PipelineResult
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.protos.sampling import ModelLimits, SamplingParams, check_params, check_request
+from volery.router.accounts.bank import Bank
+from volery.router.accounts.records import Usage
+from volery.router.accounts.tab import Offer, Tab
 from volery.router.desk import Ticket
 from volery.router.fleet import Fleet
 from volery.router.prompts import Message, PromptEncoder
@@ -35,6 +40,22 @@ class Generation(NamedTuple):
     worker: str
     prompt_tokens: int
     outputs: Stream
+    tab: Tab
+
+    async def pieces(self) -> AsyncIterator[tuple[list[Output], Charge | None]]:
+        """What is new, joined by choice. The last piece waits for the charge, and carries it."""
+        async for outputs in self.outputs:
+            if self.outputs.choices_left:
+                yield outputs, None
+            else:
+                self.tally()
+                yield outputs, await self.tab.settle()
+
+    def tally(self) -> None:
+        stream = self.outputs
+        self.tab.failed = stream.error is not None
+        if stream.output_tokens:
+            self.tab.used = Usage(1, self.prompt_tokens, stream.cached_tokens, stream.output_tokens)
 
 
 class Router:
@@ -43,11 +64,12 @@ class Router:
         model: str,
         encoder: PromptEncoder,
         fleet: Fleet,
+        bank: Bank,
         pipelines: Sequence[PipelineSpec] = (),
     ) -> None:
         self.model = model
         self.pipelines = {spec.name: spec for spec in pipelines}
-        self.fleet = fleet
+        self.fleet, self.bank = fleet, bank
         self._encoder = encoder
         self._timer = FlushTimer()
         prefix = secrets.token_hex(6)  # a worker may serve two routers at once
@@ -55,35 +77,54 @@ class Router:
 
     @asynccontextmanager
     async def generate(
-        self, prompt: Prompt, params: SamplingParams, *, streaming: bool, cache_salt: str = ""
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        offer: Offer,
+        *,
+        streaming: bool,
+        cache_salt: str = "",
     ) -> AsyncIterator[Generation]:
-        """Start a request. Leaving the block, in whatever way, cancels what is left of it.
+        """Wait for a request's round. Leaving the block, in any way, cancels what is left of it.
 
-        Raises InvalidRequest or Unavailable on entry, before a worker has seen anything.
+        A refusal is raised on entry, before a worker has seen anything.
         """
-        if len(cache_salt) > MAX_SALT_CHARACTERS:
-            raise InvalidRequest("cache_salt", f"is over {MAX_SALT_CHARACTERS} characters")
-        prompt_ids = await self._tokenise(prompt, params)
-        check_request(prompt_ids, params, self._limits())
+        with Tab(self.bank, offer, request_id := next(self._ids), self.model) as tab:
+            if len(cache_salt) > MAX_SALT_CHARACTERS:
+                raise InvalidRequest("cache_salt", f"is over {MAX_SALT_CHARACTERS} characters")
+            prompt_ids = await self._tokenise(prompt, params)
+            check_request(prompt_ids, params, self._limits())
 
-        namespace = cache_namespace(self.model, salt=cache_salt)
-        request = Request(next(self._ids), prompt_ids, params, namespace)
-        ticket = self._ticket(request)
-        async with self.fleet.turn(ticket) as link:
-            stream = Stream(params.n, self._timer if streaming else None)
-            link.submit(request, stream, ticket)
-            try:
-                yield Generation(request.id, link.id, len(prompt_ids), stream)
-            finally:
-                link.cancel(request.id)
+            namespace = cache_namespace(self.model, tab.cache_owner, cache_salt)
+            ticket = self._ticket(prompt_ids, params, namespace)
+            tab.place_bid(ticket, (prompt_ids, params))
+            async with self.fleet.turn(ticket) as link:
+                tab.leave_queue()
+                request = Request(
+                    request_id, prompt_ids, params, namespace, ticket.ordered, ticket.pinned_blocks
+                )
+                stream = Stream(params.n, self._timer if streaming else None)
+                link.submit(request, stream, ticket)
+                generation = Generation(request_id, link.id, len(prompt_ids), stream, tab)
+                try:
+                    yield generation
+                finally:
+                    link.cancel(request_id)
+                    generation.tally()
 
-    async def run(self, pipeline: str, inputs: Mapping[str, Any]) -> PipelineResult:
+    async def run(self, pipeline: str, inputs: Mapping[str, Any], offer: Offer) -> PipelineResult:
         """Names, types and list lengths are checked here. The worker counts the tokens."""
-        spec = self._spec(pipeline)
-        checked = check_inputs(inputs, spec.inputs, spec.types)
-        ticket = Ticket(prompt_tokens=_guess_tokens(list(checked.values())), pipeline=pipeline)
-        async with self.fleet.turn(ticket) as link:
-            return await link.run(Run(next(self._ids), pipeline, checked), ticket)
+        with Tab(self.bank, offer, request_id := next(self._ids), self.model) as tab:
+            spec = self._spec(pipeline)
+            checked = check_inputs(inputs, spec.inputs, spec.types)
+            ticket = Ticket(prompt_tokens=_guess_tokens(list(checked.values())), pipeline=pipeline)
+            tab.place_bid(ticket, (pipeline, checked))
+            async with self.fleet.turn(ticket) as link:
+                tab.leave_queue()
+                result = await link.run(Run(request_id, pipeline, checked), ticket)
+            tab.used = Usage(1, result.tokens)
+            result.charge = await tab.settle()
+            return result
 
     async def replace_catalogue(
         self, pipeline: str, catalogue: str, file_name: str, content: bytes
@@ -100,12 +141,11 @@ class Router:
             (pipeline, catalogue), file_name, content
         )
 
-    def _ticket(self, request: Request) -> Ticket:
-        ids, params = request.prompt_ids, request.params
+    def _ticket(self, ids: list[int], params: SamplingParams, namespace: bytes) -> Ticket:
         ticket = Ticket(prompt_tokens=len(ids), max_tokens=params.max_tokens, choices=params.n)
         if params.prompt_logprobs is None:  # else it is computed afresh, wherever it goes
             ticket.block_size = max(link.about.block_size for link in self.fleet.links)
-            ticket.hashes = reusable_hashes(request.namespace, ids, ticket.block_size)
+            ticket.hashes = reusable_hashes(namespace, ids, ticket.block_size)
         return ticket
 
     def _spec(self, name: str) -> PipelineSpec:

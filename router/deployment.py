@@ -12,6 +12,8 @@ from ray.serve.handle import DeploymentHandle
 from volery.protos.checkpoint import find_model, load_tokenizer
 from volery.protos.frames import Endpoint
 from volery.protos.pipeline.spec import PipelineSpec
+from volery.router.accounts.bank import Bank
+from volery.router.accounts.database import Database
 from volery.router.core import Router
 from volery.router.dispatch import Dispatcher
 from volery.router.fleet import Fleet
@@ -30,6 +32,8 @@ class RouterReplica:
         model: str,
         source: str,
         options: RouterOptions,
+        ledger: str,
+        admin_digest: str,
         pipelines: list[PipelineSpec],
         host: str,
         grpc_port: int,
@@ -45,13 +49,17 @@ class RouterReplica:
 
         encoder = PromptEncoder(load_tokenizer(find_model(source, weights=False)))
         fleet = Fleet(discover, Dispatcher(options))
-        router = Router(model, encoder, fleet, pipelines)
+        self._bank = Bank(Database(ledger), admin_digest)
+        await self._bank.start()
+        router = Router(model, encoder, fleet, self._bank, pipelines)
         self._server, _ = await start_grpc(router, host, grpc_port)
         self._fleet_task = asyncio.create_task(fleet.run())
 
     async def __del__(self) -> None:
         if hasattr(self, "_fleet_task"):
+            self._bank.closing = True
             await self._server.stop(_STOP_GRACE_S)
+            await self._bank.stop()
             self._fleet_task.cancel()
             with contextlib.suppress(asyncio.CancelledError):
                 await self._fleet_task

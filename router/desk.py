@@ -29,12 +29,23 @@ class Ticket:
     hashes: Sequence[int] = ()  # of the blocks that may come from a cache
     block_size: int = 1
     pipeline: str = ""  # empty for generation
+    tenant: str = ""
+    bid: int = 0  # in micro-credits
     notify: Callable[["Ticket"], object] = id  # told when it is sent, or refused
 
     stage: Stage = Stage.ENDED
     desk: "Desk" = None  # type: ignore[assignment]  # set when it is placed
     uncached_tokens: int = 0  # as expected when it was placed
+    arrival: int = 0
     refusal: Exception | None = None
+
+    # Set when its round closes.
+    round: int = 0
+    round_size: int = 0
+    place: int = 0  # from 1
+    payment: int = 0
+    ordered: bool = False  # someone in its round bid, so the worker must keep the order
+    pinned_blocks: int = 0
 
     def fitting(self, desks: Iterable["Desk"]) -> list["Desk"]:
         if self.pipeline:

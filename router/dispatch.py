@@ -3,15 +3,16 @@
 It has no sockets and no clock, so the simulator drives this very class.
 """
 
-from itertools import islice
+from itertools import count, islice
 
-from volery.protos.errors import Unavailable
+from volery.protos.errors import Exhausted, Unavailable
 from volery.protos.frames import Load
+from volery.router.auction import hold_auction
 from volery.router.desk import Desk, Stage, Ticket
 from volery.router.index import PrefixIndex
 from volery.router.options import RouterOptions
 from volery.router.placement import PLACEMENTS
-from volery.router.prefix_tree import depth_first, prefix_tree
+from volery.router.prefix_tree import Node, depth_first, lift, prefix_tree
 from volery.router.rounds import Lane
 
 _MOST_VICTIMS = 4  # of the workers with a backlog, how many an idle one looks at
@@ -23,6 +24,7 @@ class Dispatcher:
         self.desks: list[Desk] = []
         self.index = PrefixIndex()
         self._placement = PLACEMENTS[options.placement](self.index)
+        self._arrivals, self._rounds = count(), count(1)
         self._freed: set[Desk] = set()  # those whose work has fallen since their last report
 
     def join(self, desk: Desk) -> None:
@@ -49,15 +51,20 @@ class Dispatcher:
     def submit(self, ticket: Ticket) -> None:
         """The ticket is notified once, perhaps before this returns, unless it is ended first."""
         if not (fitting := ticket.fitting(self.desks)):
-            ticket.refusal = Unavailable("no worker is ready")
-            ticket.notify(ticket)
+            self._refuse(ticket, Unavailable("no worker is ready"))
             return
+        ticket.arrival = next(self._arrivals)
+        if self.options.admission != "auction":
+            ticket.bid = 0
         desk = self._placement.place(ticket, fitting)
         desk.take(ticket)
         if desk.recent_tokens > max(desk.about.limits.kv_tokens, 64 * desk.about.step_tokens):
             for other in self.desks:
                 other.recent_tokens /= 2
-        self._send(desk, desk.lane(ticket))
+        self._send(desk, lane := desk.lane(ticket))
+        if len(lane) > (most := self.options.max_queue):
+            full = f"the queue of {most} is full (max_queue), and this was its lowest bid"
+            self._refuse(lane.lowest_bid(), Exhausted(full))
 
     def start(self, ticket: Ticket) -> None:
         """Its first token has come. A report must follow."""
@@ -85,12 +92,41 @@ class Dispatcher:
                 self._take_over(desk, lane)
             self._send(desk, lane)
 
+    def order(self, members: list[Ticket], desk: Desk) -> list[Ticket]:
+        """Put a round in order, and set what each member pays and pins."""
+        if len(members) == 1 or self.options.admission == "fcfs":
+            return members
+        nodes = prefix_tree([ticket.hashes for ticket in members])
+        if not any(bids := [ticket.bid for ticket in members]):
+            return [members[number] for number in depth_first(nodes[0])]
+
+        def resident(node: Node) -> bool:
+            return members[node.first].hashes[node.depth - 1] in desk.cache.held
+
+        if self.options.lift_resident:
+            pool = desk.about.limits.kv_tokens // desk.about.block_size
+            for number, blocks in lift(
+                nodes, resident, int(pool * self.options.pin_fraction)
+            ).items():
+                members[number].pinned_blocks = blocks
+        order, payments = hold_auction(nodes, bids, [ticket.tenant for ticket in members])
+        for ticket, payment in zip(members, payments, strict=True):
+            ticket.payment = payment
+        return [members[number] for number in order]
+
+    def _refuse(self, ticket: Ticket, refusal: Exception) -> None:
+        self.end(ticket)
+        ticket.refusal = refusal
+        ticket.notify(ticket)
+
     def _send(self, desk: Desk, lane: Lane) -> None:
         while lane and desk.wants_round(lane):
-            members = lane.close_round(self.options.round_size)
-            for number in depth_first(prefix_tree([ticket.hashes for ticket in members])[0]):
-                members[number].stage = Stage.SENT
-                members[number].notify(members[number])
+            members = lane.close_round(self.options.round_size, self.options.admission != "fcfs")
+            number, ordered = next(self._rounds), any(ticket.bid for ticket in members)
+            for place, ticket in enumerate(self.order(members, desk), 1):
+                ticket.round, ticket.round_size, ticket.place = number, len(members), place
+                ticket.stage, ticket.ordered = Stage.SENT, ordered
+                ticket.notify(ticket)
 
     def _take_over(self, idle: Desk, lane: Lane) -> None:
         """Look at the ends of the longest queues, a round's worth of each."""
@@ -109,6 +145,6 @@ class Dispatcher:
                     moved.append(ticket)
                 else:
                     behind_tokens += ticket.work_tokens
-        for ticket in reversed(moved):  # oldest first again
+        for ticket in sorted(moved, key=lambda x: x.arrival):  # oldest first again
             lane.remove(ticket)
             lane.add(ticket)

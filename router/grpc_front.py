@@ -2,37 +2,32 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from volery.protos import admin_pb2
 from volery.protos import volery_pb2 as pb
 from volery.protos.address import join_address
+from volery.protos.admin_pb2_grpc import add_AdminServicer_to_server
 from volery.protos.convert import choice_to_proto, logprobs_to_proto, params_from_proto
-from volery.protos.errors import GenerationFailed, InvalidRequest, NotFound, SetupError, Unavailable
+from volery.protos.errors import InvalidRequest, NotFound, SetupError
+from volery.protos.money import Charge
 from volery.protos.outputs import Output
 from volery.protos.pipeline.values import value_from_proto, value_to_proto
 from volery.protos.volery_pb2_grpc import add_VoleryServicer_to_server
+from volery.router.accounts.tab import Offer
 from volery.router.core import Chat, Generation, Prompt, Router
+from volery.router.grpc_admin import AdminService
+from volery.router.grpc_calls import Context, as_status, bearer_key
 from volery.router.link import WorkerLink
 from volery.router.prompts import Message
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Volery"].full_name
+ADMIN_SERVICE = admin_pb2.DESCRIPTOR.services_by_name["Admin"].full_name
 MAX_REQUEST_BYTES = 32 << 20
 MAX_CATALOGUE_BYTES = 512 << 20
-MAX_LABEL_CHARACTERS = 256
-_MAX_DETAILS = 500  # details travel in a trailer, and a long one loses the status with it
-
-_CODES = {
-    InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
-    NotFound: grpc.StatusCode.NOT_FOUND,
-    Unavailable: grpc.StatusCode.UNAVAILABLE,
-    GenerationFailed: grpc.StatusCode.INTERNAL,
-}
-
-Context = grpc.aio.ServicerContext[Any, Any]
 
 
 class VoleryService:
@@ -43,13 +38,13 @@ class VoleryService:
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
         async with self._start(request, context, streaming=False) as generation:
-            (outputs,) = [outputs async for outputs in generation.outputs]
-            return self._reply(request, generation, outputs)
+            (piece,) = [piece async for piece in generation.pieces()]
+            return self._reply(request, generation, *piece)
 
     async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:
         async with self._start(request, context, streaming=True) as generation:
-            async for outputs in generation.outputs:
-                await context.write(self._reply(request, generation, outputs))
+            async for piece in generation.pieces():
+                await context.write(self._reply(request, generation, *piece))
 
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.StatusResponse:
         workers = [_worker_status(link) for link in self._router.fleet.links]
@@ -68,22 +63,29 @@ class VoleryService:
             pipelines=pipelines,
             placement=options.placement,
             round_size=options.round_size,
+            admission=options.admission,
+            ledger_away=self._router.bank.away,
         )
 
     async def Run(self, request: pb.RunRequest, context: Context) -> pb.RunResponse:
-        async with _as_status(context):
+        async with as_status(context):
             inputs = {name: value_from_proto(value) for name, value in request.inputs.items()}
-            result = await self._router.run(request.pipeline, inputs)
+            result = await self._router.run(request.pipeline, inputs, _offer(request, context))
         return pb.RunResponse(
             outputs=[pb.Output(name=name, value=value_to_proto(x)) for name, x in result.items()],
             timings=[pb.Timing(node=node, seconds=x) for node, x in result.timings.items()],
             catalogues=result.catalogues,
             worker=result.worker,
+            tokens=result.tokens,
+            charge=vars(result.charge) if result.charge else None,
         )
 
     async def ReplaceCatalogue(
         self, parts: AsyncIterator[pb.ReplaceCatalogueRequest], context: Context
     ) -> pb.Catalogue:
+        async with as_status(context):
+            if self._router.bank.accounts != {}:  # the catalogue is every tenant's
+                self._router.bank.authenticate_admin(bearer_key(context))
         first, content = None, bytearray()
         async for part in parts:
             first = first or part
@@ -92,7 +94,7 @@ class VoleryService:
                 details = f"content: is over {MAX_CATALOGUE_BYTES >> 20} MiB"
                 await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, details)
         first = first or pb.ReplaceCatalogueRequest()
-        async with _as_status(context):
+        async with as_status(context):
             if first.size != len(content):  # a client that is cut off looks like one that is done
                 raise InvalidRequest("size", f"is {first.size}, and {len(content)} bytes came")
             name, state = await self._router.replace_catalogue(
@@ -104,19 +106,25 @@ class VoleryService:
     async def _start(
         self, request: pb.GenerateRequest, context: Context, streaming: bool
     ) -> AsyncIterator[Generation]:
-        async with _as_status(context):
+        async with as_status(context):
             if request.model and request.model != (served := self._router.model):
                 raise NotFound(f"model: this cluster serves {served!r}, not {request.model!r}")
-            if len(request.request_id) > MAX_LABEL_CHARACTERS:
-                raise InvalidRequest("request_id", f"is over {MAX_LABEL_CHARACTERS} characters")
             prompt, params = _prompt(request), params_from_proto(request.params)
             async with self._router.generate(
-                prompt, params, streaming=streaming, cache_salt=request.cache_salt
+                prompt,
+                params,
+                _offer(request, context),
+                streaming=streaming,
+                cache_salt=request.cache_salt,
             ) as generation:
                 yield generation
 
     def _reply(
-        self, request: pb.GenerateRequest, generation: Generation, outputs: list[Output]
+        self,
+        request: pb.GenerateRequest,
+        generation: Generation,
+        outputs: list[Output],
+        charge: Charge | None,
     ) -> pb.GenerateResponse:
         return pb.GenerateResponse(
             request_id=request.request_id or generation.id,
@@ -126,15 +134,14 @@ class VoleryService:
             prompt_tokens=generation.prompt_tokens,
             cached_tokens=generation.outputs.cached_tokens,
             prompt_logprobs=logprobs_to_proto(outputs[0].prompt_logprobs),
+            charge=vars(charge) if charge else None,
         )
 
 
-@asynccontextmanager
-async def _as_status(context: Context) -> AsyncIterator[None]:
-    try:
-        yield
-    except (InvalidRequest, NotFound, Unavailable, GenerationFailed) as error:
-        await context.abort(_CODES[type(error)], str(error)[:_MAX_DETAILS])
+def _offer(request: pb.GenerateRequest | pb.RunRequest, context: Context) -> Offer:
+    bid = request.bid if request.HasField("bid") else None
+    value = request.value if request.HasField("value") else None
+    return Offer(bearer_key(context), bid, value, request.request_id, request.idempotency_key)
 
 
 def _prompt(request: pb.GenerateRequest) -> Prompt:
@@ -185,10 +192,11 @@ async def start_grpc(router: Router, host: str, port: int) -> tuple[grpc.aio.Ser
     """Returns the server and its port. Health is SERVING while at least one worker is linked."""
     server = grpc.aio.server(options=[("grpc.max_receive_message_length", MAX_REQUEST_BYTES)])
     add_VoleryServicer_to_server(VoleryService(router), server)
+    add_AdminServicer_to_server(AdminService(router.bank), server)
     checker = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checker, server)
     reflection.enable_server_reflection(
-        [SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+        [SERVICE, ADMIN_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server
     )
 
     async def update_health() -> None:

@@ -65,8 +65,10 @@ class WorkerLink:
             self._send_soon(request_id)
 
     async def run(self, run: Run, ticket: Ticket) -> PipelineResult:
-        outputs, timings, versions = await self._call(run, ticket)
-        return PipelineResult(outputs, timings=timings, catalogues=versions, worker=self.id)
+        outputs, timings, versions, tokens = await self._call(run, ticket)
+        return PipelineResult(
+            outputs, timings=timings, catalogues=versions, tokens=tokens, worker=self.id
+        )
 
     async def get_catalogue(self, pipeline: str, name: str) -> tuple[CatalogueFile, CatalogueState]:
         state, file = await self._call(CatalogueCall(secrets.token_hex(8), pipeline, name, None))

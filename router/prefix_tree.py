@@ -1,15 +1,18 @@
 """The prefix tree of a round. Any depth-first walk of it computes each shared prefix once."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from volery.protos.block_hash import shared_depth
 
 
-class Node(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Node:
     """Requests that share `depth` blocks. A child is a node, or a request's number."""
 
     depth: int
+    first: int  # its first arrival
     children: list["Node | int"]  # in the order of their first arrivals
 
 
@@ -18,9 +21,10 @@ def prefix_tree(prompts: Sequence[Sequence[int]]) -> list[Node]:
 
     A prompt is the cumulative hashes of its blocks, so one equal hash means an equal prefix.
     """
-    nodes = [Node(0, [])]
+    nodes = [Node(0, 0, [])]
     members: list[Sequence[int]] = [range(len(prompts))]
-    for (depth, children), numbers in zip(nodes, members, strict=True):  # both grow
+    for parent, numbers in zip(nodes, members, strict=True):  # both grow
+        depth, children = parent.depth, parent.children
         branches: dict[int, list[int]] = {}
         for number in numbers:
             hashes = prompts[number]
@@ -33,13 +37,38 @@ def prefix_tree(prompts: Sequence[Sequence[int]]) -> list[Node]:
             if len(branch) == 1:
                 children.append(branch[0])
             else:
-                children.append(node := Node(_common_depth([prompts[i] for i in branch]), []))
+                children.append(
+                    node := Node(_common_depth([prompts[i] for i in branch]), branch[0], [])
+                )
                 nodes.append(node)
                 members.append(branch)
     return nodes
 
 
-def depth_first(root: Node) -> list[int]:
+def lift(nodes: list[Node], resident: Callable[[Node], bool], most_blocks: int) -> dict[int, int]:
+    """Dissolve the nodes whose prefixes are resident, from the top down while their blocks fit.
+
+    Their requests need not then stay together. Returns the blocks that each of those must keep.
+    """
+    root, lifted = nodes[0], set()
+    pins: dict[int, int] = {}
+    waiting = deque((child, 0) for child in root.children)
+    root.children = []
+    while waiting:
+        child, above = waiting.popleft()
+        if isinstance(child, Node) and child.depth - above <= most_blocks and resident(child):
+            most_blocks -= child.depth - above
+            lifted.add(child)
+            waiting += ((each, child.depth) for each in child.children)
+        else:
+            root.children.append(child)
+            pins |= dict.fromkeys(depth_first(child), above) if above else {}
+    root.children.sort(key=lambda child: child if isinstance(child, int) else child.first)
+    nodes[:] = [node for node in nodes if node not in lifted]
+    return pins
+
+
+def depth_first(root: Node | int) -> list[int]:
     order: list[int] = []
     stack: list[Node | int] = [root]
     while stack:

@@ -2,8 +2,12 @@
 
 The backlog waits here and not at the worker, so that it can still be put in order, or moved to
 another worker. On a quiet cluster every round is one request, sent at once.
+
+Who is in a round never depends on bids. That keeps the auction truthful, and bounds every wait.
 """
 
+import heapq
+from collections import OrderedDict
 from collections.abc import Iterator
 from itertools import islice
 from typing import TYPE_CHECKING
@@ -19,7 +23,9 @@ LOW_REQUESTS = 32
 
 class Lane:
     def __init__(self) -> None:
-        self._queued: dict[Ticket, None] = {}  # oldest first
+        self._queued: dict[int, Ticket] = {}  # by arrival, oldest first
+        self._by_tenant: OrderedDict[str, OrderedDict[Ticket, None]] = OrderedDict()  # in turn
+        self._lowest: list[tuple[int, int]] = []  # a heap of bid and minus arrival; some are stale
         self.sent: dict[Ticket, None] = {}  # and not yet started
         self.sent_tokens = 0
 
@@ -27,28 +33,46 @@ class Lane:
         return len(self._queued)
 
     def newest_first(self) -> Iterator["Ticket"]:
-        return reversed(self._queued)
+        return reversed(self._queued.values())
+
+    def lowest_bid(self) -> "Ticket":
+        """Of equal ones, the newest."""
+        while -self._lowest[0][1] not in self._queued:
+            heapq.heappop(self._lowest)
+        return self._queued[-self._lowest[0][1]]
 
     def add(self, ticket: "Ticket") -> None:
-        self._queued[ticket] = None
+        if len(self._lowest) > 2 * len(self._queued):
+            self._lowest = sorted((x.bid, -x.arrival) for x in self._queued.values())
+        self._queued[ticket.arrival] = ticket
+        self._by_tenant.setdefault(ticket.tenant, OrderedDict())[ticket] = None
+        heapq.heappush(self._lowest, (ticket.bid, -ticket.arrival))
 
     def remove(self, ticket: "Ticket") -> None:
         if ticket in self.sent:
             del self.sent[ticket]
             self.sent_tokens -= ticket.uncached_tokens
-        else:
-            del self._queued[ticket]
+            return
+        del self._queued[ticket.arrival], self._by_tenant[ticket.tenant][ticket]
+        if not self._by_tenant[ticket.tenant]:
+            del self._by_tenant[ticket.tenant]
 
     def runs_low(self, step_tokens: int, begun_tokens: int) -> bool:
         """`begun_tokens` are those of the sent requests that the worker has already taken on."""
         unstarted = self.sent_tokens - begun_tokens
         return len(self.sent) < LOW_REQUESTS and unstarted < LOW_STEPS * step_tokens
 
-    def close_round(self, size: int) -> list["Ticket"]:
-        """The round's members, oldest first. They count as sent."""
-        members = list(islice(self._queued, size))
-        for ticket in members:
-            del self._queued[ticket]
+    def close_round(self, size: int, fair: bool) -> list["Ticket"]:
+        """The round's members, oldest first, which now count as sent.
+
+        If it is `fair`, tenants take places in turn, and the next round goes on where this stopped.
+        """
+        members: list[Ticket] = []
+        for oldest in list(islice(self._queued.values(), size)):
+            ticket = next(iter(next(iter(self._by_tenant.values())))) if fair else oldest
+            self._by_tenant.move_to_end(ticket.tenant)
+            self.remove(ticket)
             self.sent[ticket] = None
             self.sent_tokens += ticket.uncached_tokens
-        return members
+            members.append(ticket)
+        return sorted(members, key=lambda ticket: ticket.arrival)

@@ -41,15 +41,16 @@ class Stream:
         """With no timer, the reader wakes only at the end."""
         self.choices_left = choices
         self.cached_tokens = 0  # the first choice's hit: the others also hit what it computes
+        self.output_tokens = 0
         self._timer = timer
         self._outputs: list[Output] = []
         self._started = False
-        self._error: Exception | None = None
+        self.error: Exception | None = None
         self._ready = asyncio.Event()
 
     @property
     def ended(self) -> bool:
-        return not self.choices_left or self._error is not None
+        return not self.choices_left or self.error is not None
 
     def put(self, output: Output) -> None:
         if output.error:
@@ -58,6 +59,7 @@ class Stream:
         if not output.index:
             self.cached_tokens = output.cached_tokens
         self._outputs.append(output)
+        self.output_tokens += len(output.token_ids)
         self.choices_left -= output.finish_reason is not None
         if self.ended or (self._timer and not self._started):
             self._started = True
@@ -66,7 +68,7 @@ class Stream:
             self._timer.wake_soon(self._ready)
 
     def fail(self, error: Exception) -> None:
-        self._error = error
+        self.error = error
         self._ready.set()
 
     async def __aiter__(self) -> AsyncIterator[list[Output]]:
@@ -78,5 +80,5 @@ class Stream:
             outputs, self._outputs = self._outputs, []
             if outputs:
                 yield join_outputs(outputs)
-        if self._error:
-            raise self._error
+        if self.error:
+            raise self.error

@@ -15,6 +15,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_home(tmp_path_factory):
+    """No test may see the user's ledger or keys."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VOLERY_HOME", str(tmp_path_factory.mktemp("home")))
+        for name in ("VOLERY_LEDGER", "VOLERY_ADMIN_KEY", "VOLERY_API_KEY"):
+            patch.delenv(name, raising=False)
+        yield
+
+
 @pytest.fixture(scope="session")
 def family(tmp_path_factory):
     """A family's name -> (transformers' model, its folder)."""

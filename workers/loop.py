@@ -104,4 +104,4 @@ class WorkerLoop:
         if job.error:
             return Reply.failure(job.id, job.error)
         result = self._queue.pipelines[job.pipeline].result(job)
-        return Reply(job.id, [dict(result), result.timings, result.catalogues])
+        return Reply(job.id, [dict(result), result.timings, result.catalogues, result.tokens])

@@ -128,9 +128,10 @@ class WorkerServer:
         if work.wants_snapshot:
             self._send_snapshot(router)
         calls: list[Run | CatalogueCall] = [*work.runs, *work.catalogue_calls]
+        task = None
         for call in calls:
             self._owners[call.id] = _Owner(router)
-            handling = self._run(call) if isinstance(call, Run) else self._catalogue(call)
+            handling = self._run(call, task) if isinstance(call, Run) else self._catalogue(call)
             self._helpers.add(task := asyncio.create_task(self._guarded(call.id, handling)))
             task.add_done_callback(self._helpers.discard)
         for request in work.requests:
@@ -148,10 +149,14 @@ class WorkerServer:
                 logger.exception("a pipeline call failed")
             self._relay(Step((), self._load, [Reply.failure(call_id, error)]))
 
-    async def _run(self, run: Run) -> None:
-        """The user's text is tokenised beside the device's work, not in its way."""
+    async def _run(self, run: Run, before: asyncio.Task[None] | None) -> None:
+        """The user's text is tokenised beside the device's work. A round keeps its order."""
         pipeline = self._replica.pipelines[run.pipeline]
-        job = await asyncio.to_thread(pipeline.prepare, run.id, run.inputs)
+        try:
+            job = await asyncio.to_thread(pipeline.prepare, run.id, run.inputs)
+        finally:
+            if before:
+                await asyncio.wait([before])
         if run.id in self._owners:
             self._loop.submit(job)
 

@@ -9,6 +9,7 @@ from volery.client import Client, Completion
 from volery.cluster.commands import Commands
 from volery.cluster.commands.query import print_stream
 from volery.cluster.commands.serve import running
+from volery.cluster.home import IN_MEMORY
 from volery.cluster.settings import Settings
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -30,6 +31,7 @@ def _demo(args: argparse.Namespace) -> None:
         gpus_per_worker=0.5,
         grpc_port=0,
         kv_tokens=8192,
+        ledger=IN_MEMORY,
     )
     with running(settings) as cluster, Client(cluster.address) as client:
         for question in _QUESTIONS:

@@ -9,10 +9,10 @@ from typing import Any
 
 from volery.client import Client
 from volery.cluster.commands import Commands
-from volery.cluster.commands.query import client_command
+from volery.cluster.commands.query import CALL_FLAGS, client_command
 from volery.protos.checkpoint import read_json
 from volery.protos.errors import InvalidRequest, SetupError
-from volery.protos.pipeline.spec import read_pipelines
+from volery.protos.pipeline.spec import CALL_OPTIONS, read_pipelines
 from volery.workers.engine.options import EngineOptions
 
 
@@ -34,9 +34,12 @@ def register(commands: Commands) -> None:
         "values", nargs="*", metavar="INPUT=VALUE", help="repeat an input for each entry of a list"
     )
     run.add_argument("--inputs", type=Path, metavar="FILE", help="a JSON object of inputs")
-    run.add_argument("--timeout", type=float, metavar="SECONDS")
+    for name, details in CALL_FLAGS.items():
+        run.add_argument(f"--{name}", **details)
 
-    swap = client_command(commands, "catalogue", "replace a pipeline's catalogue", _catalogue)
+    swap = client_command(
+        commands, "catalogue", "replace a pipeline's catalogue", _catalogue, admin=True
+    )
     swap.add_argument("pipeline")
     swap.add_argument("file", type=Path, help=".txt, .csv, .tsv or .jsonl")
     swap.add_argument("--name", help="which catalogue, if the pipeline has several")
@@ -82,11 +85,13 @@ def _run(client: Client, args: argparse.Namespace) -> None:
     if args.values:
         known = {x.name: x.inputs for x in client.status(timeout=10).pipelines}
         inputs |= _typed(args.values, known.get(args.pipeline, {}))
-    if reserved := inputs.keys() & {"self", "pipeline_name", "timeout"}:
+    if reserved := inputs.keys() & CALL_OPTIONS:
         raise SetupError(f"{reserved.pop()}: the pipeline has no such input")
-    result = client.run(args.pipeline, timeout=args.timeout, **inputs)
+    result = client.run(
+        args.pipeline, **{name: getattr(args, name) for name in CALL_FLAGS}, **inputs
+    )
     if args.json:
-        print(json.dumps({"outputs": result, **vars(result)}))
+        print(json.dumps({"outputs": result, **vars(result)}, default=vars))
         return
     for name, value in result.items():
         print(f"{name}: {json.dumps(value, ensure_ascii=False)}")

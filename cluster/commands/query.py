@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from rich.text import Text
 
 from volery.client import Client, Completion, Logprob, VoleryError
 from volery.cluster.commands import Commands
+from volery.cluster.home import find_admin_key
 from volery.protos.address import DEFAULT_ADDRESS
 from volery.protos.errors import SetupError
 
@@ -24,6 +26,11 @@ def _bias(text: str) -> tuple[int, float]:
     return int(token), float(amount)
 
 
+CALL_FLAGS: dict[str, dict[str, Any]] = {
+    "bid": {"type": float, "metavar": "CREDITS", "help": "for an earlier place in its round"},
+    "value": {"type": float, "metavar": "CREDITS", "help": "a bid, paced against the budget"},
+    "timeout": {"type": float, "metavar": "SECONDS"},
+}
 _SAMPLING_FLAGS: dict[str, dict[str, Any]] = {
     "max_tokens": {"type": int, "help": "default: until the model stops or the context is full"},
     "temperature": {"type": float, "help": "0 is greedy (default: 1)"},
@@ -42,7 +49,7 @@ _SAMPLING_FLAGS: dict[str, dict[str, Any]] = {
     "stop_token_ids": {"type": int, "action": "append", "metavar": "ID"},
     "ignore_eos": {"action": "store_true"},
     "cache_salt": {"metavar": "TEXT", "help": "share cached prefixes only with the same salt"},
-    "timeout": {"type": float, "metavar": "SECONDS"},
+    **CALL_FLAGS,
 }
 
 
@@ -59,14 +66,22 @@ def register(commands: Commands) -> None:
 
 
 def client_command(
-    commands: Commands, name: str, help: str, action: Callable[[Client, argparse.Namespace], None]
+    commands: Commands,
+    name: str,
+    help: str,
+    action: Callable[[Client, argparse.Namespace], None],
+    admin: bool = False,
 ) -> argparse.ArgumentParser:
     def run(args: argparse.Namespace) -> None:
-        with Client(args.address) as client, reaching(args.address):
+        key = args.api_key or (find_admin_key() if admin else os.environ.get("VOLERY_API_KEY"))
+        with Client(args.address, key) as client, reaching(args.address):
             action(client, args)
 
     parser = commands.add_parser(name, help=help)
     parser.add_argument("--address", default=DEFAULT_ADDRESS, metavar="HOST:PORT")
+    parser.add_argument(
+        "--api-key", help=f"default: {'the admin key' if admin else 'VOLERY_API_KEY'}"
+    )
     parser.add_argument("--json", action="store_true", help="print the whole reply as JSON")
     parser.set_defaults(run=run)
     return parser
@@ -152,6 +167,8 @@ def _status(client: Client, args: argparse.Namespace) -> None:
         speed = f"{w.tokens_per_s:,.0f}" if w.tokens_per_s else "-"
         routing.add_row(w.id, status.placement, str(w.queued), str(w.kv_blocks_indexed), speed)
     Console().print(table, "", batches, "", routing)
+    if status.ledger_away:
+        print("\nThe ledger is away, so requests are not priced.")
     if status.pipelines:
         table = Table("worker", "pipeline", "form", "peak MB", "catalogues", box=None)
         for worker, x in ((w.id, x) for w in status.workers for x in w.pipelines):

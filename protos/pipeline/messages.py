@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from volery.protos.money import Charge
+
 
 class PipelineResult(dict[str, Any]):
     """A pipeline's outputs by name, with a few facts about the run as attributes."""
@@ -13,12 +15,16 @@ class PipelineResult(dict[str, Any]):
         *,
         timings: Mapping[str, float],
         catalogues: Mapping[str, str],
+        tokens: int = 0,
         worker: str = "",
+        charge: Charge | None = None,
     ) -> None:
         super().__init__(outputs)
         self.timings = dict(timings)  # seconds by node; requests that share a run share its time
         self.catalogues = dict(catalogues)  # the version of each that the request saw
+        self.tokens = tokens  # that its models took in
         self.worker = worker
+        self.charge = charge
 
 
 class CatalogueFile(NamedTuple):

@@ -24,7 +24,16 @@ from volery.protos.pipeline.typecheck import (
 from volery.protos.userfiles import read_yaml
 
 # Clients pass inputs as keyword arguments, beside the options of a call.
-_CALL_OPTIONS = ("self", "pipeline_name", "timeout", "request_id", "bid", "value", "cache_salt")
+CALL_OPTIONS = (
+    "self",
+    "pipeline_name",
+    "timeout",
+    "request_id",
+    "bid",
+    "value",
+    "cache_salt",
+    "idempotency_key",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,7 +119,7 @@ def _check_names(top: schema.PipelineFile) -> None:
             if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
                 raise Fault(f"{section}.{name}", "a name is a letter, then letters, digits and _")
     for name in top.inputs:
-        if name in top.nodes or name in _CALL_OPTIONS:
+        if name in top.nodes or name in CALL_OPTIONS:
             owner = "a node" if name in top.nodes else "an option of the call"
             raise Fault(f"inputs.{name}", f"the name belongs to {owner}")
     if not top.outputs:

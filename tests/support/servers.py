@@ -6,6 +6,9 @@ import time
 
 from volery.protos.checkpoint import load_tokenizer
 from volery.protos.pipeline.spec import read_pipelines
+from volery.router.accounts.bank import Bank
+from volery.router.accounts.database import Database
+from volery.router.accounts.records import key_digest
 from volery.router.core import Router
 from volery.router.dispatch import Dispatcher
 from volery.router.fleet import Fleet
@@ -16,6 +19,8 @@ from volery.workers.replica import load_replica
 from volery.workers.server import WorkerServer
 
 from support.engines import options
+
+ADMIN_KEY = "the-admin-key-of-the-tests"
 
 
 def eventually(condition, seconds=30):
@@ -34,11 +39,12 @@ class LocalCluster:
     # grpc.aio ties itself to the first event loop that it sees, so all clusters share one.
     _loop = None
 
-    def __init__(self, folder, workers=1, pipelines=(), router=None, **settings):
+    def __init__(self, folder, workers=1, pipelines=(), router=None, ledger=":memory:", **settings):
         if LocalCluster._loop is None:
             LocalCluster._loop = asyncio.new_event_loop()
             threading.Thread(target=LocalCluster._loop.run_forever, daemon=True).start()
         self.folder, self.specs = folder, read_pipelines(pipelines)
+        self.ledger = ledger
         self.options = RouterOptions(**router or {})
         self.workers, self.endpoints, self.engines = [], [], []
         self.run(self._start_router())
@@ -64,7 +70,10 @@ class LocalCluster:
             return [e for e, w in zip(self.endpoints, self.workers, strict=False) if w.healthy]
 
         self.fleet = Fleet(discover, Dispatcher(self.options))
-        router = Router("tiny", PromptEncoder(load_tokenizer(self.folder)), self.fleet, self.specs)
+        self.bank = Bank(Database(self.ledger), key_digest(ADMIN_KEY))
+        await self.bank.start()
+        encoder = PromptEncoder(load_tokenizer(self.folder))
+        router = Router("tiny", encoder, self.fleet, self.bank, self.specs)
         self._server, port = await start_grpc(router, "127.0.0.1", 0)
         self._linking = asyncio.create_task(self.fleet.run())
         self.address = f"127.0.0.1:{port}"
@@ -75,7 +84,9 @@ class LocalCluster:
         eventually(lambda: len(self.fleet.links) == sum(w.healthy for w in self.workers))
 
     async def _stop_router(self):
+        self.bank.closing = True
         await self._server.stop(None)
+        await self.bank.stop()
         self._linking.cancel()
         await asyncio.wait([self._linking])
 

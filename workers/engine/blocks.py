@@ -11,7 +11,7 @@ A sequence lets go of its blocks last first, so a prefix outlives whatever exten
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Reversible
 from dataclasses import dataclass
 
 from volery.protos.block_hash import block_hash, root_hash
@@ -85,13 +85,16 @@ class BlockManager:
         revived = sum(not self._holders[block] for block in hits)
         if self._blocks_for(sequence.num_tokens) - len(hits) + revived > self._num_free:
             return False
-        for block in hits:
-            self._cached.pop(block, None)
-            self._holders[block] += 1
+        self._hold(hits)
         sequence.block_ids.extend(hits)
         sequence.num_published = len(hits)
         sequence.num_computed = len(hits) * self.block_size
         return self.grow(sequence)
+
+    def pin(self, sequence: Sequence) -> list[int]:
+        """Hold what is cached of a waiting sequence's `pinned_blocks`, until `let_go`."""
+        self._hold(blocks := self._find_prefix(sequence)[: sequence.pinned_blocks])
+        return blocks
 
     def grow(self, sequence: Sequence) -> bool:
         """Make room for all of a sequence's tokens, or return False and change nothing."""
@@ -129,7 +132,12 @@ class BlockManager:
 
     def release(self, sequence: Sequence) -> None:
         self.publish(sequence)  # a decoding sequence publishes a block only as it opens the next
-        for block in reversed(sequence.block_ids):
+        self.let_go(sequence.block_ids)
+        del sequence.block_ids[:]
+        sequence.num_computed = sequence.num_published = 0
+
+    def let_go(self, blocks: Reversible[int]) -> None:
+        for block in reversed(blocks):
             self._holders[block] -= 1
             if self._holders[block]:
                 continue
@@ -138,8 +146,11 @@ class BlockManager:
                 self._cached[block] = None
             else:  # partly filled, or a copy of a block that is still in use
                 self._blank.append(self._forget(block))
-        sequence.block_ids = array("i")  # a new table, so that nothing known of the old one applies
-        sequence.num_computed = sequence.num_published = 0
+
+    def _hold(self, blocks: list[int]) -> None:
+        for block in blocks:
+            self._cached.pop(block, None)
+            self._holders[block] += 1
 
     def _find_prefix(self, sequence: Sequence) -> list[int]:
         hits = []

@@ -27,6 +27,7 @@ class Choice:
         self.request_id = request.id
         self.index = index
         self.sequence = Sequence(prompt, max_tokens, request.namespace, scores_prompt)
+        self.sequence.ordered, self.sequence.pinned_blocks = request.ordered, request.pinned_blocks
         self.sampling = SamplingState(params, prompt, seed, index)
         first = self.sequence.token_ids[0]
         self.prompt_logprobs = [Logprob(first, None, vocabulary.label(first))] * scores_prompt

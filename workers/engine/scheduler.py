@@ -45,6 +45,7 @@ class Scheduler:
         self._speed = Speedometer(max_step_tokens)
         self._running: dict[Sequence, Chunk] = {}  # oldest first
         self._no_room_for: Sequence | None = None  # not worth trying until the batch changes
+        self._pins: dict[Sequence, list[int]] = {}  # blocks held for waiting sequences
         self.num_preemptions = 0
 
     @property
@@ -74,6 +75,8 @@ class Scheduler:
         if sequence.max_length > self.blocks.num_blocks * self.blocks.block_size:
             raise ValueError("the sequence can never fit the pool")
         self.queue.add(sequence)
+        if sequence.pinned_blocks:
+            self._pins[sequence] = self.blocks.pin(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """End a sequence in any state. Its full blocks stay in the cache."""
@@ -81,6 +84,7 @@ class Scheduler:
         self._no_room_for = None
         self._running.pop(sequence, None)
         self.blocks.release(sequence)
+        self.blocks.let_go(self._pins.pop(sequence, ()))
 
     def record(self, sequence: Sequence, token_id: int) -> None:
         """Fill in the oldest pending token of a sequence."""
@@ -119,6 +123,7 @@ class Scheduler:
             if not (candidate := self.queue.next()) or not self._admit(sequence := candidate):
                 break
             self.queue.start(sequence)
+            self.blocks.let_go(self._pins.pop(sequence, ()))
             self._running[sequence] = chunk = Chunk(sequence)
             if sequence.num_cached_tokens is None:
                 sequence.num_cached_tokens = sequence.num_computed
@@ -129,17 +134,28 @@ class Scheduler:
     def _admit(self, sequence: Sequence) -> bool:
         if sequence.num_pending or sequence is self._no_room_for:
             return False
-        self._no_room_for = None if self.blocks.admit(sequence) else sequence
-        return self._no_room_for is None
+        admitted = self.blocks.admit(sequence)
+        if not admitted and not self._running and self._drop_pins():
+            admitted = self.blocks.admit(sequence)
+        self._no_room_for = None if admitted else sequence
+        return admitted
+
+    def _drop_pins(self) -> bool:
+        """Pins give way before a sequence is preempted, or the worker would stand idle."""
+        pins, self._pins, self._no_room_for = self._pins, {}, None
+        for blocks in reversed(pins.values()):
+            self.blocks.let_go(blocks)
+        return bool(pins)
 
     def _make_room(self, sequence: Sequence) -> bool:
         """Preempt the youngest until the sequence can grow. False if that took the sequence too."""
         while not self.blocks.grow(sequence):
+            if self._drop_pins():
+                continue
             youngest, chunk = self._running.popitem()
             chunk.coasts_to = 0
             self.blocks.release(youngest)
             self.queue.put_back(youngest)
-            self._no_room_for = None
             self.num_preemptions += 1
             if youngest is sequence:
                 return False

@@ -24,6 +24,8 @@ class Sequence:
         "num_prompt_tokens",
         "num_published",
         "num_scored",
+        "ordered",
+        "pinned_blocks",
         "token_ids",
     )
 
@@ -44,6 +46,9 @@ class Sequence:
         # because a skipped position has no logits.
         self.num_scored = 0 if score_prompt else self.num_prompt_tokens - 1
         self.num_cached_tokens: int | None = None  # the cache hit at its first admission
+
+        self.ordered = False  # it must start in its order of arrival
+        self.pinned_blocks = 0  # of its cached prefix, to be kept for it while it waits
 
         self.block_ids = array("i")
         self.block_hashes: list[int] = []  # of its full blocks, as far as they were needed

@@ -15,6 +15,7 @@ class Job:
     catalogues: Mapping[str, Catalogue]  # the versions that it sees, from start to end
     notes: dict[str, Any] = field(default_factory=dict)  # by node: what `prepare` worked out
     seconds: dict[str, float] = field(default_factory=dict)  # by node
+    tokens: int = 0  # that its models have taken in
     error: Exception | None = None
 
     def entries(self, ref: str, is_list: bool) -> list[Any]:

@@ -165,6 +165,7 @@ class Pipeline:
             {name: job.values[ref] for name, ref in self.spec.outputs.items()},
             timings={name: job.seconds[name] for name in self.spec.nodes},
             catalogues={name: catalogue.version for name, catalogue in job.catalogues.items()},
+            tokens=job.tokens,
         )
 
     def _vet(self, compiled: Compiled) -> None:

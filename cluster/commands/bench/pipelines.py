@@ -13,6 +13,7 @@ from volery.bench.workloads import Draws, beam, rank, service
 from volery.cluster.commands import Commands
 from volery.cluster.commands.bench.common import ANY_MODEL, bench_command, load, show, within
 from volery.cluster.commands.serve import running
+from volery.cluster.home import IN_MEMORY
 from volery.cluster.settings import Settings
 from volery.protos.errors import SetupError
 
@@ -76,6 +77,7 @@ def _service_on_cluster(
             pipelines_only=True,
             workers=args.workers,
             grpc_port=0,
+            ledger=IN_MEMORY,
         )
         with running(settings, sys.stderr) as cluster:
             trial = ClusterLoad(cluster.address, "bench", as_text(work, model.tokenizer))

@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import contextlib
 import json
+import os
 import re
 import subprocess
 import sys
@@ -19,6 +20,7 @@ from volery.cluster.commands import Commands
 from volery.cluster.commands.bench.common import progress, show, within
 from volery.cluster.commands.demo import MODEL
 from volery.cluster.commands.query import reaching
+from volery.cluster.home import IN_MEMORY
 from volery.cluster.settings import parse_settings
 from volery.protos.errors import SetupError
 
@@ -71,7 +73,13 @@ def _run(args: argparse.Namespace) -> None:
     else:
         workers = args.workers or 2
         pool = args.kv_tokens or max(trace.working_set // workers, 2 * trace.longest)
-        base = {"model": args.model or MODEL, "workers": workers, "kv_tokens": pool, "grpc_port": 0}
+        base = {
+            "model": args.model or MODEL,
+            "workers": workers,
+            "kv_tokens": pool,
+            "grpc_port": 0,
+            "ledger": IN_MEMORY,
+        }
         clusters = {"default": base} | {text: base | _pairs(text) for text in args.compare}
         for settings in clusters.values():
             parse_settings(settings)
@@ -91,7 +99,7 @@ def _pairs(text: str) -> dict[str, str]:
 
 def _replay(name: str, address: str, trace: Trace, concurrency: int | None) -> dict[str, Any]:
     async def run() -> dict[str, Any]:
-        async with AsyncClient(address) as client:
+        async with AsyncClient(address, os.environ.get("VOLERY_API_KEY")) as client:
             return await Replay(client, trace, concurrency).run(progress(name, len(trace.rows)))
 
     with reaching(address):

@@ -5,6 +5,9 @@ with nobody goes next, alternating with the others. Otherwise the first overdue 
 *turn* for those of its group that are waiting, so a backlog is served group by group and never
 falls back to first come, first served. While others are overdue, a turn lasts for at most the other
 half of the bound, and what is left of its group then goes to the back of the line.
+
+While any request of an auctioned round waits, the order of arrival binds, and the policy decides
+only when to stop.
 """
 
 import math
@@ -46,6 +49,8 @@ class FeatherQueue(Queue):
         self._turn: Line = OrderedDict()
         self._preempted: Line = OrderedDict()
         self._lines = self._loners, self._overdue, self._turn, self._preempted
+        self._arrivals: Line = OrderedDict()  # all five but the preempted
+        self._num_ordered = 0  # of the arrivals
         self._turn_ends = math.inf  # until its first member starts
         self._last_line: Line | None = None  # of the latest start; None if it was not overdue
         self._num_ended = self._num_decisions = self._num_stops = 0
@@ -65,6 +70,8 @@ class FeatherQueue(Queue):
         keys = self._blocks.prompt_hashes(sequence)[CHUNK_BLOCKS - 1 :: CHUNK_BLOCKS]
         self._tree.insert(sequence, keys)
         self._recent[sequence] = self._clock() + self._half_wait
+        self._arrivals[sequence] = None
+        self._num_ordered += sequence.ordered
 
     def put_back(self, sequence: Sequence) -> None:
         self._tree.put_back(sequence)
@@ -72,13 +79,20 @@ class FeatherQueue(Queue):
 
     def remove(self, sequence: Sequence) -> None:
         self._num_ended += sequence in self._tree.running
-        self._leave_line(sequence)
+        self._stop_waiting(sequence)
         self._tree.remove(sequence)
 
     def next(self) -> Sequence | None:
-        if overdue := self._next_overdue():
+        if self._preempted:
+            return next(reversed(self._preempted))
+        if self._num_ordered:
+            candidate = next(iter(self._arrivals))
+            if self._recent.get(candidate, -math.inf) <= self._clock():
+                return candidate
+        elif overdue := self._next_overdue():
             return overdue
-        candidate = self._tree.find_best()
+        else:
+            candidate = self._tree.find_best()
         if not (state := self._at_stake(candidate)) or self._policy.adds(state):
             return candidate
         self._num_stops += 1
@@ -86,13 +100,13 @@ class FeatherQueue(Queue):
         return None
 
     def start(self, sequence: Sequence) -> None:
-        if sequence not in self._recent:
+        if self._recent.get(sequence, -math.inf) <= self._clock():
             self._policy.overrule()
         if sequence in self._turn and self._turn_ends == math.inf:
             self._turn_ends = self._clock() + self._half_wait
         self._last_line = next((line for line in self._lines if sequence in line), None)
         self._num_decisions += 1
-        self._leave_line(sequence)
+        self._stop_waiting(sequence)
         self._tree.add(sequence)
 
     def observe(self, seconds: float, decoding: bool) -> None:
@@ -102,8 +116,6 @@ class FeatherQueue(Queue):
         self._num_ended = 0
 
     def _next_overdue(self) -> Sequence | None:
-        if self._preempted:
-            return next(reversed(self._preempted))
         now = self._clock()
         while self._recent and next(iter(self._recent.values())) <= now:
             sequence, _ = self._recent.popitem(last=False)
@@ -144,6 +156,12 @@ class FeatherQueue(Queue):
     def _move(self, sequence: Sequence, line: Line) -> None:
         self._leave_line(sequence)
         line[sequence] = None
+
+    def _stop_waiting(self, sequence: Sequence) -> None:
+        self._leave_line(sequence)
+        if sequence in self._arrivals:
+            del self._arrivals[sequence]
+            self._num_ordered -= sequence.ordered
 
     def _leave_line(self, sequence: Sequence) -> None:
         self._recent.pop(sequence, None)

@@ -105,6 +105,8 @@ class Stage:
     def feed(self, jobs: list[Job]) -> dict[Register, Tensor]:
         """The program's inputs, on its device."""
         feed = {r: x for node in self.tensor_nodes for r, x in node.feed(jobs).items()}
+        for job in jobs:
+            job.tokens += sum(node.tokens(job) for node in self.tensor_nodes)
         for ref in self._imported:
             _, axis, bound = self.spec.types[ref]
             rows = [job.entries(ref, axis is not None) for job in jobs]

@@ -1,0 +1,28 @@
+"""`volery bench auction`."""
+
+import argparse
+
+from volery.bench.auction import as_table, plot, run_benchmark
+from volery.cluster.commands import Commands
+from volery.cluster.commands.bench.common import add_plot_flag, bench_command, show
+from volery.cluster.commands.demo import MODEL
+
+_PARTS = {
+    "simulated": "five orders on 4 overloaded workers, with tight and with resident prefixes",
+    "live": "the same on one real worker",
+    "budgets": "four autobidders over a period, simulated",
+    "pricing": "the time to order and price large rounds",
+}
+
+
+def register(kinds: Commands) -> None:
+    parser = bench_command(kinds, "auction", "the auction beside other orders", _PARTS)
+    parser.add_argument("model", nargs="?", default=MODEL, help=f"for `live` (default: {MODEL})")
+    add_plot_flag(parser, "volery-auction.png")
+    parser.set_defaults(run=_run)
+
+
+def _run(args: argparse.Namespace) -> None:
+    show(args, report := run_benchmark(args.only or _PARTS, args.model, args.scale), as_table)
+    if "budgets" in report:
+        plot(report, args.plot)

@@ -1,0 +1,70 @@
+"""What a cluster keeps from run to run: by default its ledger, and the admin key."""
+
+import os
+import secrets
+from pathlib import Path
+from urllib.parse import quote
+
+from filelock import FileLock
+
+from volery.protos.errors import SetupError
+from volery.protos.userfiles import read_text
+
+IN_MEMORY = ":memory:"
+_LEAST_KEY_CHARACTERS = 16
+
+
+def home() -> Path:
+    if chosen := os.environ.get("VOLERY_HOME"):
+        return Path(chosen).expanduser().resolve()
+    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "volery"
+
+
+def ledger_location(chosen: str | None, cluster_name: str) -> str:
+    """A URL, `:memory:` or an absolute path. The environment keeps a password out of `ps`."""
+    if not (location := chosen or os.environ.get("VOLERY_LEDGER")):
+        return str(_made_home() / f"{quote(cluster_name, safe='')}.db")
+    return str(Path(location).expanduser().resolve()) if is_file(location) else location
+
+
+def is_file(location: str) -> bool:
+    return "://" not in location and location != IN_MEMORY
+
+
+def find_admin_key() -> str | None:
+    """From VOLERY_ADMIN_KEY, or else from a file that only this user can read."""
+    source, file = "VOLERY_ADMIN_KEY", home() / "admin.key"
+    if not (key := os.environ.get(source, "").strip()):
+        if not file.exists():
+            return None
+        source, key = str(file), read_text(file).strip()
+    if len(key) < _LEAST_KEY_CHARACTERS or not (key.isascii() and key.isprintable()):
+        raise SetupError(f"{source} must be at least {_LEAST_KEY_CHARACTERS} ASCII characters")
+    return key
+
+
+def admin_key(create: bool = False) -> str:
+    if create and not find_admin_key():
+        _create(_made_home() / "admin.key")
+    if not (key := find_admin_key()):
+        raise SetupError(f"no admin key: {home() / 'admin.key'} is absent, so set VOLERY_ADMIN_KEY")
+    return key
+
+
+def _create(file: Path) -> None:
+    try:
+        with FileLock(file.with_suffix(".lock")):
+            if not file.exists():
+                (draft := file.with_suffix(".new")).touch(0o600)
+                draft.write_text(f"va-{secrets.token_hex(28)}\n")
+                draft.rename(file)
+    except OSError as error:
+        raise SetupError(f"cannot write {file}: {error.strerror}; set VOLERY_ADMIN_KEY") from error
+
+
+def _made_home() -> Path:
+    try:
+        home().mkdir(0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise SetupError(f"cannot make {home()}: {error.strerror}; set VOLERY_HOME") from error
+    return home()

@@ -1,0 +1,216 @@
+"""Keeps the router's accounts in step with the ledger, from one thread beside the event loop.
+
+Whatever gathers during one write goes into the next, so a busy router commits many charges at once.
+A charge that cannot be confirmed in time is waived, and refunded if it turns out to be committed.
+"""
+
+import asyncio
+import contextlib
+import hmac
+import logging
+import operator
+import secrets
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from sqlalchemy import Connection
+
+from volery.protos.errors import Unauthenticated, Unavailable, first_line
+from volery.router.accounts import ledger
+from volery.router.accounts.account import Account
+from volery.router.accounts.database import Database
+from volery.router.accounts.records import Debit, Tenant, Usage, UsageKey, key_digest
+
+logger = logging.getLogger(__name__)
+
+REFRESH_S = 1.0  # how soon another router's changes show, and usage is written
+PATIENCE_S = 3.0  # a database that takes longer is away
+
+T = TypeVar("T")
+Paid = asyncio.Future[int | None]  # None if it was waived
+
+
+class Bank:
+    def __init__(self, database: Database, admin_digest: str) -> None:
+        self.accounts: dict[str, Account] | None = None  # None until the ledger has been read
+        self.away = False
+        self.closing = False  # the router is stopping, so a cancellation is not its client's doing
+        self._database, self._admin_digest = database, admin_digest
+        self._thread = ThreadPoolExecutor(1, "ledger")
+        self._by_key: dict[str, Account] = {}
+        self._debits: list[tuple[Debit, Paid]] = []
+        self._writing: list[tuple[Debit, Paid]] = []
+        self._refunds: list[Debit] = []
+        self._usage: dict[UsageKey, Usage] = {}
+        self._unconfirmed_usage: dict[UsageKey, Usage] = {}
+        self._writer, self._batch = secrets.token_hex(8), 0
+        self._wake = asyncio.Event()
+        self._refreshed_at = -REFRESH_S
+
+    async def start(self) -> None:
+        """Returns after one attempt to read the tenants, whether or not it worked."""
+        tried = asyncio.Event()
+        self._keeper = asyncio.create_task(self._keep(tried))
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(tried.wait(), 10 * PATIENCE_S)
+
+    async def stop(self) -> None:
+        """Writes what is left, if the database allows."""
+        self._keeper.cancel()
+        await asyncio.wait([self._keeper])
+        self._refreshed_at = -REFRESH_S
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(PATIENCE_S):
+                await self._sync()
+                await self._run(self._database.close)
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    def authenticate(self, api_key: str) -> Account | None:
+        """None if there are no tenants, and so everyone is served."""
+        if self.accounts is None:
+            raise Unavailable("the router cannot read its tenants from the ledger")
+        if not self.accounts:
+            return None
+        if not (account := self._by_key.get(key_digest(api_key))):
+            raise Unauthenticated(
+                "the API key is unknown or revoked" if api_key else "this cluster needs an API key"
+            )
+        return account
+
+    def authenticate_admin(self, key: str) -> None:
+        if not hmac.compare_digest(key_digest(key), self._admin_digest):
+            raise Unauthenticated("this needs the cluster's admin key")
+
+    def account(self, name: str) -> Account:
+        assert self.accounts
+        return self.accounts[name]
+
+    def charge(self, debit: Debit) -> Paid:
+        """The amount stops being owed when the result is set."""
+        paid: Paid = asyncio.get_running_loop().create_future()
+        self._debits.append((debit, paid))
+        if self.away:
+            self._waive()
+        self._wake.set()
+        return paid
+
+    def record(self, tenant: str, model: str, used: Usage) -> None:
+        key = tenant, model, time.strftime("%Y-%m-%d", time.gmtime())
+        self._usage[key] = Usage(*map(operator.add, self._usage.get(key, Usage()), used))
+
+    async def administer(self, action: Callable[[Connection], T]) -> T:
+        """Run it in a transaction. When this returns, the router acts on what it changed."""
+
+        def run() -> tuple[T, list[Tenant]]:
+            with self._database.transaction() as db:
+                return action(db), ledger.read_tenants(db)
+
+        if self.away:
+            raise Unavailable(f"the ledger at {self._database.name} is away")
+        try:
+            result, tenants = await asyncio.wait_for(self._run(run), 3 * PATIENCE_S)
+        except TimeoutError:
+            raise Unavailable("the ledger does not answer; the change may yet be made") from None
+        self._adopt(tenants)
+        return result
+
+    async def _keep(self, tried: asyncio.Event) -> None:
+        while True:
+            sync = asyncio.create_task(self._sync())
+            try:
+                await asyncio.shield(sync)
+            except asyncio.CancelledError:
+                await asyncio.wait([sync], timeout=PATIENCE_S)
+                raise
+            tried.set()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._wake.wait(), REFRESH_S)
+            if self.away:
+                await asyncio.sleep(REFRESH_S)
+
+    async def _sync(self) -> None:
+        self._wake.clear()
+        late = asyncio.get_running_loop().call_later(PATIENCE_S, self._lose, "it does not answer")
+        try:
+            refresh = self.away or time.monotonic() - self._refreshed_at >= REFRESH_S
+            await self._write(refresh)
+            if refresh:
+                self._adopt(await self._run(self._refresh))
+                self._refreshed_at = time.monotonic()
+        except Exception as error:  # whatever it is, the router serves on
+            self._lose(first_line(error))
+        else:
+            if self.away:
+                logger.warning("the ledger is back")
+            self.away = False
+        finally:
+            late.cancel()
+
+    async def _write(self, with_usage: bool) -> None:
+        if with_usage and not self._unconfirmed_usage:
+            self._unconfirmed_usage, self._usage, self._batch = self._usage, {}, self._batch + 1
+        self._writing, self._debits = self._debits, []
+        debits, refunds = [debit for debit, _ in self._writing], self._refunds.copy()
+        used, batch = self._unconfirmed_usage, self._batch
+        names = {each.tenant for each in debits + refunds} | {name for name, _, _ in used}
+        if not names:
+            return
+
+        def write() -> tuple[list[int], dict[str, int]]:
+            with self._database.transaction() as db:
+                balances, now = ledger.lock(db, names), time.time()
+                ledger.refund(db, refunds, balances, now)
+                if used:
+                    ledger.add_usage(db, self._writer, batch, used)
+                return ledger.debit(db, debits, balances, now), balances
+
+        amounts, balances = await self._run(write)
+        del self._refunds[: len(refunds)]
+        self._unconfirmed_usage = {}
+        for name, balance in balances.items():
+            self.account(name).set_balance(balance)
+        for (debit, paid), amount in zip(self._writing, amounts, strict=False):  # unless waived
+            self._settle(debit, paid, amount)
+        self._writing = []
+
+    def _refresh(self) -> list[Tenant]:
+        with self._database.transaction() as db:
+            ledger.renew_budgets(db, time.time())
+            return ledger.read_tenants(db)
+
+    def _adopt(self, tenants: list[Tenant]) -> None:
+        self.accounts = self.accounts or {}
+        for tenant in tenants:
+            if tenant.name not in self.accounts:
+                self.accounts[tenant.name] = Account(tenant)
+            self.accounts[tenant.name].tenant = tenant
+        self._by_key = {
+            key.digest: self.accounts[tenant.name]
+            for tenant in tenants
+            for key in tenant.keys
+            if not key.revoked
+        }
+
+    def _lose(self, cause: str) -> None:
+        if not self.away:
+            effect = "nobody is let in" if self.accounts is None else "requests are not priced"
+            logger.warning("the ledger is away, so %s: %s", effect, cause)
+        self.away = True
+        self._refunds += [debit for debit, _ in self._writing]
+        self._debits += self._writing
+        self._writing = []
+        self._waive()
+
+    def _waive(self) -> None:
+        for debit, paid in self._debits:
+            self._settle(debit, paid, None)
+        self._debits = []
+
+    def _settle(self, debit: Debit, paid: Paid, amount: int | None) -> None:
+        self.account(debit.tenant).owed -= debit.amount
+        paid.set_result(amount)
+
+    async def _run(self, blocking: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, blocking)

@@ -1,0 +1,85 @@
+"""The ledger's tables, and the steps that bring an older ledger up to them.
+
+To change a table: write a step that alters it, and append that to MIGRATIONS. A new ledger is made
+from the tables as they stand. A released step is never edited.
+"""
+
+from collections.abc import Callable
+
+import sqlalchemy as sql
+from sqlalchemy import BigInteger, Boolean, Column, Double, ForeignKey, Integer, Table, Text
+
+from volery.protos.errors import SetupError
+
+MIGRATIONS: list[Callable[[sql.Connection], None]] = []  # the first takes version 1 to version 2
+
+_MIGRATION_LOCK = 0x766F6C657279  # any number, the same for all routers
+_TABLES = sql.MetaData()
+
+
+def _required(kind: type[sql.types.TypeEngine], *names: str) -> list[Column]:  # type: ignore[type-arg]
+    return [Column(name, kind, nullable=False) for name in names]
+
+
+version = Table("volery_version", _TABLES, *_required(Integer, "version"))
+tenants = Table(
+    "volery_tenants",
+    _TABLES,
+    Column("name", Text, primary_key=True),
+    *_required(BigInteger, "balance", "budget", "period_s", "default_bid"),
+    *_required(BigInteger, "max_running", "tokens_per_minute"),
+    *_required(Boolean, "isolated"),
+    *_required(Double, "period_start"),
+    sql.CheckConstraint("balance >= 0"),
+)
+keys = Table(
+    "volery_keys",
+    _TABLES,
+    Column("digest", Text, primary_key=True),
+    Column("tenant", ForeignKey(tenants.c.name), nullable=False),
+    *_required(Text, "id"),
+    *_required(Boolean, "revoked"),
+)
+entries = Table(
+    "volery_entries",
+    _TABLES,
+    Column("id", BigInteger().with_variant(Integer, "sqlite"), primary_key=True),
+    Column("tenant", ForeignKey(tenants.c.name), nullable=False),
+    *_required(Double, "at"),
+    *_required(BigInteger, "amount"),
+    *_required(Text, "kind", "model", "label"),
+    Column("attempt", Text, unique=True),  # these two are a charge's, until it is refunded
+    Column("once", Text, unique=True),
+    sql.Index("volery_entries_by_tenant", "tenant", "id"),
+)
+usage = Table(
+    "volery_usage",
+    _TABLES,
+    Column("tenant", ForeignKey(tenants.c.name), primary_key=True),
+    Column("model", Text, primary_key=True),
+    Column("day", Text, primary_key=True),
+    *_required(BigInteger, "requests", "prompt_tokens", "cached_tokens", "output_tokens"),
+)
+# Each router's last batch of usage, so that one whose commit was in doubt can be sent again.
+writers = Table(
+    "volery_writers",
+    _TABLES,
+    Column("name", Text, primary_key=True),
+    *_required(BigInteger, "batch"),
+)
+
+
+def migrate(db: sql.Connection) -> None:
+    """All in the caller's transaction, so a step that fails leaves the ledger as it was."""
+    if db.dialect.name == "postgresql":  # SQLite's transaction already keeps other routers out
+        db.execute(sql.select(sql.func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+    latest = len(MIGRATIONS) + 1
+    if not sql.inspect(db).has_table(version.name):
+        _TABLES.create_all(db)
+        db.execute(version.insert().values(version=latest))
+    found = db.execute(version.select()).scalar_one()
+    if found > latest:
+        raise SetupError(f"the ledger has version {found}, and this Volery knows up to {latest}")
+    for step in MIGRATIONS[found - 1 :]:
+        step(db)
+        db.execute(version.update().values(version=version.c.version + 1))

@@ -1,0 +1,99 @@
+"""One round's auction, after Harris, Prasad, Trockman, Haghtalab and Jordan (arXiv 2609.40070).
+
+A bid is what moving from the end of the round to its front is worth: place k of n, from 1, earns
+the share (n - k) / (n - 1) of it. Of all the depth-first orders of the round's prefix tree, taking
+children by falling mean bid has the most welfare, the sum of bid times share.
+
+A tenant's VCG payment is the others' best welfare with its bids at zero, less their welfare now.
+With S a subtree's bids without the tenant's and N its requests, that is the sum of
+
+    max(0, S_B * N_A - S_A * N_B) / (n - 1)     over siblings A served before B.
+
+Only an A that holds one of its bids adds anything, so only the tenant's own paths are walked.
+"""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from itertools import accumulate
+
+from volery.router.prefix_tree import Node, depth_first
+
+
+def hold_auction(
+    nodes: list[Node], bids: Sequence[int], tenants: Sequence[str]
+) -> tuple[list[int], list[int]]:
+    """The requests' numbers in order, and each request's payment. It sorts the nodes' children.
+
+    A tenant's payment is split in proportion to bid times share, and each part is rounded down.
+    """
+    harm: Counter[str] = Counter()  # payments, times n - 1
+    subtrees: dict[Node, tuple[int, int, dict[str, int]]] = {}  # S, N, and S by tenant
+    for node in reversed(nodes):
+        parts = [
+            (bids[x], 1, {tenants[x]: bids[x]}) if isinstance(x, int) else subtrees.pop(x)
+            for x in node.children
+        ]
+        keys = [-total / count for total, count, _ in parts]
+        ranks = sorted(range(len(parts)), key=keys.__getitem__)  # ties stay in order of arrival
+        node.children = [node.children[i] for i in ranks]
+        siblings = _Siblings([parts[i] for i in ranks], sorted(keys))
+        stakes = {}
+        for tenant, own in siblings.stakes.items():
+            harm[tenant] += siblings.harm(own)
+            stakes[tenant] = sum(own.values())
+        subtrees[node] = siblings.bids_before[-1], siblings.counts_before[-1], stakes
+
+    order = depth_first(nodes[0])
+    last, gains = len(order) - 1, [0] * len(order)
+    welfare = dict.fromkeys(tenants, 0)
+    for place, number in enumerate(order):
+        gains[number] = gain = bids[number] * (last - place)
+        welfare[tenants[number]] += gain
+    return order, [
+        gain and max(harm[tenant], 0) * gain // (welfare[tenant] * last)
+        for gain, tenant in zip(gains, tenants, strict=True)
+    ]
+
+
+class _Siblings:
+    """A node's subtrees in their order, with the running sums that price any tenant quickly."""
+
+    def __init__(self, parts: list[tuple[int, int, dict[str, int]]], keys: list[float]) -> None:
+        self._keys = keys  # minus the means
+        self._bids, self._counts, by_tenant = zip(*parts, strict=True)
+        self.bids_before = list(accumulate(self._bids, initial=0))
+        self.counts_before = list(accumulate(self._counts, initial=0))
+        self.stakes: dict[str, dict[int, int]] = defaultdict(dict)  # a tenant's bids, by place
+        for place, stakes in enumerate(by_tenant):
+            for tenant, stake in stakes.items():
+                if stake:
+                    self.stakes[tenant][place] = stake
+
+    def harm(self, own: dict[int, int]) -> int:
+        """The sum above. The other subtrees that would overtake an A follow it in one run. The
+        pairs that both hold the tenant's bids are then settled by sorting them."""
+        places, total, left = list(own), 0, []
+        own_bids = [0, *accumulate([self._bids[place] for place in places])]
+        own_counts = [0, *accumulate([self._counts[place] for place in places])]
+        for after, place in enumerate(places, 1):
+            rest, count = self._bids[place] - own[place], self._counts[place]
+            end = bisect_left(self._keys, -rest / count, place + 1)
+            own_end = bisect_left(places, end, after)
+            bids = self.bids_before[end] - self.bids_before[place + 1]
+            counts = self.counts_before[end] - self.counts_before[place + 1]
+            total += count * (bids - own_bids[own_end] + own_bids[after])
+            total -= rest * (counts - own_counts[own_end] + own_counts[after])
+            left.append((rest, count))
+        if len(left) > 1:
+            total += _welfare(sorted(left, key=lambda x: -x[0] / x[1])) - _welfare(left)
+        return total
+
+
+def _welfare(subtrees: list[tuple[int, int]]) -> int:
+    """The part that depends on their order: each one's bids times the requests after it."""
+    total = ahead = 0
+    for bids, count in subtrees:
+        total += ahead * count
+        ahead += bids
+    return total

@@ -1,0 +1,39 @@
+"""What the gRPC services share: a call's key, and errors as statuses."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import grpc
+
+from volery.protos import errors
+
+_MAX_DETAILS = 500  # details travel in a trailer, and a long one loses the status with it
+
+_CODES: dict[type[Exception], grpc.StatusCode] = {
+    errors.InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.NotFound: grpc.StatusCode.NOT_FOUND,
+    errors.AlreadyExists: grpc.StatusCode.ALREADY_EXISTS,
+    errors.Unauthenticated: grpc.StatusCode.UNAUTHENTICATED,
+    errors.Exhausted: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.Unavailable: grpc.StatusCode.UNAVAILABLE,
+    errors.GenerationFailed: grpc.StatusCode.INTERNAL,
+}
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+
+def bearer_key(context: Context) -> str:
+    for name, value in context.invocation_metadata() or ():
+        if name == "authorization":
+            scheme, _, key = str(value).partition(" ")
+            return key.strip() if scheme.lower() == "bearer" else ""
+    return ""
+
+
+@asynccontextmanager
+async def as_status(context: Context) -> AsyncIterator[None]:
+    try:
+        yield
+    except tuple(_CODES) as error:
+        await context.abort(_CODES[type(error)], str(error)[:_MAX_DETAILS])
