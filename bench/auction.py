@@ -1,6 +1,7 @@
 """`volery bench auction`: orders of a round, autobidders' spending, and the cost of pricing."""
 
 import asyncio
+import gc
 import random
 import statistics
 import sys
@@ -14,7 +15,7 @@ from rich.table import Table
 from volery.bench.budgets import pace_budgets
 from volery.bench.outcomes import summarise
 from volery.bench.simulator import Hardware, Simulation
-from volery.bench.welfare import BLIND, CONTENDERS, SORTED, Judge, Shape, engine_options
+from volery.bench.welfare import BLIND, CACHES, CONTENDERS, SORTED, Judge, Shape, engine_options
 from volery.protos.frames import Welcome
 from volery.protos.sampling import ModelLimits
 from volery.router.desk import Desk, Ticket
@@ -35,10 +36,10 @@ def run_benchmark(parts: Collection[str], model: str, scale: float = 1) -> Repor
             shape = shape._replace(waves=max(round(shape.waves * scale), 1))
             report[part] = {
                 cache: [
-                    _contend(name, shape, pool, model if part == "live" else None)
+                    _contend(name, shape, cache, model if part == "live" else None)
                     for name in CONTENDERS
                 ]
-                for cache, pool in shape.pools().items()
+                for cache in (CACHES[:2] if part == "live" else CACHES)
             }
     if "budgets" in parts:
         report["budgets"] = pace_budgets(max(round(20_000 * scale), 100))
@@ -48,23 +49,25 @@ def run_benchmark(parts: Collection[str], model: str, scale: float = 1) -> Repor
     return report
 
 
-def _contend(name: str, shape: Shape, pool: int, model: str | None) -> Report:
-    judge, options = Judge(name), engine_options(name, EngineOptions(kv_tokens=pool))
+def _contend(name: str, shape: Shape, cache: str, model: str | None) -> Report:
+    pool, traces = shape.pool(cache), shape.traces(cache)
+    options = engine_options(name, EngineOptions(kv_tokens=pool, max_step_tokens=shape.step_tokens))
+    judge = Judge(name)
     if model:
         from volery.bench.auction_live import LiveWorker
 
-        outcomes = asyncio.run(LiveWorker(model, options, judge).run(*shape.traces()))
+        outcomes = asyncio.run(LiveWorker(model, options, judge).run(*traces))
     else:
         hardware = Hardware(
             speeds=[1] * shape.workers,
             kv_tokens=pool,
             block_size=16,
-            step_tokens=2048,
+            step_tokens=shape.step_tokens,
             options=options,
         )
         simulation = Simulation(hardware, judge)
-        _, outcomes = map(simulation.run, shape.traces())
-    print(f"{'live' if model else 'simulated'}, a pool of {pool:,}: {name}", file=sys.stderr)
+        _, outcomes = map(simulation.run, traces)
+    print(f"{'live' if model else 'simulated'}, {cache}: {name}", file=sys.stderr)
     return {"contender": name} | judge.verdict() | summarise(outcomes, ())
 
 
@@ -90,6 +93,7 @@ def _price(requests: int, tenants: int) -> Report:
             )
             for _ in range(requests)
         ]
+        gc.collect()  # tickets that have waited for a round are not young garbage
         start = time.perf_counter()
         dispatcher.order(members, desk)
         times.append(time.perf_counter() - start)

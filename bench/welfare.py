@@ -3,7 +3,7 @@
 import random
 from collections import defaultdict
 from dataclasses import replace
-from itertools import count
+from itertools import count, product
 from typing import Any, NamedTuple
 
 from volery.bench.traces import Row, Trace
@@ -12,9 +12,13 @@ from volery.protos.money import MICRO
 from volery.router.desk import Desk, Stage, Ticket
 from volery.router.dispatch import Dispatcher
 from volery.router.options import RouterOptions
+from volery.router.rounds import LOW_STEPS
 from volery.workers.engine.options import EngineOptions
 
-GROUPS, MEMBERS, TENANTS = 8, 16, 32
+GROUPS, MEMBERS = 8, 16
+# "tight" has new prefixes in each round, and "resident" the same ones in a roomy pool. The others
+# have the tight pool: with the same prefixes, and with new ones whose groups straddle the rounds.
+CACHES = "tight", "resident", "recurring", "scattered"
 BLIND, SORTED = "bid-blind", "sort by bid"
 CONTENDERS = {
     "auction": RouterOptions(),
@@ -34,38 +38,36 @@ class Shape(NamedTuple):
     own: int
     output_tokens: int
 
-    def pools(self) -> dict[str, int]:
+    def pool(self, cache: str) -> int:
         """In tokens: room for three prefixes, or for all within the share that may be pinned."""
-        return {
-            "tight": 16 * 3 * (self.shared + 8 * self.own),
-            "resident": 16 * 32 * (self.shared + 4 * self.own),
-        }
+        if cache == "resident":
+            return 16 * 32 * (self.shared + 4 * self.own)
+        return 16 * 3 * (self.shared + 8 * self.own)
 
-    def traces(self) -> tuple[Trace, Trace]:
-        """One request of each group to warm up, and the waves. All come at once, and bid values
-        that are exponential with a mean of one credit."""
-        draws, groups = random.Random(0), range(GROUPS * self.workers)
-        own = count(self.shared * len(groups))
+    @property
+    def step_tokens(self) -> int:
+        return 16 * self.shared
 
-        def row(group: int, value: int = 0) -> Row:
+    def traces(self, cache: str) -> tuple[Trace, Trace]:
+        """One request of each group to warm up, and the waves, whose groups are those or new ones.
+
+        All come at once, with values that are exponential with a mean of one credit. A round is
+        one wave if each tenant has a request in each group, and two steps of other work go ahead.
+        """
+        draws, groups, own = random.Random(0), range(GROUPS * self.workers), count(-1, -1)
+
+        def row(group: int, tenant: str = "", value: int = 0) -> Row:
             blocks = [*range(group * self.shared, (group + 1) * self.shared)]
             blocks += [next(own) for _ in range(self.own)]
-            return Row(
-                0,
-                16 * len(blocks),
-                self.output_tokens,
-                blocks,
-                f"t{draws.randrange(TENANTS)}",
-                value,
-            )
+            return Row(0, 16 * len(blocks), self.output_tokens, blocks, tenant, value)
 
-        size = MEMBERS * len(groups)
-        order = [
-            x
-            for _ in range(self.waves)
-            for x in draws.sample(groups, size, counts=[MEMBERS] * len(groups))
-        ]
-        rows = [row(group, round(MICRO * draws.expovariate(1))) for group in order]
+        unused = (self.waves + 1) * len(groups)
+        rows = [row(unused + i) for i in range(LOW_STEPS * self.workers)]
+        for wave, member, group in product(range(1, self.waves + 1), range(MEMBERS), groups):
+            value = round(MICRO * draws.expovariate(1))
+            new = wave * len(groups) if cache in ("tight", "scattered") else 0
+            tenant = draws.randrange(MEMBERS) if cache == "scattered" else member
+            rows.append(row(group + new, f"t{tenant}", value))
         return Trace(list(map(row, groups)), 16), Trace(rows, 16)
 
 

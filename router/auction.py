@@ -13,7 +13,7 @@ Only an A that holds one of its bids adds anything, so only the tenant's own pat
 """
 
 from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -27,21 +27,21 @@ def hold_auction(
 
     A tenant's payment is split in proportion to bid times share, and each part is rounded down.
     """
-    harm: Counter[str] = Counter()  # payments, times n - 1
+    harm = dict.fromkeys(tenants, 0)  # payments, times n - 1
     subtrees: dict[Node, tuple[int, int, dict[str, int]]] = {}  # S, N, and S by tenant
     for node in reversed(nodes):
         parts = [
             (bids[x], 1, {tenants[x]: bids[x]}) if isinstance(x, int) else subtrees.pop(x)
             for x in node.children
         ]
-        keys = [-total / count for total, count, _ in parts]
+        keys = [0 if node.fixed else -total / count for total, count, _ in parts]
         ranks = sorted(range(len(parts)), key=keys.__getitem__)  # ties stay in order of arrival
         node.children = [node.children[i] for i in ranks]
         siblings = _Siblings([parts[i] for i in ranks], sorted(keys))
-        stakes = {}
-        for tenant, own in siblings.stakes.items():
-            harm[tenant] += siblings.harm(own)
-            stakes[tenant] = sum(own.values())
+        if len(parts) > 1 and not node.fixed:
+            for tenant, own in siblings.stakes.items():
+                harm[tenant] += siblings.harm(own)
+        stakes = {tenant: sum(own.values()) for tenant, own in siblings.stakes.items()}
         subtrees[node] = siblings.bids_before[-1], siblings.counts_before[-1], stakes
 
     order = depth_first(nodes[0])
@@ -73,21 +73,25 @@ class _Siblings:
     def harm(self, own: dict[int, int]) -> int:
         """The sum above. The other subtrees that would overtake an A follow it in one run. The
         pairs that both hold the tenant's bids are then settled by sorting them."""
-        places, total, left = list(own), 0, []
+        bids_before, counts_before = self.bids_before, self.counts_before
+        total, left, ends = 0, [], []
+        for place, stake in own.items():
+            rest, count = self._bids[place] - stake, self._counts[place]
+            end = bisect_left(self._keys, -rest / count, place + 1)
+            total += count * (bids_before[end] - bids_before[place + 1])
+            total -= rest * (counts_before[end] - counts_before[place + 1])
+            left.append((rest, count))
+            ends.append(end)
+        if len(own) == 1:
+            return total
+        places = list(own)
         own_bids = [0, *accumulate([self._bids[place] for place in places])]
         own_counts = [0, *accumulate([self._counts[place] for place in places])]
-        for after, place in enumerate(places, 1):
-            rest, count = self._bids[place] - own[place], self._counts[place]
-            end = bisect_left(self._keys, -rest / count, place + 1)
-            own_end = bisect_left(places, end, after)
-            bids = self.bids_before[end] - self.bids_before[place + 1]
-            counts = self.counts_before[end] - self.counts_before[place + 1]
-            total += count * (bids - own_bids[own_end] + own_bids[after])
-            total -= rest * (counts - own_counts[own_end] + own_counts[after])
-            left.append((rest, count))
-        if len(left) > 1:
-            total += _welfare(sorted(left, key=lambda x: -x[0] / x[1])) - _welfare(left)
-        return total
+        for after, (rest, count) in enumerate(left, 1):  # take its own subtrees out of the runs
+            end = bisect_left(places, ends[after - 1], after)
+            total -= count * (own_bids[end] - own_bids[after])
+            total += rest * (own_counts[end] - own_counts[after])
+        return total + _welfare(sorted(left, key=lambda x: -x[0] / x[1])) - _welfare(left)
 
 
 def _welfare(subtrees: list[tuple[int, int]]) -> int:

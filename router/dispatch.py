@@ -7,12 +7,11 @@ from itertools import count, islice
 
 from volery.protos.errors import Exhausted, Unavailable
 from volery.protos.frames import Load
-from volery.router.auction import hold_auction
 from volery.router.desk import Desk, Stage, Ticket
 from volery.router.index import PrefixIndex
 from volery.router.options import RouterOptions
+from volery.router.ordering import order_round
 from volery.router.placement import PLACEMENTS
-from volery.router.prefix_tree import Node, depth_first, lift, prefix_tree
 from volery.router.rounds import Lane
 
 _MOST_VICTIMS = 4  # of the workers with a backlog, how many an idle one looks at
@@ -93,26 +92,8 @@ class Dispatcher:
             self._send(desk, lane)
 
     def order(self, members: list[Ticket], desk: Desk) -> list[Ticket]:
-        """Put a round in order, and set what each member pays and pins."""
-        if len(members) == 1 or self.options.admission == "fcfs":
-            return members
-        nodes = prefix_tree([ticket.hashes for ticket in members])
-        if not any(bids := [ticket.bid for ticket in members]):
-            return [members[number] for number in depth_first(nodes[0])]
-
-        def resident(node: Node) -> bool:
-            return members[node.first].hashes[node.depth - 1] in desk.cache.held
-
-        if self.options.lift_resident:
-            pool = desk.about.limits.kv_tokens // desk.about.block_size
-            for number, blocks in lift(
-                nodes, resident, int(pool * self.options.pin_fraction)
-            ).items():
-                members[number].pinned_blocks = blocks
-        order, payments = hold_auction(nodes, bids, [ticket.tenant for ticket in members])
-        for ticket, payment in zip(members, payments, strict=True):
-            ticket.payment = payment
-        return [members[number] for number in order]
+        """Benchmarks override it."""
+        return order_round(members, desk, self.options)
 
     def _refuse(self, ticket: Ticket, refusal: Exception) -> None:
         self.end(ticket)
@@ -123,7 +104,9 @@ class Dispatcher:
         while lane and desk.wants_round(lane):
             members = lane.close_round(self.options.round_size, self.options.admission != "fcfs")
             number, ordered = next(self._rounds), any(ticket.bid for ticket in members)
-            for place, ticket in enumerate(self.order(members, desk), 1):
+            members = self.order(members, desk)
+            lane.latest += members
+            for place, ticket in enumerate(members, 1):
                 ticket.round, ticket.round_size, ticket.place = number, len(members), place
                 ticket.stage, ticket.ordered = Stage.SENT, ordered
                 ticket.notify(ticket)

@@ -14,15 +14,16 @@ class Node:
     depth: int
     first: int  # its first arrival
     children: list["Node | int"]  # in the order of their first arrivals
+    fixed: bool = False  # bids do not reorder its children
 
 
-def prefix_tree(prompts: Sequence[Sequence[int]]) -> list[Node]:
+def prefix_tree(prompts: Sequence[Sequence[int]], only: Sequence[int] = ()) -> list[Node]:
     """Every node, each before its children. The first is the root, whose depth is 0.
 
     A prompt is the cumulative hashes of its blocks, so one equal hash means an equal prefix.
     """
     nodes = [Node(0, 0, [])]
-    members: list[Sequence[int]] = [range(len(prompts))]
+    members: list[Sequence[int]] = [only or range(len(prompts))]
     for parent, numbers in zip(nodes, members, strict=True):  # both grow
         depth, children = parent.depth, parent.children
         branches: dict[int, list[int]] = {}

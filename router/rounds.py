@@ -7,7 +7,7 @@ Who is in a round never depends on bids. That keeps the auction truthful, and bo
 """
 
 import heapq
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Iterator
 from itertools import islice
 from typing import TYPE_CHECKING
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 LOW_STEPS = 2
 LOW_REQUESTS = 32
 
+_REMEMBERED = 256
+
 
 class Lane:
     def __init__(self) -> None:
@@ -28,6 +30,7 @@ class Lane:
         self._lowest: list[tuple[int, int]] = []  # a heap of bid and minus arrival; some are stale
         self.sent: dict[Ticket, None] = {}  # and not yet started
         self.sent_tokens = 0
+        self.latest: deque[Ticket] = deque(maxlen=_REMEMBERED)  # in the order that they were sent
 
     def __len__(self) -> int:
         return len(self._queued)

@@ -8,8 +8,8 @@ from volery.cluster.commands.bench.common import add_plot_flag, bench_command, s
 from volery.cluster.commands.demo import MODEL
 
 _PARTS = {
-    "simulated": "five orders on 4 overloaded workers, with tight and with resident prefixes",
-    "live": "the same on one real worker",
+    "simulated": "five orders on 4 overloaded workers, under four kinds of cache pressure",
+    "live": "the same on one real worker, tight and resident",
     "budgets": "four autobidders over a period, simulated",
     "pricing": "the time to order and price large rounds",
 }
