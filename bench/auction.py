@@ -36,7 +36,7 @@ def run_benchmark(parts: Collection[str], model: str, scale: float = 1) -> Repor
             shape = shape._replace(waves=max(round(shape.waves * scale), 1))
             report[part] = {
                 cache: [
-                    _contend(name, shape, cache, model if part == "live" else None)
+                    contend(name, shape, cache, model if part == "live" else None)
                     for name in CONTENDERS
                 ]
                 for cache in (CACHES[:2] if part == "live" else CACHES)
@@ -49,7 +49,7 @@ def run_benchmark(parts: Collection[str], model: str, scale: float = 1) -> Repor
     return report
 
 
-def _contend(name: str, shape: Shape, cache: str, model: str | None) -> Report:
+def contend(name: str, shape: Shape, cache: str, model: str | None = None) -> Report:
     pool, traces = shape.pool(cache), shape.traces(cache)
     options = engine_options(name, EngineOptions(kv_tokens=pool, max_step_tokens=shape.step_tokens))
     judge = Judge(name)

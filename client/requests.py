@@ -113,7 +113,7 @@ def _request(options: Options) -> pb.GenerateRequest:
     return request
 
 
-def _set(request: pb.GenerateRequest, name: str, value: object, **fields: Any) -> None:
+def _set(request: pb.GenerateRequest, name: str, value: object, /, **fields: Any) -> None:
     """A value that the message cannot hold is refused as the server would refuse it."""
     try:
         request.MergeFrom(pb.GenerateRequest(**fields))

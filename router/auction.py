@@ -30,6 +30,16 @@ def hold_auction(
     harm = dict.fromkeys(tenants, 0)  # payments, times n - 1
     subtrees: dict[Node, tuple[int, int, dict[str, int]]] = {}  # S, N, and S by tenant
     for node in reversed(nodes):
+        if len(requests := [x for x in node.children if isinstance(x, int)]) == len(node.children):
+            # Most nodes. Every N is 1, so a request harms the others by their bids behind it.
+            node.children[:] = requests = sorted(requests, key=bids.__getitem__, reverse=True)
+            total, stakes = 0, dict[str, int]()
+            for x in reversed(requests):
+                tenant, bid = tenants[x], bids[x]
+                stakes[tenant], total = stakes.get(tenant, 0) + bid, total + bid
+                harm[tenant] += total - stakes[tenant]
+            subtrees[node] = total, len(requests), stakes
+            continue
         parts = [
             (bids[x], 1, {tenants[x]: bids[x]}) if isinstance(x, int) else subtrees.pop(x)
             for x in node.children

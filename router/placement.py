@@ -1,5 +1,6 @@
 """Chooses the worker for a request."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Literal
@@ -40,25 +41,25 @@ class LowestCost(Placement):
     def place(self, ticket: Ticket, desks: Sequence[Desk]) -> Desk:
         """The best worker for a miss, then ever shorter matches for as long as one could win."""
         fastest, tokens, miss = _fastest(desks), ticket.prompt_tokens, self.MISS_WEIGHT
-        works = [x.open_tokens + self.RECENT_WEIGHT * x.recent_tokens for x in desks]
-        paces = [fastest / (x.speed or fastest) for x in desks]
-        colds = [(work + tokens) * pace for work, pace in zip(works, paces, strict=True)]
-        best = colds.index(lowest := min(colds))
-        lowest, least_work = lowest + miss * tokens, min(works)
-        places = {desk.slot: place for place, desk in enumerate(desks)}
-        index, hashes = self._index, ticket.hashes
+        recent, index, hashes = self.RECENT_WEIGHT, self._index, ticket.hashes
+        best, lowest, least_work, by_slot = desks[0], math.inf, math.inf, {}
+        for desk in desks:
+            by_slot[desk.slot] = desk
+            if (work := desk.open_tokens + recent * desk.recent_tokens) < least_work:
+                least_work = work
+            if (cost := (work + tokens) / (desk.speed or fastest)) < lowest:
+                best, lowest = desk, cost
+        lowest = lowest * fastest + miss * tokens
         for matches in (index.expected.along(hashes)[::-1], index.held(hashes)):
             for blocks, slots in matches:
                 missed = tokens - blocks * ticket.block_size
                 if least_work + (1 + miss) * missed >= lowest:
                     break
-                for i in map(places.get, slots):
-                    if (
-                        i is not None
-                        and (cost := (works[i] + missed) * paces[i] + miss * missed) < lowest
-                    ):
-                        best, lowest = i, cost
-        return desks[best]
+                for desk in filter(None, map(by_slot.get, slots)):
+                    work = desk.open_tokens + recent * desk.recent_tokens + missed
+                    if (cost := work * fastest / (desk.speed or fastest) + miss * missed) < lowest:
+                        best, lowest = desk, cost
+        return best
 
     def should_move(self, ticket: Ticket, behind_tokens: int, idle: Desk) -> bool:
         fastest = _fastest((ticket.desk, idle))

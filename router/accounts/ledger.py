@@ -99,9 +99,7 @@ def debit(
 ) -> list[int]:
     """What each has paid: no more than was left, and for a retry, what its first attempt paid."""
     retried = entries.c.once.in_({each.once for each in debits if each.once})
-    before = dict(
-        db.execute(sql.select(entries.c.once, -entries.c.amount).where(retried)).tuples().all()
-    )
+    before = {row.once: -row.amount for row in db.execute(entries.select().where(retried))}
     paid, new = [], defaultdict(list)
     for name, amount, attempt, once, model, label in debits:
         if once in before:

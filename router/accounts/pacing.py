@@ -14,6 +14,7 @@ class Pacer:
     """
 
     STEP = 0.02  # of the budget
+    MOST_LAG = 0.1  # of the budget: what a quiet spell saves up for a burst
     OPEN_WEIGHT = 0.25
 
     def __init__(self) -> None:
@@ -29,6 +30,6 @@ class Pacer:
             self._left = budget
         passed = (now - self._then) / max(self._period_end - self._then, 1e-9)
         due = self._left * min(max(passed, 0), 1)
-        self._lead = max(self._lead + self._left - left - due, 0)
+        self._lead = max(self._lead + self._left - left - due, -self.MOST_LAG * budget)
         self._then, self._left = now, left
-        return math.exp(-(self._lead + self.OPEN_WEIGHT * open_bids) / (self.STEP * budget))
+        return math.exp(-max(self._lead + self.OPEN_WEIGHT * open_bids, 0) / (self.STEP * budget))

@@ -14,7 +14,10 @@ import pytest
 import yaml
 
 from volery.client import Client, VoleryError
+from volery.cluster.home import home
 
+from support.engines import ids
+from support.ledgers import audit
 from support.models import REAL_MODEL
 from support.oracle import assert_greedy
 from support.pipelines import EXAMPLES, assert_same, data_file, log_probability, yes_probability
@@ -140,6 +143,30 @@ class TestOneCluster:
         eventually(lambda: len(client.status().workers) == 2, seconds=120)
         assert [w.pipelines[1].catalogues for w in client.status().workers] == [[catalogue]] * 2
 
+    def test_the_ledger_adds_up_after_the_router_is_killed_under_load(self, served):
+        add = "--balance", 100, "--json", "--address", served.address
+        keys = [json.loads(volery("tenants", "add", x, *add).stdout)["api_key"] for x in "xy"]
+        reported = {}
+
+        def pay(number):
+            with Client(served.address, keys[number % 2]) as tenant:
+                options = {"bid": 1 + number / 100, "request_id": str(number), "max_tokens": 1}
+                if paid := tenant.generate(ids(100, number), **options).charge.payment:
+                    reported[str(number)] = round(paid * 1e6)
+
+        router = served.router()
+        with ThreadPoolExecutor(64) as threads:
+            calls = [threads.submit(pay, number) for number in range(64)]
+            eventually(lambda: len(reported) >= 3, seconds=120)
+            router.kill()
+        assert any(call.exception() for call in calls)
+        assert reported.items() <= audit(home() / "volery.db")[1].items()
+        listing = "tenants", "list", "--json", "--address", served.address
+        tenants = json.loads(eventually(lambda: volery(*listing).stdout, seconds=120))["tenants"]
+        assert {x["name"]: round(x["balance"] * 1e6) for x in tenants} == audit(
+            home() / "volery.db"
+        )[0]
+
     def test_ctrl_c_leaves_no_process(self, served):
         processes = served.descendants()
         assert len(processes) > 5
@@ -204,15 +231,26 @@ with ray_runtime(None):
 """
 
 
-def test_joining_a_ray_cluster_and_leaving_it_running(tiny):
+def test_two_models_on_one_ray_cluster_keep_apart_and_leave_it_running(family):
     command, pipe = [sys.executable, "-c", OTHER_RAY], subprocess.PIPE
     with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as other:
         address, env = json.loads(other.stdout.readline())
-        with Served(tiny[1], "--ray-address", address, env=env) as served:
-            with Client(served.address) as client:
-                assert len(client.generate("hi", max_tokens=3, ignore_eos=True).token_ids) == 3
-                worker = psutil.Process(client.status().workers[0].pid)
-            assert other.pid in [parent.pid for parent in worker.parents()]
-            assert served.press_ctrl_c() == 0
-        eventually(lambda: not alive([worker]))
+        flags = "--ray-address", address, "--cpus-per-worker", 1, "--kv-tokens", 1024, "--name"
+        with (
+            Served(family("llama3")[1], *flags, "one", env=env) as one,
+            Served(family("qwen2")[1], *flags, "two", env=env) as two,
+        ):
+            workers = []
+            for served, name in ((one, "llama3"), (two, "qwen2")):
+                with Client(served.address) as client:
+                    reply = client.generate(ids(40), max_tokens=3, temperature=0, ignore_eos=True)
+                    (worker,) = client.status().workers
+                assert (reply.worker, reply.cached_tokens) == (worker.id, 0)
+                assert_greedy(family(name)[0], ids(40), reply.token_ids, allowed=300)
+                workers.append(psutil.Process(worker.pid))
+            assert other.pid in [parent.pid for parent in workers[0].parents()]
+            assert one.press_ctrl_c() == 0
+            eventually(lambda: not alive(workers[:1]))
+            with Client(two.address) as client:
+                assert client.generate(ids(40), max_tokens=1).cached_tokens == 32
         assert other.communicate("\n")[0].splitlines()[-1] == "[]"

@@ -61,6 +61,13 @@ def test_concurrent_requests_each_get_their_own_outputs(client, oracle, tiny):
     assert {w.pipelines[0].form for w in client.status().workers} == {"compiled"}
 
 
+def test_a_burst_of_one_request_uses_both_workers(client):
+    with ThreadPoolExecutor(64) as threads:
+        calls = [threads.submit(client.run, "everything", **request()) for _ in range(64)]
+    workers = [call.result().worker for call in calls]
+    assert min(workers.count("w0"), workers.count("w1")) >= 12
+
+
 def test_the_async_client(cluster, oracle, file):
     async def call():
         async with AsyncClient(cluster.address) as client:

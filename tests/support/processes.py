@@ -59,6 +59,14 @@ class Served:
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)
 
+    def router(self):
+        port = int(self.address.rpartition(":")[2])
+        for process in self.descendants():
+            with contextlib.suppress(psutil.Error):
+                if any(c.laddr.port == port and not c.raddr for c in process.net_connections()):
+                    return process
+        return None
+
     def press_ctrl_c(self):
         os.killpg(self.process.pid, signal.SIGINT)
         return self.process.wait(60)

@@ -1,8 +1,10 @@
 """A router and workers with real sockets and real gRPC, on a thread of the test's process."""
 
 import asyncio
+import contextlib
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 from volery.protos.checkpoint import load_tokenizer
 from volery.protos.pipeline.spec import read_pipelines
@@ -64,6 +66,32 @@ class LocalCluster:
         self.engines.append(replica.engine)
         self.endpoints.append(endpoint)
         eventually(lambda: any(link.id == endpoint.worker_id for link in self.fleet.links))
+
+    @contextlib.contextmanager
+    def holding_rounds(self):
+        """As if the workers were busy."""
+        dispatcher = self.fleet.dispatcher
+
+        async def release():
+            for desk in dispatcher.desks:
+                del desk.wants_round
+                dispatcher.report(desk, desk.load)
+
+        for desk in dispatcher.desks:
+            desk.wants_round = lambda lane: False
+        try:
+            yield
+        finally:
+            self.run(release())
+
+    def as_one_round(self, calls):
+        """They arrive in their order. Returns their futures, all done."""
+        (desk,), futures = self.fleet.dispatcher.desks, []
+        with ThreadPoolExecutor(len(calls)) as threads, self.holding_rounds():
+            for call in calls:
+                futures.append(threads.submit(call))
+                eventually(lambda: len(desk.generation) + len(desk.pipelines) == len(futures))
+        return futures
 
     async def _start_router(self):
         async def discover():

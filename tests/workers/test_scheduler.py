@@ -39,8 +39,9 @@ class World:
         self.computed = 0
         self.finder = GroupFinder(size, least_blocks=1)
 
-    def add(self, prompt, max_tokens=1, namespace=b"", score=False):
+    def add(self, prompt, max_tokens=1, namespace=b"", score=False, ordered=False, pinned=0):
         sequence = Sequence(prompt, max_tokens, namespace, score)
+        sequence.ordered, sequence.pinned_blocks = ordered, pinned
         self.scheduler.add(sequence)
         self.live.append(sequence)
         self.truth[sequence] = list(prompt)
@@ -105,7 +106,9 @@ class World:
         return drawn
 
     def check_accounts(self):
-        assert self.blocks.num_in_use == len({b for s in self.live for b in s.block_ids})
+        held = len({b for s in self.live for b in s.block_ids})
+        pinned = sum(s.pinned_blocks for s in self.live if not s.block_ids)
+        assert held <= self.blocks.num_in_use <= held + pinned
         assert self.scheduler.num_running + self.scheduler.num_waiting == len(self.live)
 
     def drain(self):
@@ -127,6 +130,8 @@ arrivals = st.tuples(
     st.integers(1, 7),
     st.sampled_from([b"", b"", b"other"]),
     st.sampled_from([False, False, True]),
+    st.booleans(),
+    st.sampled_from([0, 0, 0, 1, 4]),
 )
 # A tuple arrives, an integer cancels that live sequence, and None is a step.
 events = st.lists(
@@ -179,6 +184,26 @@ def test_a_cold_prefix_is_computed_once(budget):
         world.add([*range(20), 100 + own])
     world.drain()
     assert world.computed == 20 + 8
+
+
+@pytest.mark.parametrize(("pinned", "hit"), [(0, 0), (2, 4)])
+def test_a_pinned_prefix_outlasts_the_work_ahead_of_it(pinned, hit):
+    world = World(blocks=8, running=1)
+    world.hit([1, 2, 3, 4, 0])
+    for first in (10, 20):
+        world.add(range(first, first + 10))
+    last = world.add([1, 2, 3, 4, 9], pinned=pinned)
+    world.drain()
+    assert last.num_cached_tokens == hit
+
+
+@pytest.mark.parametrize("batching", ["rule", "bandit", "q-learning"])
+def test_feather_regroups_a_round_unless_somebody_bid(batching):
+    for ordered, expected in ((False, [0, 2, 1, 3]), (True, [0, 1, 2, 3])):
+        world = World(blocks=60, running=1, batching=batching)
+        round_ = [world.add([i % 2] * 8 + [10 + i], ordered=ordered) for i in range(4)]
+        world.drain()
+        assert [round_.index(sequence) for sequence in world.finished] == expected
 
 
 def test_a_long_prompt_shares_its_steps_with_decoding():

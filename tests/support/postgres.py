@@ -1,0 +1,53 @@
+"""A real PostgreSQL on loopback, in a folder of its own."""
+
+import itertools
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+import psycopg
+import pytest
+
+
+class Postgres:
+    def __init__(self):
+        found = [shutil.which("initdb"), *sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))]
+        if not any(found):
+            pytest.skip("needs PostgreSQL's initdb, on the PATH or from Debian's package")
+        self._bin = Path(next(filter(None, found))).resolve().parent
+        self._folder, self._names = Path(tempfile.mkdtemp(prefix="volery-pg-")), itertools.count()
+        self._user = "nobody" if os.geteuid() == 0 else None  # it refuses to run as root
+        if self._user:
+            shutil.chown(self._folder, self._user)
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self._port = probe.getsockname()[1]
+        self._url = f"postgresql://volery@127.0.0.1:{self._port}"
+
+    def new_database(self):
+        name = f"ledger{next(self._names)}"
+        with psycopg.connect(f"{self._url}/postgres", autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return f"{self._url}/{name}"
+
+    def start(self):
+        options = f"-h 127.0.0.1 -p {self._port} -k ''"
+        self._run("pg_ctl", "start", "-l", "log", "-o", options)
+
+    def crash(self):
+        self._run("pg_ctl", "stop", "-m", "immediate")
+
+    def _run(self, program, *args):
+        command = [self._bin / program, *args, "-D", "data"]
+        subprocess.run(command, cwd=self._folder, user=self._user, check=True, capture_output=True)
+
+    def __enter__(self):
+        self._run("initdb", "-U", "volery", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync")
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.crash()
+        shutil.rmtree(self._folder)
