@@ -25,16 +25,11 @@ class LiveWorker:
         self._timer, self._ids = FlushTimer(), map(str, itertools.count())
 
     async def run(self, warm_up: Trace, trace: Trace) -> list[Outcome]:
-        server, linked = WorkerServer("w0", "127.0.0.1"), asyncio.Event()
+        server = WorkerServer("w0", "127.0.0.1")
         self._endpoint = await server.start(lambda: load_replica(self._model, self._options))
-
-        async def tell() -> None:
-            linked.set()
-
-        self._fleet.watchers.append(tell)
         linking = asyncio.create_task(self._fleet.run())
         try:
-            await linked.wait()
+            await self._fleet.ready.wait()
             for row in warm_up.rows:
                 await self._send(row, warm_up.block_size)
             return await asyncio.gather(*(self._send(x, trace.block_size) for x in trace.rows))

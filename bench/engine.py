@@ -15,9 +15,9 @@ from volery.bench.machine import describe_machine
 from volery.bench.race import Contenders, race
 from volery.bench.workloads import BATCHING_SLOTS, WORKLOADS, Draws, Workload, batching
 from volery.protos.sampling import SamplingParams
+from volery.protos.vocabulary import Vocabulary
 from volery.workers.engine.engine import Engine
 from volery.workers.engine.options import EngineOptions
-from volery.workers.models.vocabulary import Vocabulary
 
 _OPTIONS = EngineOptions(kv_tokens=16384)  # room for every workload, and small enough to fill
 

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from volery.protos.vocabulary import Vocabulary
 from volery.workers.engine.options import EngineOptions
 from volery.workers.engine.startup import Model, load_decoder
 from volery.workers.models.config import parse_config
-from volery.workers.models.vocabulary import Vocabulary
 
 QWEN3_0_6B: dict[str, Any] = {
     "model_type": "qwen3",

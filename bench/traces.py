@@ -109,9 +109,13 @@ def _parse(line: str) -> tuple[float, int, int, list[Hashable]]:
     if missing := [name for name in _FIELDS if name not in row]:
         raise ValueError(f"{missing[0]} is missing")
     ids = row["hash_ids"]
-    if not isinstance(ids, list) or not {*map(type, ids)} <= {int, str}:
+    if not isinstance(ids, list) or not all(map(_is_id, ids)):
         raise ValueError("hash_ids must be a list of whole numbers or of strings")
     return _timestamp(row), _length(row, "input_length", 1), _length(row, "output_length", 0), ids
+
+
+def _is_id(value: Any) -> bool:
+    return type(value) in (int, str) or (type(value) is float and value.is_integer())
 
 
 def _timestamp(row: dict[str, Any]) -> float:

@@ -1,6 +1,7 @@
 """Builds what both clients send."""
 
 import itertools
+import json
 import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike
@@ -40,6 +41,10 @@ class Options(TypedDict, total=False):
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
+    json_schema: str | Mapping[str, Any] | None
+    json_object: bool | None
+    regex: str | None
+    choice: Sequence[str] | None
     model: str | None
     request_id: str | None
     cache_salt: str | None
@@ -108,7 +113,10 @@ def _request(options: Options) -> pb.GenerateRequest:
         if name in pb.GenerateRequest.DESCRIPTOR.fields_by_name:
             _set(request, name, value, **{name: value})
         elif name != "timeout":
-            value = [value] if name == "stop" and isinstance(value, str) else value
+            if name in ("stop", "choice") and isinstance(value, str):
+                value = [value]
+            elif name == "json_schema" and isinstance(value, Mapping):
+                value = json.dumps(value)
             _set(request, name, value, params={name: value})
     return request
 

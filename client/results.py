@@ -15,6 +15,7 @@ from volery.protos.pipeline.values import value_from_proto
 class Choice:
     index: int
     text: str
+    reasoning: str
     token_ids: list[int]
     finish_reason: FinishReason | None  # None on a stream's pieces before the choice's last
     logprobs: list[Logprob]
@@ -149,6 +150,7 @@ def _choice(choice: pb.Choice) -> Choice:
     return Choice(
         index=choice.index,
         text=choice.text,
+        reasoning=choice.reasoning,
         token_ids=list(choice.token_ids),
         finish_reason=FINISH_REASONS.get(choice.finish_reason),
         logprobs=logprobs_from_proto(choice.logprobs),

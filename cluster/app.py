@@ -91,7 +91,7 @@ def build_application(
     )
     return router.bind(
         handle,
-        settings.model,
+        settings.served_model_name or settings.model,
         source,
         settings.part(RouterOptions),
         ledger_location(settings.ledger, settings.name),
@@ -99,4 +99,5 @@ def build_application(
         pipelines,
         settings.host,
         settings.grpc_port,
+        settings.http_port,
     )

@@ -11,12 +11,13 @@ from typing import NamedTuple
 
 from volery.client import Client, Status, VoleryError
 from volery.cluster.home import admin_key, ledger_location
+from volery.cluster.pipelines import with_pipelines
 from volery.cluster.ray_runtime import ray_runtime
 from volery.cluster.settings import Settings
 from volery.protos.address import join_address
 from volery.protos.checkpoint import find_model
 from volery.protos.errors import SetupError, Unavailable
-from volery.protos.pipeline.spec import PipelineSpec, read_pipelines
+from volery.protos.pipeline.spec import PipelineSpec
 
 logger = logging.getLogger(__name__)
 
@@ -25,35 +26,41 @@ _LINK_TIMEOUT_S = 60
 
 class Cluster(NamedTuple):
     address: str
+    url: str
     status: Status
 
 
 @contextlib.contextmanager
 def launch(settings: Settings) -> Iterator[Cluster]:
     """The faults that can be found without Ray are found first, in seconds."""
-    settings = replace(settings, grpc_port=_claim_port(settings.host, settings.grpc_port))
-    pipelines = read_pipelines(settings.pipelines)
+    settings, pipelines = with_pipelines(_with_ports(settings))
     _check_ledger(settings)
     _check_model(settings)
     logger.info("joining Ray" if settings.ray_address else "starting Ray")
     with ray_runtime(settings.ray_address), _deployed(settings, pipelines) as workers:
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
         address = join_address(host, settings.grpc_port)
-        yield Cluster(address, _wait_for_workers(address, workers))
+        url = f"http://{join_address(host, settings.http_port)}"
+        yield Cluster(address, url, _wait_for_workers(address, workers))
 
 
-def _claim_port(host: str, port: int) -> int:
-    """gRPC would share a busy port without a word, so try it with a plain socket first."""
+def _with_ports(settings: Settings) -> Settings:
+    """The router would share a busy port without a word, so try each with a plain socket first."""
+    with _probe(settings, "grpc_port") as first, _probe(settings, "http_port") as second:
+        return replace(
+            settings, grpc_port=first.getsockname()[1], http_port=second.getsockname()[1]
+        )
+
+
+def _probe(settings: Settings, name: str) -> socket.socket:
+    host, port = settings.host, getattr(settings, name)
     try:
         family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
-        with socket.socket(family) as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind((host, port))
-            return probe.getsockname()[1]
+        return socket.create_server((host, port), family=family)
     except OSError as error:
         raise SetupError(
             f"cannot listen on {join_address(host, port)}: {error.strerror}; "
-            "choose another grpc_port or host"
+            f"choose another {name} or host"
         ) from error
 
 

@@ -5,12 +5,12 @@ import typing
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
 from volery.cluster.home import is_file
-from volery.protos.address import DEFAULT_GRPC_PORT, DEFAULT_HOST
+from volery.protos.address import DEFAULT_GRPC_PORT, DEFAULT_HOST, DEFAULT_HTTP_PORT
 from volery.protos.errors import SetupError, did_you_mean
 from volery.protos.options import Options, setting
 from volery.protos.userfiles import read_yaml
@@ -23,6 +23,12 @@ P = TypeVar("P", bound=Options)
 @dataclass(frozen=True, kw_only=True)
 class Settings(RouterOptions, EngineOptions):
     model: str = setting("", "a Hugging Face hub name, or a folder")
+    served_model_name: str | None = setting(None, "the name that clients use (default: MODEL)")
+    task: Literal["auto", "generate", "rerank", "embed"] = setting(
+        "auto", "what MODEL is for; auto goes by its architecture, files and name"
+    )
+    reranker: str | None = setting(None, "a further model, or MODEL itself, for /v1/rerank")
+    embedder: str | None = setting(None, "a further model, or MODEL itself, for /v1/embeddings")
     pipelines: tuple[str, ...] = setting((), "a pipeline file for every worker; may be repeated")
     pipelines_only: bool = setting(False, "hold no KV pool, and do not generate")
     workers: int | None = setting(None, "number of workers (default: fill the GPUs; 1 on a CPU)")
@@ -35,6 +41,7 @@ class Settings(RouterOptions, EngineOptions):
     )
     host: str = setting(DEFAULT_HOST, "address that the router listens on")
     grpc_port: int = setting(DEFAULT_GRPC_PORT, "0 takes a free port")
+    http_port: int = setting(DEFAULT_HTTP_PORT, "of the OpenAI-compatible API; 0 takes a free port")
     ray_address: str | None = setting(None, "join this Ray cluster instead of starting one")
     name: str = setting("volery", "name of the Serve application")
 
@@ -42,11 +49,15 @@ class Settings(RouterOptions, EngineOptions):
         super().__post_init__()
         if not self.model:
             raise SetupError("no model is named: give MODEL, or `model` in the config file")
-        if self.pipelines_only and not self.pipelines:
+        if self.pipelines_only and not (self.pipelines or self.reranker or self.embedder):
             raise SetupError("pipelines_only needs a pipeline: give --pipeline FILE")
         self._at_least(workers=1, cpus_per_worker=1)
         self._fraction("gpus_per_worker")
-        self._require("grpc_port", 0 <= self.grpc_port < 65536, "from 0 to 65535")
+        for port in ("grpc_port", "http_port"):
+            self._require(port, 0 <= getattr(self, port) < 65536, "from 0 to 65535")
+        self._require(
+            "http_port", self.http_port != self.grpc_port or not self.http_port, "its own"
+        )
         self._require("host", bool(self.host), "an address")
         self._require("name", bool(self.name), "a name")
 

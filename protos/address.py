@@ -2,6 +2,7 @@
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_GRPC_PORT = 50051
+DEFAULT_HTTP_PORT = 8000
 
 
 def join_address(host: str, port: int) -> str:

@@ -20,6 +20,7 @@ def params_from_proto(message: pb.SamplingParams) -> SamplingParams:
     given["logit_bias"] = dict(message.logit_bias)
     given["stop"] = tuple(message.stop)
     given["stop_token_ids"] = tuple(message.stop_token_ids)
+    given["choice"] = tuple(message.choice)
     return SamplingParams(**given)
 
 
@@ -27,6 +28,7 @@ def choice_to_proto(output: Output) -> pb.Choice:
     return pb.Choice(
         index=output.index,
         text=output.text,
+        reasoning=output.reasoning,
         token_ids=output.token_ids,
         finish_reason=_FINISH_CODES.get(output.finish_reason),
         logprobs=logprobs_to_proto(output.logprobs),

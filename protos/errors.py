@@ -31,6 +31,10 @@ class Unauthenticated(RuntimeError):
 class Exhausted(RuntimeError):
     """A queue is full or a tenant is at a cap; retry later. gRPC reports RESOURCE_EXHAUSTED."""
 
+    def __init__(self, cause: str, retry_after_s: int = 1) -> None:
+        super().__init__(f"{cause}; retry in {retry_after_s} s")
+        self.retry_after_s = retry_after_s
+
 
 class SetupError(RuntimeError):
     """A model, setting or address that Volery cannot start with."""
@@ -42,6 +46,11 @@ class Unavailable(RuntimeError):
 
 class GenerationFailed(RuntimeError):
     """The model failed on this request alone. gRPC reports it as INTERNAL."""
+
+
+def failure(problem: str, field: str | None) -> Exception:
+    """A worker's error. It names a field if it is the caller's."""
+    return InvalidRequest(field, problem) if field else GenerationFailed(problem)
 
 
 def first_line(error: BaseException) -> str:

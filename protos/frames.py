@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 
 import msgpack
 
-from volery.protos.errors import GenerationFailed, InvalidRequest, first_line
+from volery.protos.errors import InvalidRequest, failure, first_line
 from volery.protos.outputs import Logprob, Output
 from volery.protos.pipeline.messages import CatalogueFile, CatalogueState, PipelineState
+from volery.protos.replies import ReplyForm
 from volery.protos.sampling import ModelLimits, SamplingParams
 
-VERSION = 3
+VERSION = 4
 
 
 class Endpoint(NamedTuple):
@@ -34,6 +35,7 @@ class Request(NamedTuple):
     namespace: bytes = b""  # see block_hash.cache_namespace
     ordered: bool = False  # internal: it starts after all that came before it, and before the rest
     pinned_blocks: int = 0  # internal: so many of its cached blocks are kept while it waits
+    form: ReplyForm | None = None  # internal: set for a chat
 
 
 class Run(NamedTuple):
@@ -42,6 +44,7 @@ class Run(NamedTuple):
     id: str
     pipeline: str
     inputs: dict[str, Any]
+    ordered: bool = False  # as in Request
 
 
 class CatalogueCall(NamedTuple):
@@ -68,7 +71,7 @@ class Reply(NamedTuple):
     def unwrap(self) -> Any:
         if self.error is None:
             return self.value
-        raise InvalidRequest(self.field, self.error) if self.field else GenerationFailed(self.error)
+        raise failure(self.error, self.field)
 
 
 class Load(NamedTuple):
@@ -158,7 +161,8 @@ def _plain(value: Output | SamplingParams) -> list[Any]:
 
 def _request(id: str, prompt_ids: list[int], params: list[Any], *rest: Any) -> Request:
     named = dict(zip(_PARAM_NAMES, params, strict=True))
-    return Request(id, prompt_ids, SamplingParams(**named), *rest)
+    request = Request(id, prompt_ids, SamplingParams(**named), *rest)
+    return request._replace(form=ReplyForm(*request.form)) if request.form else request
 
 
 def _logprobs(entries: list[Any]) -> list[Logprob]:

@@ -29,6 +29,8 @@ class Output:
     logprobs: list[Logprob] = field(default_factory=list)
     prompt_logprobs: list[Logprob] = field(default_factory=list)  # on choice 0's first output
     error: str | None = None  # the request failed: nothing follows, for any of its choices
+    error_field: str | None = None  # internal: set if the error is the caller's
+    reasoning: str = ""  # a chat reply's <think> block, which `text` then leaves out
 
 
 def join_outputs(outputs: Iterable[Output]) -> list[Output]:
@@ -53,4 +55,6 @@ def _join(parts: list[Output]) -> Output:
         [logprob for part in parts for logprob in part.logprobs],
         first.prompt_logprobs,
         last.error,
+        last.error_field,
+        "".join(part.reasoning for part in parts),
     )

@@ -1,12 +1,15 @@
 """A request's sampling parameters, and the one check of a request that every entry point uses."""
 
+import json
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 from volery.protos.errors import InvalidRequest
+from volery.protos.schemas import MAX_SCHEMA_CHARACTERS, check_schema
 
 MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
@@ -34,10 +37,25 @@ class SamplingParams:
     stop: Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
+    json_schema: str | Mapping[str, Any] | None = None
+    json_object: bool = False
+    regex: str | None = None
+    choice: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if isinstance(self.stop, str):  # one string, not one for each of its characters
             object.__setattr__(self, "stop", (self.stop,))
+        if len(self.logit_bias) > 1 and all(type(token) is int for token in self.logit_bias):
+            # In one order, so that a retry looks like its first attempt.
+            object.__setattr__(self, "logit_bias", dict(sorted(self.logit_bias.items())))
+        if isinstance(self.json_schema, Mapping):
+            object.__setattr__(self, "json_schema", json.dumps(self.json_schema))
+
+    @property
+    def constraint(self) -> str:
+        """Internal: the names of the fields that ask for structured output. One may be set."""
+        given = self.json_schema is not None, self.json_object, self.regex is not None, self.choice
+        return " and ".join(compress(("json_schema", "json_object", "regex", "choice"), given))
 
 
 class ModelLimits(NamedTuple):
@@ -91,11 +109,17 @@ def check_params(params: SamplingParams, vocab_size: int) -> None:
     for stop in params.stop:
         if not isinstance(stop, str) or not 0 < len(stop) <= MAX_STOP_CHARACTERS:
             raise InvalidRequest("stop", f"each must be 1 to {MAX_STOP_CHARACTERS} characters")
+    if name := params.constraint:
+        _check_constraint(name, params)
 
 
 def check_request(prompt_ids: Sequence[int], params: SamplingParams, limits: ModelLimits) -> None:
     """Raise InvalidRequest unless a worker with these limits can run the request to its end."""
     check_params(params, limits.vocab_size)
+    check_prompt(prompt_ids, params, limits)
+
+
+def check_prompt(prompt_ids: Sequence[int], params: SamplingParams, limits: ModelLimits) -> None:
     length = len(prompt_ids)
     if not length:
         raise InvalidRequest("prompt", "is empty; at least 1 token is needed")
@@ -119,6 +143,18 @@ def check_token_ids(name: str, ids: Iterable[Any], vocab_size: int) -> None:
                 name,
                 f"token id {reprlib.repr(token)} is outside the vocabulary, 0 to {vocab_size - 1}",
             )
+
+
+def _check_constraint(name: str, params: SamplingParams) -> None:
+    if " and " in name:
+        raise InvalidRequest(name, "give only one kind of structured output")
+    if name == "json_schema":
+        check_schema(name, params.json_schema)
+    texts = [params.regex or "", *params.choice]
+    if isinstance(params.choice, str) or not all(isinstance(text, str) for text in texts):
+        raise InvalidRequest(name, f"must be {'text' if name == 'regex' else 'a list of texts'}")
+    if sum(map(len, texts)) + len(params.choice) > MAX_SCHEMA_CHARACTERS:
+        raise InvalidRequest(name, f"is over {MAX_SCHEMA_CHARACTERS:,} characters")
 
 
 def _check_number(name: str, value: Any, kind: type, low: float, high: float) -> None:

@@ -13,8 +13,9 @@ class TokenizerPair:
     """Safe to use from several threads; the batch calls let go of the GIL."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerFast") -> None:
-        self.marked = _copy(tokenizer, plain=False)  # reads special tokens' names as those tokens
-        self.plain = _copy(tokenizer, plain=True)  # reads them as text
+        saved = tokenizer.backend_tokenizer.to_str()
+        self.marked = copy_tokenizer(saved, plain=False)  # reads special tokens' names as tokens
+        self.plain = copy_tokenizer(saved, plain=True)  # reads them as text
         added = self.marked.get_added_tokens_decoder()
         self.special = {i: token.content for i, token in added.items() if token.special}
         names = sorted(self.special.values(), key=len, reverse=True)
@@ -27,9 +28,9 @@ def encode(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
     return [x.ids for x in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
 
 
-def _copy(tokenizer: "PreTrainedTokenizerFast", plain: bool) -> Tokenizer:
+def copy_tokenizer(saved: str, plain: bool) -> Tokenizer:
     """Some tokenizer files turn truncation or padding on; a prompt must get neither."""
-    copy = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    copy = Tokenizer.from_str(saved)
     copy.no_truncation()
     copy.no_padding()
     copy.encode_special_tokens = plain

@@ -61,7 +61,7 @@ def hold_auction(
         gains[number] = gain = bids[number] * (last - place)
         welfare[tenants[number]] += gain
     return order, [
-        gain and max(harm[tenant], 0) * gain // (welfare[tenant] * last)
+        gain and min(max(harm[tenant], 0), welfare[tenant]) * gain // (welfare[tenant] * last)
         for gain, tenant in zip(gains, tenants, strict=True)
     ]
 

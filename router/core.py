@@ -15,21 +15,18 @@ from volery.protos.outputs import Output
 from volery.protos.pipeline.inputs import check_inputs
 from volery.protos.pipeline.messages import CatalogueState, PipelineResult
 from volery.protos.pipeline.spec import PipelineSpec
-from volery.protos.sampling import ModelLimits, SamplingParams, check_params, check_request
+from volery.protos.sampling import ModelLimits, SamplingParams, check_params, check_prompt
 from volery.router.accounts.bank import Bank
 from volery.router.accounts.records import Usage
 from volery.router.accounts.tab import Offer, Tab
 from volery.router.desk import Ticket
 from volery.router.fleet import Fleet
-from volery.router.prompts import Message, PromptEncoder
+from volery.router.prompts import Chat, PromptEncoder
 from volery.router.streams import FlushTimer, Stream
 
+MAX_REQUEST_BYTES = 32 << 20
 MAX_SALT_CHARACTERS = 1024
 _CHARACTERS_PER_TOKEN = 4
-
-
-class Chat(NamedTuple):
-    messages: list[Message]
 
 
 Prompt = str | list[int] | Chat
@@ -38,7 +35,7 @@ Prompt = str | list[int] | Chat
 class Generation(NamedTuple):
     id: str
     worker: str
-    prompt_tokens: int
+    prompt_ids: list[int]
     outputs: Stream
     tab: Tab
 
@@ -55,7 +52,8 @@ class Generation(NamedTuple):
         stream = self.outputs
         self.tab.failed = stream.error is not None
         if stream.output_tokens:
-            self.tab.used = Usage(1, self.prompt_tokens, stream.cached_tokens, stream.output_tokens)
+            prompt_tokens = len(self.prompt_ids)
+            self.tab.used = Usage(1, prompt_tokens, stream.cached_tokens, stream.output_tokens)
 
 
 class Router:
@@ -70,7 +68,7 @@ class Router:
         self.model = model
         self.pipelines = {spec.name: spec for spec in pipelines}
         self.fleet, self.bank = fleet, bank
-        self._encoder = encoder
+        self.encoder = encoder
         self._timer = FlushTimer()
         prefix = secrets.token_hex(6)  # a worker may serve two routers at once
         self._ids = (f"{prefix}-{number}" for number in itertools.count())
@@ -92,36 +90,64 @@ class Router:
         with Tab(self.bank, offer, request_id := next(self._ids), self.model) as tab:
             if len(cache_salt) > MAX_SALT_CHARACTERS:
                 raise InvalidRequest("cache_salt", f"is over {MAX_SALT_CHARACTERS} characters")
-            prompt_ids = await self._tokenise(prompt, params)
-            check_request(prompt_ids, params, self._limits())
+            prompt_ids = await self.prepare(prompt, params)
+            form = self.encoder.form(prompt, prompt_ids) if isinstance(prompt, Chat) else None
 
             namespace = cache_namespace(self.model, tab.cache_owner, cache_salt)
             ticket = self._ticket(prompt_ids, params, namespace)
             tab.place_bid(ticket, (prompt_ids, params))
             async with self.fleet.turn(ticket) as link:
                 tab.leave_queue()
-                request = Request(
-                    request_id, prompt_ids, params, namespace, ticket.ordered, ticket.pinned_blocks
-                )
+                placed = ticket.ordered, ticket.pinned_blocks
+                request = Request(request_id, prompt_ids, params, namespace, *placed, form)
                 stream = Stream(params.n, self._timer if streaming else None)
                 link.submit(request, stream, ticket)
-                generation = Generation(request_id, link.id, len(prompt_ids), stream, tab)
+                generation = Generation(request_id, link.id, prompt_ids, stream, tab)
                 try:
                     yield generation
                 finally:
                     link.cancel(request_id)
                     generation.tally()
 
+    def check_model(self, name: str) -> None:
+        if name and name != self.model:
+            raise NotFound(f"model: this cluster serves {self.model!r}, not {name[:200]!r}")
+
+    async def prepare(self, prompt: Prompt, params: SamplingParams) -> list[int]:
+        """The prompt's ids, if a worker can serve it. The cheap refusals come first."""
+        limits = self.limits()
+        if not limits.kv_tokens:
+            raise InvalidRequest("model", "the workers run pipelines only (pipelines_only)")
+        check_params(params, limits.vocab_size)
+        prompt_ids = prompt if isinstance(prompt, list) else await self.tokenise(prompt)
+        check_prompt(prompt_ids, params, limits)
+        return prompt_ids
+
+    async def tokenise(self, prompt: str | Chat, add_special_tokens: bool = True) -> list[int]:
+        """The work happens off the event loop."""
+        if (limits := self.limits()).kv_tokens:
+            size = len(prompt) if isinstance(prompt, str) else prompt.characters()
+            self.encoder.check_size(size, limits)
+        if isinstance(prompt, str):
+            return await asyncio.to_thread(self.encoder.text, prompt, add_special_tokens)
+        return await asyncio.to_thread(self.encoder.chat, prompt)
+
+    def limits(self) -> ModelLimits:
+        """Those of the roomiest worker: pools differ if devices do."""
+        if not self.fleet.links:
+            raise Unavailable("no worker is ready")
+        return max((link.about.limits for link in self.fleet.links), key=lambda x: x.max_length)
+
     async def run(self, pipeline: str, inputs: Mapping[str, Any], offer: Offer) -> PipelineResult:
         """Names, types and list lengths are checked here. The worker counts the tokens."""
         with Tab(self.bank, offer, request_id := next(self._ids), self.model) as tab:
-            spec = self._spec(pipeline)
+            spec = self.spec(pipeline)
             checked = check_inputs(inputs, spec.inputs, spec.types)
             ticket = Ticket(prompt_tokens=_guess_tokens(list(checked.values())), pipeline=pipeline)
             tab.place_bid(ticket, (pipeline, checked))
             async with self.fleet.turn(ticket) as link:
                 tab.leave_queue()
-                result = await link.run(Run(request_id, pipeline, checked), ticket)
+                result = await link.run(Run(request_id, pipeline, checked, ticket.ordered), ticket)
             tab.used = Usage(1, result.tokens)
             result.charge = await tab.settle()
             return result
@@ -130,7 +156,7 @@ class Router:
         self, pipeline: str, catalogue: str, file_name: str, content: bytes
     ) -> tuple[str, CatalogueState]:
         """`catalogue` may be empty if the pipeline has just one. Returns its name and new state."""
-        names = list(self._spec(pipeline).catalogues)
+        names = list(self.spec(pipeline).catalogues)
         if not catalogue and len(names) == 1:
             catalogue = names[0]
         if catalogue not in names:
@@ -148,33 +174,12 @@ class Router:
             ticket.hashes = reusable_hashes(namespace, ids, ticket.block_size)
         return ticket
 
-    def _spec(self, name: str) -> PipelineSpec:
+    def spec(self, name: str) -> PipelineSpec:
         if name not in self.pipelines:
             served = f"; the cluster has {', '.join(self.pipelines) or 'none'}"
             hint = did_you_mean(name, self.pipelines) or served
             raise NotFound(f"pipeline: none is called {name[:100]!r}{hint}")
         return self.pipelines[name]
-
-    async def _tokenise(self, prompt: Prompt, params: SamplingParams) -> list[int]:
-        """The cheap refusals come first, and the work happens off the event loop."""
-        if isinstance(prompt, list):
-            return prompt
-        limits = self._limits()
-        check_params(params, limits.vocab_size)
-        if isinstance(prompt, str):
-            self._encoder.check_size(len(prompt), limits)
-            return await asyncio.to_thread(self._encoder.text, prompt)
-        self._encoder.check_size(sum(len(m.role) + len(m.content) for m in prompt.messages), limits)
-        return await asyncio.to_thread(self._encoder.chat, prompt.messages)
-
-    def _limits(self) -> ModelLimits:
-        """Those of the roomiest worker: pools differ if devices do."""
-        if not self.fleet.links:
-            raise Unavailable("no worker is ready")
-        limits = max((link.about.limits for link in self.fleet.links), key=lambda x: x.max_length)
-        if not limits.kv_tokens:
-            raise InvalidRequest("model", "the workers run pipelines only (pipelines_only)")
-        return limits
 
 
 def _guess_tokens(value: Any) -> int:

@@ -1,10 +1,8 @@
-"""The router as a Ray Serve replica, with its own gRPC server.
+"""The router as a Ray Serve replica, with its own gRPC and HTTP servers.
 
 Serve's gRPC proxy is several times slower, has no TLS, and always binds every interface.
 """
 
-import asyncio
-import contextlib
 from typing import Any
 
 from ray.serve.handle import DeploymentHandle
@@ -12,14 +10,8 @@ from ray.serve.handle import DeploymentHandle
 from volery.protos.checkpoint import find_model, load_tokenizer
 from volery.protos.frames import Endpoint
 from volery.protos.pipeline.spec import PipelineSpec
-from volery.router.accounts.bank import Bank
-from volery.router.accounts.database import Database
-from volery.router.core import Router
-from volery.router.dispatch import Dispatcher
-from volery.router.fleet import Fleet
-from volery.router.grpc_front import start_grpc
 from volery.router.options import RouterOptions
-from volery.router.prompts import PromptEncoder
+from volery.router.service import RouterService
 
 _LISTING_TIMEOUT_S = 5  # a call to a replica that has died can wait for ever
 _STOP_GRACE_S = 2
@@ -37,6 +29,7 @@ class RouterReplica:
         pipelines: list[PipelineSpec],
         host: str,
         grpc_port: int,
+        http_port: int,
     ) -> None:
         """`model` is the name that clients see, and `source` is where its files are."""
 
@@ -47,19 +40,13 @@ class RouterReplica:
             )
             return [endpoint for endpoint in found if isinstance(endpoint, Endpoint)]
 
-        encoder = PromptEncoder(load_tokenizer(find_model(source, weights=False)))
-        fleet = Fleet(discover, Dispatcher(options))
-        self._bank = Bank(Database(ledger), admin_digest)
-        await self._bank.start()
-        router = Router(model, encoder, fleet, self._bank, pipelines)
-        self._server, _ = await start_grpc(router, host, grpc_port)
-        self._fleet_task = asyncio.create_task(fleet.run())
+        tokenizer = load_tokenizer(find_model(source, weights=False))
+        service = RouterService(
+            model, tokenizer, discover, options, ledger, admin_digest, pipelines
+        )
+        await service.start(host, grpc_port, http_port)
+        self._service = service
 
     async def __del__(self) -> None:
-        if hasattr(self, "_fleet_task"):
-            self._bank.closing = True
-            await self._server.stop(_STOP_GRACE_S)
-            await self._bank.stop()
-            self._fleet_task.cancel()
-            with contextlib.suppress(asyncio.CancelledError):
-                await self._fleet_task
+        if hasattr(self, "_service"):
+            await self._service.stop(_STOP_GRACE_S)

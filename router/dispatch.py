@@ -55,13 +55,16 @@ class Dispatcher:
         ticket.arrival = next(self._arrivals)
         if self.options.admission != "auction":
             ticket.bid = 0
-        desk = self._placement.place(ticket, fitting)
+        desk, most = self._placement.place(ticket, fitting), self.options.max_queue
+        if len(desk.lane(ticket)) >= most:
+            roomy = [other for other in fitting if len(other.lane(ticket)) < most]
+            desk = self._placement.place(ticket, roomy) if roomy else desk
         desk.take(ticket)
         if desk.recent_tokens > max(desk.about.limits.kv_tokens, 64 * desk.about.step_tokens):
             for other in self.desks:
                 other.recent_tokens /= 2
         self._send(desk, lane := desk.lane(ticket))
-        if len(lane) > (most := self.options.max_queue):
+        if len(lane) > most:
             full = f"the queue of {most} is full (max_queue), and this was its lowest bid"
             self._refuse(lane.lowest_bid(), Exhausted(full))
 

@@ -26,6 +26,7 @@ class Fleet:
         self.dispatcher = dispatcher
         self.links: list[WorkerLink] = []
         self.watchers: list[Callable[[], Awaitable[None]]] = []  # told when `links` changes
+        self.ready = asyncio.Event()  # set while there is a link
         self.catalogues = CatalogueKeeper(self.links)
         self._discover = discover
         self._tasks: dict[str, asyncio.Task[None]] = {}
@@ -95,5 +96,6 @@ class Fleet:
             await self._tell_watchers()
 
     async def _tell_watchers(self) -> None:
+        (self.ready.set if self.links else self.ready.clear)()
         for watcher in self.watchers:
             await watcher()

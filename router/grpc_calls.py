@@ -8,7 +8,7 @@ import grpc
 
 from volery.protos import errors
 
-_MAX_DETAILS = 500  # details travel in a trailer, and a long one loses the status with it
+MAX_DETAILS = 500  # details travel in a trailer, and a long one loses the status with it
 
 _CODES: dict[type[Exception], grpc.StatusCode] = {
     errors.InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
@@ -26,9 +26,13 @@ Context = grpc.aio.ServicerContext[Any, Any]
 def bearer_key(context: Context) -> str:
     for name, value in context.invocation_metadata() or ():
         if name == "authorization":
-            scheme, _, key = str(value).partition(" ")
-            return key.strip() if scheme.lower() == "bearer" else ""
+            return key_of(str(value))
     return ""
+
+
+def key_of(authorization: str) -> str:
+    scheme, _, key = authorization.partition(" ")
+    return key.strip() if scheme.lower() == "bearer" else ""
 
 
 @asynccontextmanager
@@ -36,4 +40,4 @@ async def as_status(context: Context) -> AsyncIterator[None]:
     try:
         yield
     except tuple(_CODES) as error:
-        await context.abort(_CODES[type(error)], str(error)[:_MAX_DETAILS])
+        await context.abort(_CODES[type(error)], str(error)[:MAX_DETAILS])

@@ -12,21 +12,20 @@ from volery.protos import volery_pb2 as pb
 from volery.protos.address import join_address
 from volery.protos.admin_pb2_grpc import add_AdminServicer_to_server
 from volery.protos.convert import choice_to_proto, logprobs_to_proto, params_from_proto
-from volery.protos.errors import InvalidRequest, NotFound, SetupError
+from volery.protos.errors import InvalidRequest, SetupError
 from volery.protos.money import Charge
 from volery.protos.outputs import Output
 from volery.protos.pipeline.values import value_from_proto, value_to_proto
 from volery.protos.volery_pb2_grpc import add_VoleryServicer_to_server
 from volery.router.accounts.tab import Offer
-from volery.router.core import Chat, Generation, Prompt, Router
+from volery.router.core import MAX_REQUEST_BYTES, Generation, Prompt, Router
 from volery.router.grpc_admin import AdminService
 from volery.router.grpc_calls import Context, as_status, bearer_key
 from volery.router.link import WorkerLink
-from volery.router.prompts import Message
+from volery.router.prompts import Chat
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Volery"].full_name
 ADMIN_SERVICE = admin_pb2.DESCRIPTOR.services_by_name["Admin"].full_name
-MAX_REQUEST_BYTES = 32 << 20
 MAX_CATALOGUE_BYTES = 512 << 20
 
 
@@ -107,8 +106,7 @@ class VoleryService:
         self, request: pb.GenerateRequest, context: Context, streaming: bool
     ) -> AsyncIterator[Generation]:
         async with as_status(context):
-            if request.model and request.model != (served := self._router.model):
-                raise NotFound(f"model: this cluster serves {served!r}, not {request.model!r}")
+            self._router.check_model(request.model)
             prompt, params = _prompt(request), params_from_proto(request.params)
             async with self._router.generate(
                 prompt,
@@ -131,7 +129,7 @@ class VoleryService:
             model=self._router.model,
             worker=generation.worker,
             choices=[choice_to_proto(output) for output in outputs],
-            prompt_tokens=generation.prompt_tokens,
+            prompt_tokens=len(generation.prompt_ids),
             cached_tokens=generation.outputs.cached_tokens,
             prompt_logprobs=logprobs_to_proto(outputs[0].prompt_logprobs),
             charge=vars(charge) if charge else None,
@@ -149,7 +147,7 @@ def _prompt(request: pb.GenerateRequest) -> Prompt:
         case "token_ids":
             return list(request.token_ids.ids)
         case "chat":
-            return Chat([Message(m.role, m.content) for m in request.chat.messages])
+            return Chat([{"role": m.role, "content": m.content} for m in request.chat.messages])
     return request.text
 
 

@@ -7,8 +7,8 @@ the price of one. So the first and last outputs go at once, and the others merge
 import asyncio
 from collections.abc import AsyncIterator
 
-from volery.protos.errors import GenerationFailed
-from volery.protos.outputs import Output, join_outputs
+from volery.protos.errors import failure
+from volery.protos.outputs import Logprob, Output, join_outputs
 
 MIN_FLUSH_S = 0.02
 MAX_FLUSH_S = 0.2
@@ -42,6 +42,7 @@ class Stream:
         self.choices_left = choices
         self.cached_tokens = 0  # the first choice's hit: the others also hit what it computes
         self.output_tokens = 0
+        self.prompt_logprobs: list[Logprob] = []
         self._timer = timer
         self._outputs: list[Output] = []
         self._started = False
@@ -54,10 +55,11 @@ class Stream:
 
     def put(self, output: Output) -> None:
         if output.error:
-            self.fail(GenerationFailed(output.error))
+            self.fail(failure(output.error, output.error_field))
             return
         if not output.index:
             self.cached_tokens = output.cached_tokens
+            self.prompt_logprobs = self.prompt_logprobs or output.prompt_logprobs
         self._outputs.append(output)
         self.output_tokens += len(output.token_ids)
         self.choices_left -= output.finish_reason is not None

@@ -12,17 +12,26 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import SimpleQueue
+from typing import TYPE_CHECKING, NamedTuple
 
 from volery.protos.errors import InvalidRequest
-from volery.protos.frames import Load, Reply, Step, Work
+from volery.protos.frames import Load, Reply, Request, Step, Work
 from volery.protos.outputs import Output
 from volery.workers.pipelines.job import Job
 from volery.workers.pipelines.queue import PipelineQueue
 from volery.workers.replica import Replica
 
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
 logger = logging.getLogger(__name__)
 
 MIN_TURN_S = 0.05  # a request within a GPU's latency budget is never paused
+
+
+class Compiled(NamedTuple):
+    request: Request
+    matcher: "LLMatcher"
 
 
 class WorkerLoop:
@@ -33,11 +42,11 @@ class WorkerLoop:
         """`report` is called on the loop's thread, after each turn or change of load."""
         self.loaded: Future[Replica] = Future()
         self.ended: Future[None] = Future()  # also if it crashed
-        self._inbox: SimpleQueue[Work | Job | None] = SimpleQueue()
+        self._inbox: SimpleQueue[Work | Job | Compiled | None] = SimpleQueue()
         self._report = report
         threading.Thread(target=self._run, args=(load,), name="engine", daemon=True).start()
 
-    def submit(self, work: Work | Job) -> None:
+    def submit(self, work: Work | Job | Compiled) -> None:
         """Of a Work, the loop takes the requests and the cancellations."""
         self._inbox.put(work)
 
@@ -81,24 +90,28 @@ class WorkerLoop:
             cache = engine.scheduler.blocks.take_changes() if engine else None
             self._report(Step(outputs, load, list(map(self._reply, ended)), cache))
 
-    def _take(self, work: Work | Job) -> list[Output]:
+    def _take(self, work: Work | Job | Compiled) -> list[Output]:
         """Returns the refusals. The router checks requests too, so any is its fault."""
         if isinstance(work, Job):
             self._queue.add(work)
             return []
-        refusals = []
-        for request in work.requests:
-            try:
-                if not self._engine:
-                    raise InvalidRequest("model", "this worker runs pipelines only")
-                self._engine.add(request)
-            except InvalidRequest as error:
-                refusals.append(Output(request.id, error=str(error)))
+        if isinstance(work, Compiled):
+            return self._add(*work)
+        refusals = [refusal for request in work.requests for refusal in self._add(request)]
         for request_id in work.cancelled:
             self._queue.cancel(request_id)
             if self._engine:
                 self._engine.cancel(request_id)
         return refusals
+
+    def _add(self, request: Request, matcher: "LLMatcher | None" = None) -> list[Output]:
+        try:
+            if not self._engine:
+                raise InvalidRequest("model", "this worker runs pipelines only")
+            self._engine.add(request, matcher)
+        except InvalidRequest as error:
+            return [Output(request.id, error=error.problem, error_field=error.field)]
+        return []
 
     def _reply(self, job: Job) -> Reply:
         if job.error:

@@ -41,4 +41,5 @@ def load_replica(
     if served.decoder.kernels.device.type == "cpu":  # pages count as taken only once they are used
         spare += sum(pipeline.buffer_bytes for pipeline in pipelines.values())
     engine = Engine(served.decoder, served.vocabulary, options, share, spare)
+    _ = engine.grammars.tokenizer
     return Replica(served.decoder, engine, budget, pipelines)

@@ -6,7 +6,7 @@ import logging
 import os
 import secrets
 from array import array
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 
 from volery.protos.channel import HEARTBEAT_S, Channel
@@ -20,6 +20,7 @@ from volery.protos.frames import (
     Hello,
     Load,
     Reply,
+    Request,
     Run,
     Step,
     Welcome,
@@ -27,7 +28,8 @@ from volery.protos.frames import (
 )
 from volery.protos.outputs import Output
 from volery.protos.sampling import ModelLimits
-from volery.workers.loop import WorkerLoop
+from volery.workers.engine.grammar import Grammars, is_constrained
+from volery.workers.loop import Compiled, WorkerLoop
 from volery.workers.replica import Replica
 
 logger = logging.getLogger(__name__)
@@ -132,14 +134,34 @@ class WorkerServer:
         for call in calls:
             self._owners[call.id] = _Owner(router)
             handling = self._run(call, task) if isinstance(call, Run) else self._catalogue(call)
-            self._helpers.add(task := asyncio.create_task(self._guarded(call.id, handling)))
-            task.add_done_callback(self._helpers.discard)
+            task = self._help(self._guarded(call.id, handling))
+        ready = []
         for request in work.requests:
             self._owners[request.id] = _Owner(router, request.params.n)
+            if (engine := self._replica.engine) and is_constrained(request):
+                self._help(self._compile(engine.grammars, request))
+            else:
+                ready.append(request)
         for request_id in work.cancelled:
             self._owners.pop(request_id, None)
-        if work.requests or work.cancelled:
-            self._loop.submit(work)
+        if ready or work.cancelled:
+            self._loop.submit(Work(ready, work.cancelled))
+
+    def _help(self, handling: Coroutine[None, None, None]) -> asyncio.Task[None]:
+        self._helpers.add(task := asyncio.create_task(handling))
+        task.add_done_callback(self._helpers.discard)
+        return task
+
+    async def _compile(self, grammars: Grammars, request: Request) -> None:
+        """The request joins the engine once its grammar is ready, so the batch never waits."""
+        try:
+            matcher = await asyncio.to_thread(grammars.matcher, request)
+        except Exception as error:
+            _, _, problem, field = Reply.failure(request.id, error)
+            self._relay(Step([Output(request.id, error=problem, error_field=field)], self._load))
+        else:
+            if request.id in self._owners:
+                self._loop.submit(Compiled(request, matcher))
 
     async def _guarded(self, call_id: str, handling: Awaitable[None]) -> None:
         try:
@@ -157,6 +179,7 @@ class WorkerServer:
         finally:
             if before:
                 await asyncio.wait([before])
+        job.ordered = run.ordered
         if run.id in self._owners:
             self._loop.submit(job)
 

@@ -30,6 +30,7 @@ def _demo(args: argparse.Namespace) -> None:
         workers=2,
         gpus_per_worker=0.5,
         grpc_port=0,
+        http_port=0,
         kv_tokens=8192,
         ledger=IN_MEMORY,
     )

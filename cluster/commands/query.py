@@ -48,6 +48,10 @@ _SAMPLING_FLAGS: dict[str, dict[str, Any]] = {
     "stop": {"action": "append", "metavar": "TEXT", "help": "may be repeated"},
     "stop_token_ids": {"type": int, "action": "append", "metavar": "ID"},
     "ignore_eos": {"action": "store_true"},
+    "json_schema": {"metavar": "JSON", "help": "the answer validates against it"},
+    "json_object": {"action": "store_true", "help": "the answer is a JSON object"},
+    "regex": {"help": "the answer matches it"},
+    "choice": {"action": "append", "metavar": "TEXT", "help": "the answer is one of these"},
     "cache_salt": {"metavar": "TEXT", "help": "share cached prefixes only with the same salt"},
     **CALL_FLAGS,
 }
@@ -100,10 +104,11 @@ def reaching(address: str) -> Iterator[None]:
 
 
 def print_stream(pieces: Iterable[Completion]) -> str:
-    """Print text as it comes, and return all of it."""
+    """Print text as it comes, and return all of it. Reasoning goes to standard error."""
     parts = []
     for piece in pieces:
         parts.append(piece.text)
+        print(piece.reasoning, end="", file=sys.stderr, flush=True)
         print(piece.text, end="", flush=True)
     print(flush=True)
     return "".join(parts)

@@ -42,7 +42,7 @@ def running(settings: Settings, output: TextIO | None = sys.__stdout__) -> Itera
         forms = sorted({f"{x.name} ({x.form})" for w in workers for x in w.pipelines})
         pipelines = f", pipelines {', '.join(forms)}" * bool(forms)
         print(
-            f"ready: {settings.model} at {cluster.address} (gRPC), "
+            f"ready: {settings.model} at {cluster.address} (gRPC) and {cluster.url}/v1, "
             f"{len(workers)} worker(s), {kernels}{pipelines}",
             file=output,
             flush=True,

@@ -43,7 +43,7 @@ class Account:
         self.count_tokens(0, now)
         if 0 < (most := self.tenant.terms.tokens_per_minute) <= self._tokens:
             wait_s = math.floor(60 * (self._tokens - most) / most) + 1
-            raise Exhausted(f"the tenant is over its {most} tokens_per_minute; retry in {wait_s} s")
+            raise Exhausted(f"the tenant is over its {most} tokens_per_minute", wait_s)
 
     def count_tokens(self, tokens: int, now: float) -> None:
         rate = self.tenant.terms.tokens_per_minute / 60

@@ -110,7 +110,8 @@ class Bank:
         if self.away:
             raise Unavailable(f"the ledger at {self._database.name} is away")
         try:
-            result, tenants = await asyncio.wait_for(self._run(run), 3 * PATIENCE_S)
+            async with asyncio.timeout(3 * PATIENCE_S):
+                result, tenants = await self._run(run)
         except TimeoutError:
             raise Unavailable("the ledger does not answer; the change may yet be made") from None
         self._adopt(tenants)
@@ -126,7 +127,8 @@ class Bank:
                 raise
             tried.set()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._wake.wait(), REFRESH_S)
+                async with asyncio.timeout(REFRESH_S):
+                    await self._wake.wait()
             if self.away:
                 await asyncio.sleep(REFRESH_S)
 
@@ -145,13 +147,15 @@ class Bank:
             if self.away:
                 logger.warning("the ledger is back")
             self.away = False
+            if self._refunds:
+                self._wake.set()
         finally:
             late.cancel()
 
     async def _write(self, with_usage: bool) -> None:
         if with_usage and not self._unconfirmed_usage:
             self._unconfirmed_usage, self._usage, self._batch = self._usage, {}, self._batch + 1
-        self._writing, self._debits = self._debits, []
+        self._writing, self._debits = (writing := self._debits), []
         debits, refunds = [debit for debit, _ in self._writing], self._refunds.copy()
         used, batch = self._unconfirmed_usage, self._batch
         names = {each.tenant for each in debits + refunds} | {name for name, _, _ in used}
@@ -164,7 +168,10 @@ class Bank:
                 ledger.refund(db, refunds, balances, now)
                 if used:
                     ledger.add_usage(db, self._writer, batch, used)
-                return ledger.debit(db, debits, balances, now), balances
+                due = (
+                    debits if self._writing is writing else []
+                )  # or it waited, and they are waived
+                return ledger.debit(db, due, balances, now), balances
 
         amounts, balances = await self._run(write)
         del self._refunds[: len(refunds)]

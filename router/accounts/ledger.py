@@ -28,6 +28,8 @@ from volery.router.accounts.records import (
 )
 from volery.router.accounts.schema import entries, keys, tenants, usage
 
+RETRY_S = 600  # after so long, a request with a used idempotency key is a new one
+
 
 def read_tenants(db: Connection) -> list[Tenant]:
     owned = defaultdict(list)
@@ -49,13 +51,14 @@ def add_tenant(db: Connection, name: str, terms: Terms, balance: int, now: float
 
 
 def change_terms(db: Connection, name: str, changes: Mapping[str, Any], now: float) -> None:
-    """A new budget or period starts now."""
+    """A first budget, or a new period, starts now. A raised budget adds just the difference."""
     before = _locked(db, name)
     (terms := replace(before.terms, **changes)).check()
     _update(db, name, **asdict(terms))
-    if (terms.budget, terms.period_s) != (before.terms.budget, before.terms.period_s):
+    if terms.period_s != before.terms.period_s or not before.terms.budget:
         _update(db, name, period_start=now)
-        _top_up(db, before._replace(terms=terms), now)
+    if (raised := min(terms.budget - before.terms.budget, terms.budget - before.balance)) > 0:
+        _post(db, name, [_entry("renewal", raised, now)])
 
 
 def credit(db: Connection, name: str, amount: int, note: str, now: float) -> None:
@@ -99,6 +102,7 @@ def debit(
 ) -> list[int]:
     """What each has paid: no more than was left, and for a retry, what its first attempt paid."""
     retried = entries.c.once.in_({each.once for each in debits if each.once})
+    db.execute(entries.update().where(retried, entries.c.at < now - RETRY_S).values(once=None))
     before = {row.once: -row.amount for row in db.execute(entries.select().where(retried))}
     paid, new = [], defaultdict(list)
     for name, amount, attempt, once, model, label in debits:

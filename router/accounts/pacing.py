@@ -15,6 +15,7 @@ class Pacer:
 
     STEP = 0.02  # of the budget
     MOST_LAG = 0.1  # of the budget: what a quiet spell saves up for a burst
+    MOST_LEAD = 0.2  # so that a balance which the operator has cut is soon paced anew
     OPEN_WEIGHT = 0.25
 
     def __init__(self) -> None:
@@ -30,6 +31,7 @@ class Pacer:
             self._left = budget
         passed = (now - self._then) / max(self._period_end - self._then, 1e-9)
         due = self._left * min(max(passed, 0), 1)
-        self._lead = max(self._lead + self._left - left - due, -self.MOST_LAG * budget)
+        lead = self._lead + self._left - left - due
+        self._lead = min(max(lead, -self.MOST_LAG * budget), self.MOST_LEAD * budget)
         self._then, self._left = now, left
         return math.exp(-max(self._lead + self.OPEN_WEIGHT * open_bids, 0) / (self.STEP * budget))

@@ -10,6 +10,7 @@ from volery.protos.errors import InvalidRequest
 from volery.protos.money import MOST_MICRO
 
 _KEY_ID_CHARACTERS = 11
+_LONGEST_PERIOD_S = 36_525 * 86_400
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +28,8 @@ class Terms:
         for name, value in vars(self).items():
             if not 0 <= value <= MOST_MICRO:
                 raise InvalidRequest(name, f"must be from 0 to {MOST_MICRO}")
+        if self.period_s > _LONGEST_PERIOD_S:
+            raise InvalidRequest("period_s", "must be at most 100 years")
         if self.budget and not self.period_s:
             raise InvalidRequest("period_s", "a budget needs its period")
 

@@ -26,6 +26,10 @@ class Offer(NamedTuple):
     value: float | None = None
     request_id: str = ""
     idempotency_key: str = ""
+    number: int = 0  # in its batch
+
+    def part(self, number: int) -> "Offer":
+        return self._replace(number=number)
 
 
 class Tab:
@@ -75,7 +79,7 @@ class Tab:
         self._open_bid = 0 if self._unpriced else account.open_bid(self._bid, self._value, now)
         ticket.tenant, ticket.bid = account.tenant.name, self._open_bid
         if key := self._offer.idempotency_key:
-            same = repr((ticket.tenant, key, self._bid, self._value, content))
+            same = repr((ticket.tenant, key, self._offer.number, self._bid, self._value, content))
             self._once = hashlib.sha256(same.encode()).hexdigest()
 
     def leave_queue(self) -> None:

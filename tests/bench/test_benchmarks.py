@@ -47,6 +47,12 @@ def test_the_pipeline_benchmark_has_every_part(tiny):
     assert as_table(report).row_count >= 8
 
 
+def test_the_router_benchmark_has_both_fronts(tiny):
+    result = volery("bench", "router", tiny[1], "--scale", 0.02, "--json")
+    assert result.returncode == 0, result.stderr
+    assert [x["front"] for x in json.loads(result.stdout)["fronts"]] == ["gRPC", "HTTP"]
+
+
 def test_the_feather_benchmark_has_every_part(tmp_path):
     model = save(
         random_model(**FAMILIES["qwen2"], max_position_embeddings=1024), tmp_path / "model"

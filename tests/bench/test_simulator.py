@@ -30,7 +30,7 @@ def test_a_trace_reads_the_same_however_it_was_saved(tmp_path):
     expected = Trace([Row(0, 1024, 3, [0, 2]), Row(1.5, 600, 3, [0, 1])], 512)
     loose = [
         "",
-        ROW | {"input_length": 600.0, "model": "x"},
+        ROW | {"input_length": 600.0, "hash_ids": [7.0, 8], "model": "x"},
         " ",
         "\ufeff" + json.dumps(rows[1]),
         "",

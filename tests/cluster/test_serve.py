@@ -9,6 +9,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import openai
 import psutil
 import pytest
 import yaml
@@ -21,7 +22,7 @@ from support.ledgers import audit
 from support.models import REAL_MODEL
 from support.oracle import assert_greedy
 from support.pipelines import EXAMPLES, assert_same, data_file, log_probability, yes_probability
-from support.processes import Served, volery
+from support.processes import FREE_PORTS, Served, volery
 from support.servers import eventually, idle
 
 
@@ -61,6 +62,24 @@ class TestOneCluster:
             assert_greedy(model, tokenizer.encode(prompt), reply.token_ids)
             assert reply.text == tokenizer.decode(reply.token_ids, skip_special_tokens=True)
         assert "c++ kernels" in served.ready
+
+    def test_openais_client_gets_the_tokens_of_grpc(self, served, client):
+        messages = [{"role": "user", "content": "Name a bird."}]
+        http = openai.OpenAI(base_url=f"{served.url}/v1", api_key="none")
+        asked = {"seed": 1, "max_tokens": 8}
+        chunks = http.chat.completions.create(
+            model=REAL_MODEL, messages=messages, stream=True, **asked
+        )
+        assert (
+            "".join(x.choices[0].delta.content for x in chunks)
+            == client.chat(messages, **asked).text
+        )
+        body = {"query": "Where do puffins nest?", "documents": ["Ice is cold.", "On sea cliffs."]}
+        ranked = http.post("/rerank", body=body, cast_to=object)["results"]
+        assert_same(
+            [x["relevance_score"] for x in ranked],
+            sorted(client.run("rerank", **body)["scores"])[::-1],
+        )
 
     def test_the_commands(self, served, client):
         flags = "--address", served.address, "--temperature", 0, "--max-tokens"
@@ -184,13 +203,14 @@ def one_line(result):
 def test_a_wrong_model_name_is_one_line():
     offline = {"HF_HUB_OFFLINE": "1"}
     for name in ("nobody/no-such-model", "not a name", "./no/such/folder"):
-        assert repr(name) in one_line(volery("serve", name, "--grpc-port", 0, env=offline))
+        assert repr(name) in one_line(volery("serve", name, *FREE_PORTS, env=offline))
 
 
-def test_a_busy_port_is_one_line_even_if_its_owner_would_share_it():
+@pytest.mark.parametrize("flag", ["--grpc-port", "--http-port"])
+def test_a_busy_port_is_one_line_even_if_its_owner_would_share_it(flag):
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as owner:
         port = owner.getsockname()[1]
-        line = one_line(volery("serve", REAL_MODEL, "--grpc-port", port))
+        line = one_line(volery("serve", REAL_MODEL, *FREE_PORTS, flag, port))
     assert f"cannot listen on 127.0.0.1:{port}" in line
 
 
@@ -198,9 +218,7 @@ def test_a_faulty_pipeline_file_is_one_line(tmp_path):
     (tmp_path / "p.yaml").write_text(
         (EXAMPLES / "rerank.yaml").read_text().replace("labels", "lables")
     )
-    line = one_line(
-        volery("serve", REAL_MODEL, "--grpc-port", 0, "--pipeline", tmp_path / "p.yaml")
-    )
+    line = one_line(volery("serve", REAL_MODEL, *FREE_PORTS, "--pipeline", tmp_path / "p.yaml"))
     assert line.endswith("nodes.relevance.lables: unknown key; did you mean labels?")
 
 
@@ -212,7 +230,7 @@ def test_a_client_with_no_cluster_is_one_line():
 
 
 def test_a_worker_that_cannot_start_ends_the_command_with_the_cause(tiny):
-    result = volery("serve", tiny[1], "--grpc-port", 0, "--kv-tokens", 10**13)
+    result = volery("serve", tiny[1], *FREE_PORTS, "--kv-tokens", 10**13)
     assert (result.returncode, result.stdout) == (1, "")
     assert result.stderr.splitlines()[-1].startswith("volery: kv_tokens 10000000000000 needs")
     assert "Traceback" not in result.stderr

@@ -196,6 +196,15 @@ def test_a_full_queue_sheds_its_lowest_bid_the_newest_first():
     assert all(isinstance(x.refusal, Exhausted) and not x.payment for x in desks.refused)
 
 
+def test_nothing_is_shed_while_another_workers_queue_has_room():
+    desks = Desks(2, max_queue=4)
+    desks.hold(desks.all[0], prefix := [1] * 4000)
+    for _ in range(70):
+        desks.submit(prefix, max_tokens=1)
+        assert not desks.refused or all(len(desk.generation) == 4 for desk in desks.all)
+    assert desks.refused
+
+
 @given(st.integers(0, 50), st.lists(st.tuples(st.integers(0, 30), st.floats(0, 1)), max_size=20))
 def test_open_bids_and_payments_never_exceed_the_balance(balance, offers):
     account, open_bids, paid = Account(Tenant("x", Terms(), balance)), [], 0

@@ -89,6 +89,27 @@ def test_a_budget_is_topped_up_once_a_period_and_does_not_pile_up(location):
     assert [(x.balance, x.period_end) for x in seen] == [(30, 10), (100, 40), (99, 40)]
 
 
+def test_changing_a_budget_gives_only_what_is_added(location):
+    with transaction(location) as db:
+        ledger.add_tenant(db, "x", Terms(budget=100, period_s=10), 0, 0)
+        pay(db, [debit("x", 100, 1)])
+        seen = []
+        for budget in (99, 120):
+            ledger.change_terms(db, "x", {"budget": budget}, 5)
+            seen.append(ledger.read_tenants(db)[0])
+    assert [(x.balance, x.period_end) for x in seen] == [(0, 10), (21, 10)]
+
+
+def test_an_idempotency_key_lapses(location):
+    add(location, x=100)
+    with transaction(location) as db:
+        paid = [
+            ledger.debit(db, [debit("x", amount, now, "k")], ledger.lock(db, "x"), now)
+            for amount, now in ((1, 0), (5, 600), (7, 601))
+        ]
+    assert paid == [[1], [1], [7]]
+
+
 def test_usage_that_is_sent_again_is_counted_once(location):
     add(location, x=0)
     key = "x", "model", "2026-01-31"

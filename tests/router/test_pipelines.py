@@ -55,15 +55,15 @@ def test_concurrent_requests_each_get_their_own_outputs(client, oracle, tiny):
         results = list(threads.map(lambda inputs: client.run("everything", **inputs), requests))
     assert_same(results, [oracle.run(**inputs) for inputs in requests])
     assert_greedy(tiny[0], [1, 2], text.result().token_ids, allowed=300)
-    assert {result.worker for result in results} == {"w0", "w1"}
     assert list(results[0].timings) == list(oracle.spec.nodes)
     assert results[0].catalogues == {"words": versions(client)[0]}
     assert {w.pipelines[0].form for w in client.status().workers} == {"compiled"}
 
 
-def test_a_burst_of_one_request_uses_both_workers(client):
-    with ThreadPoolExecutor(64) as threads:
+def test_a_burst_of_one_request_uses_both_workers(client, cluster):
+    with ThreadPoolExecutor(64) as threads, cluster.holding_rounds():
         calls = [threads.submit(client.run, "everything", **request()) for _ in range(64)]
+        eventually(lambda: sum(w.queued for w in client.status().workers) == 64)
     workers = [call.result().worker for call in calls]
     assert min(workers.count("w0"), workers.count("w1")) >= 12
 
@@ -118,7 +118,7 @@ def test_the_commands(cluster, oracle, tmp_path):
     result = volery("run", "everything", "query=a=b", "documents=é", "priors=0", *flags, "--json")
     reply = json.loads(result.stdout)
     assert_same(reply["outputs"], oracle.run(**request("a=b", ["é"], exclude=["owl"])))
-    assert set(reply) == {"outputs", "timings", "catalogues", "worker"}
+    assert set(reply) == {"outputs", "timings", "catalogues", "tokens", "worker", "charge"}
     plain = volery("run", "everything", "documents=é", "priors=0", *flags)
     assert 'best: ["é"]\n' in plain.stdout
     assert " ms, " in plain.stderr

@@ -8,6 +8,7 @@ import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import openai
 import pytest
 
 from volery.client import Client, VoleryError
@@ -85,6 +86,26 @@ def test_bids_set_the_order_and_each_pays_the_harm_that_it_does(start, location)
 
     *_, last = clients[1].stream([1, 2], max_tokens=9, ignore_eos=True, bid=50)
     assert (last.charge.round_size, last.charge.payment) == (1, 0)
+
+
+def test_http_has_the_same_keys_bids_and_caps(operator):
+    x, y = (operator.json("add", name, "--balance", 9)["api_key"] for name in "xy")
+    cluster, body = operator.cluster, {"model": "tiny", "prompt": "hi", "max_tokens": 70}
+    first, second = (cluster.openai(key).completions.create for key in (x, y))
+    calls = [
+        lambda: first(**body, extra_body={"bid": 2, "ignore_eos": True}),
+        lambda: list(second(**body, stream=True, extra_headers={"X-Volery-Bid": "5"}))[-1],
+    ]
+    charges = [call.result().charge for call in cluster.as_one_round(calls)]
+    assert [(each["place"], each["payment"]) for each in charges] == [(2, 0), (1, 2)]
+    with pytest.raises(openai.AuthenticationError):
+        cluster.openai("vk-wrong").models.list()
+    assert cluster.post("/health", method="GET")[0] == 200
+    operator.run("set", "x", "--tokens-per-minute", 1)
+    first(**body)
+    with pytest.raises(openai.RateLimitError) as caught:
+        first(**body, stream=True)
+    assert int(caught.value.response.headers["retry-after"]) > 60
 
 
 def test_with_no_tenants_everyone_is_served_free_and_bids_still_order(operator):
@@ -229,6 +250,7 @@ def test_a_statement_is_safe_in_a_spreadsheet_and_a_terminal(operator):
         (["add", "x"], "ALREADY_EXISTS"),
         (["add", "=x"], "INVALID_ARGUMENT: name"),
         (["add", "y", "--budget", 5], "a budget needs its period"),
+        (["add", "y", "--budget", 5, "--period", "9999999d"], "100 years"),
         (["add", "y", "--balance", -5], "below 0"),
         (["credit", "x", -101], "below 0"),
         (["credit", "nobody", 1], "NOT_FOUND"),

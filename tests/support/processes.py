@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 VOLERY = str(Path(sys.executable).with_name("volery"))
+FREE_PORTS = "--grpc-port", "0", "--http-port", "0"
 
 
 def volery(*args, stdin="", env=None):
@@ -34,7 +35,7 @@ class Served:
     def __init__(self, *args, env=None):
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         self.process = subprocess.Popen(
-            [VOLERY, "serve", *map(str, args), "--grpc-port", "0"],
+            [VOLERY, "serve", *map(str, args), *FREE_PORTS],
             stdout=subprocess.PIPE,
             stderr=self._log,
             text=True,
@@ -50,6 +51,7 @@ class Served:
             self.__exit__()
             raise
         self.address = re.search(r"127\.0\.0\.1:\d+", self.ready)[0]
+        self.url = re.search(r"http://[\d.:]+", self.ready)[0]
         return self
 
     def log(self):

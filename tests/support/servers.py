@@ -2,21 +2,20 @@
 
 import asyncio
 import contextlib
+import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
+
+import openai
+import orjson
 
 from volery.protos.checkpoint import load_tokenizer
 from volery.protos.pipeline.spec import read_pipelines
-from volery.router.accounts.bank import Bank
-from volery.router.accounts.database import Database
 from volery.router.accounts.records import key_digest
-from volery.router.core import Router
-from volery.router.dispatch import Dispatcher
-from volery.router.fleet import Fleet
-from volery.router.grpc_front import start_grpc
 from volery.router.options import RouterOptions
-from volery.router.prompts import PromptEncoder
+from volery.router.service import RouterService
 from volery.workers.replica import load_replica
 from volery.workers.server import WorkerServer
 
@@ -41,11 +40,13 @@ class LocalCluster:
     # grpc.aio ties itself to the first event loop that it sees, so all clusters share one.
     _loop = None
 
-    def __init__(self, folder, workers=1, pipelines=(), router=None, ledger=":memory:", **settings):
+    def __init__(
+        self, folder, workers=1, pipelines=(), specs=(), router=None, ledger=":memory:", **settings
+    ):
         if LocalCluster._loop is None:
             LocalCluster._loop = asyncio.new_event_loop()
             threading.Thread(target=LocalCluster._loop.run_forever, daemon=True).start()
-        self.folder, self.specs = folder, read_pipelines(pipelines)
+        self.folder, self.specs = folder, read_pipelines(pipelines) + list(specs)
         self.ledger = ledger
         self.options = RouterOptions(**router or {})
         self.workers, self.endpoints, self.engines = [], [], []
@@ -55,6 +56,19 @@ class LocalCluster:
 
     def run(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(60)
+
+    def openai(self, key="none"):
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0)
+
+    def post(self, path, body=None, headers=None, method="POST"):
+        """The status, and the reply as strict JSON."""
+        data = json.dumps(body) if isinstance(body, dict) else body
+        with contextlib.closing(HTTPConnection(self.url.removeprefix("http://"))) as connection:
+            connection.request(
+                method, path, data, {"Content-Type": "application/json"} | (headers or {})
+            )
+            response = connection.getresponse()
+            return response.status, orjson.loads(response.read())
 
     def add_worker(self, pipelines_only=False, **settings):
         replica = load_replica(
@@ -97,29 +111,23 @@ class LocalCluster:
         async def discover():
             return [e for e, w in zip(self.endpoints, self.workers, strict=False) if w.healthy]
 
-        self.fleet = Fleet(discover, Dispatcher(self.options))
-        self.bank = Bank(Database(self.ledger), key_digest(ADMIN_KEY))
-        await self.bank.start()
-        encoder = PromptEncoder(load_tokenizer(self.folder))
-        router = Router("tiny", encoder, self.fleet, self.bank, self.specs)
-        self._server, port = await start_grpc(router, "127.0.0.1", 0)
-        self._linking = asyncio.create_task(self.fleet.run())
-        self.address = f"127.0.0.1:{port}"
+        accounts = self.ledger, key_digest(ADMIN_KEY)
+        tokenizer = load_tokenizer(self.folder)
+        self.service = RouterService(
+            "tiny", tokenizer, discover, self.options, *accounts, self.specs
+        )
+        await self.service.start("127.0.0.1", 0, 0)
+        self.fleet = self.service.fleet
+        self.address = f"127.0.0.1:{self.service.grpc_port}"
+        self.url = f"http://127.0.0.1:{self.service.http_port}"
 
     def restart_router(self):
-        self.run(self._stop_router())
+        self.run(self.service.stop(0))
         self.run(self._start_router())
         eventually(lambda: len(self.fleet.links) == sum(w.healthy for w in self.workers))
 
-    async def _stop_router(self):
-        self.bank.closing = True
-        await self._server.stop(None)
-        await self.bank.stop()
-        self._linking.cancel()
-        await asyncio.wait([self._linking])
-
     async def _stop(self):
-        await self._stop_router()
+        await self.service.stop(0)
         for worker in self.workers:
             await worker.stop()
 

@@ -12,6 +12,7 @@ from torch.profiler import profile
 
 from volery.kernels.reference import Kernels
 from volery.protos.checkpoint import find_model
+from volery.protos.vocabulary import Vocabulary
 from volery.workers import (
     Engine,
     EngineOptions,
@@ -24,7 +25,6 @@ from volery.workers.engine.choice import Choice
 from volery.workers.engine.memory import step_bytes
 from volery.workers.engine.startup import load_decoder
 from volery.workers.models.config import parse_config, read_config
-from volery.workers.models.vocabulary import Vocabulary
 from volery.workers.models.weights import build_decoder, checkpoint_weights
 
 from support.engines import BLOCK, assert_idle, drain, greedy, ids, load

@@ -1,6 +1,7 @@
 """How a worker's engine and pipelines take turns. The order of reports is the only clock."""
 
 import threading
+from dataclasses import replace
 from queue import SimpleQueue
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from volery.protos.frames import Request, Work
 from volery.workers import loop
 from volery.workers.loop import WorkerLoop
+from volery.workers.pipelines.queue import PipelineQueue
 from volery.workers.replica import Replica
 
 from support.engines import greedy, load
@@ -75,3 +77,14 @@ def test_a_run_that_raises_fails_its_requests_and_nothing_else(worker, monkeypat
     replies = (reply for step in reports for reply in step.replies)
     assert "the pipeline failed" in next(replies).error
     assert len(next(replies).unwrap()[0]["items"]) == 3
+
+
+@pytest.mark.parametrize(("ordered", "runs"), [(False, ["02", "1"]), (True, ["0", "1", "2"])])
+def test_packing_does_not_pass_over_a_request_whose_round_had_bids(tiny, tmp_path, ordered, runs):
+    pipelines = {name: eager(everything(tmp_path), tiny[1]) for name in "ab"}
+    queue = PipelineQueue(pipelines)
+    for name, pipeline in pipelines.items():
+        pipeline.spec = replace(pipeline.spec, name=name)
+    for number, name in enumerate("aba"):
+        queue.add(replace(pipelines[name].prepare(str(number), request()), ordered=ordered))
+    assert ["".join(job.id for job in queue.advance(60)) for _ in runs] == runs

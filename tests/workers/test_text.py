@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 from transformers import PreTrainedTokenizerFast
 
+from volery.protos.vocabulary import Vocabulary
 from volery.workers import Request, SetupError
 from volery.workers.engine.text import TextStream
-from volery.workers.models.vocabulary import Vocabulary
 
 from support.engines import drain, greedy, load
 from support.models import EN, EOS, GO, OK, save, scripted_model

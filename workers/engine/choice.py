@@ -2,10 +2,10 @@
 
 from volery.protos.frames import Request
 from volery.protos.outputs import Logprob, Output
-from volery.workers.engine.sampler import Draw, SamplingState
+from volery.protos.vocabulary import Vocabulary
+from volery.workers.engine.sampler import NO_TOKEN, Draw, SamplingState
 from volery.workers.engine.sequence import Sequence
-from volery.workers.engine.text import TextStream
-from volery.workers.models.vocabulary import Vocabulary
+from volery.workers.engine.text import ReasoningSplitter, TextStream
 
 
 class Choice:
@@ -34,6 +34,18 @@ class Choice:
         self._stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else eos_ids)}
         self._pieces = vocabulary.pieces
         self._text = TextStream(b"".join(self._pieces[t] for t in prompt[-3:]), params.stop)
+        form = request.form
+        self._markers = (
+            vocabulary.special_markers if form else {}
+        )  # a chat reply needs them as text
+        thinks = form and form.reasoning != "none"
+        self._splitter = ReasoningSplitter(form.reasoning == "begun") if form and thinks else None
+
+    def problem(self, draw: Draw) -> str | None:
+        """Why the draw cannot be used."""
+        if (matcher := self.sampling.matcher) and matcher.is_error():
+            return f"the grammar failed: {matcher.get_error().splitlines()[0]}"
+        return "the model's scores are NaN or infinite" if draw.token_id == NO_TOKEN else None
 
     def emit(self, draw: Draw) -> Output:
         """The output for the token that was just added to the sequence."""
@@ -41,7 +53,10 @@ class Choice:
         self.sampling.record(token)
         stop_id = token in self._stop_ids
         full = len(sequence.token_ids) == sequence.max_length
-        text = self._text.push(b"" if stop_id else self._pieces[token], last=stop_id or full)
+        piece = b"" if stop_id else self._pieces[token] or self._markers.get(token, b"")
+        text, reasoning = self._text.push(piece, last=stop_id or full), ""
+        if self._splitter:
+            reasoning, text = self._splitter.push(text, stop_id or full or self._text.stopped)
         prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, []
         return Output(
             self.request_id,
@@ -52,4 +67,5 @@ class Choice:
             sequence.num_cached_tokens or 0,
             [draw.logprob] if draw.logprob else [],
             prompt_logprobs,
+            reasoning=reasoning,
         )

@@ -4,6 +4,7 @@ import secrets
 import time
 from collections.abc import Sequence as Items
 from os import PathLike, fspath
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -12,25 +13,29 @@ from volery.protos.errors import GenerationFailed, InvalidRequest
 from volery.protos.frames import Load, Request
 from volery.protos.outputs import Output, join_outputs
 from volery.protos.sampling import ModelLimits, SamplingParams, check_request
+from volery.protos.vocabulary import Vocabulary
 from volery.workers.engine.batching import make_queue
 from volery.workers.engine.blocks import BlockManager
 from volery.workers.engine.choice import Choice
+from volery.workers.engine.grammar import Grammars, is_constrained
 from volery.workers.engine.memory import LOGPROB_ROWS, pool_blocks
 from volery.workers.engine.options import EngineOptions
 from volery.workers.engine.runner import ModelRunner
-from volery.workers.engine.sampler import NO_TOKEN, Draw, Sampler
+from volery.workers.engine.sampler import Draw, Sampler
 from volery.workers.engine.scheduler import Chunk, Scheduler
 from volery.workers.engine.sequence import Sequence
 from volery.workers.engine.startup import check_generates, load_model, step_tokens
 from volery.workers.models.decoder import Decoder
-from volery.workers.models.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 
 class Engine:
     """Serves many requests at once from one model on one device. Use it from one thread.
 
-    Make one with `Engine.load`. The constructor and the attributes `options`, `runner` and
-    `scheduler` are internal.
+    Make one with `Engine.load`. The constructor and the attributes `options`, `runner`,
+    `scheduler` and `grammars` are internal.
     """
 
     def __init__(
@@ -59,6 +64,7 @@ class Engine:
         )
         kv_tokens = blocks.num_blocks * blocks.block_size
         self.limits = ModelLimits(decoder.config.vocab_size, len(decoder.rope), kv_tokens)
+        self.grammars = Grammars(vocabulary, decoder.config.eos_ids)
         self._decoder = decoder
         self._vocabulary = vocabulary
         self._sampler = Sampler(decoder.kernels, vocabulary)
@@ -85,12 +91,17 @@ class Engine:
     def usage(self) -> Load:
         return self.scheduler.usage()
 
-    def add(self, request: Request) -> None:
-        """Queue a request. Raises InvalidRequest, and changes nothing, if it cannot be served."""
+    def add(self, request: Request, matcher: "LLMatcher | None" = None) -> None:
+        """Queue a request. Raises InvalidRequest, and changes nothing, if it cannot be served.
+
+        `matcher` is internal: the request's grammar, if another thread has compiled it.
+        """
         if request.id in self._requests:
             raise InvalidRequest("id", f"{request.id!r} belongs to an unfinished request")
         params = request.params
         check_request(request.prompt_ids, params, self.limits)
+        if not matcher and is_constrained(request):
+            matcher = self.grammars.matcher(request)
         seed = secrets.randbits(63) if params.seed is None else params.seed
         self._requests[request.id] = set()
         for index in range(params.n):
@@ -102,6 +113,7 @@ class Engine:
                 eos_ids=self._decoder.config.eos_ids,
                 vocabulary=self._vocabulary,
             )
+            choice.sampling.matcher = matcher.deep_copy() if matcher else None
             self._requests[request.id].add(choice)
             self._choices[choice.sequence] = choice
             self.scheduler.add(choice.sequence)
@@ -172,9 +184,8 @@ class Engine:
         for choice, draw in zip(choices, draws, strict=True):
             if choice.sequence not in self._choices:
                 continue  # another choice of its request has just failed
-            if draw.token_id == NO_TOKEN:
+            if problem := choice.problem(draw):
                 self.cancel(choice.request_id)
-                problem = "the model's scores are NaN or infinite"
                 outputs.append(Output(choice.request_id, choice.index, error=problem))
                 continue
             self.scheduler.record(choice.sequence, draw.token_id)

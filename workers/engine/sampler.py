@@ -9,7 +9,7 @@ import math
 import struct
 from collections import Counter
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +18,10 @@ from xxhash import xxh3_64_intdigest
 from volery.kernels.reference import Kernels
 from volery.protos.outputs import Logprob
 from volery.protos.sampling import SamplingParams
-from volery.workers.models.vocabulary import Vocabulary
+from volery.protos.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 NO_TOKEN = -1  # the row's scores were not numbers
 LOWEST_LOGPROB = -9999.0  # JSON has no minus infinity
@@ -30,6 +33,7 @@ class SamplingState:
 
     def __init__(self, params: SamplingParams, prompt_ids: Sequence[int], seed: int, index: int):
         self.params = params
+        self.matcher: LLMatcher | None = None  # its grammar's state
         self._stream = (seed, index)
         self._position = len(prompt_ids)
         # Kept only if a penalty reads them: tokens in the output, and in the whole sequence.
@@ -38,6 +42,8 @@ class SamplingState:
 
     def record(self, token_id: int) -> None:
         self._position += 1
+        if self.matcher:
+            self.matcher.consume_token(token_id)
         if self.params.presence_penalty or self.params.frequency_penalty:
             self.counts[token_id] += 1
         if self.params.repetition_penalty != 1:
@@ -64,6 +70,7 @@ class Sampler:
         unchanged = logits[list(wanted)] if wanted else None
 
         self._penalise(logits, states)
+        self._constrain(logits, states)
         if len(self._spare_ids):
             logits.index_fill_(1, self._spare_ids, -torch.inf)
         best, tokens = logits.max(dim=1)
@@ -128,6 +135,17 @@ class Sampler:
             flat[index] = torch.where(values > 0, values / factor, values * factor)
         if shifted:
             flat.index_add_(0, self._tensor(shifted, torch.long), self._tensor(amounts))
+
+    def _constrain(self, logits: Tensor, states: list[SamplingState]) -> None:
+        """The masks travel to the device as bits."""
+        masks = {i: s.matcher.compute_bitmask() for i, s in enumerate(states) if s.matcher}
+        if not masks:
+            return
+        packed = torch.frombuffer(bytearray().join(masks.values()), dtype=torch.uint8)
+        bits = self._tensor([1 << i for i in range(8)], torch.uint8)
+        banned = (packed.to(logits.device)[:, None] & bits == 0).view(len(masks), -1)
+        rows = self._tensor(list(masks), torch.long)
+        logits[rows] = logits[rows].masked_fill_(banned[:, : logits.shape[1]], -torch.inf)
 
     def _draw(self, scores: Tensor, states: list[SamplingState]) -> Tensor:
         """Each row of `scores` has its best at 0, so min-p's floor is log(min_p)."""

@@ -10,10 +10,10 @@ from volery.kernels.select import select_kernels
 from volery.protos.checkpoint import find_model, load_tokenizer
 from volery.protos.errors import SetupError
 from volery.protos.tokenizing import TokenizerPair
+from volery.protos.vocabulary import Vocabulary
 from volery.workers.engine.options import EngineOptions
 from volery.workers.models.config import ModelConfig, read_config
 from volery.workers.models.decoder import Decoder
-from volery.workers.models.vocabulary import Vocabulary
 from volery.workers.models.weights import WeightSource, build_decoder, checkpoint_weights
 
 if TYPE_CHECKING:

@@ -16,6 +16,7 @@ class Job:
     notes: dict[str, Any] = field(default_factory=dict)  # by node: what `prepare` worked out
     seconds: dict[str, float] = field(default_factory=dict)  # by node
     tokens: int = 0  # that its models have taken in
+    ordered: bool = False  # no later job may start before it
     error: Exception | None = None
 
     def entries(self, ref: str, is_list: bool) -> list[Any]:

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Iterator, Mapping
-from itertools import islice
+from itertools import islice, takewhile
 
 from volery.protos.errors import GenerationFailed, first_line
 from volery.workers.pipelines.job import Job
@@ -50,7 +50,11 @@ class PipelineQueue:
 
     def _begin(self) -> None:
         pipeline = self.pipelines[next(iter(self._waiting.values())).pipeline]
-        alike = (job for job in self._waiting.values() if job.pipeline == pipeline.spec.name)
+        name = pipeline.spec.name
+        reach = takewhile(
+            lambda job: job.pipeline == name or not job.ordered, self._waiting.values()
+        )
+        alike = (job for job in reach if job.pipeline == name)
         self._batch = pipeline.first_batch(list(islice(alike, pipeline.spec.max_batch)))
         for job in self._batch:
             del self._waiting[job.id]

@@ -77,6 +77,7 @@ def _service_on_cluster(
             pipelines_only=True,
             workers=args.workers,
             grpc_port=0,
+            http_port=0,
             ledger=IN_MEMORY,
         )
         with running(settings, sys.stderr) as cluster:

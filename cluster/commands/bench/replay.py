@@ -78,6 +78,7 @@ def _run(args: argparse.Namespace) -> None:
             "workers": workers,
             "kv_tokens": pool,
             "grpc_port": 0,
+            "http_port": 0,
             "ledger": IN_MEMORY,
         }
         clusters = {"default": base} | {text: base | _pairs(text) for text in args.compare}

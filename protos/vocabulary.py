@@ -1,10 +1,14 @@
-"""The bytes that each token stands for. With these, decoding is a look-up and a UTF-8 decoder."""
+"""The bytes that each token stands for. With these, decoding is a look-up and a UTF-8 decoder.
+
+Internal.
+"""
 
 import json
 import re
 from typing import TYPE_CHECKING, Any
 
 from volery.protos.errors import SetupError
+from volery.protos.replies import MARKERS
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -25,10 +29,16 @@ class Vocabulary:
         self.pieces = pieces
         self.spare_ids = spare  # rows of the model that the tokenizer has no token for
         self._special = special
+        self.special_markers = {i: x.encode() for i, x in special.items() if x in MARKERS}
+        self.tokenizer_json = ""
+
+    def spelling(self, token_id: int) -> bytes:
+        """Its bytes or, for a special token, its name."""
+        return self.pieces[token_id] or self._special.get(token_id, "").encode()
 
     def label(self, token_id: int) -> str:
         """The token alone, for display."""
-        return self._special.get(token_id) or self.pieces[token_id].decode(errors="replace")
+        return self.spelling(token_id).decode(errors="replace")
 
     @classmethod
     def without_text(cls, size: int) -> "Vocabulary":
@@ -46,7 +56,9 @@ class Vocabulary:
             b"" if token is None or i in special else _token_bytes(token, steps, i in added)
             for i, token in enumerate(tokens)
         ]
-        return cls(pieces, special, [i for i, token in enumerate(tokens) if token is None])
+        vocabulary = cls(pieces, special, [i for i, token in enumerate(tokens) if token is None])
+        vocabulary.tokenizer_json = backend.to_str()
+        return vocabulary
 
 
 def _decoder_steps(decoder: dict[str, Any] | None) -> list[dict[str, Any]]:

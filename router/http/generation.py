@@ -1,0 +1,190 @@
+"""What completions and chat share: parameters, a batch of prompts, usage, and the two replies."""
+
+import asyncio
+import re
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
+from typing import Any
+
+from volery.protos.errors import InvalidRequest
+from volery.protos.money import Charge
+from volery.protos.outputs import Output
+from volery.protos.sampling import SamplingParams
+from volery.router.accounts.tab import Offer
+from volery.router.core import Generation, Prompt, Router
+from volery.router.http.bodies import MAX_BATCH, Generate, StructuredOutputs
+from volery.router.http.transport import Answer, Json
+
+Piece = tuple[int, Generation, list[Output], Charge | None]  # the first is the prompt's number
+
+_SAME_NAMES = (
+    *("temperature", "top_k", "top_p", "min_p", "seed", "n", "stop", "stop_token_ids"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "ignore_eos"),
+)
+
+
+def sampling_params(body: Generate, **more: Any) -> SamplingParams:
+    if not all(re.fullmatch("-?[0-9]{1,10}", key) for key in body.logit_bias):
+        raise InvalidRequest("logit_bias", "its keys must be token ids")
+    bias = {int(key): amount for key, amount in body.logit_bias.items()}
+    same = {name: getattr(body, name) for name in _SAME_NAMES}
+    return SamplingParams(logit_bias=bias, **same, **_constraint(body), **more)
+
+
+def as_batch(name: str, given: str | list[Any]) -> list[Any]:
+    """One text or list of token ids, or a list of those."""
+    if isinstance(given, str) or not given or isinstance(given[0], int):
+        return [given]
+    if len(given) > MAX_BATCH:
+        raise InvalidRequest(name, f"has {len(given)} entries; the limit is {MAX_BATCH}")
+    return given
+
+
+def charges_json(charges: Sequence[Charge | None]) -> Json:
+    """A batch is several requests, each with its own round."""
+    return {"charge": charges[0]} if len(charges) == 1 else {"charges": charges}
+
+
+class Writer(ABC):
+    """Answers one HTTP request. A subclass writes the choices."""
+
+    ID_PREFIX: str
+    OBJECT: str
+    CHUNK_OBJECT: str
+
+    def __init__(
+        self, router: Router, body: Generate, prompts: Sequence[Prompt], params: SamplingParams
+    ) -> None:
+        router.check_model(body.model)
+        self._router, self._body, self._prompts, self._params = router, body, prompts, params
+        self._head = {
+            "id": f"{self.ID_PREFIX}-{secrets.token_hex(12)}",
+            "object": self.CHUNK_OBJECT if body.stream else self.OBJECT,
+            "created": int(time.time()),
+            "model": router.model,
+        }
+        self._charges: list[Charge | None] = [None] * len(prompts)
+        self._counted: set[int] = set()
+        self._prompt_tokens = self._cached_tokens = self._output_tokens = 0
+
+    def answer(self, offer: Offer) -> Answer:
+        offer = offer._replace(request_id=offer.request_id or str(self._head["id"]))
+        if self._body.stream:
+            return Answer.events(self._events(offer))
+        return Answer.whole(lambda: self._whole(offer))
+
+    @abstractmethod
+    def choice(self, number: int, generation: Generation, output: Output) -> Json:
+        """What is new of one choice of the prompt with this number. It may change `output`."""
+
+    async def _whole(self, offer: Offer) -> Json:
+        async with aclosing(self._pieces(offer)) as pieces:
+            choices = [choice async for piece in pieces for choice in self._choices(*piece)]
+        choices.sort(key=lambda choice: choice["index"])
+        return self._head | {"choices": choices, "usage": self._usage()} | self._charged()
+
+    async def _events(self, offer: Offer) -> AsyncGenerator[list[Json], None]:
+        options, unpaid = self._body.stream_options, len(self._prompts)
+        async with aclosing(self._pieces(offer)) as pieces:
+            async for piece in pieces:
+                events = [self._head | {"choices": [choice]} for choice in self._choices(*piece)]
+                if options.include_usage:
+                    for event in events:
+                        event["usage"] = self._usage() if options.continuous_usage_stats else None
+                if not (unpaid := unpaid - bool(piece[-1])):
+                    if options.include_usage:
+                        events.append(self._head | {"choices": [], "usage": self._usage()})
+                    events[-1] |= self._charged()
+                yield events
+
+    def _choices(
+        self, number: int, generation: Generation, outputs: list[Output], charge: Charge | None
+    ) -> list[Json]:
+        if number not in self._counted:
+            self._counted.add(number)
+            self._prompt_tokens += len(generation.prompt_ids)
+        if charge:
+            self._charges[number] = charge
+            self._cached_tokens += generation.outputs.cached_tokens
+        choices = []
+        for output in outputs:
+            choice = self.choice(number, generation, output)
+            choice["index"] = number * self._params.n + output.index
+            if self._body.return_token_ids:
+                choice["token_ids"] = output.token_ids
+            self._output_tokens += len(output.token_ids)
+            choices.append(choice)
+        return choices
+
+    def _usage(self) -> Json:
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._output_tokens,
+            "total_tokens": self._prompt_tokens + self._output_tokens,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+        }
+
+    def _charged(self) -> Json:
+        return charges_json(self._charges)
+
+    def _pieces(self, offer: Offer) -> AsyncGenerator[Piece, None]:
+        if len(self._prompts) == 1:
+            return self._pieces_of(0, self._prompts[0], offer)
+        return self._merged(offer)
+
+    async def _pieces_of(
+        self, number: int, prompt: Prompt, offer: Offer
+    ) -> AsyncGenerator[Piece, None]:
+        body = self._body
+        async with self._router.generate(
+            prompt, self._params, offer, streaming=body.stream, cache_salt=body.cache_salt
+        ) as generation:
+            async for outputs, charge in generation.pieces():
+                yield number, generation, outputs, charge
+
+    async def _merged(self, offer: Offer) -> AsyncGenerator[Piece, None]:
+        """Every prompt is checked before any starts, and one that fails ends them all."""
+        prompts = [await self._router.prepare(prompt, self._params) for prompt in self._prompts]
+        ready: asyncio.Queue[Piece | Exception] = asyncio.Queue(1)  # the rest merge as they wait
+
+        async def feed(number: int) -> None:
+            try:
+                own = self._pieces_of(number, prompts[number], offer.part(number))
+                async with aclosing(own):
+                    async for piece in own:
+                        await ready.put(piece)
+            except Exception as error:
+                await ready.put(error)
+
+        feeders = [asyncio.create_task(feed(number)) for number in range(len(prompts))]
+        try:
+            for _ in prompts:
+                while True:
+                    if isinstance(piece := await ready.get(), Exception):
+                        raise piece
+                    yield piece
+                    if piece[-1]:
+                        break
+        finally:
+            for feeder in feeders:
+                feeder.cancel()
+
+
+def _constraint(body: Generate) -> Json:
+    """OpenAI's way to ask for structured output, and vLLM's two."""
+    asked, outputs = body.response_format, body.structured_outputs or StructuredOutputs()
+    if asked and (asked.type == "json_schema") != bool(asked.json_schema):
+        raise InvalidRequest("response_format", "has json_schema exactly if that is its type")
+    offered = [
+        ("json_schema", asked and asked.json_schema and asked.json_schema.schema_),
+        ("json_object", (asked and asked.type == "json_object") or outputs.json_object or None),
+        *(("json_schema", x) for x in (outputs.json_, body.guided_json)),
+        *(("regex", x) for x in (outputs.regex, body.guided_regex)),
+        *(("choice", x) for x in (outputs.choice, body.guided_choice)),
+    ]
+    if len(given := [(name, x) for name, x in offered if x is not None]) > 1:
+        raise InvalidRequest("response_format", "give only one kind of structured output")
+    return dict(given)

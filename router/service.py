@@ -1,0 +1,49 @@
+"""A whole router: its bank, its links to workers and both fronts. It needs no Ray."""
+
+import asyncio
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from volery.protos.pipeline.spec import PipelineSpec
+from volery.router.accounts.bank import Bank
+from volery.router.accounts.database import Database
+from volery.router.core import Router
+from volery.router.dispatch import Dispatcher
+from volery.router.fleet import Discover, Fleet
+from volery.router.grpc_front import start_grpc
+from volery.router.http.server import HttpServer
+from volery.router.options import RouterOptions
+from volery.router.prompts import PromptEncoder
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
+
+class RouterService:
+    def __init__(
+        self,
+        model: str,
+        tokenizer: "PreTrainedTokenizerFast",
+        discover: Discover,
+        options: RouterOptions,
+        ledger: str,
+        admin_digest: str,
+        pipelines: Sequence[PipelineSpec] = (),
+    ) -> None:
+        self.fleet = Fleet(discover, Dispatcher(options))
+        self.bank = Bank(Database(ledger), admin_digest)
+        self._router = Router(model, PromptEncoder(tokenizer), self.fleet, self.bank, pipelines)
+
+    async def start(self, host: str, grpc_port: int, http_port: int) -> None:
+        await self.bank.start()
+        self._grpc, self.grpc_port = await start_grpc(self._router, host, grpc_port)
+        self._http = HttpServer(self._router, host, http_port)
+        self.http_port = self._http.port
+        self._linking = asyncio.create_task(self.fleet.run())
+
+    async def stop(self, grace_s: float) -> None:
+        self.bank.closing = True
+        await asyncio.gather(self._grpc.stop(grace_s), self._http.stop(grace_s))
+        await self.bank.stop()
+        self._linking.cancel()
+        await asyncio.wait([self._linking])
