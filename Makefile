@@ -10,7 +10,7 @@ demo: .venv/installed
 	$(BIN)/volery demo
 
 test: .venv/installed
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 check: .venv/installed links
 	$(BIN)/ruff check .

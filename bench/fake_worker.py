@@ -6,8 +6,8 @@ import os
 from collections.abc import Sequence
 
 from volery.protos.channel import HEARTBEAT_S, Channel
-from volery.protos.frames import CacheChanges, Endpoint, Hello, Load, Step, Welcome, Work
-from volery.protos.outputs import Output
+from volery.protos.frames import CacheChanges, Endpoint, Hello, Load, Step, Tokens, Welcome, Work
+from volery.protos.outputs import FinishReason, Output
 from volery.protos.sampling import ModelLimits
 
 _TEXT = 'A puffin — 海鹦 in Chinese — nests on "sea cliffs", and lays one egg a year.\n'
@@ -19,7 +19,6 @@ class FakeWorker:
     def __init__(self, step_s: float) -> None:
         self._step_s = step_s
         self._words = itertools.cycle(f" {word}" for word in _TEXT.split(" "))
-        self._left: dict[str, int] = {}
 
     async def start(self) -> Endpoint:
         self._listener = await asyncio.start_server(self._serve, "127.0.0.1", 0)
@@ -30,29 +29,36 @@ class FakeWorker:
         await router.receive(Hello)
         router.send(Welcome(os.getpid(), "none", "none", 16, 8192, "fcfs", limits, {}))
         router.send(Step((), Load(), cache=CacheChanges(0, b"", whole=True)))
-        stepping = asyncio.create_task(self._keep_stepping(router))
+        left: dict[str, int] = {}  # tokens, by request
+        stepping = asyncio.create_task(self._keep_stepping(router, left))
         try:
             while True:
                 work = await router.receive(Work)
-                self._left |= {x.id: x.params.max_tokens or 1 for x in work.requests}
-                self._step(router, [request.id for request in work.requests])
+                left |= {x.id: x.params.max_tokens or 1 for x in work.requests}
+                self._step(router, left, [request.id for request in work.requests], first=True)
                 for request_id in work.cancelled:
-                    self._left.pop(request_id, None)
+                    left.pop(request_id, None)
         except ConnectionError:
             stepping.cancel()
 
-    async def _keep_stepping(self, router: Channel) -> None:
+    async def _keep_stepping(self, router: Channel, left: dict[str, int]) -> None:
         clock = asyncio.get_running_loop().time
         while True:
             start = clock()
-            self._step(router, list(self._left))
+            self._step(router, left, list(left))
             await asyncio.sleep(min(self._step_s, HEARTBEAT_S) - (clock() - start))
 
-    def _step(self, router: Channel, request_ids: Sequence[str]) -> None:
-        outputs = [Output(request_id, 0, next(self._words), [7]) for request_id in request_ids]
-        for output in outputs:
-            self._left[output.request_id] -= 1
-            if not self._left[output.request_id]:
-                del self._left[output.request_id]
-                output.finish_reason = "length"
-        router.send(Step(outputs, Load(running=len(self._left))))
+    def _step(
+        self, router: Channel, left: dict[str, int], request_ids: Sequence[str], first: bool = False
+    ) -> None:
+        outputs, plain = [], []
+        for request_id in request_ids:
+            if more := left.pop(request_id) - 1:
+                left[request_id] = more
+            if first or not more:
+                reason: FinishReason | None = None if more else "length"
+                outputs.append(Output(request_id, 0, next(self._words), [7], reason))
+            else:
+                plain.append(request_id)
+        tokens = Tokens(plain, [7] * len(plain), list(itertools.islice(self._words, len(plain))))
+        router.send(Step(outputs, Load(running=len(left)), tokens=tokens))

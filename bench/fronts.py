@@ -1,6 +1,7 @@
 """`volery bench router`: what the router adds, over gRPC and over HTTP, with a fake worker.
 
-The worker, the router and the clients each have a process.
+The worker, the router and the clients each have a process. What a front *adds* is its round trip
+less that of the same request sent straight to the worker.
 """
 
 import asyncio
@@ -13,19 +14,17 @@ from itertools import pairwise
 from multiprocessing.connection import Connection
 from typing import Any
 
-import aiohttp
-import orjson
 import psutil
 import uvloop
 from rich.table import Table
 
+from volery.bench.callers import DirectCaller, GrpcCaller, HttpCaller
 from volery.bench.fake_worker import FakeWorker
-from volery.client import AsyncClient
 from volery.protos.checkpoint import find_model, load_tokenizer
 from volery.protos.frames import Endpoint
 
 Report = dict[str, Any]
-Streamer = Callable[[int], AsyncIterator[int]]  # asks for so many tokens; yields each piece's count
+Streamer = Callable[[str, int], AsyncIterator[int]]
 
 PROMPT = "Where do puffins nest, and how many eggs do they lay in a year?"
 STREAMS, STEP_S, SECONDS, CALLS = 1000, 0.02, 8, 2000
@@ -33,64 +32,33 @@ STREAMS, STEP_S, SECONDS, CALLS = 1000, 0.02, 8, 2000
 
 def run_benchmark(model: str, scale: float = 1) -> Report:
     with _process(_work) as (_, endpoint), _process(_route, model, endpoint) as (router, ports):
-        return uvloop.run(_measure(ports[0], ports[1], router, scale))
+        return uvloop.run(_measure(endpoint, ports, router, scale))
 
 
-async def _measure(grpc_port: int, http_port: int, router: psutil.Process, scale: float) -> Report:
-    url, streams = f"http://127.0.0.1:{http_port}/v1/completions", max(round(STREAMS * scale), 2)
-    async with (
-        AsyncClient(f"127.0.0.1:{grpc_port}") as client,
-        aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session,
-    ):
-
-        async def http_call() -> None:
-            async with session.post(url, json={"prompt": PROMPT, "max_tokens": 1}) as response:
-                response.raise_for_status()
-                await response.read()
-
-        async def http_stream(tokens: int) -> AsyncIterator[int]:
-            body = {
-                "prompt": PROMPT,
-                "max_tokens": tokens,
-                "stream": True,
-                "return_token_ids": True,
-            }
-            async with session.post(url, json=body, raise_for_status=True) as response:
-                async for line in response.content:
-                    if line.startswith(b"data: {"):
-                        yield len(orjson.loads(line[6:])["choices"][0]["token_ids"])
-
-        async def grpc_stream(tokens: int) -> AsyncIterator[int]:
-            async for piece in client.stream(PROMPT, max_tokens=tokens):
-                yield len(piece.token_ids)
-
-        calls, tokens = max(round(CALLS * scale), 2), max(round(scale * SECONDS / STEP_S), 8)
-        fronts: dict[str, tuple[Callable[[], Awaitable[object]], Streamer]] = {
-            "gRPC": (lambda: client.generate(PROMPT, max_tokens=1), grpc_stream),
-            "HTTP": (http_call, http_stream),
-        }
-        rows = [
-            {"front": name}
-            | await _call(call, calls)
-            | await _relay(stream, streams, tokens, router)
-            for name, (call, stream) in fronts.items()
-        ]
+async def _measure(
+    worker: Endpoint, ports: tuple[int, int], router: psutil.Process, scale: float
+) -> Report:
+    streams, tokens = max(round(STREAMS * scale), 2), max(round(scale * SECONDS / STEP_S), 8)
+    fronts: dict[str, Any] = {"gRPC": GrpcCaller(ports[0]), "HTTP": HttpCaller(ports[1])}
+    callers = {**fronts, "direct": DirectCaller(worker)}
+    times: dict[str, list[float]] = {name: [] for name in callers}
+    for _ in range(20):  # they take turns
+        for name, caller in callers.items():
+            for _ in range(max(round(CALLS * scale / 20), 1)):
+                start = time.perf_counter()
+                await caller.call(PROMPT)
+                times[name].append(1e3 * (time.perf_counter() - start))
+    direct, rows = statistics.median(times["direct"]), []
+    for name, front in fronts.items():
+        median = statistics.median(times[name])
+        row = {"front": name, "call_p50_ms": median, "added_ms": median - direct}
+        rows.append(row | await _relay(front.stream, streams, tokens, router))
     return {"streams": streams, "offered_tokens_per_s": streams / STEP_S, "fronts": rows}
-
-
-async def _call(call: Callable[[], Awaitable[object]], count: int) -> Report:
-    """The whole round trip, so the client's and the worker's parts count against the router."""
-    times = []
-    for _ in range(count):
-        start = time.perf_counter()
-        await call()
-        times.append(1e3 * (time.perf_counter() - start))
-    return {"p50_ms": statistics.median(times), "p99_ms": sorted(times)[count * 99 // 100]}
 
 
 async def _relay(stream: Streamer, count: int, tokens: int, router: psutil.Process) -> Report:
     async def read() -> list[float]:
-        pieces = [(time.perf_counter(), length) async for length in stream(tokens)]
+        pieces = [(time.perf_counter(), length) async for length in stream(PROMPT, tokens)]
         if sum(length for _, length in pieces) != tokens:
             raise RuntimeError("a stream lost tokens")
         return [b - a for (a, _), (b, _) in pairwise(pieces)]
@@ -141,7 +109,7 @@ async def _route(
     kept: contextlib.AsyncExitStack, model: str, endpoint: Endpoint
 ) -> tuple[int, int]:
     from volery.router.options import RouterOptions
-    from volery.router.service import RouterService
+    from volery.router.service import RouterService, tune_process
 
     async def discover() -> list[Endpoint]:
         return [endpoint]
@@ -149,16 +117,17 @@ async def _route(
     tokenizer = load_tokenizer(find_model(model, weights=False))
     service = RouterService(model, tokenizer, discover, RouterOptions(), ":memory:", "")
     await service.start("127.0.0.1", 0, 0)
+    tune_process()
     kept.push_async_callback(service.stop, 0)
     await service.fleet.ready.wait()
     return service.grpc_port, service.http_port
 
 
 def as_table(report: Report) -> Table:
-    headers = "call p50", "p99", "tokens/s", "gap p50", "p99", "router CPU"
+    headers = "call p50", "added", "tokens/s", "gap p50", "p99", "router CPU"
     table = Table("", *headers, box=None, caption_justify="left", pad_edge=False)
     cells = (
-        "{front}|{p50_ms:.2f} ms|{p99_ms:.2f} ms|{tokens_per_s:,.0f}|"
+        "{front}|{call_p50_ms:.2f} ms|{added_ms:.2f} ms|{tokens_per_s:,.0f}|"
         "{gap_p50_ms:.0f} ms|{gap_p99_ms:.0f} ms|{router_cpu:.0%}"
     )
     for row in report["fronts"]:

@@ -124,11 +124,26 @@ class Work(NamedTuple):
     wants_snapshot: bool = False
 
 
+class Tokens(NamedTuple):
+    """Most outputs are just one more token of a first choice. As columns, these cost the router no
+    object each."""
+
+    request_ids: Sequence[str] = ()
+    token_ids: Sequence[int] = ()
+    texts: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, outputs: Sequence[Output]) -> "Tokens":
+        token_ids = [x.token_ids[0] for x in outputs]
+        return cls([x.request_id for x in outputs], token_ids, [x.text for x in outputs])
+
+
 class Step(NamedTuple):
     outputs: Sequence[Output]
     load: Load
     replies: Sequence[Reply] = ()
     cache: CacheChanges | None = None
+    tokens: Tokens = Tokens()
 
 
 Frame = Hello | Welcome | Work | Step
@@ -200,9 +215,15 @@ def _work(
     )
 
 
-def _step(outputs: list[Any], load: list[Any], replies: list[Any], cache: Any) -> Step:
+def _step(outputs: list[Any], load: list[Any], replies: list[Any], cache: Any, tokens: Any) -> Step:
     changes = cache and CacheChanges(*cache)
-    return Step(list(map(_output, outputs)), Load(*load), list(map(Reply._make, replies)), changes)
+    return Step(
+        list(map(_output, outputs)),
+        Load(*load),
+        list(map(Reply._make, replies)),
+        changes,
+        Tokens(*tokens),
+    )
 
 
 _DECODERS: dict[str, Callable[..., Frame]] = {

@@ -5,6 +5,7 @@ import itertools
 import secrets
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 from volery.protos.block_hash import cache_namespace, reusable_hashes
@@ -27,6 +28,7 @@ from volery.router.streams import FlushTimer, Stream
 MAX_REQUEST_BYTES = 32 << 20
 MAX_SALT_CHARACTERS = 1024
 _CHARACTERS_PER_TOKEN = 4
+_SHORT_CHARACTERS = 400
 
 
 Prompt = str | list[int] | Chat
@@ -124,13 +126,14 @@ class Router:
         return prompt_ids
 
     async def tokenise(self, prompt: str | Chat, add_special_tokens: bool = True) -> list[int]:
-        """The work happens off the event loop."""
-        if (limits := self.limits()).kv_tokens:
-            size = len(prompt) if isinstance(prompt, str) else prompt.characters()
-            self.encoder.check_size(size, limits)
+        """The work happens off the event loop, unless a change of thread would cost more."""
         if isinstance(prompt, str):
-            return await asyncio.to_thread(self.encoder.text, prompt, add_special_tokens)
-        return await asyncio.to_thread(self.encoder.chat, prompt)
+            size, work = len(prompt), partial(self.encoder.text, prompt, add_special_tokens)
+        else:
+            size, work = prompt.characters(), partial(self.encoder.chat, prompt)
+        if (limits := self.limits()).kv_tokens:
+            self.encoder.check_size(size, limits)
+        return work() if size <= _SHORT_CHARACTERS else await asyncio.to_thread(work)
 
     def limits(self) -> ModelLimits:
         """Those of the roomiest worker: pools differ if devices do."""

@@ -11,7 +11,7 @@ from volery.protos.checkpoint import find_model, load_tokenizer
 from volery.protos.frames import Endpoint
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.router.options import RouterOptions
-from volery.router.service import RouterService
+from volery.router.service import RouterService, tune_process
 
 _LISTING_TIMEOUT_S = 5  # a call to a replica that has died can wait for ever
 _STOP_GRACE_S = 2
@@ -46,6 +46,7 @@ class RouterReplica:
         )
         await service.start(host, grpc_port, http_port)
         self._service = service
+        tune_process()
 
     async def __del__(self) -> None:
         if hasattr(self, "_service"):

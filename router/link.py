@@ -102,6 +102,9 @@ class WorkerLink:
     def _take(self, step: Step) -> None:
         if step.cache and not self.desk.cache.apply(step.cache):
             self._channel.send(Work(wants_snapshot=True))
+        for request_id, token_id, text in zip(*step.tokens, strict=True):
+            if entry := self._streams.get(request_id):
+                entry[0].put_token(token_id, text)
         for output in step.outputs:
             if entry := self._streams.get(output.request_id):
                 stream, ticket = entry

@@ -1,6 +1,8 @@
 """A whole router: its bank, its links to workers and both fronts. It needs no Ray."""
 
 import asyncio
+import gc
+import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -17,6 +19,17 @@ from volery.router.prompts import PromptEncoder
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
+
+
+def tune_process() -> None:
+    """For a process that is a router and nothing else, once it has started.
+
+    A full collection would walk all that transformers has imported, and stall every stream.
+    """
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the kernels'
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000, 10, 10)
 
 
 class RouterService:

@@ -1,4 +1,8 @@
 import functools
+import os
+
+# Two processes run the tests, and threads that spin while they wait would starve the other one.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import pytest
 from hypothesis import HealthCheck, settings

@@ -23,6 +23,7 @@ from volery.protos.frames import (
     Request,
     Run,
     Step,
+    Tokens,
     Welcome,
     Work,
 )
@@ -41,6 +42,7 @@ _MAX_HELLO_BYTES = 1024  # all that a stranger can make the worker read
 class _Owner:
     router: Channel
     choices_left: int = 1
+    started: bool = False
 
 
 class WorkerServer:
@@ -203,16 +205,21 @@ class WorkerServer:
             self._serial = step.cache.serial
             self._cached.difference_update(array("Q", step.cache.evicted))
             self._cached.update(array("Q", step.cache.stored))
-        parts: dict[Channel, list[Output]] = {router: [] for router in self._routers}
-        for output in step.outputs:
-            if owner := self._owners.get(output.request_id):
-                parts[owner.router].append(output)
-                owner.choices_left -= output.finish_reason is not None
-                if output.error or not owner.choices_left:
-                    del self._owners[output.request_id]
+        parts: dict[Channel, tuple[list[Output], list[Output]]] = {
+            x: ([], []) for x in self._routers
+        }
+        for x in step.outputs:
+            if owner := self._owners.get(x.request_id):
+                more = x.index or x.finish_reason or x.logprobs or x.reasoning or x.error
+                parts[owner.router][owner.started and not more].append(x)
+                owner.started |= not x.index
+                owner.choices_left -= x.finish_reason is not None
+                if x.error or not owner.choices_left:
+                    del self._owners[x.request_id]
         replies: dict[Channel, list[Reply]] = {}
         for reply in step.replies:
             if owner := self._owners.pop(reply.id, None):
                 replies.setdefault(owner.router, []).append(reply)
-        for router, outputs in parts.items():
-            router.send(Step(outputs, step.load, replies.get(router, ()), step.cache))
+        for router, (outputs, plain) in parts.items():
+            own = replies.get(router, ())
+            router.send(Step(outputs, step.load, own, step.cache, Tokens.of(plain)))
