@@ -12,7 +12,7 @@ from volery.protos.frames import Endpoint, Request
 from volery.protos.sampling import SamplingParams
 from volery.router.dispatch import Dispatcher
 from volery.router.fleet import Fleet
-from volery.router.streams import FlushTimer, Stream
+from volery.router.streams import Stream
 from volery.workers.engine.options import EngineOptions
 from volery.workers.replica import load_replica
 from volery.workers.server import WorkerServer
@@ -22,14 +22,14 @@ class LiveWorker:
     def __init__(self, model: str, options: EngineOptions, dispatcher: Dispatcher) -> None:
         self._model, self._options = model, options
         self._fleet = Fleet(self._discover, dispatcher)
-        self._timer, self._ids = FlushTimer(), map(str, itertools.count())
+        self._ids = map(str, itertools.count())
 
     async def run(self, warm_up: Trace, trace: Trace) -> list[Outcome]:
         server = WorkerServer("w0", "127.0.0.1")
         self._endpoint = await server.start(lambda: load_replica(self._model, self._options))
         linking = asyncio.create_task(self._fleet.run())
         try:
-            await self._fleet.ready.wait()
+            await self._fleet.limits()
             for row in warm_up.rows:
                 await self._send(row, warm_up.block_size)
             return await asyncio.gather(*(self._send(x, trace.block_size) for x in trace.rows))
@@ -50,9 +50,8 @@ class LiveWorker:
             request = Request(
                 next(self._ids), prompt, params, b"", ticket.ordered, ticket.pinned_blocks
             )
-            link.submit(request, stream := Stream(1, self._timer), ticket)
-            async for _ in stream:
-                outcome.first_token = outcome.first_token or time.perf_counter()
+            ticket.on_start = lambda: setattr(outcome, "first_token", time.perf_counter())
+            await link.generate(request, stream := Stream(1, None), ticket)
         outcome.ended, outcome.worker = time.perf_counter(), link.id
         outcome.cached_tokens = stream.cached_tokens
         return outcome

@@ -108,7 +108,7 @@ async def _work(_: contextlib.AsyncExitStack) -> Endpoint:
 async def _route(
     kept: contextlib.AsyncExitStack, model: str, endpoint: Endpoint
 ) -> tuple[int, int]:
-    from volery.router.options import RouterOptions
+    from volery.router.options import FrontOptions, RouterOptions
     from volery.router.service import RouterService, tune_process
 
     async def discover() -> list[Endpoint]:
@@ -116,10 +116,10 @@ async def _route(
 
     tokenizer = load_tokenizer(find_model(model, weights=False))
     service = RouterService(model, tokenizer, discover, RouterOptions(), ":memory:", "")
-    await service.start("127.0.0.1", 0, 0)
+    await service.start(FrontOptions(grpc_port=0, http_port=0))
     tune_process()
     kept.push_async_callback(service.stop, 0)
-    await service.fleet.ready.wait()
+    await service.fleet.limits()
     return service.grpc_port, service.http_port
 
 

@@ -4,6 +4,7 @@ The names below are public. The modules of this package are internal.
 """
 
 from volery.client.aio import AsyncClient
+from volery.client.connection import Tls
 from volery.client.errors import VoleryError
 from volery.client.results import (
     Catalogue,
@@ -31,6 +32,7 @@ __all__ = [
     "PipelineReplica",
     "PipelineResult",
     "Status",
+    "Tls",
     "VoleryError",
     "WorkerStatus",
 ]

@@ -9,7 +9,8 @@ from typing import Any, Self, Unpack
 import grpc
 
 from volery.client import requests, results
-from volery.client.errors import as_volery_error
+from volery.client.connection import CHANNEL_OPTIONS, DEFAULT_RETRY_S, Attempts, Tls
+from volery.client.errors import VoleryError, as_volery_error
 from volery.client.requests import Messages, Options, Prompt
 from volery.client.results import Catalogue, Completion, Status
 from volery.protos import volery_pb2 as pb
@@ -24,7 +25,15 @@ class AsyncClient:
     Cancelling the task that awaits a call cancels the request.
     """
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, api_key: str | None = None) -> None:
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        api_key: str | None = None,
+        *,
+        tls: Tls | None = None,
+        retry_s: float = DEFAULT_RETRY_S,
+    ) -> None:
+        self._credentials, self._retry_s = tls and tls.credentials(), retry_s
         self._address = address
         self._metadata = requests.metadata(api_key)
 
@@ -48,9 +57,7 @@ class AsyncClient:
         self, pipeline_name: str, *, timeout: float | None = None, **inputs: Any
     ) -> PipelineResult:
         request = requests.run_request(pipeline_name, inputs)
-        call = self._stub.Run(request, timeout=timeout, metadata=self._metadata)
-        with as_volery_error():
-            return results.pipeline_result(await call)
+        return results.pipeline_result(await self._call(self._stub.Run, request, timeout))
 
     async def replace_catalogue(
         self,
@@ -81,25 +88,42 @@ class AsyncClient:
 
     @cached_property
     def _channel(self) -> grpc.aio.Channel:
-        return grpc.aio.insecure_channel(self._address, requests.CHANNEL_OPTIONS)
+        if self._credentials:
+            return grpc.aio.secure_channel(self._address, self._credentials, CHANNEL_OPTIONS)
+        return grpc.aio.insecure_channel(self._address, CHANNEL_OPTIONS)
 
     @cached_property
     def _stub(self) -> VoleryStub:
         return VoleryStub(self._channel)
 
     async def _unary(self, request: pb.GenerateRequest, timeout_s: float | None) -> Completion:
-        call = self._stub.Generate(request, timeout=timeout_s, metadata=self._metadata)
-        with as_volery_error():
-            return results.completion(await call)
+        return results.completion(await self._call(self._stub.Generate, request, timeout_s))
+
+    async def _call(self, method: Any, request: Any, timeout_s: float | None) -> Any:
+        attempts = Attempts(request, timeout_s, self._retry_s)
+        while True:
+            try:
+                with as_volery_error():
+                    return await method(request, timeout=attempts.timeout, metadata=self._metadata)
+            except VoleryError as error:
+                await asyncio.sleep(attempts.pause_after(error))
 
     async def _stream(
         self, request: pb.GenerateRequest, timeout_s: float | None
     ) -> AsyncGenerator[Completion, None]:
-        call = self._stub.GenerateStream(request, timeout=timeout_s, metadata=self._metadata)
-        try:
-            with as_volery_error():
-                async for reply in call:
-                    for piece in results.pieces(reply):
-                        yield piece
-        finally:
-            call.cancel()
+        attempts = Attempts(request, timeout_s, self._retry_s)
+        while True:
+            call = self._stub.GenerateStream(
+                request, timeout=attempts.timeout, metadata=self._metadata
+            )
+            try:
+                with as_volery_error():
+                    async for reply in call:
+                        attempts.delivered = True
+                        for piece in results.pieces(reply):
+                            yield piece
+                return
+            except VoleryError as error:
+                await asyncio.sleep(attempts.pause_after(error))
+            finally:
+                call.cancel()

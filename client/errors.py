@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import grpc
 
@@ -9,8 +10,11 @@ import grpc
 class VoleryError(grpc.RpcError):
     """A call failed. Like any gRPC error, it has `code()` and `details()`."""
 
-    def __init__(self, code: grpc.StatusCode, details: str) -> None:
+    def __init__(
+        self, code: grpc.StatusCode, details: str, retry_after_s: float | None = None
+    ) -> None:
         super().__init__(code, details)
+        self.retry_after_s = retry_after_s  # the router's hint, if it is busy
 
     def code(self) -> grpc.StatusCode:
         return self.args[0]
@@ -27,4 +31,6 @@ def as_volery_error() -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as error:
-        raise VoleryError(error.code(), error.details() or "") from None
+        trailers: Any = error.trailing_metadata() or ()
+        hints = [float(value) for key, value in trailers if key == "retry-after"]
+        raise VoleryError(error.code(), error.details() or "", *hints[:1]) from None

@@ -14,7 +14,6 @@ from volery.client.errors import VoleryError
 from volery.protos import volery_pb2 as pb
 from volery.protos.pipeline.values import value_to_proto
 
-CHANNEL_OPTIONS = [("grpc.max_receive_message_length", -1)]
 _OFFER = "bid", "value", "request_id", "idempotency_key"
 _PIECE_BYTES = 1 << 20
 

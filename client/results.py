@@ -81,6 +81,7 @@ class WorkerStatus:
     kv_blocks_indexed: int
     tokens_per_s: float
     max_step_tokens: int
+    draining: bool
     pipeline_requests: int
     pipelines: list[PipelineReplica]
 
@@ -94,6 +95,8 @@ class Status:
     round_size: int
     admission: str
     ledger_away: bool
+    open_requests: int
+    moves: int
 
 
 def completion(reply: pb.GenerateResponse) -> Completion:

@@ -1,15 +1,14 @@
 """The blocking client."""
 
+import time
 from collections.abc import Generator
 from os import PathLike
 from typing import Any, Self, Unpack
 
-import grpc
-
 from volery.client import results
-from volery.client.errors import as_volery_error
+from volery.client.connection import DEFAULT_RETRY_S, Attempts, Tls, open_channel
+from volery.client.errors import VoleryError, as_volery_error
 from volery.client.requests import (
-    CHANNEL_OPTIONS,
     Messages,
     Options,
     Prompt,
@@ -29,8 +28,18 @@ from volery.protos.volery_pb2_grpc import VoleryStub
 class Client:
     """A connection to a router. Threads may share one. A failed call raises VoleryError."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, api_key: str | None = None) -> None:
-        self._channel = grpc.insecure_channel(address, CHANNEL_OPTIONS)
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        api_key: str | None = None,
+        *,
+        tls: Tls | None = None,
+        retry_s: float = DEFAULT_RETRY_S,
+    ) -> None:
+        """A generation or a run that gets UNAVAILABLE is tried again for `retry_s`, unless some of
+        its stream has been delivered."""
+        self._retry_s = retry_s
+        self._channel = open_channel(address, tls)
         self._stub = VoleryStub(self._channel)
         self._metadata = metadata(api_key)
 
@@ -62,9 +71,7 @@ class Client:
         `bid`, `value`, `request_id` and `idempotency_key` may stand among the inputs.
         """
         request = run_request(pipeline_name, inputs)
-        with as_volery_error():
-            reply = self._stub.Run(request, timeout=timeout, metadata=self._metadata)
-        return results.pipeline_result(reply)
+        return results.pipeline_result(self._call(self._stub.Run, request, timeout))
 
     def replace_catalogue(
         self,
@@ -95,17 +102,30 @@ class Client:
         self.close()
 
     def _unary(self, request: pb.GenerateRequest, timeout: float | None) -> Completion:
-        with as_volery_error():
-            reply = self._stub.Generate(request, timeout=timeout, metadata=self._metadata)
-        return results.completion(reply)
+        return results.completion(self._call(self._stub.Generate, request, timeout))
+
+    def _call(self, method: Any, request: Any, timeout: float | None) -> Any:
+        attempts = Attempts(request, timeout, self._retry_s)
+        while True:
+            try:
+                with as_volery_error():
+                    return method(request, timeout=attempts.timeout, metadata=self._metadata)
+            except VoleryError as error:
+                time.sleep(attempts.pause_after(error))
 
     def _stream(
         self, request: pb.GenerateRequest, timeout: float | None
     ) -> Generator[Completion, None, None]:
-        call = self._stub.GenerateStream(request, timeout=timeout, metadata=self._metadata)
-        try:
-            with as_volery_error():
-                for reply in call:
-                    yield from results.pieces(reply)
-        finally:
-            call.cancel()
+        attempts = Attempts(request, timeout, self._retry_s)
+        while True:
+            call = self._stub.GenerateStream(request, attempts.timeout, self._metadata)
+            try:
+                with as_volery_error():
+                    for reply in call:
+                        attempts.delivered = True
+                        yield from results.pieces(reply)
+                return
+            except VoleryError as error:
+                time.sleep(attempts.pause_after(error))
+            finally:
+                call.cancel()

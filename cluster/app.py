@@ -9,12 +9,12 @@ from typing import Any
 from ray import serve
 
 from volery.cluster.home import admin_key, ledger_location
-from volery.cluster.settings import Settings
+from volery.cluster.settings import TLS_FILES, Settings
 from volery.protos.errors import SetupError
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.router.accounts.records import key_digest
 from volery.router.deployment import RouterReplica
-from volery.router.options import RouterOptions
+from volery.router.options import FrontOptions, RouterOptions
 from volery.workers.deployment import Worker
 from volery.workers.engine.options import EngineOptions
 
@@ -62,6 +62,12 @@ def plan_layout(settings: Settings, nodes: Sequence[Node]) -> Layout:
     )
 
 
+def _tls_files(settings: Settings) -> dict[str, Any]:
+    """The router has another working directory."""
+    files = {name: getattr(settings, name) for name in TLS_FILES}
+    return {name: str(Path(file).expanduser().absolute()) for name, file in files.items() if file}
+
+
 def build_application(
     settings: Settings, pipelines: list[PipelineSpec], layout: Layout, router_node: str
 ) -> serve.Application:
@@ -71,6 +77,8 @@ def build_application(
     options = replace(settings.part(EngineOptions), device="cuda" if layout.gpus else "cpu")
     common: dict[str, Any] = {
         "health_check_period_s": 2,
+        "health_check_timeout_s": settings.heartbeat_limit_s,
+        "graceful_shutdown_timeout_s": settings.drain_s + 10,
         "graceful_shutdown_wait_loop_s": 0.1,
         "max_constructor_retry_count": 2,
         "logging_config": {"log_level": "WARNING", "enable_access_log": False},
@@ -83,11 +91,19 @@ def build_application(
     )
     router = serve.deployment(RouterReplica).options(
         name="router",
+        max_surge_percent=100,  # the new one shares the ports before the old one drains
         ray_actor_options={"num_cpus": 0, "label_selector": {"ray.io/node-id": router_node}},
         **common,
     )
     handle = workers.bind(
-        source, options, pipelines, settings.pipelines_only, layout.memory_share, layout.threads
+        source,
+        options,
+        pipelines,
+        settings.pipelines_only,
+        layout.memory_share,
+        layout.threads,
+        settings.drain_s,
+        settings.stall_limit_s,
     )
     return router.bind(
         handle,
@@ -97,7 +113,5 @@ def build_application(
         ledger_location(settings.ledger, settings.name),
         key_digest(admin_key()),
         pipelines,
-        settings.host,
-        settings.grpc_port,
-        settings.http_port,
+        replace(settings.part(FrontOptions), **_tls_files(settings)),
     )

@@ -1,15 +1,16 @@
 """Brings a cluster up, waits until it can answer, and takes it down again."""
 
 import contextlib
+import ipaddress
 import logging
 import re
 import socket
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from volery.client import Client, Status, VoleryError
+from volery.client import Status, results
 from volery.cluster.home import admin_key, ledger_location
 from volery.cluster.pipelines import with_pipelines
 from volery.cluster.ray_runtime import ray_runtime
@@ -18,6 +19,8 @@ from volery.protos.address import join_address
 from volery.protos.checkpoint import find_model
 from volery.protos.errors import SetupError, Unavailable
 from volery.protos.pipeline.spec import PipelineSpec
+from volery.protos.volery_pb2 import StatusResponse
+from volery.router.tls import ssl_context
 
 logger = logging.getLogger(__name__)
 
@@ -32,19 +35,23 @@ class Cluster(NamedTuple):
 
 @contextlib.contextmanager
 def launch(settings: Settings) -> Iterator[Cluster]:
-    """The faults that can be found without Ray are found first, in seconds."""
-    settings, pipelines = with_pipelines(_with_ports(settings))
+    """The faults that can be found without Ray are found first, in seconds.
+
+    Leaving the block without an exception drains the cluster.
+    """
+    ssl_context(settings)
     _check_ledger(settings)
+    settings, pipelines = with_pipelines(with_ports(settings))
     _check_model(settings)
     logger.info("joining Ray" if settings.ray_address else "starting Ray")
-    with ray_runtime(settings.ray_address), _deployed(settings, pipelines) as workers:
+    with ray_runtime(settings.ray_address), _deployed(settings, pipelines) as status:
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
         address = join_address(host, settings.grpc_port)
-        url = f"http://{join_address(host, settings.http_port)}"
-        yield Cluster(address, url, _wait_for_workers(address, workers))
+        url = f"http{'s' * bool(settings.tls_cert)}://{join_address(host, settings.http_port)}"
+        yield Cluster(address, url, status)
 
 
-def _with_ports(settings: Settings) -> Settings:
+def with_ports(settings: Settings) -> Settings:
     """The router would share a busy port without a word, so try each with a plain socket first."""
     with _probe(settings, "grpc_port") as first, _probe(settings, "http_port") as second:
         return replace(
@@ -67,16 +74,29 @@ def _probe(settings: Settings, name: str) -> socket.socket:
 def _check_ledger(settings: Settings) -> None:
     """This also makes the ledger and the admin key, or brings the ledger up to date."""
     from volery.router.accounts.database import Database
+    from volery.router.accounts.ledger import read_tenants
 
     admin_key(create=True)
     try:
         with (
             contextlib.closing(Database(ledger_location(settings.ledger, settings.name))) as ledger,
-            ledger.transaction(),
+            ledger.transaction() as db,
         ):
-            pass
+            guarded = read_tenants(db) or settings.tls_client_ca or settings.allow_no_keys
     except Unavailable as error:
         raise SetupError(f"cannot open {error}") from error
+    if not (guarded or _is_loopback(settings.host)):
+        raise SetupError(
+            f"anyone who reaches {settings.host} could use the cluster: serve on loopback and add "
+            "a tenant first, or set tls_client_ca, or give --allow-no-keys"
+        )
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def _check_model(settings: Settings) -> None:
@@ -94,8 +114,7 @@ def _check_model(settings: Settings) -> None:
 
 
 @contextlib.contextmanager
-def _deployed(settings: Settings, pipelines: list[PipelineSpec]) -> Iterator[int]:
-    """Yields the number of workers."""
+def _deployed(settings: Settings, pipelines: list[PipelineSpec]) -> Iterator[Status]:
     import ray
     from ray import serve
 
@@ -111,16 +130,18 @@ def _deployed(settings: Settings, pipelines: list[PipelineSpec]) -> Iterator[int
     if settings.name in serve.status().applications:
         raise SetupError(f"this Ray cluster already runs {settings.name!r}; choose another name")
     logger.info("loading %s on %d worker(s)", settings.model, layout.workers)
+    drains = bool(settings.ray_address)  # after an error or Ctrl-C, an embedded one goes down whole
     try:
         try:
-            serve.run(application, name=settings.name, route_prefix=None)
+            router = serve.run(application, name=settings.name, route_prefix=None)
         except RuntimeError as error:
             deployments = serve.status().applications[settings.name].deployments.values()
             reports = "\n".join([str(error), *(d.message for d in deployments)])
             raise SetupError(_root_cause(reports)) from error
-        yield layout.workers
+        yield _wait_for_workers(router, layout.workers)
+        drains = True
     finally:
-        if settings.ray_address:  # an embedded cluster goes down whole
+        if drains:
             serve.delete(settings.name)
 
 
@@ -133,12 +154,11 @@ def _root_cause(reports: str) -> str:
     return f"a replica failed to start: {last[-1] if last else text.splitlines()[0]}"
 
 
-def _wait_for_workers(address: str, count: int) -> Status:
+def _wait_for_workers(router: Any, count: int) -> Status:
     deadline = time.monotonic() + _LINK_TIMEOUT_S
-    with Client(address) as client:
-        while time.monotonic() < deadline:
-            with contextlib.suppress(VoleryError):
-                if len((status := client.status(timeout=5)).workers) >= count:
-                    return status
-            time.sleep(0.1)
-    raise SetupError(f"the router at {address} could not reach all {count} worker(s)")
+    while time.monotonic() < deadline:
+        reply = router.status.remote().result(timeout_s=_LINK_TIMEOUT_S)
+        if len((status := results.status(StatusResponse.FromString(reply))).workers) >= count:
+            return status
+        time.sleep(0.1)
+    raise SetupError(f"the router could not reach all {count} worker(s)")

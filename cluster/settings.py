@@ -10,18 +10,19 @@ from typing import Any, Literal, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from volery.cluster.home import is_file
-from volery.protos.address import DEFAULT_GRPC_PORT, DEFAULT_HOST, DEFAULT_HTTP_PORT
 from volery.protos.errors import SetupError, did_you_mean
 from volery.protos.options import Options, setting
 from volery.protos.userfiles import read_yaml
-from volery.router.options import RouterOptions
+from volery.router.options import FrontOptions, RouterOptions
 from volery.workers.engine.options import EngineOptions
 
 P = TypeVar("P", bound=Options)
 
+TLS_FILES = "tls_cert", "tls_key", "tls_client_ca"
+
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(RouterOptions, EngineOptions):
+class Settings(FrontOptions, RouterOptions, EngineOptions):
     model: str = setting("", "a Hugging Face hub name, or a folder")
     served_model_name: str | None = setting(None, "the name that clients use (default: MODEL)")
     task: Literal["auto", "generate", "rerank", "embed"] = setting(
@@ -39,9 +40,8 @@ class Settings(RouterOptions, EngineOptions):
     ledger: str | None = setting(
         None, "a SQLite file, a postgresql:// URL or :memory: (default: NAME.db in VOLERY_HOME)"
     )
-    host: str = setting(DEFAULT_HOST, "address that the router listens on")
-    grpc_port: int = setting(DEFAULT_GRPC_PORT, "0 takes a free port")
-    http_port: int = setting(DEFAULT_HTTP_PORT, "of the OpenAI-compatible API; 0 takes a free port")
+    allow_no_keys: bool = setting(False, "listen beyond loopback although there are no tenants")
+    stall_limit_s: float = setting(120.0, "a worker whose step takes so long is replaced")
     ray_address: str | None = setting(None, "join this Ray cluster instead of starting one")
     name: str = setting("volery", "name of the Serve application")
 
@@ -51,18 +51,12 @@ class Settings(RouterOptions, EngineOptions):
             raise SetupError("no model is named: give MODEL, or `model` in the config file")
         if self.pipelines_only and not (self.pipelines or self.reranker or self.embedder):
             raise SetupError("pipelines_only needs a pipeline: give --pipeline FILE")
-        self._at_least(workers=1, cpus_per_worker=1)
+        self._at_least(workers=1, cpus_per_worker=1, stall_limit_s=1)
         self._fraction("gpus_per_worker")
-        for port in ("grpc_port", "http_port"):
-            self._require(port, 0 <= getattr(self, port) < 65536, "from 0 to 65535")
-        self._require(
-            "http_port", self.http_port != self.grpc_port or not self.http_port, "its own"
-        )
-        self._require("host", bool(self.host), "an address")
         self._require("name", bool(self.name), "a name")
 
     def part(self, kind: type[P]) -> P:
-        """The engine's settings, or the router's."""
+        """The engine's settings, the router's or its fronts'."""
         return kind(**{f.name: getattr(self, f.name) for f in fields(kind)})
 
 
@@ -114,6 +108,10 @@ def settings_from_flags(args: argparse.Namespace) -> Settings:
         stored["pipelines"] = [str(args.config.parent / Path(str(x)).expanduser()) for x in listed]
     if isinstance(ledger := stored.get("ledger"), str) and ledger and is_file(ledger):
         stored["ledger"] = str(args.config.parent / Path(ledger).expanduser())
+    for name in TLS_FILES:
+        if isinstance(file := stored.get(name) or stored.get(name.replace("_", "-")), str):
+            stored.pop(name.replace("_", "-"), None)
+            stored[name] = str(args.config.parent / Path(file).expanduser())
     flags = {
         f.name: value for f in fields(Settings) if (value := getattr(args, f.name)) is not None
     }

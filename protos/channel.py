@@ -17,7 +17,13 @@ F = TypeVar("F", bound=Frame)
 
 
 class Channel:
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    def __init__(
+        self,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        silence_limit_s: float | None = None,
+    ) -> None:
+        self._silence_limit_s = silence_limit_s or SILENCE_LIMIT_S
         self._reader = reader
         self._writer = writer
 
@@ -30,7 +36,7 @@ class Channel:
     async def receive(self, kind: type[F], max_bytes: int = MAX_FRAME_BYTES) -> F:
         """Raises ConnectionError if the peer has gone, is silent or sends anything else."""
         try:
-            async with asyncio.timeout(SILENCE_LIMIT_S):
+            async with asyncio.timeout(self._silence_limit_s):
                 size = int.from_bytes(await self._reader.readexactly(4), "little")
                 if size > max_bytes:
                     raise BadFrame(f"a frame of {size} bytes is over the limit of {max_bytes}")
@@ -38,7 +44,7 @@ class Channel:
         except asyncio.IncompleteReadError as error:
             raise ConnectionError("the connection closed") from error
         except TimeoutError as error:
-            raise ConnectionError(f"no heartbeat for {SILENCE_LIMIT_S:g} s") from error
+            raise ConnectionError(f"no heartbeat for {self._silence_limit_s:g} s") from error
         except OSError as error:
             raise ConnectionError(str(error)) from error
         if not isinstance(frame, kind):
@@ -46,4 +52,7 @@ class Channel:
         return frame
 
     def close(self) -> None:
+        """What a silent peer has not read is dropped, or the connection would never close."""
+        if self._writer.transport.get_write_buffer_size():
+            self._writer.transport.abort()
         self._writer.close()

@@ -6,7 +6,8 @@ one frame an engine step, whatever the number of requests. Empty ones are the he
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from types import NoneType
+from typing import Any, Literal, NamedTuple
 
 import msgpack
 
@@ -14,7 +15,7 @@ from volery.protos.errors import InvalidRequest, failure, first_line
 from volery.protos.outputs import Logprob, Output
 from volery.protos.pipeline.messages import CatalogueFile, CatalogueState, PipelineState
 from volery.protos.replies import ReplyForm
-from volery.protos.sampling import ModelLimits, SamplingParams
+from volery.protos.sampling import ModelLimits, SamplingParams, check_params
 
 VERSION = 4
 
@@ -36,6 +37,13 @@ class Request(NamedTuple):
     ordered: bool = False  # internal: it starts after all that came before it, and before the rest
     pinned_blocks: int = 0  # internal: so many of its cached blocks are kept while it waits
     form: ReplyForm | None = None  # internal: set for a chat
+    # Internal: each choice's tokens from a worker that was lost, or None if it has ended.
+    resumed: Sequence[Sequence[int] | None] = ()
+
+    def unfinished(self) -> dict[int, Sequence[int]]:
+        """Internal: the choices to run, each with the tokens that it has."""
+        done = self.resumed or [()] * self.params.n
+        return {index: tokens for index, tokens in enumerate(done) if tokens is not None}
 
 
 class Run(NamedTuple):
@@ -67,6 +75,9 @@ class Reply(NamedTuple):
         if isinstance(error, InvalidRequest):
             return cls(call_id, None, error.problem, error.field)
         return cls(call_id, None, first_line(error))
+
+    def as_output(self) -> Output:
+        return Output(self.id, error=self.error, error_field=self.field)
 
     def unwrap(self) -> Any:
         if self.error is None:
@@ -138,12 +149,16 @@ class Tokens(NamedTuple):
         return cls([x.request_id for x in outputs], token_ids, [x.text for x in outputs])
 
 
+WorkerState = Literal["serving", "draining", "drained", "crashed"]  # it hangs up after the last two
+
+
 class Step(NamedTuple):
     outputs: Sequence[Output]
     load: Load
     replies: Sequence[Reply] = ()
     cache: CacheChanges | None = None
     tokens: Tokens = Tokens()
+    state: WorkerState = "serving"
 
 
 Frame = Hello | Welcome | Work | Step
@@ -161,10 +176,18 @@ def decode(data: bytes) -> Frame:
     try:
         kind, fields = msgpack.unpackb(data, strict_map_key=False)
         return _DECODERS[kind](*fields)
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise BadFrame(f"malformed frame: {type(error).__name__}") from error
 
 
+_ANY_VOCABULARY = 2**31
+_REQUEST_TYPES = {
+    "id": str,
+    "prompt_ids": list,
+    "namespace": bytes,
+    "ordered": bool,
+    "pinned_blocks": int,
+}
 _PARAM_NAMES = [field.name for field in dataclasses.fields(SamplingParams)]
 _OUTPUT_NAMES = [field.name for field in dataclasses.fields(Output)]
 
@@ -177,7 +200,25 @@ def _plain(value: Output | SamplingParams) -> list[Any]:
 def _request(id: str, prompt_ids: list[int], params: list[Any], *rest: Any) -> Request:
     named = dict(zip(_PARAM_NAMES, params, strict=True))
     request = Request(id, prompt_ids, SamplingParams(**named), *rest)
-    return request._replace(form=ReplyForm(*request.form)) if request.form else request
+    for name, kind in _REQUEST_TYPES.items():
+        _expect(getattr(request, name), kind)
+    for tokens in _expect(request.resumed, list, tuple):
+        _expect(tokens, list, NoneType)
+    check_params(request.params, _ANY_VOCABULARY)  # the engine checks the ids against its own
+    if len(request.resumed) not in (0, request.params.n) or not request.unfinished():
+        raise ValueError("resumed")
+    return request._replace(form=None if request.form is None else ReplyForm(*request.form))
+
+
+def _run(id: str, pipeline: str, inputs: dict[str, Any], ordered: bool) -> Run:
+    return Run(_expect(id, str), _expect(pipeline, str), _expect(inputs, dict), ordered)
+
+
+def _expect(value: Any, *kinds: type) -> Any:
+    """A value of another type could get as far as the engine's thread, and end it."""
+    if type(value) not in kinds:
+        raise TypeError(type(value))
+    return value
 
 
 def _logprobs(entries: list[Any]) -> list[Logprob]:
@@ -208,22 +249,18 @@ def _work(
 ) -> Work:
     return Work(
         [_request(*fields) for fields in requests],
-        cancelled,
-        list(map(Run._make, runs)),
+        [_expect(request_id, str) for request_id in cancelled],
+        [_run(*fields) for fields in runs],
         [CatalogueCall._make([*names, file and CatalogueFile(*file)]) for *names, file in calls],
         snapshot,
     )
 
 
-def _step(outputs: list[Any], load: list[Any], replies: list[Any], cache: Any, tokens: Any) -> Step:
-    changes = cache and CacheChanges(*cache)
-    return Step(
-        list(map(_output, outputs)),
-        Load(*load),
-        list(map(Reply._make, replies)),
-        changes,
-        Tokens(*tokens),
-    )
+def _step(
+    outputs: list[Any], load: list[Any], replies: list[Any], cache: Any, tokens: Any, state: Any
+) -> Step:
+    lists = list(map(_output, outputs)), Load(*load), list(map(Reply._make, replies))
+    return Step(*lists, cache and CacheChanges(*cache), Tokens(*tokens), state)
 
 
 _DECODERS: dict[str, Callable[..., Frame]] = {

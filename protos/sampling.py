@@ -13,6 +13,7 @@ from volery.protos.schemas import MAX_SCHEMA_CHARACTERS, check_schema
 
 MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
+MAX_LISTED_IDS = 4096
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
 
@@ -100,6 +101,9 @@ def check_params(params: SamplingParams, vocab_size: int) -> None:
         value = getattr(params, name)
         if value is not getattr(_DEFAULTS, name):
             _check_number(name, value, *limits)
+    for name in ("stop_token_ids", "logit_bias"):
+        if len(getattr(params, name)) > MAX_LISTED_IDS:
+            raise InvalidRequest(name, f"has over {MAX_LISTED_IDS:,} token ids")
     check_token_ids("stop_token_ids", params.stop_token_ids, vocab_size)
     check_token_ids("logit_bias", params.logit_bias, vocab_size)
     for bias in params.logit_bias.values():

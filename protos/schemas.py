@@ -4,6 +4,7 @@ import json
 
 from volery.protos.errors import InvalidRequest
 
+ANY_OBJECT = '{"type": "object"}'
 MAX_SCHEMA_CHARACTERS = 256 << 10
 MAX_SCHEMA_DEPTH = 64
 

@@ -308,7 +308,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusResponse(_message.Message):
-    __slots__ = ("model", "workers", "pipelines", "placement", "round_size", "admission", "ledger_away")
+    __slots__ = ("model", "workers", "pipelines", "placement", "round_size", "admission", "ledger_away", "open_requests", "moves")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     PIPELINES_FIELD_NUMBER: _ClassVar[int]
@@ -316,6 +316,8 @@ class StatusResponse(_message.Message):
     ROUND_SIZE_FIELD_NUMBER: _ClassVar[int]
     ADMISSION_FIELD_NUMBER: _ClassVar[int]
     LEDGER_AWAY_FIELD_NUMBER: _ClassVar[int]
+    OPEN_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    MOVES_FIELD_NUMBER: _ClassVar[int]
     model: str
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
     pipelines: _containers.RepeatedCompositeFieldContainer[Pipeline]
@@ -323,7 +325,9 @@ class StatusResponse(_message.Message):
     round_size: int
     admission: str
     ledger_away: bool
-    def __init__(self, model: _Optional[str] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., pipelines: _Optional[_Iterable[_Union[Pipeline, _Mapping]]] = ..., placement: _Optional[str] = ..., round_size: _Optional[int] = ..., admission: _Optional[str] = ..., ledger_away: _Optional[bool] = ...) -> None: ...
+    open_requests: int
+    moves: int
+    def __init__(self, model: _Optional[str] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., pipelines: _Optional[_Iterable[_Union[Pipeline, _Mapping]]] = ..., placement: _Optional[str] = ..., round_size: _Optional[int] = ..., admission: _Optional[str] = ..., ledger_away: _Optional[bool] = ..., open_requests: _Optional[int] = ..., moves: _Optional[int] = ...) -> None: ...
 
 class Pipeline(_message.Message):
     __slots__ = ("name", "inputs", "outputs")
@@ -355,7 +359,7 @@ class PipelineReplica(_message.Message):
     def __init__(self, name: _Optional[str] = ..., form: _Optional[str] = ..., peak_bytes: _Optional[int] = ..., catalogues: _Optional[_Iterable[_Union[Catalogue, _Mapping]]] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("id", "pid", "running", "waiting", "kv_blocks_in_use", "kv_blocks_cached", "kv_blocks_total", "block_size", "max_context", "preemptions", "device", "kernels", "pipeline_requests", "pipelines", "batching", "tip_tokens", "stop_share", "queued", "kv_blocks_indexed", "tokens_per_s", "max_step_tokens")
+    __slots__ = ("id", "pid", "running", "waiting", "kv_blocks_in_use", "kv_blocks_cached", "kv_blocks_total", "block_size", "max_context", "preemptions", "device", "kernels", "pipeline_requests", "pipelines", "batching", "tip_tokens", "stop_share", "queued", "kv_blocks_indexed", "tokens_per_s", "max_step_tokens", "draining")
     ID_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
@@ -377,6 +381,7 @@ class WorkerStatus(_message.Message):
     KV_BLOCKS_INDEXED_FIELD_NUMBER: _ClassVar[int]
     TOKENS_PER_S_FIELD_NUMBER: _ClassVar[int]
     MAX_STEP_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DRAINING_FIELD_NUMBER: _ClassVar[int]
     id: str
     pid: int
     running: int
@@ -398,4 +403,5 @@ class WorkerStatus(_message.Message):
     kv_blocks_indexed: int
     tokens_per_s: float
     max_step_tokens: int
-    def __init__(self, id: _Optional[str] = ..., pid: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_blocks_in_use: _Optional[int] = ..., kv_blocks_cached: _Optional[int] = ..., kv_blocks_total: _Optional[int] = ..., block_size: _Optional[int] = ..., max_context: _Optional[int] = ..., preemptions: _Optional[int] = ..., device: _Optional[str] = ..., kernels: _Optional[str] = ..., pipeline_requests: _Optional[int] = ..., pipelines: _Optional[_Iterable[_Union[PipelineReplica, _Mapping]]] = ..., batching: _Optional[str] = ..., tip_tokens: _Optional[int] = ..., stop_share: _Optional[float] = ..., queued: _Optional[int] = ..., kv_blocks_indexed: _Optional[int] = ..., tokens_per_s: _Optional[float] = ..., max_step_tokens: _Optional[int] = ...) -> None: ...
+    draining: bool
+    def __init__(self, id: _Optional[str] = ..., pid: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_blocks_in_use: _Optional[int] = ..., kv_blocks_cached: _Optional[int] = ..., kv_blocks_total: _Optional[int] = ..., block_size: _Optional[int] = ..., max_context: _Optional[int] = ..., preemptions: _Optional[int] = ..., device: _Optional[str] = ..., kernels: _Optional[str] = ..., pipeline_requests: _Optional[int] = ..., pipelines: _Optional[_Iterable[_Union[PipelineReplica, _Mapping]]] = ..., batching: _Optional[str] = ..., tip_tokens: _Optional[int] = ..., stop_share: _Optional[float] = ..., queued: _Optional[int] = ..., kv_blocks_indexed: _Optional[int] = ..., tokens_per_s: _Optional[float] = ..., max_step_tokens: _Optional[int] = ..., draining: _Optional[bool] = ...) -> None: ...

@@ -4,47 +4,53 @@ import asyncio
 import itertools
 import secrets
 from collections.abc import AsyncIterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from volery.protos.block_hash import cache_namespace, reusable_hashes
-from volery.protos.errors import InvalidRequest, NotFound, Unavailable, did_you_mean
+from volery.protos.errors import Exhausted, InvalidRequest, NotFound, did_you_mean
 from volery.protos.frames import Request, Run
 from volery.protos.money import Charge
 from volery.protos.outputs import Output
 from volery.protos.pipeline.inputs import check_inputs
 from volery.protos.pipeline.messages import CatalogueState, PipelineResult
 from volery.protos.pipeline.spec import PipelineSpec
-from volery.protos.sampling import ModelLimits, SamplingParams, check_params, check_prompt
+from volery.protos.sampling import SamplingParams, check_params, check_prompt
 from volery.router.accounts.bank import Bank
 from volery.router.accounts.records import Usage
 from volery.router.accounts.tab import Offer, Tab
 from volery.router.desk import Ticket
+from volery.router.failover import Failover
 from volery.router.fleet import Fleet
+from volery.router.link import WorkerLink
 from volery.router.prompts import Chat, PromptEncoder
+from volery.router.quotas import MAX_OPEN_REQUESTS, MAX_UNTOKENISED_CHARACTERS, Quota
 from volery.router.streams import FlushTimer, Stream
 
 MAX_REQUEST_BYTES = 32 << 20
 MAX_SALT_CHARACTERS = 1024
 _CHARACTERS_PER_TOKEN = 4
-_SHORT_CHARACTERS = 400
+# A short prompt costs less than a change of thread. Long ones take turns on a thread of their own.
+_SHORT_CHARACTERS, _LONG_CHARACTERS = 400, 100_000
+
+Prompt = str | Sequence[int] | Chat
 
 
-Prompt = str | list[int] | Chat
-
-
-class Generation(NamedTuple):
+@dataclass
+class Generation:
     id: str
-    worker: str
     prompt_ids: list[int]
     outputs: Stream
     tab: Tab
+    worker: str = ""  # the latest
 
     async def pieces(self) -> AsyncIterator[tuple[list[Output], Charge | None]]:
         """What is new, joined by choice. The last piece waits for the charge, and carries it."""
         async for outputs in self.outputs:
-            if self.outputs.choices_left:
+            if self.outputs.choices_left or self.outputs.error:
                 yield outputs, None
             else:
                 self.tally()
@@ -52,7 +58,7 @@ class Generation(NamedTuple):
 
     def tally(self) -> None:
         stream = self.outputs
-        self.tab.failed = stream.error is not None
+        self.tab.failed = not isinstance(stream.error, Exhausted | None)
         if stream.output_tokens:
             prompt_tokens = len(self.prompt_ids)
             self.tab.used = Usage(1, prompt_tokens, stream.cached_tokens, stream.output_tokens)
@@ -67,10 +73,13 @@ class Router:
         bank: Bank,
         pipelines: Sequence[PipelineSpec] = (),
     ) -> None:
-        self.model = model
+        self.model, self.encoder = model, encoder
         self.pipelines = {spec.name: spec for spec in pipelines}
-        self.fleet, self.bank = fleet, bank
-        self.encoder = encoder
+        self.fleet, self.bank, self.failover = fleet, bank, Failover(fleet)
+        share = fleet.dispatcher.options.tenant_share
+        self.open = Quota("open requests", MAX_OPEN_REQUESTS, share)
+        self._untokenised = Quota("characters to tokenise", MAX_UNTOKENISED_CHARACTERS, share)
+        self._long_prompts = ThreadPoolExecutor(1, "long-prompts")
         self._timer = FlushTimer()
         prefix = secrets.token_hex(6)  # a worker may serve two routers at once
         self._ids = (f"{prefix}-{number}" for number in itertools.count())
@@ -85,72 +94,83 @@ class Router:
         streaming: bool,
         cache_salt: str = "",
     ) -> AsyncIterator[Generation]:
-        """Wait for a request's round. Leaving the block, in any way, cancels what is left of it.
+        """Leaving the block, in any way, cancels what is left of the request.
 
-        A refusal is raised on entry, before a worker has seen anything.
+        A refusal is raised on entry, or else in place of the first piece.
         """
-        with Tab(self.bank, offer, request_id := next(self._ids), self.model) as tab:
+        tab = Tab(self.bank, offer, request_id := next(self._ids), self.model)
+        with tab, self.open.holding(tab.tenant, 1):
             if len(cache_salt) > MAX_SALT_CHARACTERS:
                 raise InvalidRequest("cache_salt", f"is over {MAX_SALT_CHARACTERS} characters")
-            prompt_ids = await self.prepare(prompt, params)
+            if isinstance(prompt, str | Chat):  # spare a full router the tokenising
+                guess = len(prompt) // _CHARACTERS_PER_TOKEN
+                self.fleet.dispatcher.check_room(tab.tenant, tab.highest_bid, guess)
+            prompt_ids = await self.prepare(prompt, params, tab.tenant)
             form = self.encoder.form(prompt, prompt_ids) if isinstance(prompt, Chat) else None
 
             namespace = cache_namespace(self.model, tab.cache_owner, cache_salt)
             ticket = self._ticket(prompt_ids, params, namespace)
             tab.place_bid(ticket, (prompt_ids, params))
-            async with self.fleet.turn(ticket) as link:
-                tab.leave_queue()
-                placed = ticket.ordered, ticket.pinned_blocks
-                request = Request(request_id, prompt_ids, params, namespace, *placed, form)
-                stream = Stream(params.n, self._timer if streaming else None)
-                link.submit(request, stream, ticket)
-                generation = Generation(request_id, link.id, prompt_ids, stream, tab)
-                try:
-                    yield generation
-                finally:
-                    link.cancel(request_id)
-                    generation.tally()
+            stream = Stream(params.n, self._timer if streaming else None)
+            generation = Generation(request_id, prompt_ids, stream, tab)
+            request = Request(request_id, prompt_ids, params, namespace, form=form)
+            serving = asyncio.create_task(self._serve(request, ticket, generation))
+            try:
+                yield generation
+            finally:
+                serving.cancel()
+                generation.tally()
+
+    def places(self, offer: Offer) -> asyncio.Semaphore:
+        """For the requests of one batch, so that they do not fail on the tenant's own cap."""
+        account = self.bank.authenticate(offer.api_key)
+        return asyncio.Semaphore(
+            (account and account.tenant.terms.max_running) or MAX_OPEN_REQUESTS
+        )
 
     def check_model(self, name: str) -> None:
         if name and name != self.model:
             raise NotFound(f"model: this cluster serves {self.model!r}, not {name[:200]!r}")
 
-    async def prepare(self, prompt: Prompt, params: SamplingParams) -> list[int]:
+    async def prepare(self, prompt: Prompt, params: SamplingParams, tenant: str = "") -> list[int]:
         """The prompt's ids, if a worker can serve it. The cheap refusals come first."""
-        limits = self.limits()
+        limits = await self.fleet.limits()
         if not limits.kv_tokens:
             raise InvalidRequest("model", "the workers run pipelines only (pipelines_only)")
         check_params(params, limits.vocab_size)
-        prompt_ids = prompt if isinstance(prompt, list) else await self.tokenise(prompt)
-        check_prompt(prompt_ids, params, limits)
-        return prompt_ids
+        ids = await self.tokenise(prompt, tenant) if isinstance(prompt, str | Chat) else prompt
+        check_prompt(ids, params, limits)
+        return list(ids)
 
-    async def tokenise(self, prompt: str | Chat, add_special_tokens: bool = True) -> list[int]:
-        """The work happens off the event loop, unless a change of thread would cost more."""
+    async def tokenise(
+        self, prompt: str | Chat, tenant: str = "", add_special_tokens: bool = True
+    ) -> list[int]:
         if isinstance(prompt, str):
-            size, work = len(prompt), partial(self.encoder.text, prompt, add_special_tokens)
+            work = partial(self.encoder.text, prompt, add_special_tokens)
         else:
-            size, work = prompt.characters(), partial(self.encoder.chat, prompt)
-        if (limits := self.limits()).kv_tokens:
-            self.encoder.check_size(size, limits)
-        return work() if size <= _SHORT_CHARACTERS else await asyncio.to_thread(work)
-
-    def limits(self) -> ModelLimits:
-        """Those of the roomiest worker: pools differ if devices do."""
-        if not self.fleet.links:
-            raise Unavailable("no worker is ready")
-        return max((link.about.limits for link in self.fleet.links), key=lambda x: x.max_length)
+            work = partial(self.encoder.chat, prompt)
+        if (limits := await self.fleet.limits()).kv_tokens:
+            self.encoder.check_size(len(prompt), limits)
+        if len(prompt) <= _SHORT_CHARACTERS:
+            return work()
+        threads = self._long_prompts if len(prompt) > _LONG_CHARACTERS else None
+        with self._untokenised.holding(tenant, len(prompt)):
+            return await asyncio.get_running_loop().run_in_executor(threads, work)
 
     async def run(self, pipeline: str, inputs: Mapping[str, Any], offer: Offer) -> PipelineResult:
         """Names, types and list lengths are checked here. The worker counts the tokens."""
-        with Tab(self.bank, offer, request_id := next(self._ids), self.model) as tab:
+        tab = Tab(self.bank, offer, request_id := next(self._ids), self.model)
+        with tab, self.open.holding(tab.tenant, 1):
             spec = self.spec(pipeline)
             checked = check_inputs(inputs, spec.inputs, spec.types)
             ticket = Ticket(prompt_tokens=_guess_tokens(list(checked.values())), pipeline=pipeline)
-            tab.place_bid(ticket, (pipeline, checked))
-            async with self.fleet.turn(ticket) as link:
+            tab.place_bid(ticket, content := (pipeline, checked))
+
+            async def send(link: WorkerLink, ticket: Ticket) -> PipelineResult:
                 tab.leave_queue()
-                result = await link.run(Run(request_id, pipeline, checked, ticket.ordered), ticket)
+                return await link.run(Run(request_id, pipeline, checked, ticket.ordered), ticket)
+
+            result = await self.failover.run(ticket, (tab.tenant, content), send)
             tab.used = Usage(1, result.tokens)
             result.charge = await tab.settle()
             return result
@@ -170,19 +190,38 @@ class Router:
             (pipeline, catalogue), file_name, content
         )
 
-    def _ticket(self, ids: list[int], params: SamplingParams, namespace: bytes) -> Ticket:
-        ticket = Ticket(prompt_tokens=len(ids), max_tokens=params.max_tokens, choices=params.n)
-        if params.prompt_logprobs is None:  # else it is computed afresh, wherever it goes
-            ticket.block_size = max(link.about.block_size for link in self.fleet.links)
-            ticket.hashes = reusable_hashes(namespace, ids, ticket.block_size)
-        return ticket
-
     def spec(self, name: str) -> PipelineSpec:
         if name not in self.pipelines:
             served = f"; the cluster has {', '.join(self.pipelines) or 'none'}"
             hint = did_you_mean(name, self.pipelines) or served
             raise NotFound(f"pipeline: none is called {name[:100]!r}{hint}")
         return self.pipelines[name]
+
+    async def _serve(self, request: Request, ticket: Ticket, generation: Generation) -> None:
+        """A task of its own, so that a request moves whether or not its client is reading."""
+        stream = generation.outputs
+
+        async def send(link: WorkerLink, ticket: Ticket) -> None:
+            generation.tab.leave_queue()
+            generation.worker = link.id
+            placed = request._replace(
+                ordered=ticket.ordered, pinned_blocks=ticket.pinned_blocks, resumed=stream.so_far()
+            )
+            await link.generate(placed, stream, ticket)
+
+        params = request.params
+        content = ticket.tenant, request.prompt_ids, params.json_schema, params.regex, request.form
+        try:
+            await self.failover.run(ticket, content, send, stream.longest)
+        except Exception as error:
+            stream.fail(error)
+
+    def _ticket(self, ids: list[int], params: SamplingParams, namespace: bytes) -> Ticket:
+        ticket = Ticket(prompt_tokens=len(ids), max_tokens=params.max_tokens, choices=params.n)
+        if params.prompt_logprobs is None:  # else it is computed afresh, wherever it goes
+            ticket.block_size = self.fleet.block_size
+            ticket.hashes = reusable_hashes(namespace, ids, ticket.block_size)
+        return ticket
 
 
 def _guess_tokens(value: Any) -> int:

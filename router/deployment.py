@@ -10,11 +10,11 @@ from ray.serve.handle import DeploymentHandle
 from volery.protos.checkpoint import find_model, load_tokenizer
 from volery.protos.frames import Endpoint
 from volery.protos.pipeline.spec import PipelineSpec
-from volery.router.options import RouterOptions
+from volery.router.options import FrontOptions, RouterOptions
 from volery.router.service import RouterService, tune_process
+from volery.router.status import status_of
 
 _LISTING_TIMEOUT_S = 5  # a call to a replica that has died can wait for ever
-_STOP_GRACE_S = 2
 
 
 class RouterReplica:
@@ -27,9 +27,7 @@ class RouterReplica:
         ledger: str,
         admin_digest: str,
         pipelines: list[PipelineSpec],
-        host: str,
-        grpc_port: int,
-        http_port: int,
+        fronts: FrontOptions,
     ) -> None:
         """`model` is the name that clients see, and `source` is where its files are."""
 
@@ -44,10 +42,14 @@ class RouterReplica:
         service = RouterService(
             model, tokenizer, discover, options, ledger, admin_digest, pipelines
         )
-        await service.start(host, grpc_port, http_port)
-        self._service = service
+        await service.start(fronts)
+        self._service, self._drain_s = service, fronts.drain_s
         tune_process()
+
+    async def status(self) -> bytes:
+        """For whoever holds Ray's token, and perhaps no key or certificate."""
+        return status_of(self._service.router).SerializeToString()
 
     async def __del__(self) -> None:
         if hasattr(self, "_service"):
-            await self._service.stop(_STOP_GRACE_S)
+            await self._service.stop(self._drain_s)

@@ -32,6 +32,8 @@ class Ticket:
     tenant: str = ""
     bid: int = 0  # in micro-credits
     notify: Callable[["Ticket"], object] = id  # told when it is sent, or refused
+    on_start: Callable[[], object] = int  # told of its first token
+    urgent: bool = False  # it has had its round on a worker that was lost, so it goes at once
 
     stage: Stage = Stage.ENDED
     desk: "Desk" = None  # type: ignore[assignment]  # set when it is placed
@@ -46,6 +48,17 @@ class Ticket:
     payment: int = 0
     ordered: bool = False  # someone in its round bid, so the worker must keep the order
     pinned_blocks: int = 0
+
+    def moved(self, tokens_done: int) -> "Ticket":
+        return Ticket(
+            prompt_tokens=self.prompt_tokens + tokens_done,
+            max_tokens=self.max_tokens and max(self.max_tokens - tokens_done, 0),
+            choices=self.choices,
+            hashes=self.hashes,
+            block_size=self.block_size,
+            pipeline=self.pipeline,
+            urgent=True,
+        )
 
     def fitting(self, desks: Iterable["Desk"]) -> list["Desk"]:
         if self.pipeline:
@@ -71,6 +84,7 @@ class Desk:
         self.id, self.about = worker_id, about
         self.max_length = about.limits.max_length
         self.open = False  # to new requests
+        self.draining = False  # it gets work only if no other worker can take it
         self.load = Load()  # as the worker last reported it
         self.speed = 0.0
         self.cache = WorkerIndex(index)

@@ -15,6 +15,11 @@ from volery.router.placement import PLACEMENTS
 from volery.router.rounds import Lane
 
 _MOST_VICTIMS = 4  # of the workers with a backlog, how many an idle one looks at
+_FULL = "the queue is full (max_queue, max_queue_tokens, tenant_share), and no bid in it is lower"
+
+
+class NoWorker(Unavailable):
+    """None of the workers that there are now can take the request."""
 
 
 class Dispatcher:
@@ -42,35 +47,50 @@ class Dispatcher:
         for lane in (desk.generation, desk.pipelines):
             for ticket in list(lane.sent):
                 desk.drop(ticket)
-            for ticket in reversed(list(lane.newest_first())):
-                desk.drop(ticket)
-                self.submit(ticket)
+            self._place_anew(desk, lane)
         desk.cache.close()
 
     def submit(self, ticket: Ticket) -> None:
         """The ticket is notified once, perhaps before this returns, unless it is ended first."""
         if not (fitting := ticket.fitting(self.desks)):
-            self._refuse(ticket, Unavailable("no worker is ready"))
+            self._refuse(ticket, NoWorker("no worker is ready"))
             return
         ticket.arrival = next(self._arrivals)
         if self.options.admission != "auction":
             ticket.bid = 0
-        desk, most = self._placement.place(ticket, fitting), self.options.max_queue
-        if len(desk.lane(ticket)) >= most:
-            roomy = [other for other in fitting if len(other.lane(ticket)) < most]
-            desk = self._placement.place(ticket, roomy) if roomy else desk
-        desk.take(ticket)
+        (desk := self._place(ticket, fitting)).take(ticket)
         if desk.recent_tokens > max(desk.about.limits.kv_tokens, 64 * desk.about.step_tokens):
             for other in self.desks:
                 other.recent_tokens /= 2
-        self._send(desk, lane := desk.lane(ticket))
-        if len(lane) > most:
-            full = f"the queue of {most} is full (max_queue), and this was its lowest bid"
-            self._refuse(lane.lowest_bid(), Exhausted(full))
+        lane = desk.lane(ticket)
+        if ticket.urgent:
+            lane.hand_over(ticket)
+            ticket.stage, ticket.ordered = Stage.SENT, True
+            ticket.notify(ticket)
+            return
+        self._send(desk, lane)
+        while shed := lane.excess(self.options, ticket.tenant):
+            self._refuse(shed, Exhausted(_FULL))
+
+    def check_room(self, tenant: str, bid: int, tokens: int) -> None:
+        """Raises Exhausted if a generation of this size would be shed from every queue."""
+        bid *= self.options.admission == "auction"
+        rivals = (
+            x.generation.excess(self.options, tenant, tokens) for x in self.desks if x.max_length
+        )
+        if self.desks and all(rival and rival.bid >= bid for rival in rivals):
+            raise Exhausted(_FULL)
+
+    def drain(self, desk: Desk) -> None:
+        """Its queue is placed anew. It keeps what it has been sent."""
+        desk.draining = True
+        for lane in (desk.generation, desk.pipelines):
+            self._place_anew(desk, lane)
 
     def start(self, ticket: Ticket) -> None:
         """Its first token has come. A report must follow."""
         ticket.desk.start(ticket)
+        ticket.on_start()
         self._freed.add(ticket.desk)
 
     def end(self, ticket: Ticket) -> None:
@@ -87,7 +107,7 @@ class Dispatcher:
         desk.report(load)
         if not desk.open:
             return
-        may_take_over = desk in self._freed or not desk.num_in_flight
+        may_take_over = not desk.draining and (desk in self._freed or not desk.num_in_flight)
         self._freed.discard(desk)
         for lane in (desk.generation, desk.pipelines):
             if may_take_over and not lane and desk.wants_round(lane):
@@ -97,6 +117,25 @@ class Dispatcher:
     def order(self, members: list[Ticket], desk: Desk) -> list[Ticket]:
         """Benchmarks override it."""
         return order_round(members, desk, self.options)
+
+    def _place(self, ticket: Ticket, fitting: list[Desk]) -> Desk:
+        """A worker that drains, or whose queue is full, is the last resort."""
+
+        def full(desk: Desk) -> bool:
+            return bool(desk.lane(ticket).excess(self.options, ticket.tenant, ticket.prompt_tokens))
+
+        if (desk := self._placement.place(ticket, fitting)).draining or full(desk):
+            staying = [other for other in fitting if not other.draining] or fitting
+            roomy = [other for other in staying if not full(other)]
+            return self._placement.place(ticket, roomy or staying)
+        return desk
+
+    def _place_anew(self, desk: Desk, lane: Lane) -> None:
+        queued = list(lane.newest_first())
+        for ticket in queued:
+            desk.drop(ticket)
+        for ticket in reversed(queued):
+            self.submit(ticket)
 
     def _refuse(self, ticket: Ticket, refusal: Exception) -> None:
         self.end(ticket)

@@ -7,10 +7,11 @@ from contextlib import asynccontextmanager
 
 from volery.protos.errors import Unavailable
 from volery.protos.frames import Endpoint
+from volery.protos.sampling import ModelLimits
 from volery.router.catalogues import CatalogueKeeper
 from volery.router.desk import Ticket
 from volery.router.dispatch import Dispatcher
-from volery.router.link import WorkerLink
+from volery.router.link import WorkerLink, WorkerLost
 
 logger = logging.getLogger(__name__)
 
@@ -26,10 +27,29 @@ class Fleet:
         self.dispatcher = dispatcher
         self.links: list[WorkerLink] = []
         self.watchers: list[Callable[[], Awaitable[None]]] = []  # told when `links` changes
-        self.ready = asyncio.Event()  # set while there is a link
+        self.block_size = 0  # this and the limits stay as they were while there is no worker
+        self._limits: ModelLimits | None = None
+        self._most_links = 0
+        self._changed = asyncio.Condition()
         self.catalogues = CatalogueKeeper(self.links)
         self._discover = discover
         self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    async def limits(self) -> ModelLimits:
+        """Those of the roomiest worker: pools differ if devices do. Waits for the first worker."""
+        if not self._limits:
+            await self._wait(lambda: bool(self._limits))
+        assert self._limits
+        return self._limits
+
+    async def wait_for(self, ticket: Ticket, spare: bool = False) -> None:
+        """Until a worker can take it; with `spare`, and another is left, if there ever were two."""
+
+        def enough() -> bool:
+            wanted = min(self._most_links, 2) if spare else 1
+            return len(self.links) >= wanted and bool(ticket.fitting(self.dispatcher.desks))
+
+        await self._wait(enough)
 
     @asynccontextmanager
     async def turn(self, ticket: Ticket) -> AsyncIterator[WorkerLink]:
@@ -44,8 +64,8 @@ class Fleet:
             await notified.wait()
             if ticket.refusal:
                 raise ticket.refusal
-            if not ticket.desk.open:
-                raise Unavailable(f"worker {ticket.desk.id} was lost")
+            if not ticket.desk.open:  # the worker never saw it
+                raise WorkerLost(ticket.desk.id, "drained")
             yield next(link for link in self.links if link.desk is ticket.desk)
         finally:
             self.dispatcher.end(ticket)
@@ -66,6 +86,13 @@ class Fleet:
             for task in self._tasks.values():
                 task.cancel()
             await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+
+    async def _wait(self, holds: Callable[[], bool]) -> None:
+        try:
+            async with asyncio.timeout(self.dispatcher.options.worker_wait_s), self._changed:
+                await self._changed.wait_for(holds)
+        except TimeoutError:
+            raise Unavailable("no worker is ready") from None
 
     async def _keep(self, endpoint: Endpoint) -> None:
         try:
@@ -96,6 +123,11 @@ class Fleet:
             await self._tell_watchers()
 
     async def _tell_watchers(self) -> None:
-        (self.ready.set if self.links else self.ready.clear)()
+        if abouts := [link.about for link in self.links]:
+            self._limits = max((x.limits for x in abouts), key=lambda x: x.max_length)
+            self.block_size = max(x.block_size for x in abouts)
+            self._most_links = max(self._most_links, len(abouts))
+        async with self._changed:
+            self._changed.notify_all()
         for watcher in self.watchers:
             await watcher()

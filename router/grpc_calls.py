@@ -40,4 +40,7 @@ async def as_status(context: Context) -> AsyncIterator[None]:
     try:
         yield
     except tuple(_CODES) as error:
-        await context.abort(_CODES[type(error)], str(error)[:MAX_DETAILS])
+        code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
+        if isinstance(error, errors.Exhausted):
+            context.set_trailing_metadata([("retry-after", str(error.retry_after_s))])
+        await context.abort(code, str(error)[:MAX_DETAILS])

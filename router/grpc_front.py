@@ -21,8 +21,10 @@ from volery.router.accounts.tab import Offer
 from volery.router.core import MAX_REQUEST_BYTES, Generation, Prompt, Router
 from volery.router.grpc_admin import AdminService
 from volery.router.grpc_calls import Context, as_status, bearer_key
-from volery.router.link import WorkerLink
-from volery.router.prompts import Chat
+from volery.router.options import FrontOptions
+from volery.router.prompts import Chat, check_messages
+from volery.router.status import status_of
+from volery.router.tls import grpc_credentials
 
 SERVICE = pb.DESCRIPTOR.services_by_name["Volery"].full_name
 ADMIN_SERVICE = admin_pb2.DESCRIPTOR.services_by_name["Admin"].full_name
@@ -46,25 +48,9 @@ class VoleryService:
                 await context.write(self._reply(request, generation, *piece))
 
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.StatusResponse:
-        workers = [_worker_status(link) for link in self._router.fleet.links]
-        options = self._router.fleet.dispatcher.options
-        pipelines = [
-            pb.Pipeline(
-                name=name,
-                inputs={key: x.type for key, x in spec.inputs.items()},
-                outputs=spec.outputs,
-            )
-            for name, spec in self._router.pipelines.items()
-        ]
-        return pb.StatusResponse(
-            model=self._router.model,
-            workers=workers,
-            pipelines=pipelines,
-            placement=options.placement,
-            round_size=options.round_size,
-            admission=options.admission,
-            ledger_away=self._router.bank.away,
-        )
+        async with as_status(context):
+            self._router.bank.authenticate_anyone(bearer_key(context))
+        return status_of(self._router)
 
     async def Run(self, request: pb.RunRequest, context: Context) -> pb.RunResponse:
         async with as_status(context):
@@ -145,48 +131,14 @@ def _offer(request: pb.GenerateRequest | pb.RunRequest, context: Context) -> Off
 def _prompt(request: pb.GenerateRequest) -> Prompt:
     match request.WhichOneof("prompt"):
         case "token_ids":
-            return list(request.token_ids.ids)
+            return request.token_ids.ids
         case "chat":
+            check_messages(request.chat.messages)
             return Chat([{"role": m.role, "content": m.content} for m in request.chat.messages])
     return request.text
 
 
-def _worker_status(link: WorkerLink) -> pb.WorkerStatus:
-    about, desk = link.about, link.desk
-    load = desk.load._replace(
-        waiting=desk.load.waiting + len(desk.generation),
-        pipeline_requests=desk.load.pipeline_requests + len(desk.pipelines),
-    )._asdict()
-    del load["prefilled_tokens"]
-    return pb.WorkerStatus(
-        id=link.id,
-        pid=about.pid,
-        device=about.device,
-        kernels=about.kernels,
-        block_size=about.block_size,
-        batching=about.batching,
-        max_context=about.limits.max_length,
-        kv_blocks_total=about.limits.kv_tokens // about.block_size,
-        pipelines=[
-            pb.PipelineReplica(
-                name=name,
-                form=x.form,
-                peak_bytes=x.peak_bytes,
-                catalogues=[
-                    pb.Catalogue(name=key, version=state.version, items=state.items)
-                    for key, state in x.catalogues.items()
-                ],
-            )
-            for name, x in about.pipelines.items()
-        ],
-        max_step_tokens=about.step_tokens,
-        queued=len(desk.generation) + len(desk.pipelines),
-        kv_blocks_indexed=len(desk.cache.held),
-        **load,
-    )
-
-
-async def start_grpc(router: Router, host: str, port: int) -> tuple[grpc.aio.Server, int]:
+async def start_grpc(router: Router, options: FrontOptions) -> tuple[grpc.aio.Server, int]:
     """Returns the server and its port. Health is SERVING while at least one worker is linked."""
     server = grpc.aio.server(options=[("grpc.max_receive_message_length", MAX_REQUEST_BYTES)])
     add_VoleryServicer_to_server(VoleryService(router), server)
@@ -204,9 +156,12 @@ async def start_grpc(router: Router, host: str, port: int) -> tuple[grpc.aio.Ser
 
     router.fleet.watchers.append(update_health)
     await update_health()
-    address = join_address(host, port)
+    address = join_address(options.host, options.grpc_port)
     try:
-        port = server.add_insecure_port(address)
+        if credentials := grpc_credentials(options):
+            port = server.add_secure_port(address, credentials)
+        else:
+            port = server.add_insecure_port(address)
     except RuntimeError as error:
         raise SetupError(f"cannot listen on {address}") from error
     await server.start()

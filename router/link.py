@@ -8,6 +8,7 @@ from volery.protos.channel import HEARTBEAT_S, Channel
 from volery.protos.errors import Unavailable
 from volery.protos.frames import (
     VERSION,
+    BadFrame,
     CatalogueCall,
     Endpoint,
     Hello,
@@ -17,6 +18,7 @@ from volery.protos.frames import (
     Step,
     Welcome,
     Work,
+    WorkerState,
 )
 from volery.protos.pipeline.messages import CatalogueFile, CatalogueState, PipelineResult
 from volery.router.desk import Desk, Stage, Ticket
@@ -24,6 +26,12 @@ from volery.router.dispatch import Dispatcher
 from volery.router.streams import Stream
 
 _CONNECT_TIMEOUT_S = 5
+
+
+class WorkerLost(Unavailable):
+    def __init__(self, worker_id: str, state: WorkerState) -> None:
+        super().__init__(f"worker {worker_id} was lost")
+        self.state = state  # the last that it reported
 
 
 class WorkerLink:
@@ -39,12 +47,14 @@ class WorkerLink:
         self._calls: dict[str, tuple[asyncio.Future[Reply], Ticket | None]] = {}
         self._unsent: list[Request | Run | CatalogueCall | str] = []  # a string cancels its id
         self._broken = False
+        self._state: WorkerState = "serving"
 
     @classmethod
     async def connect(cls, endpoint: Endpoint, dispatcher: Dispatcher) -> "WorkerLink":
         """Raises OSError if the worker cannot be reached, or turns the router away."""
         async with asyncio.timeout(_CONNECT_TIMEOUT_S):
-            channel = Channel(*await asyncio.open_connection(endpoint.host, endpoint.port))
+            streams = await asyncio.open_connection(endpoint.host, endpoint.port)
+        channel = Channel(*streams, dispatcher.options.heartbeat_limit_s)
         try:
             channel.send(Hello(VERSION, endpoint.secret))
             return cls(endpoint.worker_id, channel, await channel.receive(Welcome), dispatcher)
@@ -52,17 +62,13 @@ class WorkerLink:
             channel.close()
             raise
 
-    def submit(self, request: Request, stream: Stream, ticket: Ticket) -> None:
-        if self._broken:
-            raise self._lost()
+    async def generate(self, request: Request, stream: Stream, ticket: Ticket) -> None:
+        """Returns when the stream has ended. Raises WorkerLost."""
         self._streams[request.id] = stream, ticket
-        self._send_soon(request)
-
-    def cancel(self, request_id: str) -> None:
-        """Does nothing if the request has ended."""
-        if request_id in self._streams:
-            self._forget(request_id)
-            self._send_soon(request_id)
+        try:
+            await self._call(request)
+        finally:
+            self._streams.pop(request.id, None)
 
     async def run(self, run: Run, ticket: Ticket) -> PipelineResult:
         outputs, timings, versions, tokens = await self._call(run, ticket)
@@ -84,17 +90,17 @@ class WorkerLink:
         self._channel.close()
 
     async def relay(self) -> None:
-        """Pass outputs to their streams until the link breaks, then fail those that remain."""
+        """Pass outputs to their streams until the link breaks, then tell those who wait."""
         heartbeat = asyncio.create_task(self._beat())
         try:
             while True:
                 self._take(await self._channel.receive(Step))
+        except (TypeError, ValueError, LookupError) as error:
+            raise BadFrame(f"a frame's fields: {type(error).__name__}") from error
         finally:
             self._broken = True
             heartbeat.cancel()
             self._channel.close()
-            for request_id in list(self._streams):
-                self._forget(request_id).fail(self._lost())
             for waiter, _ in self._calls.values():
                 if not waiter.done():
                     waiter.set_exception(self._lost())
@@ -110,7 +116,7 @@ class WorkerLink:
                 stream, ticket = entry
                 stream.put(output)
                 if stream.ended:
-                    self._forget(output.request_id)
+                    self._end(output.request_id)
                 elif ticket.stage is Stage.SENT:
                     self._dispatcher.start(ticket)
         for reply in step.replies:
@@ -119,9 +125,13 @@ class WorkerLink:
                 self._dispatcher.end(run)
             if waiter and not waiter.done():
                 waiter.set_result(reply)
-        self._dispatcher.report(self.desk, step.load)
+        self._state = step.state
+        if step.state == "draining" and self.desk.open and not self.desk.draining:
+            self._dispatcher.drain(self.desk)
+        if step.state in ("serving", "draining"):
+            self._dispatcher.report(self.desk, step.load)
 
-    async def _call(self, call: Run | CatalogueCall, ticket: Ticket | None = None) -> Any:
+    async def _call(self, call: Request | Run | CatalogueCall, ticket: Ticket | None = None) -> Any:
         if self._broken:
             raise self._lost()
         waiter = asyncio.get_running_loop().create_future()
@@ -135,13 +145,16 @@ class WorkerLink:
         finally:
             del self._calls[call.id]
 
-    def _lost(self) -> Unavailable:
-        return Unavailable(f"worker {self.id} was lost")
+    def _lost(self) -> WorkerLost:
+        return WorkerLost(self.id, self._state)
 
-    def _forget(self, request_id: str) -> Stream:
+    def _end(self, request_id: str) -> None:
         stream, ticket = self._streams.pop(request_id)
         self._dispatcher.end(ticket)
-        return stream
+        if stream.error:  # it may be the router's own
+            self._send_soon(request_id)
+        if not (waiter := self._calls[request_id][0]).done():
+            waiter.set_result(Reply(request_id, None))
 
     def _send_soon(self, item: Request | Run | CatalogueCall | str) -> None:
         """All that one turn of the event loop brings goes out as one frame."""

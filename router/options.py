@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from volery.protos.address import DEFAULT_GRPC_PORT, DEFAULT_HOST, DEFAULT_HTTP_PORT
+from volery.protos.errors import SetupError
 from volery.protos.options import Options, setting
 from volery.router.placement import PlacementName
 
@@ -17,8 +19,40 @@ class RouterOptions(Options):
     lift_resident: bool = setting(True, "let bids split a group whose prefix is already cached")
     pin_fraction: float = setting(0.5, "most of a worker's pool that a round may pin for that")
     max_queue: int = setting(4096, "most requests in the router's queue for each worker")
+    max_queue_tokens: int = setting(4 << 20, "most prompt tokens in that queue")
+    tenant_share: float = setting(
+        0.5, "most of a queue, or of the router, that one tenant may hold"
+    )
+    max_moves: int = setting(2, "how often a request moves from a dead worker with no new token")
+    worker_wait_s: float = setting(120.0, "how long a request waits while no worker can take it")
+    heartbeat_limit_s: float = setting(10.0, "a worker that is silent for so long is lost")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._at_least(round_size=1, max_queue=1)
+        self._at_least(round_size=1, max_queue=1, max_queue_tokens=1)
+        self._at_least(max_moves=0, worker_wait_s=0, heartbeat_limit_s=2)
         self._fraction("pin_fraction")
+        self._fraction("tenant_share")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FrontOptions(Options):
+    host: str = setting(DEFAULT_HOST, "address that the router listens on")
+    grpc_port: int = setting(DEFAULT_GRPC_PORT, "0 takes a free port")
+    http_port: int = setting(DEFAULT_HTTP_PORT, "of the OpenAI-compatible API; 0 takes a free port")
+    tls_cert: str | None = setting(None, "a PEM certificate chain, for TLS on both ports")
+    tls_key: str | None = setting(None, "its PEM private key")
+    tls_client_ca: str | None = setting(None, "clients need a certificate from this PEM authority")
+    drain_s: float = setting(30.0, "how long a router or a worker that stops may finish its work")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._require("host", bool(self.host), "an address")
+        for port in ("grpc_port", "http_port"):
+            self._require(port, 0 <= getattr(self, port) < 65536, "from 0 to 65535")
+        self._require(
+            "http_port", self.http_port != self.grpc_port or not self.http_port, "its own"
+        )
+        self._require("drain_s", 0 <= self.drain_s <= 86_400, "from 0 to 86400")
+        if bool(self.tls_cert) != bool(self.tls_key) or (self.tls_client_ca and not self.tls_cert):
+            raise SetupError("TLS needs both tls_cert and tls_key")

@@ -3,8 +3,9 @@
 import inspect
 import re
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from volery.protos.errors import InvalidRequest, first_line
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+MAX_MESSAGES = 16_384
 MAX_DEPTH = 80  # of what a template is given; it leaves room for the deepest schema
 
 _TAIL_TOKENS = 12  # enough to hold a marker that is spelt byte by byte
@@ -33,10 +35,19 @@ class Chat:
     continue_final_message: bool = False
     form: ReplyForm = field(default_factory=ReplyForm)
 
-    def characters(self) -> int:
+    def __len__(self) -> int:
+        return self._characters
+
+    @cached_property
+    def _characters(self) -> int:
         lengths: list[int] = []
         _map_text([self.messages, self.tools, self.variables], lambda x: lengths.append(len(x)))
         return sum(lengths)
+
+
+def check_messages(messages: Sized) -> None:
+    if len(messages) > MAX_MESSAGES:
+        raise InvalidRequest("messages", f"there are {len(messages)}; the limit is {MAX_MESSAGES}")
 
 
 class PromptEncoder:

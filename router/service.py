@@ -14,7 +14,7 @@ from volery.router.dispatch import Dispatcher
 from volery.router.fleet import Discover, Fleet
 from volery.router.grpc_front import start_grpc
 from volery.router.http.server import HttpServer
-from volery.router.options import RouterOptions
+from volery.router.options import FrontOptions, RouterOptions
 from volery.router.prompts import PromptEncoder
 
 if TYPE_CHECKING:
@@ -45,16 +45,17 @@ class RouterService:
     ) -> None:
         self.fleet = Fleet(discover, Dispatcher(options))
         self.bank = Bank(Database(ledger), admin_digest)
-        self._router = Router(model, PromptEncoder(tokenizer), self.fleet, self.bank, pipelines)
+        self.router = Router(model, PromptEncoder(tokenizer), self.fleet, self.bank, pipelines)
 
-    async def start(self, host: str, grpc_port: int, http_port: int) -> None:
+    async def start(self, options: FrontOptions) -> None:
         await self.bank.start()
-        self._grpc, self.grpc_port = await start_grpc(self._router, host, grpc_port)
-        self._http = HttpServer(self._router, host, http_port)
+        self._grpc, self.grpc_port = await start_grpc(self.router, options)
+        self._http = HttpServer(self.router, options)
         self.http_port = self._http.port
         self._linking = asyncio.create_task(self.fleet.run())
 
     async def stop(self, grace_s: float) -> None:
+        """Take no more requests, and give the open ones so long. The rest fail, and pay nothing."""
         self.bank.closing = True
         await asyncio.gather(self._grpc.stop(grace_s), self._http.stop(grace_s))
         await self.bank.stop()

@@ -5,11 +5,13 @@ the price of one. So the first and last outputs go at once, and the others merge
 """
 
 import asyncio
+from array import array
 from collections.abc import AsyncIterator
 
-from volery.protos.errors import failure
+from volery.protos.errors import Exhausted, failure
 from volery.protos.outputs import Logprob, Output, join_outputs
 
+MAX_UNREAD = 1 << 20  # for one request, streamed or not
 MIN_FLUSH_S = 0.02
 MAX_FLUSH_S = 0.15  # with the wait for a next token, a stream is flushed every 200 ms
 FLUSHES_PER_S = 5000  # over all streams: the interval grows with their number
@@ -43,7 +45,9 @@ class Stream:
         """With no timer, the reader wakes only at the end."""
         self.choices_left = choices
         self.cached_tokens = 0  # the first choice's hit: the others also hit what it computes
-        self._output_tokens = 0
+        self._history = [array("i") for _ in range(choices)]  # but for `_token_ids`
+        self._finished: set[int] = set()
+        self._unread = 0  # tokens and logprobs in `_outputs`
         self.prompt_logprobs: list[Logprob] = []
         self._timer = timer
         self._outputs: list[Output] = []
@@ -55,11 +59,21 @@ class Stream:
 
     @property
     def output_tokens(self) -> int:
-        return self._output_tokens + len(self._token_ids)
+        return sum(map(len, self._history)) + len(self._token_ids)
 
     @property
     def ended(self) -> bool:
         return not self.choices_left or self.error is not None
+
+    def longest(self) -> int:
+        self._gather()
+        return max(map(len, self._history))
+
+    def so_far(self) -> list[list[int] | None]:
+        """For Request.resumed."""
+        if not self.longest():
+            return []
+        return [None if i in self._finished else x.tolist() for i, x in enumerate(self._history)]
 
     def put_token(self, token_id: int, text: str) -> None:
         """The first choice goes on."""
@@ -73,13 +87,16 @@ class Stream:
         if output.error:
             self.fail(failure(output.error, output.error_field))
             return
-        if not output.index:
-            self.cached_tokens = output.cached_tokens
-            self.prompt_logprobs = self.prompt_logprobs or output.prompt_logprobs
-        self._outputs.append(output)
-        self._output_tokens += len(output.token_ids)
-        self.choices_left -= output.finish_reason is not None
-        if self.ended or (self._timer and not self._started):
+        if not (output.index or self._history[0]):
+            self.cached_tokens, self.prompt_logprobs = output.cached_tokens, output.prompt_logprobs
+        self._keep(output)
+        if output.finish_reason:
+            self._finished.add(output.index)
+            self.choices_left -= 1
+        if self._unread > MAX_UNREAD and self.choices_left:
+            self._outputs = []
+            self.fail(Exhausted(f"over {MAX_UNREAD:,} tokens and logprobs wait to be read"))
+        elif self.ended or (self._timer and not self._started):
             self._started = True
             self._ready.set()
         elif self._timer:
@@ -97,7 +114,7 @@ class Stream:
             if not self.ended:
                 self._ready.clear()
             self._gather()
-            outputs, self._outputs = self._outputs, []
+            outputs, self._outputs, self._unread = self._outputs, [], 0
             if outputs:
                 yield join_outputs(outputs)
         if self.error:
@@ -105,6 +122,10 @@ class Stream:
 
     def _gather(self) -> None:
         if self._texts:
-            self._outputs.append(Output("", 0, "".join(self._texts), self._token_ids))
-            self._output_tokens += len(self._texts)
+            self._keep(Output("", 0, "".join(self._texts), self._token_ids))
             self._token_ids, self._texts = [], []
+
+    def _keep(self, output: Output) -> None:
+        self._history[output.index].extend(output.token_ids)
+        self._outputs.append(output)
+        self._unread += len(output.token_ids) + sum(len(x.top) for x in output.logprobs)

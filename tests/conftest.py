@@ -72,3 +72,10 @@ def location(request, tmp_path):
     if request.param == "sqlite":
         return str(tmp_path / "ledger.db")
     return request.getfixturevalue("postgres").new_database()
+
+
+@pytest.fixture(scope="module")
+def fence(tmp_path_factory):
+    from support.processes import Fence
+
+    return Fence(tmp_path_factory.mktemp("fence"))

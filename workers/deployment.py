@@ -19,6 +19,8 @@ class Worker:
         pipelines_only: bool,
         share: float,
         threads: int,
+        drain_s: float,
+        stall_limit_s: float,
     ) -> None:
         # Imported here because the router and Serve's controller load this module too.
         import torch
@@ -38,17 +40,17 @@ class Worker:
         log.propagate = False
 
         worker_id = serve.get_replica_context().replica_id.unique_id
-        server = WorkerServer(worker_id, ray.util.get_node_ip_address())
+        server = WorkerServer(worker_id, ray.util.get_node_ip_address(), stall_limit_s)
         self._endpoint = await server.start(load)
-        self._server = server
+        self._server, self._drain_s = server, drain_s
 
     async def endpoint(self) -> Endpoint:
         return self._endpoint
 
     async def check_health(self) -> None:
         if not self._server.healthy:
-            raise RuntimeError("the engine crashed; the worker's log has the cause")
+            raise RuntimeError("the engine crashed or stalled; the worker's log has the cause")
 
     async def __del__(self) -> None:
         if hasattr(self, "_server"):
-            await self._server.stop()
+            await self._server.stop(self._drain_s)

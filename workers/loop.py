@@ -44,6 +44,7 @@ class WorkerLoop:
         self.ended: Future[None] = Future()  # also if it crashed
         self._inbox: SimpleQueue[Work | Job | Compiled | None] = SimpleQueue()
         self._report = report
+        self.turn_began = math.inf  # on the monotonic clock; infinite while there is no work
         threading.Thread(target=self._run, args=(load,), name="engine", daemon=True).start()
 
     def submit(self, work: Work | Job | Compiled) -> None:
@@ -71,8 +72,10 @@ class WorkerLoop:
         engine, queue = self._engine, self._queue
         turn_s = MIN_TURN_S if engine else math.inf  # what is left of the pipelines' turn
         while True:
+            self.turn_began = math.inf
             arrived = [] if queue or (engine and engine.busy) else [self._inbox.get()]
             arrived += [self._inbox.get() for _ in range(self._inbox.qsize())]
+            self.turn_began = time.monotonic()
             outputs: list[Output] = []
             for work in arrived:
                 if work is None:
@@ -110,7 +113,7 @@ class WorkerLoop:
                 raise InvalidRequest("model", "this worker runs pipelines only")
             self._engine.add(request, matcher)
         except InvalidRequest as error:
-            return [Output(request.id, error=error.problem, error_field=error.field)]
+            return [Reply.failure(request.id, error).as_output()]
         return []
 
     def _reply(self, job: Job) -> Reply:

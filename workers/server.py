@@ -3,8 +3,10 @@
 import asyncio
 import hmac
 import logging
+import math
 import os
 import secrets
+import time
 from array import array
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
@@ -26,6 +28,7 @@ from volery.protos.frames import (
     Tokens,
     Welcome,
     Work,
+    WorkerState,
 )
 from volery.protos.outputs import Output
 from volery.protos.sampling import ModelLimits
@@ -35,6 +38,7 @@ from volery.workers.replica import Replica
 
 logger = logging.getLogger(__name__)
 
+_QUIET_S = 0.3  # a draining worker that is idle for so long has nothing on its way
 _MAX_HELLO_BYTES = 1024  # all that a stranger can make the worker read
 
 
@@ -46,7 +50,10 @@ class _Owner:
 
 
 class WorkerServer:
-    def __init__(self, worker_id: str, host: str) -> None:
+    def __init__(self, worker_id: str, host: str, stall_limit_s: float = math.inf) -> None:
+        self._stall_limit_s = stall_limit_s
+        self._state: WorkerState = "serving"
+        self._last_work = 0.0  # when a router last had any here
         self._id = worker_id
         self._host = host
         self._secret = secrets.token_hex(32)
@@ -70,18 +77,35 @@ class WorkerServer:
 
     @property
     def healthy(self) -> bool:
-        return not self._loop.ended.done()
+        return self._state in ("serving", "draining") and not self._loop.ended.done()
 
-    async def stop(self) -> None:
+    async def stop(self, drain_s: float = 0) -> None:
+        """The routers send nothing more, unless they have no other worker. What is unfinished
+        after `drain_s` moves to another."""
+        if self.healthy:
+            self._state, deadline = "draining", time.monotonic() + drain_s
+            self._last_work = time.monotonic()
+            self._relay(Step((), self._load))
+            while self.healthy and (now := time.monotonic()) < deadline:
+                if not self._owners and now > self._last_work + _QUIET_S:
+                    break
+                await asyncio.sleep(0.05)
+            self._state = "drained"
         self._loop.stop()
         await self._lifetime
 
     async def _beat_while_alive(self) -> None:
-        """When the engine ends, hang up: the routers then fail its requests and avoid it."""
+        """When the engine ends or stalls, hang up: the routers then move its requests."""
         ended = asyncio.wrap_future(self._loop.ended)
-        while not ended.done():
+        while self.healthy:
+            if time.monotonic() - self._loop.turn_began > self._stall_limit_s:
+                logger.error("the engine has been in one step for over %g s", self._stall_limit_s)
+                break
             self._relay(Step((), self._load))
             await asyncio.wait([ended], timeout=HEARTBEAT_S)
+        if self._state != "drained":
+            self._state = "crashed"
+        self._relay(Step((), self._load))
         self._listener.close()
         for router in self._routers:
             router.close()
@@ -139,7 +163,7 @@ class WorkerServer:
             task = self._help(self._guarded(call.id, handling))
         ready = []
         for request in work.requests:
-            self._owners[request.id] = _Owner(router, request.params.n)
+            self._owners[request.id] = _Owner(router, len(request.unfinished()))
             if (engine := self._replica.engine) and is_constrained(request):
                 self._help(self._compile(engine.grammars, request))
             else:
@@ -159,8 +183,7 @@ class WorkerServer:
         try:
             matcher = await asyncio.to_thread(grammars.matcher, request)
         except Exception as error:
-            _, _, problem, field = Reply.failure(request.id, error)
-            self._relay(Step([Output(request.id, error=problem, error_field=field)], self._load))
+            self._relay(Step([Reply.failure(request.id, error).as_output()], self._load))
         else:
             if request.id in self._owners:
                 self._loop.submit(Compiled(request, matcher))
@@ -175,7 +198,8 @@ class WorkerServer:
 
     async def _run(self, run: Run, before: asyncio.Task[None] | None) -> None:
         """The user's text is tokenised beside the device's work. A round keeps its order."""
-        pipeline = self._replica.pipelines[run.pipeline]
+        if not (pipeline := self._replica.pipelines.get(run.pipeline)):
+            raise InvalidRequest("pipeline", "this worker does not have it")
         try:
             job = await asyncio.to_thread(pipeline.prepare, run.id, run.inputs)
         finally:
@@ -201,6 +225,8 @@ class WorkerServer:
     def _relay(self, step: Step) -> None:
         """Send each router its own outputs, and everyone the load and the cache's changes."""
         self._load = step.load
+        if self._owners:
+            self._last_work = time.monotonic()
         if step.cache:
             self._serial = step.cache.serial
             self._cached.difference_update(array("Q", step.cache.evicted))
@@ -222,4 +248,4 @@ class WorkerServer:
                 replies.setdefault(owner.router, []).append(reply)
         for router, (outputs, plain) in parts.items():
             own = replies.get(router, ())
-            router.send(Step(outputs, step.load, own, step.cache, Tokens.of(plain)))
+            router.send(Step(outputs, step.load, own, step.cache, Tokens.of(plain), self._state))

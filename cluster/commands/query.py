@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from volery.client import Client, Completion, Logprob, VoleryError
+from volery.client import Client, Completion, Logprob, Tls, VoleryError
 from volery.cluster.commands import Commands
 from volery.cluster.home import find_admin_key
 from volery.protos.address import DEFAULT_ADDRESS
@@ -66,7 +66,7 @@ def register(commands: Commands) -> None:
     for parser in (generate, chat):
         for name, details in _SAMPLING_FLAGS.items():
             parser.add_argument(f"--{name.replace('_', '-')}", **details)
-    client_command(commands, "status", "show the workers and their load", _status)
+    client_command(commands, "status", "show the workers and their load", _status, admin=True)
 
 
 def client_command(
@@ -77,12 +77,16 @@ def client_command(
     admin: bool = False,
 ) -> argparse.ArgumentParser:
     def run(args: argparse.Namespace) -> None:
-        key = args.api_key or (find_admin_key() if admin else os.environ.get("VOLERY_API_KEY"))
-        with Client(args.address, key) as client, reaching(args.address):
+        own = os.environ.get("VOLERY_API_KEY")
+        key = args.api_key or ((find_admin_key() or own) if admin else own)
+        with (
+            Client(args.address, key, tls=tls_of(args), retry_s=0) as client,
+            reaching(args.address),
+        ):
             action(client, args)
 
     parser = commands.add_parser(name, help=help)
-    parser.add_argument("--address", default=DEFAULT_ADDRESS, metavar="HOST:PORT")
+    add_connection_flags(parser)
     parser.add_argument(
         "--api-key", help=f"default: {'the admin key' if admin else 'VOLERY_API_KEY'}"
     )
@@ -91,12 +95,31 @@ def client_command(
     return parser
 
 
+def add_connection_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--address", default=DEFAULT_ADDRESS, metavar="HOST:PORT")
+    parser.add_argument("--tls", action="store_true", help="implied by the three below")
+    parser.add_argument("--tls-ca", metavar="FILE", help="default: the system's authorities")
+    for name in ("--tls-cert", "--tls-key"):
+        parser.add_argument(name, metavar="FILE", help="the client's own, for mutual TLS")
+
+
+def tls_of(args: argparse.Namespace) -> Tls | None:
+    tls = Tls(ca=args.tls_ca, cert=args.tls_cert, key=args.tls_key)
+    try:
+        tls.credentials()
+    except (OSError, ValueError) as error:
+        raise SetupError(f"TLS: {error}") from error
+    return tls if args.tls or tls != Tls() else None
+
+
 @contextmanager
 def reaching(address: str) -> Iterator[None]:
     """Puts gRPC's account of a failed connection in plain words."""
     try:
         yield
     except VoleryError as error:
+        if any(x in error.details().lower() for x in ("ssl", "tls", "handshake")):
+            raise
         unreachable = any(x in error.details() for x in ("to connect", "resol", "lookup"))
         if error.code() == grpc.StatusCode.UNAVAILABLE and unreachable:
             raise SetupError(f"no cluster answers at {address}") from error

@@ -15,6 +15,10 @@ from volery.cluster.settings import Settings, add_flags, settings_from_flags
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
+class _Interrupted(Exception):
+    """Ctrl-C stops a running cluster at once. SIGTERM drains it."""
+
+
 def register(commands: Commands) -> None:
     parser = commands.add_parser("serve", help="start a cluster, and run until Ctrl-C")
     add_flags(parser)
@@ -24,11 +28,16 @@ def register(commands: Commands) -> None:
 def _serve(args: argparse.Namespace) -> None:
     with (
         contextlib.redirect_stdout(sys.stderr),  # Ray prints its notices there
+        contextlib.suppress(_Interrupted),
         running(settings_from_flags(args)),
-        contextlib.suppress(KeyboardInterrupt),
     ):
-        while True:
-            time.sleep(3600)
+        try:
+            while True:
+                time.sleep(3600)
+        except KeyboardInterrupt as stop:
+            if stop.args != (signal.SIGTERM,):
+                raise _Interrupted from None
+            print("draining")
 
 
 @contextlib.contextmanager
@@ -51,10 +60,10 @@ def running(settings: Settings, output: TextIO | None = sys.__stdout__) -> Itera
 
 
 def _stop_on_signals() -> None:
-    def stop(*_: object) -> None:
+    def stop(received: int, _: object) -> None:
         for number in _STOP_SIGNALS:  # a second Ctrl-C must not cut the clean-up short
             signal.signal(number, signal.SIG_IGN)
-        raise KeyboardInterrupt
+        raise KeyboardInterrupt(received)
 
     for number in _STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as in nohup

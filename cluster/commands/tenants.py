@@ -9,16 +9,14 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-import grpc
-
+from volery.client.connection import open_channel
 from volery.client.errors import as_volery_error
-from volery.client.requests import CHANNEL_OPTIONS, metadata
+from volery.client.requests import metadata
 from volery.cluster.commands import Commands
-from volery.cluster.commands.query import reaching
+from volery.cluster.commands.query import add_connection_flags, reaching, tls_of
 from volery.cluster.commands.rows import Row, print_csv, print_json, print_table
 from volery.cluster.home import admin_key
 from volery.protos import admin_pb2 as pb
-from volery.protos.address import DEFAULT_ADDRESS
 from volery.protos.admin_pb2_grpc import AdminStub
 from volery.protos.errors import SetupError
 from volery.protos.money import MICRO, MOST_MICRO, as_credits
@@ -64,7 +62,7 @@ def _command(
     def run(args: argparse.Namespace) -> None:
         key = metadata(admin_key())
         with (
-            grpc.insecure_channel(args.address, CHANNEL_OPTIONS) as channel,
+            open_channel(args.address, tls_of(args)) as channel,
             reaching(args.address),
             as_volery_error(),
         ):
@@ -74,7 +72,7 @@ def _command(
     parser = actions.add_parser(name, help=help)
     if name != "list":
         parser.add_argument("name", type=_text)
-    parser.add_argument("--address", default=DEFAULT_ADDRESS, metavar="HOST:PORT")
+    add_connection_flags(parser)
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true")
     if name in ("list", "statement"):

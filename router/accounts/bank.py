@@ -83,6 +83,10 @@ class Bank:
         if not hmac.compare_digest(key_digest(key), self._admin_digest):
             raise Unauthenticated("this needs the cluster's admin key")
 
+    def authenticate_anyone(self, key: str) -> None:
+        if not hmac.compare_digest(key_digest(key), self._admin_digest):
+            self.authenticate(key)
+
     def account(self, name: str) -> Account:
         assert self.accounts
         return self.accounts[name]

@@ -48,12 +48,15 @@ class Tab:
         if account:
             account.check_running()
             account.check_rate(time.time())
+        self.tenant = account.tenant.name if account else ""
+        usual = account.tenant.terms.default_bid if account else 0
+        self.highest_bid = next(x for x in (self._bid, self._value, usual) if x is not None)
         self.cache_owner = account.tenant.name if account and account.tenant.terms.isolated else ""
         self.used = Usage()  # the caller keeps it up to date
         self.failed = False  # for a failure that the client hung up before reading
         self._bank, self._offer, self._attempt, self._model = bank, offer, attempt, model
         self._ticket = Ticket(prompt_tokens=0)
-        self._once: str | None = None
+        self._content: object = None
         self._open_bid: int | None = None  # None before it bids, and after its round has closed
         self._placed_at = self._queued_s = 0.0
         self._unpriced = self._closed = False
@@ -78,12 +81,11 @@ class Tab:
         self._ticket, self._unpriced = ticket, self._bank.away
         self._open_bid = 0 if self._unpriced else account.open_bid(self._bid, self._value, now)
         ticket.tenant, ticket.bid = account.tenant.name, self._open_bid
-        if key := self._offer.idempotency_key:
-            same = repr((ticket.tenant, key, self._offer.number, self._bid, self._value, content))
-            self._once = hashlib.sha256(same.encode()).hexdigest()
+        self._content = content
 
     def leave_queue(self) -> None:
-        self._queued_s = time.monotonic() - self._placed_at
+        """Only the first call counts: a request that moves has had its round."""
+        self._queued_s = self._queued_s or time.monotonic() - self._placed_at
         if self._account and self._open_bid is not None:
             self._account.close_bid(self._open_bid, self._ticket.payment)
             self._open_bid = None
@@ -114,5 +116,9 @@ class Tab:
             account.owed -= ticket.payment
             return None
         label = self._offer.request_id or self._attempt
-        debit = Debit(ticket.tenant, ticket.payment, self._attempt, self._once, self._model, label)
+        once = None
+        if key := self._offer.idempotency_key:
+            same = ticket.tenant, key, self._offer.number, self._bid, self._value, self._content
+            once = hashlib.sha256(repr(same).encode()).hexdigest()
+        debit = Debit(ticket.tenant, ticket.payment, self._attempt, once, self._model, label)
         return self._bank.charge(debit)

@@ -54,21 +54,21 @@ def build_app(router: Router) -> FastAPI:
         offer = _offer(body, request)
         return Answer.whole(lambda: pipelines.run_pipeline(router, name, body.inputs, offer))
 
-    def cards() -> dict[str, Json]:
+    async def cards() -> dict[str, Json]:
         card = {"object": "model", "created": started, "owned_by": "volery"}
         found = {name: card | {"id": name} for name in (router.model, *router.pipelines)}
         if router.fleet.links:
-            found[router.model]["max_model_len"] = router.limits().max_length or None
+            found[router.model]["max_model_len"] = (await router.fleet.limits()).max_length or None
         return found
 
     @api.get("/v1/models")
     async def models() -> Response:
         """The served model, and then the pipelines."""
-        return json_response({"object": "list", "data": list(cards().values())})
+        return json_response({"object": "list", "data": list((await cards()).values())})
 
     @api.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
-        if not (card := cards().get(name)):
+        if not (card := (await cards()).get(name)):
             raise NotFound(f"model: none is called {name[:100]!r}")
         return json_response(card)
 
@@ -78,11 +78,17 @@ def build_app(router: Router) -> FastAPI:
         router.check_model(body.model)
         if (body.prompt is None) != bool(body.messages):
             raise InvalidRequest("prompt", "give either a prompt or messages")
+        if (
+            body.messages
+            and body.add_special_tokens
+            and "add_special_tokens" in body.model_fields_set
+        ):
+            raise InvalidRequest("add_special_tokens", "a chat's template adds its own")
         prompt = chat_of(body, router.encoder.call_format) if body.prompt is None else body.prompt
-        ids = await router.tokenise(prompt, body.add_special_tokens)
+        ids = await router.tokenise(prompt, add_special_tokens=body.add_special_tokens)
         reply: Json = {
             "count": len(ids),
-            "max_model_len": router.limits().max_length,
+            "max_model_len": (await router.fleet.limits()).max_length,
             "tokens": ids,
         }
         if body.return_token_strs:
@@ -92,7 +98,7 @@ def build_app(router: Router) -> FastAPI:
     @api.post("/detokenize")
     async def detokenize(body: bodies.DetokenizeBody) -> Response:
         router.check_model(body.model)
-        check_token_ids("tokens", body.tokens, router.limits().vocab_size)
+        check_token_ids("tokens", body.tokens, (await router.fleet.limits()).vocab_size)
         return json_response({"prompt": router.encoder.decode(body.tokens)})
 
     @app.get("/health", responses={503: {"description": "No worker is ready"}})

@@ -3,11 +3,18 @@
 Only types are checked here. Ranges are checked where gRPC's are.
 """
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from volery.router.prompts import MAX_MESSAGES
+
 MAX_BATCH = 2048  # prompts, documents or inputs in one request
+_MOST_KEYS = 256
+
+# An error for each entry of a long list would hold the router up for seconds.
+T = TypeVar("T")
+Many = Annotated[list[T], Field(fail_fast=True)]
 
 
 class Body(BaseModel):
@@ -16,7 +23,11 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, given: Any) -> Any:
-        return {k: x for k, x in given.items() if x is not None} if type(given) is dict else given
+        if type(given) is not dict:
+            return given
+        if len(given) > _MOST_KEYS:
+            raise ValueError(f"has over {_MOST_KEYS} keys")
+        return {key: value for key, value in given.items() if value is not None}
 
 
 class Call(Body):
@@ -48,7 +59,7 @@ class StructuredOutputs(Body):
     json_: dict[str, Any] | str | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
-    choice: list[str] | None = Field(None, min_length=1)
+    choice: Many[str] | None = Field(None, min_length=1)
 
 
 class Generate(Call):
@@ -60,11 +71,11 @@ class Generate(Call):
     repetition_penalty: float = 1
     presence_penalty: float = 0
     frequency_penalty: float = 0
-    logit_bias: dict[str, float] = Field(default_factory=dict)
+    logit_bias: dict[str, Any] = Field(default_factory=dict)
     seed: int | None = None
     n: int = 1
-    stop: str | list[str] = Field(default_factory=list)
-    stop_token_ids: list[int] = Field(default_factory=list)
+    stop: str | Many[str] = Field(default_factory=list)
+    stop_token_ids: Many[int] = Field(default_factory=list)
     ignore_eos: bool = False
     cache_salt: str = ""
     stream: bool = False
@@ -74,7 +85,7 @@ class Generate(Call):
     structured_outputs: StructuredOutputs | None = None
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
-    guided_choice: list[str] | None = Field(None, min_length=1)
+    guided_choice: Many[str] | None = Field(None, min_length=1)
     # Supported only at the value that changes nothing.
     min_tokens: Literal[0] = 0
     use_beam_search: Literal[False] = False
@@ -83,7 +94,7 @@ class Generate(Call):
 
 
 class CompletionBody(Generate):
-    prompt: str | list[int] | list[str] | list[list[int]]
+    prompt: str | Many[int] | Many[str] | Many[Many[int]]
     max_tokens: int = 16
     echo: bool = False
     logprobs: int | None = None
@@ -111,14 +122,14 @@ class ToolCall(Body):
 
 class Message(Body):
     role: str
-    content: str | list[TextPart] = ""
+    content: str | Many[TextPart] = ""
     name: str | None = None
     tool_call_id: str | None = None
-    tool_calls: list[ToolCall] = Field(default_factory=list)
+    tool_calls: Many[ToolCall] = Field(default_factory=list)
     reasoning: str | None = None
     reasoning_content: str | None = None
     # The SDK's own reply objects have these, and clients send those back as they are.
-    annotations: list[Any] = Field(default_factory=list, description="Has no effect")
+    annotations: Many[Any] = Field(default_factory=list, description="Has no effect")
     parsed: Any = Field(None, description="Has no effect")
 
 
@@ -145,8 +156,8 @@ class NamedTool(Body):
 
 
 class Conversation(Body):
-    messages: list[Message]
-    tools: list[Tool] = Field(default_factory=list, max_length=128)
+    messages: Many[Message] = Field(max_length=MAX_MESSAGES)
+    tools: Many[Tool] = Field(default_factory=list, max_length=128)
     tool_choice: NamedTool | Literal["none", "auto", "required"] = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
@@ -158,9 +169,9 @@ class ChatBody(Generate, Conversation):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
-    modalities: list[Literal["text"]] = Field(default_factory=list)
-    store: Literal[False] = False
-    metadata: dict[str, str] = Field(default_factory=dict, description="Has no effect")
+    modalities: Many[Literal["text"]] = Field(default_factory=list)
+    store: bool = Field(False, description="Has no effect: nothing is stored")
+    metadata: dict[str, Any] = Field(default_factory=dict, description="Has no effect")
     service_tier: Literal["auto", "default"] = "auto"
     safety_identifier: str = Field("", description="Has no effect")
     prompt_cache_key: str = Field("", description="Has no effect; cache_salt keeps caches apart")
@@ -169,14 +180,14 @@ class ChatBody(Generate, Conversation):
 class TokenizeBody(Conversation):
     model: str = ""
     prompt: str | None = None
-    messages: list[Message] = Field(default_factory=list)
+    messages: Many[Message] = Field(default_factory=list, max_length=MAX_MESSAGES)
     add_special_tokens: bool = Field(True, description="For `prompt`")
     return_token_strs: bool = False
 
 
 class DetokenizeBody(Body):
     model: str = ""
-    tokens: list[int]
+    tokens: Many[int]
 
 
 class Document(Body):
@@ -185,14 +196,14 @@ class Document(Body):
 
 class RerankBody(Call):
     query: str
-    documents: list[str | Document] = Field(max_length=MAX_BATCH)
+    documents: Many[str | Document] = Field(max_length=MAX_BATCH)
     top_n: int = Field(0, ge=0, description="0 is all")
     return_documents: bool = True
     instruction: str | None = None
 
 
 class EmbeddingBody(Call):
-    input: str | list[int] | list[str] | list[list[int]]
+    input: str | Many[int] | Many[str] | Many[Many[int]]
     encoding_format: Literal["float", "base64"] = "float"
 
 

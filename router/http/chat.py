@@ -8,15 +8,13 @@ import orjson
 from volery.protos.errors import InvalidRequest
 from volery.protos.outputs import Logprob, Output
 from volery.protos.replies import TAGGED_CALLS, CallFormat, ReplyForm
-from volery.protos.schemas import check_schema
+from volery.protos.schemas import ANY_OBJECT, check_schema
 from volery.router.core import Generation, Router
 from volery.router.http.bodies import ChatBody, Conversation, Message, NamedTool
 from volery.router.http.generation import Writer, sampling_params
 from volery.router.http.tool_calls import CallParser
 from volery.router.http.transport import Json
 from volery.router.prompts import Chat
-
-_ANY_OBJECT = '{"type": "object"}'
 
 
 class ChatWriter(Writer):
@@ -51,7 +49,7 @@ class ChatWriter(Writer):
             message["content"] = content or (None if parser.calls else "")
             if calls:
                 message["tool_calls"] = calls
-            if parser.calls and finish_reason == "stop":
+            if parser.calls and parser.whole and finish_reason == "stop":
                 finish_reason = "tool_calls"
         entries = [
             self._logprob(x) | {"top_logprobs": list(map(self._logprob, x.top))}
@@ -97,6 +95,8 @@ def _form(body: Conversation, call_format: CallFormat | None, constrained: bool)
     must_call = choice not in ("auto", "none")
     if must_call and not functions:
         raise InvalidRequest("tool_choice", "asks for a function that is not among the tools")
+    if must_call and constrained:
+        raise InvalidRequest("tool_choice", "forces a call, so structured output cannot apply")
     held = must_call or constrained or not many or any(x.strict for x in functions.values())
     if choice == "none" or not held:
         return ReplyForm()
@@ -106,7 +106,7 @@ def _form(body: Conversation, call_format: CallFormat | None, constrained: bool)
             raise InvalidRequest("tools", f"the parameters of {name} must have the type object")
         schema = json.dumps({"type": "object"} | function.parameters)
         check_schema("tools", schema)
-        tools.append((name, schema if must_call or function.strict else _ANY_OBJECT))
+        tools.append((name, schema if must_call or function.strict else ANY_OBJECT))
     return ReplyForm("none", tools, call_format == TAGGED_CALLS, must_call, many)
 
 

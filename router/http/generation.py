@@ -148,12 +148,13 @@ class Writer(ABC):
     async def _merged(self, offer: Offer) -> AsyncGenerator[Piece, None]:
         """Every prompt is checked before any starts, and one that fails ends them all."""
         prompts = [await self._router.prepare(prompt, self._params) for prompt in self._prompts]
+        places = self._router.places(offer)
         ready: asyncio.Queue[Piece | Exception] = asyncio.Queue(1)  # the rest merge as they wait
 
         async def feed(number: int) -> None:
             try:
                 own = self._pieces_of(number, prompts[number], offer.part(number))
-                async with aclosing(own):
+                async with places, aclosing(own):
                     async for piece in own:
                         await ready.put(piece)
             except Exception as error:

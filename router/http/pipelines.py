@@ -5,6 +5,7 @@ Any pipeline of the right shape serves the first two. A list that is past its bo
 
 import asyncio
 import base64
+import re
 import secrets
 import struct
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 
 from volery.protos.errors import InvalidRequest, NotFound
 from volery.protos.pipeline.inputs import Text
+from volery.protos.pipeline.messages import PipelineResult
 from volery.protos.pipeline.schema import Template
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.router.accounts.tab import Offer
@@ -72,10 +74,20 @@ async def _run_in_parts(
     router: Router, shape: _Shape, model: str, entries: list[Any], others: Json, offer: Offer
 ) -> tuple[list[Any], Json]:
     spec = _choose(router, shape, model)
-    runs = [
-        asyncio.ensure_future(router.run(spec.name, others | {shape.entries: x}, offer.part(i)))
-        for i, x in enumerate(_parts(spec, shape, entries, sum(map(_most_tokens, others.values()))))
-    ]
+    parts = list(_parts(spec, shape, entries, sum(map(_most_tokens, others.values()))))
+    places = router.places(offer)
+
+    async def run_part(number: int) -> PipelineResult:
+        try:
+            async with places:
+                inputs = others | {shape.entries: parts[number]}
+                return await router.run(spec.name, inputs, offer.part(number))
+        except InvalidRequest as error:
+            start = sum(map(len, parts[:number]))
+            field = re.sub(r"(?<=\[)\d+", lambda index: str(start + int(index[0])), error.field)
+            raise InvalidRequest(field, error.problem) from None
+
+    runs = [asyncio.create_task(run_part(number)) for number in range(len(parts))]
     try:
         results = await asyncio.gather(*runs)
     finally:

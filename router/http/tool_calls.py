@@ -26,6 +26,12 @@ class CallParser:
         self._held = self._gap = self._content = ""  # the gap is white space before a call
         self._deltas: list[Json] = []
         self._depth, self._in_string, self._escaped = 0, False, False
+        self._broken = False
+
+    @property
+    def whole(self) -> bool:
+        """Whether the arguments of every call have been closed."""
+        return not (self._broken or self._depth)
 
     def push(self, text: str, last: bool) -> tuple[str, list[Json]]:
         """The content that can be sent now, and at most one OpenAI delta for each call."""
@@ -69,10 +75,13 @@ class CallParser:
 
     def _arguments(self, last: bool) -> bool:
         end = 0
-        for end, character in enumerate(self._held, 1):  # noqa: B007
+        for end, character in enumerate(self._held, 1):
             if self._escaped or self._in_string:
                 self._in_string = self._escaped or character != '"'
                 self._escaped = not self._escaped and character == "\\"
+            elif character == self._closing[:1]:  # no JSON has it, so the model has left the call
+                self._step, self._depth, self._broken, end = self._tail, 0, True, end - 1
+                break
             else:
                 self._in_string = character == '"'
                 self._depth += (character == "{") - (character == "}")

@@ -158,7 +158,10 @@ def _describe(error: Exception) -> tuple[int, Json]:
     if isinstance(error, HTTPException):
         status, kind, code, message = error.status_code, "invalid_request_error", None, error.detail
     else:
-        (status, kind, code), message = _KINDS[type(error)], str(error)
+        (status, kind, code), message = (
+            next(x for kind, x in _KINDS.items() if isinstance(error, kind)),
+            str(error),
+        )
     param = error.field if isinstance(error, errors.InvalidRequest) else None
     return status, {
         "error": {"message": message[:MAX_DETAILS], "type": kind, "param": param, "code": code}

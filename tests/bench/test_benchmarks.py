@@ -36,6 +36,7 @@ def test_every_contender_gives_the_engines_tokens(tmp_path):
     assert "round 1 of 1: transformers, continuous" in result.stderr
 
 
+@pytest.mark.slow
 def test_the_pipeline_benchmark_has_every_part(tiny):
     limits = "--mean-ms", 1000, "--p99-ms", 1000, "--seconds", 0.01
     result = volery("bench", "pipelines", tiny[1], "--scale", 0.1, "--rounds", 1, *limits, "--json")
@@ -51,6 +52,22 @@ def test_the_router_benchmark_has_both_fronts(tiny):
     result = volery("bench", "router", tiny[1], "--scale", 0.02, "--json")
     assert result.returncode == 0, result.stderr
     assert [x["front"] for x in json.loads(result.stdout)["fronts"]] == ["gRPC", "HTTP"]
+
+
+@pytest.mark.slow
+def test_chaos_and_overload_lose_nothing():
+    result = volery("bench", "chaos", "--requests", 40, "--kills", 1, "--json")
+    report = json.loads(result.stdout)
+    assert (result.returncode, report["lost"], report["wrong"], report["moves"] > 0) == (
+        0,
+        [],
+        0,
+        True,
+    )
+    report = json.loads(
+        volery("bench", "overload", "--seconds", 10, "--workers", 1, "--json").stdout
+    )
+    assert (report["refused"] > 0, report["failures"], report["idle_after"]) == (True, [], True)
 
 
 def test_the_feather_benchmark_has_every_part(tmp_path):
@@ -123,6 +140,7 @@ def test_static_batches_wait_for_their_longest_row(tiny, monkeypatch, padded, ro
     assert (len(sizes), sum(sizes)) == (9 + 5, rows)
 
 
+@pytest.mark.slow
 def test_the_gpu_script_runs_whole_in_its_tiny_mode(tmp_path):
     pytest.importorskip("triton", reason="Triton exists on Linux only")
     command = [sys.executable, "-m", "volery.bench.gpu", "--tiny"]

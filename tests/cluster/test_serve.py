@@ -14,7 +14,7 @@ import psutil
 import pytest
 import yaml
 
-from volery.client import Client, VoleryError
+from volery.client import Client
 from volery.cluster.home import home
 
 from support.engines import ids
@@ -39,10 +39,10 @@ class TestOneCluster:
 
     @pytest.fixture(scope="class")
     @staticmethod
-    def served():
+    def served(fence, real):  # that fixture has cached the model
         flags = "--workers", 2, "--kv-tokens", 2048, "--device", "cpu"
         pipelines = [f"--pipeline={EXAMPLES / name}.yaml" for name in ("rerank", "recommend")]
-        with Served(REAL_MODEL, *flags, *pipelines) as served:
+        with Served(REAL_MODEL, *flags, *pipelines, env=fence.env) as served:
             yield served
 
     @pytest.fixture
@@ -143,48 +143,52 @@ class TestOneCluster:
         others = client.run("recommend", query=query, exclude=result["items"])["items"]
         assert len(set(others) - set(result["items"])) == 8
 
-    def test_it_is_connected_to_nothing_but_loopback(self, served):
-        peers = {
-            c.raddr.ip for p in alive(served.descendants()) for c in p.net_connections() if c.raddr
-        }
-        assert peers
-        assert peers <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
-
-    def test_a_killed_worker_fails_its_stream_and_is_replaced(self, client, tmp_path):
+    def test_a_killed_workers_stream_goes_on_and_it_is_replaced(self, client, tmp_path, real):
         (tmp_path / "one.txt").write_text("Kim")
         catalogue = client.replace_catalogue("recommend", tmp_path / "one.txt")
-        stream = client.stream("Once", max_tokens=2000, ignore_eos=True)
-        lost = next(stream).worker
-        os.kill(next(w.pid for w in client.status().workers if w.id == lost), signal.SIGKILL)
-        with pytest.raises(VoleryError, match=f"UNAVAILABLE: worker {lost} was lost"):
-            list(stream)
-        assert client.generate("Once", max_tokens=1).worker != lost
+        stream = client.stream("Once", max_tokens=60, temperature=0, ignore_eos=True)
+        first = next(stream)
+        os.kill(
+            next(w.pid for w in client.status().workers if w.id == first.worker), signal.SIGKILL
+        )
+        tokens = [token for piece in (first, *stream) for token in piece.token_ids]
+        assert (len(tokens), client.status().moves) == (60, 1)
+        assert_greedy(real[0], real[1].encode("Once"), tokens)
         eventually(lambda: len(client.status().workers) == 2, seconds=120)
         assert [w.pipelines[1].catalogues for w in client.status().workers] == [[catalogue]] * 2
 
-    def test_the_ledger_adds_up_after_the_router_is_killed_under_load(self, served):
+    def test_a_router_that_is_killed_under_load_loses_no_request_cache_or_credit(self, served):
         add = "--balance", 100, "--json", "--address", served.address
         keys = [json.loads(volery("tenants", "add", x, *add).stdout)["api_key"] for x in "xy"]
         reported = {}
 
         def pay(number):
-            with Client(served.address, keys[number % 2]) as tenant:
+            with Client(served.address, keys[number % 2], retry_s=120) as tenant:
                 options = {"bid": 1 + number / 100, "request_id": str(number), "max_tokens": 1}
-                if paid := tenant.generate(ids(100, number), **options).charge.payment:
+                if paid := tenant.generate(warm[:48] + ids(52, number), **options).charge.payment:
                     reported[str(number)] = round(paid * 1e6)
 
+        with Client(served.address, keys[0]) as tenant:
+            tenant.generate(warm := ids(100, -1), max_tokens=1)
+            workers = {w.id for w in tenant.status().workers}
         router = served.router()
         with ThreadPoolExecutor(64) as threads:
             calls = [threads.submit(pay, number) for number in range(64)]
             eventually(lambda: len(reported) >= 3, seconds=120)
             router.kill()
-        assert any(call.exception() for call in calls)
+        assert [call.exception() for call in calls] == [None] * 64  # the clients tried again
         assert reported.items() <= audit(home() / "volery.db")[1].items()
+        with Client(served.address, keys[0]) as tenant:
+            assert {w.id for w in tenant.status().workers if w.kv_blocks_indexed} == workers
+        assert not any(secret in served.log() for secret in (*keys, "capital of France"))
         listing = "tenants", "list", "--json", "--address", served.address
         tenants = json.loads(eventually(lambda: volery(*listing).stdout, seconds=120))["tenants"]
         assert {x["name"]: round(x["balance"] * 1e6) for x in tenants} == audit(
             home() / "volery.db"
         )[0]
+
+    def test_from_its_start_it_has_tried_to_reach_nothing_but_loopback(self, served, fence):
+        assert fence.attempts() == {"loopback"}
 
     def test_ctrl_c_leaves_no_process(self, served):
         processes = served.descendants()
@@ -212,6 +216,12 @@ def test_a_busy_port_is_one_line_even_if_its_owner_would_share_it(flag):
         port = owner.getsockname()[1]
         line = one_line(volery("serve", REAL_MODEL, *FREE_PORTS, flag, port))
     assert f"cannot listen on 127.0.0.1:{port}" in line
+
+
+def test_another_address_needs_keys_or_a_flag():
+    assert "--allow-no-keys" in one_line(
+        volery("serve", REAL_MODEL, *FREE_PORTS, "--host", "0.0.0.0", "--ledger", ":memory:")
+    )
 
 
 def test_a_faulty_pipeline_file_is_one_line(tmp_path):

@@ -1,10 +1,17 @@
 import argparse
+import contextlib
+from dataclasses import fields
 
 import pytest
+import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from volery.cluster.app import Layout, Node, plan_layout
 from volery.cluster.settings import Settings, add_flags, settings_from_flags
 from volery.protos.errors import SetupError
+
+from support.junk import junk
 
 CLEAN = "model: some/módel\nworkers: 2\nkv_tokens: 4096\nmemory_fraction: 0.5\n"
 EXPECTED = Settings(model="some/módel", workers=2, kv_tokens=4096, memory_fraction=0.5)
@@ -110,3 +117,13 @@ def test_workers_get_a_gpu_or_a_share_of_the_cores(settings, nodes, layout):
 def test_more_workers_than_gpus_are_refused_instead_of_waiting_for_ever():
     with pytest.raises(SetupError, match=r"3 worker.* do not fit 2 GPU"):
         plan_layout(Settings(model="m", workers=3), [Node(16, 2)])
+
+
+@settings(max_examples=500)
+@given(st.dictionaries(st.sampled_from([x.name for x in fields(Settings)]), junk, max_size=3))
+def test_any_values_give_settings_or_a_clear_error(tmp_path_factory, values):
+    file = tmp_path_factory.getbasetemp() / "junk.yaml"
+    file.write_text(yaml.safe_dump({"model": "m"} | values))
+    add_flags(parser := argparse.ArgumentParser())
+    with contextlib.suppress(SetupError):
+        assert settings_from_flags(parser.parse_args(["--config", str(file)])).model

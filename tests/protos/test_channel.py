@@ -20,17 +20,21 @@ from volery.protos.frames import (
     Request,
     Run,
     Step,
+    Tokens,
     Welcome,
     Work,
 )
 from volery.protos.outputs import Logprob, Output
 from volery.protos.pipeline.messages import CatalogueFile, CatalogueState, PipelineState
+from volery.protos.replies import ReplyForm
 from volery.protos.sampling import ModelLimits, SamplingParams
 
 from support.engines import greedy
 from support.servers import LocalCluster, eventually
 
-PARAMS = SamplingParams(logit_bias={3: -1.5}, stop=["é"], stop_token_ids=[1], seed=-(2**63))
+PARAMS = SamplingParams(
+    logit_bias={3: -1.5}, stop=["é"], stop_token_ids=[1], seed=-(2**63), choice=["a"]
+)
 ENTRY = Logprob(1, -0.5, "a", (Logprob(2, -0.25, "b"),))
 REPLICA = PipelineState("eager", 9, {"books": CatalogueState("f00", 3, 0)})
 PUT = CatalogueCall("d", "p", "books", CatalogueFile("a.txt", b"\xff", 2**62))
@@ -42,7 +46,18 @@ PUT = CatalogueCall("d", "p", "books", CatalogueFile("a.txt", b"\xff", 2**62))
         Hello(1, "secret"),
         Welcome(7, "cpu", "c++", 16, 512, "rule", ModelLimits(320, 512, 64), {"p": REPLICA}),
         Work(
-            [Request("a", [1, 2], PARAMS, b"\xff")],
+            [
+                Request(
+                    "a",
+                    [1, 2],
+                    PARAMS,
+                    b"\xff",
+                    True,
+                    3,
+                    ReplyForm("begun", [["f", "{}"]]),
+                    [[4], None],
+                )
+            ],
             ["b"],
             [Run("c", "p", {"q": [1]})],
             [PUT, PUT._replace(file=None)],
@@ -52,6 +67,8 @@ PUT = CatalogueCall("d", "p", "books", CatalogueFile("a.txt", b"\xff", 2**62))
             Load(1, 2),
             [Reply("c", None, "bad", "q")],
             CacheChanges(3, bytes(8), b"", True),
+            Tokens(["a"], [5], ["é"]),
+            "draining",
         ),
     ],
 )

@@ -14,6 +14,7 @@ from volery.protos.pipeline.inputs import check_inputs
 from volery.protos.pipeline.spec import parse_pipeline, read_pipelines
 from volery.protos.pipeline.values import value_from_proto, value_to_proto
 
+from support.junk import damaged
 from support.pipelines import EVERYTHING, EXAMPLES, request
 
 VALUES = yaml.load(EVERYTHING, yaml.BaseLoader)
@@ -88,13 +89,6 @@ def test_a_mistake_is_refused_with_its_node_and_key(path, value, message):
     assert message in str(caught.value)
 
 
-def paths(values):
-    for key, inner in values.items():
-        yield key
-        if isinstance(inner, dict):
-            yield from (f"{key}.{path}" for path in paths(inner))
-
-
 JUNK = st.recursive(
     st.none() | st.sampled_from(["", "0", "-1", "ask", "held", "query", "{", "best.scores"]),
     lambda inner: (
@@ -104,10 +98,10 @@ JUNK = st.recursive(
 
 
 @settings(max_examples=500)
-@given(st.sampled_from(list(paths(VALUES))), JUNK)
-def test_any_change_gives_a_pipeline_or_a_clear_error(path, value):
+@given(damaged(VALUES, JUNK))
+def test_any_change_gives_a_pipeline_or_a_clear_error(values):
     with contextlib.suppress(SetupError):
-        spec = parse_pipeline(changed(path, value), Path("p.yaml"))
+        spec = parse_pipeline(values, Path("p.yaml"))
         assert set(spec.outputs.values()) <= set(spec.types)
 
 

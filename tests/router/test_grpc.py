@@ -13,7 +13,7 @@ from grpc import StatusCode
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from volery.client import AsyncClient, Client, VoleryError
-from volery.router.grpc_front import MAX_REQUEST_BYTES
+from volery.router.core import MAX_REQUEST_BYTES
 
 from support.engines import TOKENS, ids
 from support.models import EN, EOS, GO, OK, VOCAB, save, scripted_model
@@ -185,9 +185,9 @@ def test_bad_input_names_the_field_and_reaches_no_worker(client, cluster, monkey
 @pytest.mark.parametrize(
     ("messages", "message"),
     [
-        ([], "chat: has no messages"),
-        ([{"role": "<|turn|>", "content": "x"}], r"chat.messages\[0\].role"),
-        ([{"role": "tool", "content": "x"}], "chat: .* no tools here"),
+        ([], "messages: there are none"),
+        ([{"role": "<|turn|>", "content": "x"}], r"messages\[0\].role"),
+        ([{"role": "tool", "content": "x"}], "messages: .* no tools here"),
         ([{"role": "user", "text": "x"}], "messages: .*text"),
     ],
 )
@@ -275,7 +275,11 @@ def health(address):
 
 
 def test_health_and_requests_follow_the_workers(folder, monkeypatch):
-    with LocalCluster(folder, workers=0) as cluster, Client(cluster.address) as client:
+    impatient = {"worker_wait_s": 0}
+    with (
+        LocalCluster(folder, 0, router=impatient) as cluster,
+        Client(cluster.address, retry_s=0) as client,
+    ):
         assert health(cluster.address) == health_pb2.HealthCheckResponse.NOT_SERVING
         assert refusal(lambda: client.generate("a")) == (
             StatusCode.UNAVAILABLE,
@@ -287,7 +291,7 @@ def test_health_and_requests_follow_the_workers(folder, monkeypatch):
         stream = client.stream([0], **ENDLESS)
         next(stream)
         monkeypatch.setattr(cluster.engines[0], "step", lambda: 1 / 0)
-        assert refusal(lambda: list(stream)) == (StatusCode.UNAVAILABLE, "worker w0 was lost")
+        assert refusal(lambda: list(stream)) == (StatusCode.UNAVAILABLE, "no worker is ready")
         assert not cluster.workers[0].healthy
         assert health(cluster.address) == health_pb2.HealthCheckResponse.NOT_SERVING
 

@@ -138,7 +138,7 @@ def test_tokenize_detokenize_models_and_health(cluster):
 
 
 def test_with_no_worker_it_is_not_healthy(tiny):
-    with LocalCluster(tiny[1], workers=0) as cluster:
+    with LocalCluster(tiny[1], workers=0, router={"worker_wait_s": 0}) as cluster:
         assert cluster.post("/health", method="GET")[0] == 503
         assert cluster.post("/v1/completions", {"prompt": "x", "stream": True})[0] == 503
 

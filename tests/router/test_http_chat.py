@@ -100,6 +100,21 @@ def answer(cluster, **options):
             {"tools": TOOLS, "parallel_tool_calls": False},
             ("", "So", [("add", ADD)], "tool_calls"),
         ),
+        (
+            f"<think>I use <tool_call>.</think>{call('add', ADD)}",
+            {"tools": TOOLS, "parallel_tool_calls": False},
+            ("I use <tool_call>.", "", [("add", ADD)], "tool_calls"),
+        ),
+        (
+            "<think>Hm.</think>So.",
+            {"extra_body": {"guided_regex": r"[^.]{1,20}\."}},
+            ("Hm.", "So.", [], "stop"),
+        ),
+        (
+            '<tool_call>{"name": "add", "arguments": {"n": 2</tool_call>Done',
+            {"tools": TOOLS},
+            ("", "Done", [("add", '{"n": 2')], "stop"),
+        ),
         ("No call.", {"tools": TOOLS, "parallel_tool_calls": False}, ("", "No call.", [], "stop")),
     ],
 )
@@ -138,6 +153,9 @@ def test_llamas_form_of_calls(tmp_path, monkeypatch):
         model = Ventriloquist(tokenizer, monkeypatch)
         model.say(f'{{"name": "add", "parameters": {ADD}}}')
         assert answer(cluster, tools=TOOLS) == ("", "", [("add", ADD)], "tool_calls")
+        model.say('{"city": "Oslo"}')
+        either = {"tools": TOOLS, "response_format": {"type": "json_object"}}
+        assert answer(cluster, **either) == ("", '{"city": "Oslo"}', [], "stop")
         for text in ('{"name": "Ada"}', " Hello {"):
             model.say(text)
             assert answer(cluster, tools=TOOLS) == ("", text, [], "stop")

@@ -107,7 +107,7 @@ def test_embeddings_are_pooled_as_the_checkpoint_says(cluster, encoder):
     assert_same(create(model="embedder", input="owl").data[0].embedding, expected[0])
     for body, param in [
         ({"input": ""}, "input"),
-        ({"input": "x" * 600}, "input[0]"),
+        ({"input": ["a"] * 130 + ["x" * 600]}, "input[130]"),
         ({"input": "x", "dimensions": 8}, "dimensions"),
     ]:
         assert cluster.post("/v1/embeddings", body)[1]["error"]["param"] == param

@@ -3,9 +3,7 @@
 import asyncio
 import contextlib
 import random
-import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -139,18 +137,3 @@ def test_a_hot_prefix_uses_both_workers_on_each_endpoint(cluster, endpoint):
     counts = Counter(reply.worker for reply in burst(cluster, [ENDPOINTS[endpoint]] * 64))
     assert min(counts["w0"], counts["w1"]) >= 12
     assert_index_is_exact(cluster)
-
-
-def test_requests_still_in_the_router_outlive_their_worker(tiny, monkeypatch):
-    with LocalCluster(tiny[1], max_step_tokens=8) as cluster, Client(cluster.address) as client:
-        monkeypatch.setattr(cluster.engines[0], "step", lambda: time.sleep(0.01) or [])
-        with ThreadPoolExecutor(4) as threads:
-            calls = [
-                threads.submit(client.generate, [*ids(200), i], max_tokens=1) for i in range(4)
-            ]
-            eventually(lambda: client.status().workers[0].queued == 3)
-            eventually(lambda: client.status().workers[0].waiting == 4)
-            cluster.add_worker()
-            monkeypatch.setattr(cluster.engines[0], "step", lambda: 1 / 0)
-            results = [str(call.exception() or call.result().worker) for call in calls]
-    assert sorted(results) == ["UNAVAILABLE: worker w0 was lost", "w1", "w1", "w1"]

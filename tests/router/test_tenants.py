@@ -34,7 +34,7 @@ class Operator:
 
     def add(self, name, *flags, balance=100):
         key = self.json("add", name, "--balance", balance, *flags)["api_key"]
-        return Client(self.cluster.address, key)
+        return Client(self.cluster.address, key, retry_s=0)
 
     def balances(self):
         return {x["name"]: x["balance"] for x in self.json("list")["tenants"]}
@@ -46,6 +46,7 @@ def start(tiny, capsys, monkeypatch, tmp_path):
     with contextlib.ExitStack() as stack:
 
         def start(ledger=tmp_path / "ledger.db", **settings):
+            settings["router"] = {"worker_wait_s": 0}
             cluster = LocalCluster(tiny[1], ledger=str(ledger), **settings)
             return Operator(stack.enter_context(cluster), capsys)
 
@@ -101,6 +102,8 @@ def test_http_has_the_same_keys_bids_and_caps(operator):
     with pytest.raises(openai.AuthenticationError):
         cluster.openai("vk-wrong").models.list()
     assert cluster.post("/health", method="GET")[0] == 200
+    operator.run("set", "y", "--max-running", 2)
+    assert len(second(**body | {"prompt": list("abcde")}).choices) == 5
     operator.run("set", "x", "--tokens-per-minute", 1)
     first(**body)
     with pytest.raises(openai.RateLimitError) as caught:
@@ -154,6 +157,8 @@ def test_keys_work_from_when_they_are_made_until_they_are_revoked(operator, tmp_
     assert ask(first)().token_ids
     for key in (None, "vk-wrong", secret[:11], ADMIN_KEY):
         assert failure(ask(Client(address, key))).startswith("UNAUTHENTICATED")
+    assert failure(Client(address).status).startswith("UNAUTHENTICATED")
+    assert Client(address, ADMIN_KEY).status().workers
     operator.run("revoke", "x", "--key-id", secret[:11])
     assert failure(ask(Client(address, secret))).startswith("UNAUTHENTICATED")
     assert ask(first)().token_ids
@@ -182,6 +187,21 @@ def test_a_retry_pays_once_a_cancellation_pays_and_a_failure_does_not(operator, 
     assert all(call.exception() for call in cluster.as_one_round([ask(x, bid=5), rival]))
     cluster.restart_router()
     assert audit(tmp_path / "ledger.db")[0] == {"x": 94_000_000, "y": 100_000_000}
+
+
+def test_a_request_that_moves_is_charged_once(operator, tmp_path):
+    x, y, cluster = operator.add("x"), operator.add("y"), operator.cluster
+
+    def die():
+        cluster.engines[0].step = list
+        cluster.add_worker()
+        cluster.kill(0)
+        return []
+
+    cluster.engines[0].step = die
+    won, _ = cluster.as_one_round([ask(x, bid=5, request_id="moved"), ask(y, [9], bid=3)])
+    assert (won.result().worker, won.result().charge.payment) == ("w1", 3)
+    assert audit(tmp_path / "ledger.db")[1] == {"moved": 3_000_000}
 
 
 def test_caps_on_open_requests_and_on_tokens(operator):
@@ -217,7 +237,7 @@ def test_while_the_database_is_away_known_keys_are_served_unpriced(start, postgr
         assert (charges[0].unpriced, charges[0].payment, x.status().ledger_away) == (True, 0, True)
         assert "UNAUTHENTICATED" in failure(ask(Client(cluster.address, "vk-wrong")))
         assert "is away" in operator.run("list")
-        stranger = Client(start(url).cluster.address)
+        stranger = Client(start(url).cluster.address, retry_s=0)
         assert failure(ask(stranger)).startswith("UNAVAILABLE: the router cannot read its tenants")
     finally:
         postgres.start()

@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import psutil
+import pytest
 
 VOLERY = str(Path(sys.executable).with_name("volery"))
 FREE_PORTS = "--grpc-port", "0", "--http-port", "0"
@@ -80,3 +81,21 @@ class Served:
                 self.process.wait(60)
             self.process.kill()
         self.process.stdout.close()
+
+
+class Fence:
+    """Processes that get `env` can reach only loopback, and their attempts are noted."""
+
+    def __init__(self, folder):
+        self._log, self.env = folder / "attempts", {}
+        if sys.platform == "linux":
+            self._log.touch()
+            source, library = Path(__file__).with_name("fence.cpp"), folder / "fence.so"
+            flags = "-std=c++20", "-shared", "-fPIC", "-o", library, source, "-ldl"
+            subprocess.run(["c++", *flags], check=True)
+            self.env = {"LD_PRELOAD": str(library), "FENCE_LOG": str(self._log)}
+
+    def attempts(self):
+        if not self.env:
+            pytest.skip("the fence needs Linux")
+        return set(self._log.read_text().split())

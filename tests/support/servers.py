@@ -6,6 +6,7 @@ import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from http.client import HTTPConnection
 
 import openai
@@ -14,7 +15,7 @@ import orjson
 from volery.protos.checkpoint import load_tokenizer
 from volery.protos.pipeline.spec import read_pipelines
 from volery.router.accounts.records import key_digest
-from volery.router.options import RouterOptions
+from volery.router.options import FrontOptions, RouterOptions
 from volery.router.service import RouterService
 from volery.workers.replica import load_replica
 from volery.workers.server import WorkerServer
@@ -41,16 +42,25 @@ class LocalCluster:
     _loop = None
 
     def __init__(
-        self, folder, workers=1, pipelines=(), specs=(), router=None, ledger=":memory:", **settings
+        self,
+        folder,
+        workers=1,
+        pipelines=(),
+        specs=(),
+        router=None,
+        fronts=None,
+        ledger=":memory:",
+        **settings,
     ):
         if LocalCluster._loop is None:
             LocalCluster._loop = asyncio.new_event_loop()
             threading.Thread(target=LocalCluster._loop.run_forever, daemon=True).start()
         self.folder, self.specs = folder, read_pipelines(pipelines) + list(specs)
         self.ledger = ledger
+        self.fronts = FrontOptions(grpc_port=0, http_port=0, **fronts or {})
         self.options = RouterOptions(**router or {})
         self.workers, self.endpoints, self.engines = [], [], []
-        self.run(self._start_router())
+        self.run(self.start_router())
         for _ in range(workers):
             self.add_worker(**settings)
 
@@ -70,16 +80,27 @@ class LocalCluster:
             response = connection.getresponse()
             return response.status, orjson.loads(response.read())
 
-    def add_worker(self, pipelines_only=False, **settings):
+    def add_worker(self, pipelines_only=False, stall_limit_s=120, before_start=id, **settings):
         replica = load_replica(
             str(self.folder), options(**settings), self.specs, pipelines_only=pipelines_only
         )
-        worker = WorkerServer(f"w{len(self.workers)}", "127.0.0.1")
+        worker = WorkerServer(f"w{len(self.workers)}", "127.0.0.1", stall_limit_s)
+        self.engines.append(replica.engine)
+        before_start(len(self.workers))
         endpoint = self.run(worker.start(lambda: replica))
         self.workers.append(worker)
-        self.engines.append(replica.engine)
         self.endpoints.append(endpoint)
-        eventually(lambda: any(link.id == endpoint.worker_id for link in self.fleet.links))
+        eventually(lambda: endpoint.worker_id in self._linked)
+
+    def kill(self, number):
+        """As when its process dies: it hangs up without a word."""
+
+        async def hang_up():
+            for router in self.workers[number]._routers:
+                router.close()
+
+        self.endpoints[number] = None
+        self.run(hang_up())
 
     @contextlib.contextmanager
     def holding_rounds(self):
@@ -107,23 +128,31 @@ class LocalCluster:
                 eventually(lambda: len(desk.generation) + len(desk.pipelines) == len(futures))
         return futures
 
-    async def _start_router(self):
+    async def start_router(self):
         async def discover():
-            return [e for e, w in zip(self.endpoints, self.workers, strict=False) if w.healthy]
+            return [
+                e for e, w in zip(self.endpoints, self.workers, strict=False) if e and w.healthy
+            ]
+
+        async def note():
+            self._linked |= {link.id for link in self.fleet.links}
 
         accounts = self.ledger, key_digest(ADMIN_KEY)
         tokenizer = load_tokenizer(self.folder)
         self.service = RouterService(
             "tiny", tokenizer, discover, self.options, *accounts, self.specs
         )
-        await self.service.start("127.0.0.1", 0, 0)
-        self.fleet = self.service.fleet
+        self.fleet, self._linked = self.service.fleet, set()
+        self.fleet.watchers.append(note)
+        await self.service.start(self.fronts)
+        ports = {name: getattr(self.service, name) for name in ("grpc_port", "http_port")}
+        self.fronts = replace(self.fronts, **ports)
         self.address = f"127.0.0.1:{self.service.grpc_port}"
         self.url = f"http://127.0.0.1:{self.service.http_port}"
 
     def restart_router(self):
         self.run(self.service.stop(0))
-        self.run(self._start_router())
+        self.run(self.start_router())
         eventually(lambda: len(self.fleet.links) == sum(w.healthy for w in self.workers))
 
     async def _stop(self):

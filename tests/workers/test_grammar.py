@@ -45,7 +45,7 @@ def engine(tiny):
     return load(tiny[1], kv_tokens=16_384)
 
 
-@pytest.mark.parametrize("model", ["tiny", "real"])
+@pytest.mark.parametrize("model", ["tiny", pytest.param("real", marks=pytest.mark.slow)])
 def test_of_200_sampled_answers_each_that_ends_by_itself_validates(engine, model):
     if model == "real":
         engine = Engine.load(REAL_MODEL, EngineOptions(device="cpu", kv_tokens=16_384))
@@ -65,6 +65,7 @@ def test_of_200_sampled_answers_each_that_ends_by_itself_validates(engine, model
         ({"regex": r"\d{2}/(é|🦉)+\.\n?"}, r"[0-9]{2}/(é|🦉)+\.\n?"),
         ({"regex": ""}, ""),
         ({"choice": ['a"b', "a|b", "\\ /x/\n", "🦉", "a"]}, r'a"b|a\|b|\\ /x/\n|🦉|a'),
+        ({"choice": [f"label {i}" for i in range(3000)]}, r"label \d+"),
         ({"choice": ["<|eos|>"]}, r"<\|eos\|>"),
         ({"json_object": True, "logit_bias": {ord("}"): 12}}, r"(?s)\{.*\}"),
     ],
@@ -89,6 +90,7 @@ def test_the_other_kinds_hold_beside_a_free_request(engine, constraint, pattern)
         ({"json_schema": {"not": {}, "x-guidance": {"lenient": True}}}, "cannot be enforced"),
         ({"json_schema": {"$ref": "other.json"}}, "json_schema: cannot be enforced"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "cannot be enforced"),
+        ({"json_schema": {"enum": [{str(i): 1} for i in range(3000)]}}, "cannot be enforced"),
         ({"regex": "(a"}, "regex: cannot be enforced"),
         ({"regex": "a(?=b)"}, "regex: cannot be enforced"),
         ({"regex": "a", "choice": ["a"]}, "regex and choice: give only one"),

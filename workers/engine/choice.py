@@ -1,5 +1,7 @@
 """What happens to a choice's tokens once drawn: text, logprobs and the decision to stop."""
 
+from collections.abc import Iterable
+
 from volery.protos.frames import Request
 from volery.protos.outputs import Logprob, Output
 from volery.protos.vocabulary import Vocabulary
@@ -23,6 +25,7 @@ class Choice:
     ) -> None:
         prompt, params = request.prompt_ids, request.params
         scores_prompt = index == 0 and params.prompt_logprobs is not None
+        scores_prompt &= not (request.resumed and request.resumed[0])
         max_tokens = params.max_tokens or max_length - len(prompt)
         self.request_id = request.id
         self.index = index
@@ -41,11 +44,23 @@ class Choice:
         thinks = form and form.reasoning != "none"
         self._splitter = ReasoningSplitter(form.reasoning == "begun") if form and thinks else None
 
-    def problem(self, draw: Draw) -> str | None:
+    def resume(self, token_ids: Iterable[int]) -> None:
+        """Take on tokens that another worker drew. All of a choice's state follows from them."""
+        for token in token_ids:
+            self.sequence.token_ids.append(token)
+            self.emit(Draw(token, None))
+
+    def failure(self, draw: Draw) -> Output | None:
         """Why the draw cannot be used."""
         if (matcher := self.sampling.matcher) and matcher.is_error():
-            return f"the grammar failed: {matcher.get_error().splitlines()[0]}"
-        return "the model's scores are NaN or infinite" if draw.token_id == NO_TOKEN else None
+            problem = f"the grammar failed: {matcher.get_error().splitlines()[0]}"
+            field = self.sampling.params.constraint or "tools"
+            return Output(self.request_id, self.index, error=problem, error_field=field)
+        if draw.token_id == NO_TOKEN:
+            return Output(
+                self.request_id, self.index, error="the model's scores are NaN or infinite"
+            )
+        return None
 
     def emit(self, draw: Draw) -> Output:
         """The output for the token that was just added to the sequence."""

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from volery.protos.errors import GenerationFailed, InvalidRequest
+from volery.protos.errors import InvalidRequest, failure
 from volery.protos.frames import Load, Request
 from volery.protos.outputs import Output, join_outputs
-from volery.protos.sampling import ModelLimits, SamplingParams, check_request
+from volery.protos.sampling import ModelLimits, SamplingParams, check_request, check_token_ids
 from volery.protos.vocabulary import Vocabulary
 from volery.workers.engine.batching import make_queue
 from volery.workers.engine.blocks import BlockManager
@@ -103,8 +103,8 @@ class Engine:
         if not matcher and is_constrained(request):
             matcher = self.grammars.matcher(request)
         seed = secrets.randbits(63) if params.seed is None else params.seed
-        self._requests[request.id] = set()
-        for index in range(params.n):
+        choices = []
+        for index, done in request.unfinished().items():
             choice = Choice(
                 request,
                 index,
@@ -114,7 +114,13 @@ class Engine:
                 vocabulary=self._vocabulary,
             )
             choice.sampling.matcher = matcher.deep_copy() if matcher else None
-            self._requests[request.id].add(choice)
+            check_token_ids("resumed", done, self.limits.vocab_size)
+            choice.resume(done)
+            if len(choice.sequence.token_ids) >= choice.sequence.max_length:
+                raise InvalidRequest("resumed", "leaves no room for output")
+            choices.append(choice)
+        for choice in choices:
+            self._requests.setdefault(request.id, set()).add(choice)
             self._choices[choice.sequence] = choice
             self.scheduler.add(choice.sequence)
 
@@ -159,7 +165,7 @@ class Engine:
             while self.busy:
                 for output in self.step():
                     if output.error:
-                        raise GenerationFailed(output.error)
+                        raise failure(output.error, output.error_field)
                     pieces[output.request_id].append(output)
         finally:
             for request_id in pieces:
@@ -184,9 +190,9 @@ class Engine:
         for choice, draw in zip(choices, draws, strict=True):
             if choice.sequence not in self._choices:
                 continue  # another choice of its request has just failed
-            if problem := choice.problem(draw):
+            if failed := choice.failure(draw):
                 self.cancel(choice.request_id)
-                outputs.append(Output(choice.request_id, choice.index, error=problem))
+                outputs.append(failed)
                 continue
             self.scheduler.record(choice.sequence, draw.token_id)
             outputs.append(choice.emit(draw))

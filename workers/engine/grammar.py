@@ -13,6 +13,7 @@ from volery.protos.errors import InvalidRequest
 from volery.protos.frames import Request
 from volery.protos.replies import END_THINK, THINK, ReplyForm
 from volery.protos.sampling import SamplingParams
+from volery.protos.schemas import ANY_OBJECT
 from volery.protos.tokenizing import copy_tokenizer, encode
 from volery.protos.vocabulary import Vocabulary
 
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
 _REMEMBERED = 64
+_TRIAL_TOKENS = 8
+_ALLOWED = 200  # a token's byte in compute_logit_bias
 
 # With free white space, a model that is at a loss writes it without end. These also replace any
 # options in the schema itself, which could let through an answer that does not validate.
@@ -38,8 +41,10 @@ class _Speller:
 
     def __init__(self, vocabulary: Vocabulary, eos_id: int) -> None:
         self.eos_token_id, self.bos_token_id = eos_id, None
-        self.tokens = list(map(vocabulary.spelling, range(len(vocabulary.pieces))))
-        self.special_token_ids = [i for i, piece in enumerate(vocabulary.pieces) if not piece]
+        # llguidance marks a special token with the byte 0xFF, so no text may start with that.
+        texts = [x if x[:1] != b"\xff" else b"" for x in vocabulary.pieces]
+        self.tokens = [text or b"<|%d|>" % i for i, text in enumerate(texts)]
+        self.special_token_ids = [i for i, text in enumerate(texts) if not text]
         self._pieces = vocabulary.pieces
         self._ids = {piece: i for i, piece in enumerate(vocabulary.pieces) if piece}
         self._longest = max(map(len, self._ids))
@@ -96,58 +101,71 @@ class Grammars:
         assert self.tokenizer
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(self.tokenizer, lark, log_level=0, limits=limits)
-        matcher.compute_bitmask()  # the first is the dearest, and shows a grammar with no answer
-        return matcher
+        # A short walk shows most grammars that have no answer, or would hold up the batch.
+        trial = matcher.deep_copy()
+        for _ in range(_TRIAL_TOKENS):
+            if (token := trial.compute_logit_bias().rfind(_ALLOWED)) < 0 or trial.is_stopped():
+                break
+            trial.consume_token(token)
+        return trial if trial.is_error() else matcher
 
     def _lark(self, params: SamplingParams, form: ReplyForm) -> str:
-        answers = [] if form.must_call or not params.constraint else ["answer"]
-        rules = [f"answer: {_answer(params)}"] * len(answers)
+        # Free text must not open like a reasoning block, or the grammar would apply inside it.
+        guard = f" & ~/\\s*{THINK}(?s:.*)/" * (form.reasoning == "allowed")
+        answers = ["answer"] * bool(params.constraint)
+        rules = _answer(params, guard) if answers else []
         if form.tools:
-            rules += self._calls(form, with_text=not answers and not form.must_call)
+            rules += self._calls(form, None if answers or form.must_call else guard)
             answers.append("calls")
         thought = ""
         if form.reasoning != "none":
             opening = self._marker(THINK) if form.reasoning == "allowed" else ""
             thought = f"({opening} thought /\\n\\n?/?){'?' * bool(opening)}"
-            rules += self._text_through("thought", END_THINK)
+            rules += self._text_through("thought", END_THINK, "")
         return "\n".join([f"start: {thought} ({' | '.join(answers)})", *rules])
 
-    def _calls(self, form: ReplyForm, with_text: bool) -> list[str]:
+    def _calls(self, form: ReplyForm, guard: str | None) -> list[str]:
+        """With a `guard`, the reply may be text too."""
         opening, closing, key = form.call_format
         rules, bodies = [], []
         for number, (name, schema) in enumerate(form.tools):
-            head = f'{{"name": {json.dumps(name)}, "{key}": '
+            # Cut as JSON is: the lexer is greedy, and one long lexeme would shut a JSON answer out.
+            first, value, second = (json.dumps(json.dumps(x)) for x in ("name", name, key))
+            bodies.append(f'"{{" {first} /: ?/ {value} /, ?/ {second} /: ?/ arguments{number} "}}"')
             rules.append(f"arguments{number}: {_json(schema)}")
-            bodies.append(f'{json.dumps(head)} arguments{number} "}}"')
         rules.append(f"call: {' | '.join(bodies)}")
+        if not opening and guard is None:
+            return [*rules, "calls: call"]
         if not opening:
-            return [*rules, "calls: call" + r" | /[^{\s](?s:.*)/" * with_text]
+            return [*rules, "calls: call | PLAIN", rf"PLAIN: /[^{{\s](?s:.*)/{guard}"]
         rules.append(f'rest: "\\n" call "\\n" {self._marker(closing)}')
         more = f'("\\n" {self._marker(opening)} rest)*' * form.many_calls
-        if not with_text:
+        if guard is None:
             return [*rules, f"calls: {self._marker(opening)} rest {more}"]
-        rules += [*self._text_through("lead", opening), f"PLAIN: {_without(opening)}"]
+        rules += [*self._text_through("lead", opening, guard), f"PLAIN: {_without(opening)}{guard}"]
         return [*rules, f"calls: PLAIN | lead rest {more}"]
 
-    def _text_through(self, rule: str, marker: str) -> list[str]:
-        if marker not in self._marker_ids:
-            return [f"{rule}[lazy]: /(?s:.*)/ {json.dumps(marker)}"]
+    def _text_through(self, rule: str, marker: str, guard: str) -> list[str]:
         text = rule.upper()
-        return [f"{rule}: {text}? {self._marker(marker)}", f"{text}: {_without(marker)}"]
+        if marker not in self._marker_ids:
+            return [f"{rule}[lazy]: {text}", f"{text}: (/(?s:.*)/ {json.dumps(marker)}){guard}"]
+        return [f"{rule}: {text}? {self._marker(marker)}", f"{text}: {_without(marker)}{guard}"]
 
     def _marker(self, marker: str) -> str:
         token = self._marker_ids.get(marker)
         return json.dumps(marker) if token is None else f"<[{token}]>"
 
 
-def _answer(params: SamplingParams) -> str:
+def _answer(params: SamplingParams, guard: str) -> list[str]:
     from llguidance import regex_to_lark
 
     if params.regex is not None:
-        return f"/{regex_to_lark(params.regex, 'd') or '(?:)'}/"
-    if params.choice:
-        return " | ".join(json.dumps(text, ensure_ascii=False) for text in params.choice)
-    return _json(str(params.json_schema or '{"type": "object"}'))
+        text = f"/{regex_to_lark(params.regex, 'd') or '(?:)'}/"
+    elif params.choice:
+        text = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in params.choice)
+    else:
+        return [f"answer: {_json(str(params.json_schema or ANY_OBJECT))}"]
+    return ["answer: ANSWER", f"ANSWER: ({text}){guard}"]
 
 
 def _json(schema: str) -> str:

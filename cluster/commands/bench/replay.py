@@ -2,14 +2,7 @@
 
 import argparse
 import asyncio
-import contextlib
-import json
 import os
-import re
-import subprocess
-import sys
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +10,10 @@ from volery.bench.replay import Replay, as_table
 from volery.bench.traces import BUILT_IN, Trace, read_trace
 from volery.client import AsyncClient
 from volery.cluster.commands import Commands
+from volery.cluster.commands.bench.child import served
 from volery.cluster.commands.bench.common import progress, show, within
 from volery.cluster.commands.demo import MODEL
 from volery.cluster.commands.query import reaching
-from volery.cluster.home import IN_MEMORY
 from volery.cluster.settings import parse_settings
 from volery.protos.errors import SetupError
 
@@ -73,20 +66,13 @@ def _run(args: argparse.Namespace) -> None:
     else:
         workers = args.workers or 2
         pool = args.kv_tokens or max(trace.working_set // workers, 2 * trace.longest)
-        base = {
-            "model": args.model or MODEL,
-            "workers": workers,
-            "kv_tokens": pool,
-            "grpc_port": 0,
-            "http_port": 0,
-            "ledger": IN_MEMORY,
-        }
+        base = {"model": args.model or MODEL, "workers": workers, "kv_tokens": pool}
         clusters = {"default": base} | {text: base | _pairs(text) for text in args.compare}
         for settings in clusters.values():
             parse_settings(settings)
         runs = []
         for name, settings in clusters.items():
-            with _served(settings) as address:
+            with served(settings) as (address, _):
                 runs.append(_replay(name, address, trace, concurrency) | {"settings": settings})
     show(args, {"working_set_tokens": trace.working_set, "runs": runs}, as_table)
 
@@ -100,25 +86,8 @@ def _pairs(text: str) -> dict[str, str]:
 
 def _replay(name: str, address: str, trace: Trace, concurrency: int | None) -> dict[str, Any]:
     async def run() -> dict[str, Any]:
-        async with AsyncClient(address, os.environ.get("VOLERY_API_KEY")) as client:
+        async with AsyncClient(address, os.environ.get("VOLERY_API_KEY"), retry_s=0) as client:
             return await Replay(client, trace, concurrency).run(progress(name, len(trace.rows)))
 
     with reaching(address):
         return {"cluster": name} | asyncio.run(run())
-
-
-@contextlib.contextmanager
-def _served(settings: dict[str, Any]) -> Iterator[str]:
-    """`volery serve` as a child, since a process can start a private Ray only once."""
-    with tempfile.NamedTemporaryFile("w", suffix=".yaml") as config:
-        config.write(json.dumps(settings))
-        config.flush()
-        command = [sys.executable, "-m", "volery.cluster", "serve", "--config", config.name]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
-            try:
-                assert child.stdout
-                if not (ready := re.search(r" at (\S+) \(gRPC\)", child.stdout.readline())):
-                    raise SetupError("the cluster did not start")
-                yield ready[1]
-            finally:
-                child.terminate()
