@@ -133,7 +133,7 @@ class Chaos:
         if (at := next((i for i, (a, b) in pairs if a != b), None)) is None:
             return False
         for job in (calm, disturbed):
-            options = job.options | {"logit_bias": {job.tokens[at]: 2 * TIE}}
+            options: Any = job.options | {"logit_bias": {job.tokens[at]: 2 * TIE}}
             nudged = await self._client.generate(job.prompt, **options)
             if nudged.token_ids[: at + 1] != job.tokens[: at + 1]:
                 return False

@@ -162,7 +162,7 @@ def _check_constraint(name: str, params: SamplingParams) -> None:
 
 
 def _check_number(name: str, value: Any, kind: type, low: float, high: float) -> None:
-    right_type = isinstance(value, kind)
+    right_type = isinstance(value, kind) and not isinstance(value, bool)
     if not right_type or not low <= value <= high:  # NaN fails every comparison
         noun = "an integer" if kind is Integral else "a number"
         raise InvalidRequest(

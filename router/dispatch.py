@@ -78,7 +78,9 @@ class Dispatcher:
         rivals = (
             x.generation.excess(self.options, tenant, tokens) for x in self.desks if x.max_length
         )
-        if self.desks and all(rival and rival.bid >= bid for rival in rivals):
+        if any(desk.max_length for desk in self.desks) and all(
+            rival and rival.bid >= bid for rival in rivals
+        ):
             raise Exhausted(_FULL)
 
     def drain(self, desk: Desk) -> None:

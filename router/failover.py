@@ -18,6 +18,7 @@ from volery.router.desk import Ticket
 from volery.router.dispatch import NoWorker
 from volery.router.fleet import Fleet
 from volery.router.link import WorkerLink, WorkerLost
+from volery.router.quotas import Quota
 
 BARRED_S = 600
 _MOST_BARRED = 4096
@@ -28,7 +29,10 @@ T = TypeVar("T")
 class Failover:
     def __init__(self, fleet: Fleet) -> None:
         self.moves = 0
-        self._fleet, self._most = fleet, fleet.dispatcher.options.max_moves
+        options = fleet.dispatcher.options
+        self._fleet, self._most = fleet, options.max_moves
+        waiting = "tokens that wait for a worker"
+        self._parked = Quota(waiting, options.max_queue_tokens, options.tenant_share)
         self._probation = asyncio.Semaphore()
         self._barred: dict[bytes, float] = {}  # until when, soonest first
 
@@ -47,17 +51,21 @@ class Failover:
             try:
                 async with AsyncExitStack() as trial:
                     if suspect:
+                        await self._fleet.wait_for(
+                            ticket, spare=True
+                        )  # together, and again in turn
                         await self._probation.acquire()
                         ticket.on_start = release = _once(self._probation.release)
                         trial.callback(release)
-                    if suspect or ticket is not first or not self._fleet.links:
+                    if ticket is not first:
                         await self._fleet.wait_for(ticket, spare=suspect)
                     link = await trial.enter_async_context(self._fleet.turn(ticket))
                     self.moves += ticket is not first
                     return await send(link, ticket)
-            except NoWorker:  # its worker went while it was queued
+            except NoWorker:  # there was none, or its own went while it was queued
                 ticket.refusal = None
-                await self._fleet.wait_for(ticket)
+                with self._parked.holding(ticket.tenant, ticket.prompt_tokens * (ticket is first)):
+                    await self._fleet.wait_for(ticket)
             except WorkerLost as lost:
                 if lost.state != "drained":
                     strikes = 1 if progress() > done else strikes + 1

@@ -105,6 +105,7 @@ class Fleet:
                 self.dispatcher.leave(link.desk)
                 if link in self.links:
                     self.links.remove(link)
+                    self._most_links -= link.desk.draining  # it was meant to go
                     await self._tell_watchers()
         except OSError as error:
             logger.warning("no link to worker %s: %s", endpoint.worker_id, error)

@@ -281,4 +281,9 @@ def test_two_models_on_one_ray_cluster_keep_apart_and_leave_it_running(family):
             eventually(lambda: not alive(workers[:1]))
             with Client(two.address) as client:
                 assert client.generate(ids(40), max_tokens=1).cached_tokens == 32
+                stream = client.stream([1], n=32, max_tokens=400, ignore_eos=True)
+                pieces = [next(stream)]
+                two.process.terminate()
+                assert sum(len(x.token_ids) for x in (*pieces, *stream)) == 32 * 400
+            assert two.process.wait(60) == 0
         assert other.communicate("\n")[0].splitlines()[-1] == "[]"

@@ -55,7 +55,7 @@ PUT = CatalogueCall("d", "p", "books", CatalogueFile("a.txt", b"\xff", 2**62))
                     True,
                     3,
                     ReplyForm("begun", [["f", "{}"]]),
-                    [[4], None],
+                    [[4]],
                 )
             ],
             ["b"],

@@ -8,6 +8,7 @@ import pydantic
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import AddedToken
 
 from volery.client import Client
 from volery.protos.replies import BARE_CALL, TAGGED_CALLS
@@ -119,6 +120,11 @@ def answer(cluster, **options):
     ],
 )
 def test_what_the_model_says_goes_to_its_field(served, monkeypatch, said, options, expected):
+    if (
+        "<tool_call>" in expected[0]
+        and served[1].added_tokens_decoder.get(302, AddedToken("")).special
+    ):
+        pytest.skip("under a grammar, reasoning has no special tokens")
     Ventriloquist(served[1], monkeypatch).say(said)
     assert answer(served[0], **options) == expected
 
