@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import random
 import statistics
 import sys
@@ -36,7 +37,8 @@ class Overload:
     async def run(self, seconds: float, factor: float) -> Report:
         before, rate = await self._peak(seconds / _WINDOWS)
         print(f"{factor * rate:,.0f} requests/s for {seconds:g} s", file=sys.stderr)
-        start, memory = time.perf_counter(), []
+        gc.freeze()  # or this process's own pauses would count as the router's
+        start, memory, own_cpu = time.perf_counter(), [], time.process_time()
         async with asyncio.TaskGroup() as group:
             for window in range(1, _WINDOWS + 1):
                 due = start + (window - 1) * seconds / _WINDOWS
@@ -46,6 +48,7 @@ class Overload:
                     await asyncio.sleep(due - time.perf_counter())
                     group.create_task(self._ask())
                 memory.append(await asyncio.to_thread(self._memory_mb))
+        own_cpu = (time.process_time() - own_cpu) / seconds
         work, idle = self._work(start, seconds), await becomes_idle(self._client)
         after, _ = await self._peak(seconds / _WINDOWS)
         refusals = sorted(self._refusals_ms) or [0.0]
@@ -54,6 +57,7 @@ class Overload:
             "peak_tokens_per_s": [before, after],
             "tokens_per_s": work,
             "of_peak": work / statistics.fmean([before, after]),
+            "generator_cores": own_cpu,
             "refused": len(self._refusals_ms),
             "refusal_p50_ms": refusals[len(refusals) // 2],
             "refusal_p99_ms": refusals[len(refusals) * 99 // 100],
@@ -102,7 +106,7 @@ class Overload:
 def as_table(report: Report) -> Table:
     table, memory = Table(box=None, show_header=False), report["memory_mb"]
     for name, text in {
-        "offered": "{offered_per_s:,.0f} requests/s",
+        "offered": "{offered_per_s:,.0f} requests/s, which took {generator_cores:.2f} of a core",
         "completed": "{tokens_per_s:,.0f} tokens/s, {of_peak:.0%} of the peak",
         "peak": "{peak_tokens_per_s[0]:,.0f} before, {peak_tokens_per_s[1]:,.0f} after",
         "refusals": "{refused:,}; p50 {refusal_p50_ms:.1f} ms, p99 {refusal_p99_ms:.1f} ms",

@@ -80,6 +80,7 @@ class Router:
         self.open = Quota("open requests", MAX_OPEN_REQUESTS, share)
         self._untokenised = Quota("characters to tokenise", MAX_UNTOKENISED_CHARACTERS, share)
         self._long_prompts = ThreadPoolExecutor(1, "long-prompts")
+        self._checked: SamplingParams | None = None
         self._timer = FlushTimer()
         prefix = secrets.token_hex(6)  # a worker may serve two routers at once
         self._ids = (f"{prefix}-{number}" for number in itertools.count())
@@ -121,6 +122,10 @@ class Router:
                 serving.cancel()
                 generation.tally()
 
+    def tenant(self, api_key: str) -> str:
+        account = self.bank.authenticate(api_key)
+        return account.tenant.name if account else ""
+
     def places(self, offer: Offer) -> asyncio.Semaphore:
         """For the requests of one batch, so that they do not fail on the tenant's own cap."""
         account = self.bank.authenticate(offer.api_key)
@@ -134,10 +139,13 @@ class Router:
 
     async def prepare(self, prompt: Prompt, params: SamplingParams, tenant: str = "") -> list[int]:
         """The prompt's ids, if a worker can serve it. The cheap refusals come first."""
-        limits = await self.fleet.limits()
+        with self._untokenised.holding(tenant, len(prompt)):
+            limits = await self.fleet.limits()
         if not limits.kv_tokens:
             raise InvalidRequest("model", "the workers run pipelines only (pipelines_only)")
-        check_params(params, limits.vocab_size)
+        if params is not self._checked:  # a batch shares them
+            check_params(params, limits.vocab_size)
+            self._checked = params
         ids = await self.tokenise(prompt, tenant) if isinstance(prompt, str | Chat) else prompt
         check_prompt(ids, params, limits)
         return list(ids)
@@ -168,7 +176,9 @@ class Router:
 
             async def send(link: WorkerLink, ticket: Ticket) -> PipelineResult:
                 tab.leave_queue()
-                return await link.run(Run(request_id, pipeline, checked, ticket.ordered), ticket)
+                return await link.run(
+                    Run(self._attempt(request_id), pipeline, checked, ticket.ordered), ticket
+                )
 
             result = await self.failover.run(ticket, (tab.tenant, content), send)
             tab.used = Usage(1, result.tokens)
@@ -205,7 +215,10 @@ class Router:
             generation.tab.leave_queue()
             generation.worker = link.id
             placed = request._replace(
-                ordered=ticket.ordered, pinned_blocks=ticket.pinned_blocks, resumed=stream.so_far()
+                id=self._attempt(request.id),
+                ordered=ticket.ordered,
+                pinned_blocks=ticket.pinned_blocks,
+                resumed=stream.so_far(),
             )
             await link.generate(placed, stream, ticket)
 
@@ -215,6 +228,10 @@ class Router:
             await self.failover.run(ticket, content, send, stream.longest)
         except Exception as error:
             stream.fail(error)
+
+    def _attempt(self, request_id: str) -> str:
+        """A worker that comes back may still have output of the attempt before."""
+        return f"{self.failover.moves}/{request_id}"
 
     def _ticket(self, ids: list[int], params: SamplingParams, namespace: bytes) -> Ticket:
         ticket = Ticket(prompt_tokens=len(ids), max_tokens=params.max_tokens, choices=params.n)

@@ -2,14 +2,15 @@
 
 A request earns a *strike* for each worker that dies under it, and a token in between clears its
 earlier ones. With two strikes, or after an engine's crash, it is a *suspect*: suspects go one at a
-time, and never to the last worker. Past `max_moves` strikes it fails, and is barred for a while.
+time, and never to the last worker. Past `max_moves` strikes it fails. A suspect's retries inherit
+its strikes for a while.
 """
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from xxhash import xxh3_128_digest
 
@@ -20,10 +21,15 @@ from volery.router.fleet import Fleet
 from volery.router.link import WorkerLink, WorkerLost
 from volery.router.quotas import Quota
 
-BARRED_S = 600
-_MOST_BARRED = 4096
+REMEMBERED_S = 600
+_MOST_REMEMBERED = 4096
 
 T = TypeVar("T")
+
+
+class _Record(NamedTuple):
+    strikes: int
+    until: float
 
 
 class Failover:
@@ -34,7 +40,7 @@ class Failover:
         waiting = "tokens that wait for a worker"
         self._parked = Quota(waiting, options.max_queue_tokens, options.tenant_share)
         self._probation = asyncio.Semaphore()
-        self._barred: dict[bytes, float] = {}  # until when, soonest first
+        self._suspects: dict[bytes, _Record] = {}  # oldest first
 
     async def run(
         self,
@@ -43,57 +49,71 @@ class Failover:
         send: Callable[[WorkerLink, Ticket], Awaitable[T]],
         progress: Callable[[], int] = int,
     ) -> T:
-        """Retries have equal `content`. `progress` is the length of the longest output so far."""
-        self._check(content)
-        first, strikes, suspect = ticket, 0, False
+        """Retries have equal `content`. `progress` is the length of the longest open choice."""
+        first, strikes = ticket, self._inherited(content)
+        suspect = strikes > 0
         while True:
-            done = progress()
+            done, was_alive = progress(), False
             try:
-                async with AsyncExitStack() as trial:
+                async with AsyncExitStack() as stack:
                     if suspect:
-                        await self._fleet.wait_for(
-                            ticket, spare=True
-                        )  # together, and again in turn
-                        await self._probation.acquire()
-                        ticket.on_start = release = _once(self._probation.release)
-                        trial.callback(release)
-                    if ticket is not first:
-                        await self._fleet.wait_for(ticket, spare=suspect)
-                    link = await trial.enter_async_context(self._fleet.turn(ticket))
+                        await self._await_trial(ticket, stack)
+                    link = await stack.enter_async_context(self._fleet.turn(ticket))
                     self.moves += ticket is not first
-                    return await send(link, ticket)
+                    was_alive = not link.overdue  # a lost node's links time out one by one
+                    result = await send(link, ticket)
+                if suspect:
+                    self._suspects.pop(_digest(content), None)
+                return result
             except NoWorker:  # there was none, or its own went while it was queued
                 ticket.refusal = None
                 with self._parked.holding(ticket.tenant, ticket.prompt_tokens * (ticket is first)):
-                    await self._fleet.wait_for(ticket)
+                    async with self._fleet.patience():
+                        await self._fleet.wait_for(ticket)
             except WorkerLost as lost:
-                if lost.state != "drained":
+                if was_alive and lost.state != "drained":
                     strikes = 1 if progress() > done else strikes + 1
                     suspect = strikes > 1 or lost.state == "crashed"
+                if suspect or strikes > self._most:
+                    self._remember(content, strikes)
                 if strikes > self._most:
-                    self._bar(content)
                     problem = f"{strikes} worker(s) died while running this request (max_moves)"
                     raise GenerationFailed(problem) from lost
                 ticket = first.moved(progress())
 
-    def _check(self, content: object) -> None:
-        now = time.monotonic()
-        while self._barred and next(iter(self._barred.values())) <= now:
-            del self._barred[next(iter(self._barred))]
-        if self._barred and (until := self._barred.get(_digest(content))):
-            problem = f"workers died while running it, so it is refused for {until - now:.0f} s"
-            raise InvalidRequest("request", problem)
+    async def _await_trial(self, ticket: Ticket, stack: AsyncExitStack) -> None:
+        """The next suspect goes at this one's first token, or at its end."""
+        held: list[None] = []
 
-    def _bar(self, content: object) -> None:
-        self._barred.setdefault(_digest(content), time.monotonic() + BARRED_S)
-        if len(self._barred) > _MOST_BARRED:
-            del self._barred[next(iter(self._barred))]
+        def release() -> None:
+            if held:
+                held.clear()
+                self._probation.release()
+
+        stack.callback(release)
+        ticket.on_start = release
+        async with self._fleet.patience():
+            await self._probation.acquire()
+            held.append(None)
+            await self._fleet.wait_for(ticket, spare=True)
+
+    def _inherited(self, content: object) -> int:
+        now = time.monotonic()
+        while self._suspects and next(iter(self._suspects.values())).until <= now:
+            del self._suspects[next(iter(self._suspects))]
+        if not (self._suspects and (record := self._suspects.get(_digest(content)))):
+            return 0
+        if record.strikes > self._most:
+            left = f"{record.until - now:.0f} s"
+            raise InvalidRequest("request", f"workers died running it, so it is refused for {left}")
+        return record.strikes
+
+    def _remember(self, content: object, strikes: int) -> None:
+        self._suspects.pop(digest := _digest(content), None)
+        self._suspects[digest] = _Record(strikes, time.monotonic() + REMEMBERED_S)
+        if len(self._suspects) > _MOST_REMEMBERED:
+            del self._suspects[next(iter(self._suspects))]
 
 
 def _digest(content: object) -> bytes:
     return xxh3_128_digest(repr(content).encode())
-
-
-def _once(action: Callable[[], object]) -> Callable[[], object]:
-    left = [action]
-    return lambda: left and left.pop()()

@@ -38,9 +38,19 @@ class Fleet:
     async def limits(self) -> ModelLimits:
         """Those of the roomiest worker: pools differ if devices do. Waits for the first worker."""
         if not self._limits:
-            await self._wait(lambda: bool(self._limits))
+            async with self.patience():
+                await self._wait(lambda: bool(self._limits))
         assert self._limits
         return self._limits
+
+    @asynccontextmanager
+    async def patience(self) -> AsyncIterator[None]:
+        """Bounds a wait for workers."""
+        try:
+            async with asyncio.timeout(self.dispatcher.options.worker_wait_s):
+                yield
+        except TimeoutError:
+            raise Unavailable("no worker is ready") from None
 
     async def wait_for(self, ticket: Ticket, spare: bool = False) -> None:
         """Until a worker can take it; with `spare`, and another is left, if there ever were two."""
@@ -88,11 +98,8 @@ class Fleet:
             await asyncio.gather(*self._tasks.values(), return_exceptions=True)
 
     async def _wait(self, holds: Callable[[], bool]) -> None:
-        try:
-            async with asyncio.timeout(self.dispatcher.options.worker_wait_s), self._changed:
-                await self._changed.wait_for(holds)
-        except TimeoutError:
-            raise Unavailable("no worker is ready") from None
+        async with self._changed:
+            await self._changed.wait_for(holds)
 
     async def _keep(self, endpoint: Endpoint) -> None:
         try:

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import time
 from typing import Any
 
 from volery.protos.channel import HEARTBEAT_S, Channel
@@ -47,6 +48,7 @@ class WorkerLink:
         self._calls: dict[str, tuple[asyncio.Future[Reply], Ticket | None]] = {}
         self._unsent: list[Request | Run | CatalogueCall | str] = []  # a string cancels its id
         self._broken = False
+        self._heard_at = time.monotonic()
         self._state: WorkerState = "serving"
 
     @classmethod
@@ -61,6 +63,10 @@ class WorkerLink:
         except BaseException:
             channel.close()
             raise
+
+    @property
+    def overdue(self) -> bool:
+        return time.monotonic() - self._heard_at > 2 * HEARTBEAT_S
 
     async def generate(self, request: Request, stream: Stream, ticket: Ticket) -> None:
         """Returns when the stream has ended. Raises WorkerLost."""
@@ -125,7 +131,7 @@ class WorkerLink:
                 self._dispatcher.end(run)
             if waiter and not waiter.done():
                 waiter.set_result(reply)
-        self._state = step.state
+        self._state, self._heard_at = step.state, time.monotonic()
         if step.state == "draining" and self.desk.open and not self.desk.draining:
             self._dispatcher.drain(self.desk)
         if step.state in ("serving", "draining"):

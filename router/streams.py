@@ -8,7 +8,7 @@ import asyncio
 from array import array
 from collections.abc import AsyncIterator
 
-from volery.protos.errors import Exhausted, failure
+from volery.protos.errors import Exhausted, InvalidRequest, failure
 from volery.protos.outputs import Logprob, Output, join_outputs
 
 MAX_UNREAD = 1 << 20  # for one request, streamed or not
@@ -66,12 +66,16 @@ class Stream:
         return not self.choices_left or self.error is not None
 
     def longest(self) -> int:
+        """Of the choices that go on."""
         self._gather()
-        return max(map(len, self._history))
+        return max(
+            (len(x) for i, x in enumerate(self._history) if i not in self._finished), default=0
+        )
 
     def so_far(self) -> list[list[int] | None]:
         """For Request.resumed."""
-        if not self.longest():
+        self._gather()
+        if not self.output_tokens:
             return []
         return [None if i in self._finished else x.tolist() for i, x in enumerate(self._history)]
 
@@ -95,7 +99,9 @@ class Stream:
             self.choices_left -= 1
         if self._unread > MAX_UNREAD and self.choices_left:
             self._outputs = []
-            self.fail(Exhausted(f"over {MAX_UNREAD:,} tokens and logprobs wait to be read"))
+            size = f"over {MAX_UNREAD:,} tokens and logprobs"
+            whole = InvalidRequest("max_tokens", f"the answer has {size}; stream it")
+            self.fail(Exhausted(f"{size} wait to be read") if self._timer else whole)
         elif self.ended or (self._timer and not self._started):
             self._started = True
             self._ready.set()

@@ -1,6 +1,8 @@
 """The worker as a Ray Serve replica. Serve starts, checks and replaces it; tokens bypass Serve."""
 
 import logging
+import os
+import sys
 
 import ray
 from ray import serve
@@ -8,6 +10,9 @@ from ray import serve
 from volery.protos.frames import Endpoint
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.workers.engine.options import EngineOptions
+
+# Kernels fill every core. The router and the heartbeats need little time, but need it at once.
+_NICENESS = 10
 
 
 class Worker:
@@ -30,6 +35,8 @@ class Worker:
 
         def load() -> Replica:
             torch.set_num_threads(threads)
+            if options.device == "cpu" and sys.platform == "linux":
+                os.nice(_NICENESS)  # of this thread, and the kernels' threads that it starts
             return load_replica(
                 model, options, pipelines, pipelines_only=pipelines_only, share=share
             )

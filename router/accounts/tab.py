@@ -27,9 +27,10 @@ class Offer(NamedTuple):
     request_id: str = ""
     idempotency_key: str = ""
     number: int = 0  # in its batch
+    batch_failed: asyncio.Event | None = None  # set before the rest of its batch is cancelled
 
-    def part(self, number: int) -> "Offer":
-        return self._replace(number=number)
+    def part(self, number: int, batch_failed: asyncio.Event) -> "Offer":
+        return self._replace(number=number, batch_failed=batch_failed)
 
 
 class Tab:
@@ -68,6 +69,7 @@ class Tab:
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         failed = isinstance(error, Unavailable | GenerationFailed | InvalidRequest)
+        failed |= bool(self._offer.batch_failed and self._offer.batch_failed.is_set())
         self._close(pays=not (failed or self.failed or self._bank.closing))
 
     def place_bid(self, ticket: Ticket, content: object) -> None:

@@ -73,7 +73,7 @@ def build_app(router: Router) -> FastAPI:
         return json_response(card)
 
     @api.post("/tokenize")
-    async def tokenize(body: bodies.TokenizeBody) -> Response:
+    async def tokenize(body: bodies.TokenizeBody, request: Request) -> Response:
         """The ids that a completion's `prompt`, or a chat's `messages`, would be given."""
         router.check_model(body.model)
         if (body.prompt is None) != bool(body.messages):
@@ -85,7 +85,9 @@ def build_app(router: Router) -> FastAPI:
         ):
             raise InvalidRequest("add_special_tokens", "a chat's template adds its own")
         prompt = chat_of(body, router.encoder.call_format) if body.prompt is None else body.prompt
-        ids = await router.tokenise(prompt, add_special_tokens=body.add_special_tokens)
+        ids = await router.tokenise(
+            prompt, router.tenant(api_key(request)), body.add_special_tokens
+        )
         reply: Json = {
             "count": len(ids),
             "max_model_len": (await router.fleet.limits()).max_length,

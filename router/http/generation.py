@@ -147,13 +147,16 @@ class Writer(ABC):
 
     async def _merged(self, offer: Offer) -> AsyncGenerator[Piece, None]:
         """Every prompt is checked before any starts, and one that fails ends them all."""
-        prompts = [await self._router.prepare(prompt, self._params) for prompt in self._prompts]
+        prompts, tenant, failed = [], self._router.tenant(offer.api_key), asyncio.Event()
+        for prompt in self._prompts:
+            prompts.append(await self._router.prepare(prompt, self._params, tenant))
+            await asyncio.sleep(0)
         places = self._router.places(offer)
         ready: asyncio.Queue[Piece | Exception] = asyncio.Queue(1)  # the rest merge as they wait
 
         async def feed(number: int) -> None:
             try:
-                own = self._pieces_of(number, prompts[number], offer.part(number))
+                own = self._pieces_of(number, prompts[number], offer.part(number, failed))
                 async with places, aclosing(own):
                     async for piece in own:
                         await ready.put(piece)
@@ -165,6 +168,7 @@ class Writer(ABC):
             for _ in prompts:
                 while True:
                     if isinstance(piece := await ready.get(), Exception):
+                        failed.set()
                         raise piece
                     yield piece
                     if piece[-1]:

@@ -75,13 +75,13 @@ async def _run_in_parts(
 ) -> tuple[list[Any], Json]:
     spec = _choose(router, shape, model)
     parts = list(_parts(spec, shape, entries, sum(map(_most_tokens, others.values()))))
-    places = router.places(offer)
+    places, failed = router.places(offer), asyncio.Event()
 
     async def run_part(number: int) -> PipelineResult:
         try:
             async with places:
                 inputs = others | {shape.entries: parts[number]}
-                return await router.run(spec.name, inputs, offer.part(number))
+                return await router.run(spec.name, inputs, offer.part(number, failed))
         except InvalidRequest as error:
             start = sum(map(len, parts[:number]))
             field = re.sub(r"(?<=\[)\d+", lambda index: str(start + int(index[0])), error.field)
@@ -90,6 +90,9 @@ async def _run_in_parts(
     runs = [asyncio.create_task(run_part(number)) for number in range(len(parts))]
     try:
         results = await asyncio.gather(*runs)
+    except Exception:
+        failed.set()
+        raise
     finally:
         for run in runs:
             run.cancel()

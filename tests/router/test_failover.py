@@ -208,10 +208,32 @@ def test_a_request_that_kills_workers_fails_is_barred_and_spares_the_last(
         client.generate(POISON, seed=1)
     assert (len(cluster.workers), len(cluster.fleet.links)) == (4, 1)
 
-    later = time.monotonic() + failover.BARRED_S
+    later = time.monotonic() + failover.REMEMBERED_S
     monkeypatch.setattr(failover, "time", type("Clock", (), {"monotonic": lambda: later}))
     del cluster.engines[int(cluster.fleet.links[0].id[1:])].add
     assert client.generate(POISON, max_tokens=1).token_ids
+
+
+def test_the_retry_of_a_request_that_crashed_a_worker_spares_the_last_too(start):
+    cluster, client = start(2)
+    for number in range(2):
+        poisoned(cluster, number, outright=False)
+    for _ in range(2):
+        with pytest.raises(VoleryError, match="DEADLINE"):
+            client.generate(POISON, timeout=1.5)
+    assert sum(worker.healthy for worker in cluster.workers) == 1
+
+
+def test_a_request_that_returns_to_its_worker_gets_no_token_twice(start):
+    cluster, client = start(1)
+    expected = client.generate([1], temperature=0, **LONG).token_ids
+    with ThreadPoolExecutor(1) as threads:
+        with Brake(cluster.engines, 5) as brake:
+            call = threads.submit(client.generate, [1], temperature=0, **LONG)
+            assert brake.held.wait(30)
+            cluster._loop.call_soon_threadsafe(cluster.fleet.links[0].close)
+            eventually(lambda: client.status().moves and cluster.workers[0]._owners)
+        assert call.result().token_ids == expected
 
 
 @pytest.mark.parametrize(("drain_s", "moves"), [(60, 0), (0, 1)])

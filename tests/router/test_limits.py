@@ -116,7 +116,7 @@ def test_others_are_served_while_a_long_prompt_is_tokenised(cluster, client, mon
 
 def test_output_that_is_not_read_is_bounded(client, monkeypatch):
     monkeypatch.setattr(streams, "MAX_UNREAD", 100)
-    with pytest.raises(VoleryError, match="RESOURCE_EXHAUSTED: over 100 tokens and logprobs"):
+    with pytest.raises(VoleryError, match=r"INVALID_ARGUMENT: .* over 100 tokens and logprobs"):
         client.generate([1], logprobs=20, ignore_eos=True)
 
 

@@ -2,9 +2,9 @@ import asyncio
 
 import pytest
 
-from volery.protos.errors import GenerationFailed
+from volery.protos.errors import Exhausted, GenerationFailed
 from volery.protos.outputs import Output
-from volery.router.streams import Stream
+from volery.router.streams import MAX_UNREAD, Stream
 
 
 class ManualTimer:
@@ -43,6 +43,21 @@ def test_the_first_and_last_outputs_go_at_once_and_the_rest_wait_for_the_timer()
         await reader
 
     asyncio.run(main())
+
+
+def test_a_reader_that_falls_too_far_behind_is_cut_off():
+    stream = Stream(1, ManualTimer())
+    stream.put(Output("id", token_ids=[1] * MAX_UNREAD))
+    assert stream.error is None
+    stream.put(piece("a"))
+    assert isinstance(stream.error, Exhausted)
+
+
+def test_only_the_choices_that_go_on_count_for_a_move():
+    stream = Stream(3, None)
+    for output in (piece("a"), piece("b", finish_reason="length"), piece("c", index=1)):
+        stream.put(output)
+    assert (stream.so_far(), stream.longest()) == ([None, [ord("c")], []], 1)
 
 
 def test_a_failure_comes_after_the_output_before_it():
