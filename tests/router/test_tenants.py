@@ -231,10 +231,17 @@ def test_while_the_database_is_away_known_keys_are_served_unpriced(start, postgr
     operator = start(url := postgres.new_database())
     x, y, cluster = operator.add("x"), operator.add("y"), operator.cluster
     calls = [ask(x, bid=5), ask(y, [9], bid=3)]
-    postgres.crash()
+
+    def crash_after_the_round():
+        del cluster.engines[0].step
+        postgres.crash()
+        return []
+
+    cluster.engines[0].step = crash_after_the_round
     try:
         charges = [call.result().charge for call in cluster.as_one_round(calls)]
         assert (charges[0].unpriced, charges[0].payment, x.status().ledger_away) == (True, 0, True)
+        assert (charges[0].bid, (later := calls[0]().charge).bid, later.unpriced) == (5, 0, True)
         assert "UNAUTHENTICATED" in failure(ask(Client(cluster.address, "vk-wrong")))
         assert "is away" in operator.run("list")
         stranger = Client(start(url).cluster.address, retry_s=0)
@@ -244,7 +251,7 @@ def test_while_the_database_is_away_known_keys_are_served_unpriced(start, postgr
     eventually(lambda: not x.status().ledger_away)
     assert cluster.as_one_round(calls)[0].result().charge.payment == 3
     assert audit(url)[0] == {"x": 97_000_000, "y": 100_000_000}
-    eventually(lambda: [day["requests"] for day in operator.json("statement", "x")["usage"]] == [2])
+    eventually(lambda: [day["requests"] for day in operator.json("statement", "x")["usage"]] == [3])
 
 
 def test_a_statement_is_safe_in_a_spreadsheet_and_a_terminal(operator):

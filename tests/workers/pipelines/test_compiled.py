@@ -92,7 +92,8 @@ def test_a_run_that_pauses_after_every_call_gives_the_same_result(form, request)
     )
     job = pipeline.prepare("", inputs)
     assert len(list(pipeline.execute([job], lambda: 0))) > 30
-    assert pipeline.result(job) == pipeline.run(**inputs)
+    # Threads add up mean pooling in any order, so its last bit may differ.
+    assert_same(pipeline.result(job), pipeline.run(**inputs), tolerance=1e-6)
     assert list(pipeline.result(job).timings) == list(pipeline.spec.nodes)
     assert min(job.seconds.values()) > 0
 
