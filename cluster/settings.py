@@ -90,7 +90,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             parser.add_argument(
                 "--pipeline", dest="pipelines", action="append", metavar="FILE", help=text
             )
-        elif field.type is bool:
+        elif field.type in (bool, bool | None):
             parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
         else:
             literal = typing.get_origin(field.type) is typing.Literal

@@ -99,6 +99,7 @@ def _linear(k: Kernels, shape: KernelShape) -> list[Tensor]:
         k.linear(_random(k, 1, shape.hidden), weight, width),
         k.linear(_random(k, 8, shape.hidden), weight, width, _random(k, width)),
         k.linear(_random(k, 211, shape.hidden), weight, width, _random(k, 211, width)),
+        k.logits(_random(k, 3, shape.hidden), weight, width),
         k.embed(torch.arange(width, device=k.device), weight),
     ]
 
@@ -144,7 +145,10 @@ def _attention(k: Kernels, shape: KernelShape) -> list[Tensor]:
 
 
 def _shared_attention(k: Kernels, shape: KernelShape) -> list[Tensor]:
-    """Two interleaved groups, one of them over a tile's worth, beside a loner and a prompt."""
+    """Two interleaved groups, one of them over a tile's worth, beside a loner and a prompt.
+
+    They are padded twice: a little, and to so many sequences that a GPU does not split their keys.
+    """
     size = shape.block_size
     shared = [-(-70 // size), 1]  # each group's blocks
     kinds = [0, 1, 0, None, 1, *[0] * (64 * shape.kv_heads // shape.heads), None]
@@ -157,20 +161,30 @@ def _shared_attention(k: Kernels, shape: KernelShape) -> list[Tensor]:
     lens[-1] = 3
     members = [[i for i, kind in enumerate(kinds) if kind == group] for group in (0, 1)]
     ints = partial(torch.tensor, dtype=torch.int32, device=k.device)
-    batch = PagedBatch(
-        positions=ints([]),
-        slots=ints([]),
-        query_starts=ints([*range(len(kinds)), len(kinds) + 2]),
-        kv_lens=ints(lens),
-        table_starts=ints([0, *accumulate(map(len, tables[:-1]))]),
-        block_table=ints([block for table in tables for block in table]),
-        members=ints(members[0] + members[1]),
-        group_starts=ints([0, *accumulate(map(len, members))]),
-        shared_lens=ints([0 if kind is None else shared[kind] * size for kind in kinds]),
-    )
     content = _random(k, 2, fresh, shape.kv_heads, size, shape.head_dim)
     k.keys(cache := content.clone()).copy_(content[0])
-    return [k.attention(2 * _random(k, len(kinds) + 2, shape.heads, shape.head_dim), cache, batch)]
+
+    def attend(padding: int, grouped: bool, prompt: int) -> Tensor:
+        zeros, tokens = [0] * padding, len(kinds) - 1 + prompt
+        batch = PagedBatch(
+            positions=ints([]),
+            slots=ints([]),
+            query_starts=ints([*range(len(kinds)), tokens] + [tokens] * padding),
+            kv_lens=ints(lens + zeros),
+            table_starts=ints([0, *accumulate(map(len, tables[:-1])), *zeros]),
+            block_table=ints([block for table in tables for block in table]),
+        )
+        if grouped:
+            shared_lens = [0 if kind is None else shared[kind] * size for kind in kinds]
+            batch = batch._replace(
+                members=ints(members[0] + members[1] + zeros),
+                group_starts=ints([0, *accumulate(map(len, [*members, []]))]),
+                shared_lens=ints(shared_lens + zeros),
+            )
+        q = 2 * _random(k, tokens + padding, shape.heads, shape.head_dim)
+        return k.attention(q, cache, batch)[:tokens]
+
+    return [attend(2, grouped=True, prompt=3), attend(600 // shape.kv_heads, False, prompt=1)]
 
 
 def _score_floor(k: Kernels, shape: KernelShape) -> list[Tensor]:

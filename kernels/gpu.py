@@ -11,7 +11,8 @@ from volery.kernels import triton_attention, triton_kernels
 from volery.kernels.reference import Kernels, PagedBatch, has_fp8
 
 _PROGRAMS_TO_FILL = 512  # a few for each multiprocessor of a large GPU
-_MOST_SPLITS = 16
+_MOST_SPLITS = 32
+_ROPE_WARPS = 4
 
 
 class TritonKernels(Kernels):
@@ -23,12 +24,24 @@ class TritonKernels(Kernels):
             kernel = torch.library.wrap_triton(kernel)  # it becomes a node of the graph
         kernel[grid](*args, **options)
 
+    def linear(self, x: Tensor, weight: Tensor, width: int, add: Tensor | None = None) -> Tensor:
+        if add is None or add.dim() == 1 or torch.compiler.is_exporting():
+            return super().linear(x, weight, width, add)
+        return add.addmm_(x, weight.T)  # a new result would start with a copy of the residual
+
+    def logits(self, x: Tensor, weight: Tensor, width: int) -> Tensor:
+        if x.is_cuda and x.dtype != torch.float32:
+            return torch.mm(x, weight.T, out_dtype=torch.float32)
+        return super().logits(x, weight, width)
+
     def product_fp8(self, x: Tensor, weight: Tensor, x_scales: Tensor, scales: Tensor) -> Tensor:
         if not has_fp8(self.device):
             return super().product_fp8(x, weight, x_scales, scales)
         return torch._scaled_mm(x, weight.T, x_scales, scales.T, out_dtype=torch.bfloat16)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        if torch.compiler.is_exporting():  # the compiler fuses it with its neighbours
+            return super().rms_norm(x, weight, eps)
         x = x.contiguous()
         size, out = x.shape[-1], torch.empty_like(x)
         self.launch(
@@ -42,6 +55,8 @@ class TritonKernels(Kernels):
         return out
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
+        if torch.compiler.is_exporting():
+            return super().silu_mul(gate_up)
         tokens, size, tile = gate_up.shape[0], gate_up.shape[1] // 2, 1024
         out = gate_up.new_empty(tokens, size)
         grid = (tokens, cdiv(size, tile))
@@ -61,64 +76,89 @@ class TritonKernels(Kernels):
         q = qkv.new_empty(qkv.shape[0], qkv.shape[1] // dim - 2 * kv_heads, dim)
         self.launch(
             triton_kernels.rope_store,
-            (qkv.shape[0], kv_heads),
+            (qkv.shape[0],),
             *(qkv, q, cache, cache.shape[1], batch.positions, batch.slots, rope),
             *(qkv if qk_norm is None else qk_norm, eps),  # any pointer will do when it is not read
             NORMED=qk_norm is not None,
-            GROUP_PAD=next_power_of_2(q.shape[1] // kv_heads),
+            KV_HEADS_PAD=next_power_of_2(kv_heads),
+            HEADS_PAD=next_power_of_2(q.shape[1]),
             **_head_sizes(q, cache),
-            num_warps=1,
+            num_warps=_ROPE_WARPS,
         )
         return q
 
     def attention(self, q: Tensor, cache: Tensor, batch: PagedBatch) -> Tensor:
-        out, sizes = torch.empty_like(q), _head_sizes(q, cache)
-        tokens, sequences, group = q.shape[0], batch.kv_lens.shape[0], sizes["GROUP"]
-        gaps, suffixes = batch.gaps is not None, batch.suffixes is not None
-        parts = self._shared_prefixes(q, cache, batch)
-        # Any pointer will do for what is not read.
-        optional = batch.gaps, batch.suffixes, batch.shared_lens, *(parts or (None, None))
-        lists = [batch.kv_lens if x is None else x for x in optional]
-        counts = sequences, lists[1].shape[-1], lists[-1].shape[-1]
-        for decode in [False] if gaps or suffixes else [True] + [False] * (tokens > sequences):
-            tile = _attention_tile(decode, suffixes, group, sizes["DIM_PAD"], q.dtype)
-            tiles = sequences if decode else tokens // (tile["ROWS"] // group) + sequences
-            self.launch(
-                triton_attention.attention,
-                (tiles, sizes["KV_HEADS"]),
-                *(q, out, cache, cache.shape[1], *batch[2:6], *lists, *counts),
-                DECODE=decode,
-                GAPS=gaps,
-                SUFFIXES=suffixes,
-                SHARED=decode and parts is not None,
-                SCALE=_scale(q),
-                **sizes,
-                **tile,
-            )
+        out = torch.empty_like(q)
+        plain = batch.gaps is None and batch.suffixes is None
+        if plain:
+            self._decode(q, out, cache, batch)
+        if not plain or q.shape[0] > batch.kv_lens.shape[0]:
+            self._prefill(q, out, cache, batch)
         return out
 
-    def _shared_prefixes(
-        self, q: Tensor, cache: Tensor, batch: PagedBatch
-    ) -> tuple[Tensor, Tensor] | None:
-        """Each member's results and log-sum-exps over the splits of its group's prefix."""
-        if batch.members is None or batch.group_starts is None:
-            return None
-        sizes, groups = _head_sizes(q, cache), len(batch.group_starts) - 1
-        tile = _attention_tile(False, False, sizes["GROUP"], sizes["DIM_PAD"], q.dtype)
-        tiles = len(batch.members) // (tile["ROWS"] // sizes["GROUP"]) + groups
-        splits = min(cdiv(_PROGRAMS_TO_FILL, tiles * sizes["KV_HEADS"]), _MOST_SPLITS)
-        scores = q.new_empty(len(batch.kv_lens), q.shape[1], splits, dtype=torch.float32)
-        parts = scores.new_empty(*scores.shape, q.shape[2])
+    def _prefill(self, q: Tensor, out: Tensor, cache: Tensor, batch: PagedBatch) -> None:
+        sizes, sequences = _head_sizes(q, cache), batch.kv_lens.shape[0]
+        tile = _tile("prefill" if batch.suffixes is None else "beams", sizes, q.dtype)
+        # Any pointer will do for what is not read.
+        gaps, suffixes = (batch.kv_lens if x is None else x for x in (batch.gaps, batch.suffixes))
         self.launch(
-            triton_attention.shared_prefix,
-            (tiles, sizes["KV_HEADS"], splits),
-            *(q, parts, scores, cache, cache.shape[1], batch.query_starts, batch.table_starts),
-            *(batch.block_table, batch.members, batch.group_starts, batch.shared_lens, groups),
+            triton_attention.prefill,
+            (q.shape[0] // (tile["ROWS"] // sizes["GROUP"]) + sequences, sizes["KV_HEADS"]),
+            *(q, out, cache, cache.shape[1], *batch[2:6], gaps, suffixes),
+            *(sequences, suffixes.shape[-1]),
+            GAPS=batch.gaps is not None,
+            SUFFIXES=batch.suffixes is not None,
             SCALE=_scale(q),
             **sizes,
             **tile,
         )
-        return parts, scores
+
+    def _decode(self, q: Tensor, out: Tensor, cache: Tensor, batch: PagedBatch) -> None:
+        sizes, sequences = _head_sizes(q, cache), len(batch.kv_lens)
+        kv_heads, shared = sizes["KV_HEADS"], batch.group_starts is not None
+        num_parts = own_parts = _splits(sequences * kv_heads)
+        if batch.group_starts is not None:
+            groups, tile = len(batch.group_starts) - 1, _tile("shared", sizes, q.dtype)
+            tiles = sequences // (tile["ROWS"] // sizes["GROUP"]) + groups
+            num_parts += _splits(tiles * kv_heads)
+        results = scores = out
+        if num_parts > 1:
+            scores = q.new_empty(sequences, q.shape[1], num_parts, dtype=torch.float32)
+            results = scores.new_empty(*scores.shape, q.shape[2])
+        common = q, results, scores, cache, cache.shape[1], batch.query_starts
+        tables = batch.table_starts, batch.block_table
+        shared_lens = batch.shared_lens if shared else batch.kv_lens
+        if shared:
+            self.launch(
+                triton_attention.shared_prefix,
+                (tiles, kv_heads, num_parts - own_parts),
+                *(*common, *tables, batch.members, batch.group_starts, shared_lens),
+                *(groups, num_parts),
+                SCALE=_scale(q),
+                **sizes,
+                **tile,
+            )
+        self.launch(
+            triton_attention.decode,
+            (sequences, kv_heads, own_parts),
+            *(*common, batch.kv_lens, *tables, shared_lens, num_parts),
+            SHARED=shared,
+            PARTS=num_parts > 1,
+            SCALE=_scale(q),
+            **sizes,
+            **_tile("decode", sizes, q.dtype),
+        )
+        if num_parts > 1:
+            self.launch(
+                triton_attention.merge,
+                (sequences, q.shape[1]),
+                *(results, scores, out, batch.query_starts, shared_lens, own_parts, num_parts),
+                SHARED=shared,
+                DIM=sizes["DIM"],
+                DIM_PAD=sizes["DIM_PAD"],
+                TILE=16,
+                num_warps=2,
+            )
 
     def gumbel_argmax(self, scores: Tensor, floor: Tensor, keys: Tensor) -> Tensor:
         (rows, size), tile = scores.shape, 2048
@@ -149,15 +189,21 @@ def _head_sizes(q: Tensor, cache: Tensor) -> dict[str, int]:
     }
 
 
-def _attention_tile(
-    decode: bool, beams: bool, group: int, dim: int, dtype: torch.dtype
-) -> dict[str, int]:
+def _splits(programs: int) -> int:
+    return max(1, min(_PROGRAMS_TO_FILL // programs, _MOST_SPLITS))
+
+
+_TILES = {
+    "decode": (16, 64, 4, 3),
+    "shared": (64, 64, 4, 3),
+    "prefill": (64, 64, 4, 3),
+    "beams": (32, 32, 4, 2),  # a key and a value for each row take registers too
+}
+
+
+def _tile(kind: str, sizes: dict[str, int], dtype: torch.dtype) -> dict[str, int]:
     """Tiles that compile with no spills for sm_80 and sm_90. 64 rows is what `wgmma` needs."""
-    if dtype == torch.float32:  # exact products use no tensor cores, and more registers
-        rows, keys, warps = 16, 16, 8
-    elif beams:  # a key and a value for each row take registers too
-        rows, keys, warps = 32, 32, 4
-    else:
-        rows, keys, warps = (16, 64, 4) if decode else (64, 64 if dim <= 64 else 32, 4)
-    rows = max(rows, next_power_of_2(group))
-    return {"ROWS": rows, "KEYS": keys, "num_warps": warps, "num_stages": 2}
+    # Exact products use no tensor cores, and more registers.
+    rows, keys, warps, stages = (16, 16, 8, 2) if dtype == torch.float32 else _TILES[kind]
+    rows = max(rows, next_power_of_2(sizes["GROUP"]))
+    return {"ROWS": rows, "KEYS": keys, "num_warps": warps, "num_stages": stages}

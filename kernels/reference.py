@@ -4,6 +4,7 @@
 against it. It runs on any device, and is what a worker falls back to.
 """
 
+from itertools import pairwise
 from typing import NamedTuple
 
 import torch
@@ -32,6 +33,10 @@ class PagedBatch(NamedTuple):
     Three more change no result. They name groups of one-token sequences whose first shared_lens[s]
     keys are the same whole blocks. Attention reads those once for the group, and merges them with
     each member's own by log-sum-exp (Hydragen, arXiv 2402.05099).
+
+    A batch may be padded to a fixed shape, with sequences that have no tokens, groups that have
+    no members, and tokens after the last sequence's, whose attention is left unwritten. It must
+    have more tokens than sequences if any sequence has several.
     """
 
     positions: Tensor  # [T] for RoPE
@@ -42,7 +47,7 @@ class PagedBatch(NamedTuple):
     block_table: Tensor  # every sequence's block ids, end to end
     gaps: Tensor | None = None  # [T, 2]
     suffixes: Tensor | None = None  # [T, steps]
-    members: Tensor | None = None  # sequences, group by group
+    members: Tensor | None = None  # sequences, group by group; then anything
     group_starts: Tensor | None = None  # [groups + 1] places in `members`
     shared_lens: Tensor | None = None  # [S] 0 outside a group
 
@@ -71,8 +76,15 @@ class Kernels:
         return F.embedding(ids, weight)
 
     def linear(self, x: Tensor, weight: Tensor, width: int, add: Tensor | None = None) -> Tensor:
-        """x @ weight.T + add: [T, in] -> [T, width]. `add` is a bias or a [T, width] residual."""
+        """x @ weight.T + add: [T, in] -> [T, width].
+
+        `add` is a bias, or a [T, width] residual, which may be overwritten.
+        """
         return x @ weight.T if add is None else torch.addmm(add, x, weight.T)
+
+    def logits(self, x: Tensor, weight: Tensor, width: int) -> Tensor:
+        """`linear` with a float32 result."""
+        return self.linear(x, weight, width).float()
 
     def gated_linear(self, x: Tensor, weight: Tensor, width: int, bias: Tensor | None) -> Tensor:
         """The MLP's first half: [T, in] -> [T, width]. `weight` has the gate rows, then the up."""
@@ -219,7 +231,8 @@ def _attend_groups(out: Tensor, q: Tensor, cache: Tensor, batch: PagedBatch) -> 
     """Fill in the rows of the sequences that are in groups, and return those sequences."""
     if batch.members is None or batch.group_starts is None or batch.shared_lens is None:
         return set()
-    for members in batch.members.split(batch.group_starts.diff().tolist()):
+    starts = batch.group_starts.tolist()
+    for members in (batch.members[a:b] for a, b in pairwise(starts) if a < b):
         rows, shared = batch.query_starts[members], int(batch.shared_lens[members[0]])
         prefix = _slots(cache, batch, int(members[0]))[:shared]
         parts = [_partial(q[some], cache, prefix) for some in rows.split(QUERY_SLICE)]
@@ -229,7 +242,7 @@ def _attend_groups(out: Tensor, q: Tensor, cache: Tensor, batch: PagedBatch) -> 
         ):
             own, own_mass = _partial(q[row, None], cache, _slots(cache, batch, sequence)[shared:])
             out[row] = torch.lerp(own[0], result, torch.sigmoid(mass - own_mass[0])).to(q.dtype)
-    return set(batch.members.tolist())
+    return set(batch.members[: starts[-1]].tolist())
 
 
 def _partial(q: Tensor, cache: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:

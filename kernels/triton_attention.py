@@ -4,6 +4,11 @@ A tile's ROWS are (token, query head) pairs, so the heads of a group share each 
 Each row carries an online softmax: its highest score so far (`peak`), and relative to that its sum
 of weights (`mass`) and its weighted sum of values (`sums`). Scores are in base 2: SCALE includes
 log2(e). Grids depend on shapes alone, as a CUDA graph needs.
+
+`prefill` takes the sequences that have several queries, and `decode` those that have one. When
+that would leave most of a GPU idle, the keys are split among programs (flash-decoding). Each
+writes a *part*, its result and log-sum-exp, as [sequence, head, part], and `merge` joins them.
+`shared_prefix` writes further parts, for the keys that a group of sequences has in common.
 """
 
 import triton
@@ -39,6 +44,7 @@ def _take_pages(
     own: tl.tensor,
     gap_from: tl.tensor,
     gap_to: tl.tensor,
+    MASKED: tl.constexpr,
     GAPS: tl.constexpr,
     SCALE: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -47,7 +53,10 @@ def _take_pages(
     BLOCK: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Take in a sequence's keys from `begin` up to `end`. Each row sees them up to its `own`."""
+    """Take in a sequence's keys from `begin` up to `end`.
+
+    If MASKED, each row sees them up to its `own`. If not, they are whole tiles that all rows see.
+    """
     kv_head, d = tl.program_id(1), tl.arange(0, DIM_PAD)[None, :]
     skip_from, skipped = 0, 0
     if GAPS:  # whole tiles of keys that no row sees are skipped
@@ -57,17 +66,19 @@ def _take_pages(
         key = base + tl.arange(0, KEYS)
         if GAPS:
             key += tl.where(base >= skip_from, skipped, 0)
-        block = tl.load(table + key // BLOCK, mask=key < end, other=0).to(tl.int64)
+        there = key < end if MASKED else tl.full([KEYS], True, tl.int1)
+        block = tl.load(table + key // BLOCK, mask=there, other=0).to(tl.int64)
         at = ((block * KV_HEADS + kv_head) * BLOCK + key % BLOCK)[:, None] * DIM + d
-        written = (key < end)[:, None] & (d < DIM)  # an unused slot may hold NaN: never load it
+        written = there[:, None] & (d < DIM)  # an unused slot may hold NaN: never load it
         k = tl.load(keys + at, mask=written, other=0.0)
-        scores = tl.dot(queries, tl.trans(k), input_precision="ieee") * SCALE
-        seen = key[None, :] <= own[:, None]
-        if GAPS:
-            seen &= (key[None, :] < gap_from[:, None]) | (key[None, :] >= gap_to[:, None])
-        scores = tl.where(seen, scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1))
-        weights = tl.exp2(scores - new_peak[:, None])
+        scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
+        if MASKED:
+            seen = key[None, :] <= own[:, None]
+            if GAPS:
+                seen &= (key[None, :] < gap_from[:, None]) | (key[None, :] >= gap_to[:, None])
+            scores = tl.where(seen, scores, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+        weights = tl.exp2(scores * SCALE - new_peak[:, None])
         shrink = tl.exp2(peak - new_peak)
         v = tl.load(values + at, mask=written, other=0.0)
         sums = tl.dot(weights.to(v.dtype), v, sums * shrink[:, None], input_precision="ieee")
@@ -77,16 +88,84 @@ def _take_pages(
 
 
 @triton.jit
-def _take_part(
-    peak: tl.tensor, mass: tl.tensor, sums: tl.tensor, score: tl.tensor, value: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Take in one key a row, or as one the log-sum-exp and the result of many."""
-    higher = tl.maximum(peak, score)
-    weight, fade = tl.exp2(score - higher), tl.exp2(peak - higher)
-    return higher, mass * fade + weight, sums * fade[:, None] + weight[:, None] * value
+def _attend_split(
+    queries: tl.tensor,
+    keys: tl.tensor,
+    blocks: tl.int32,
+    table: tl.tensor,
+    begin: tl.int32,
+    end: tl.int32,
+    SCALE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    DIM_PAD: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each row's result and log-sum-exp over this program's share of the keys from `begin`."""
+    share = tl.cdiv(end - begin, tl.num_programs(2) * KEYS) * KEYS
+    begin += tl.program_id(2) * share
+    end = tl.minimum(begin + share, end)
+    last = tl.zeros([ROWS], tl.int32) + end - 1
+    values = keys + tl.cast(blocks, tl.int64) * (KV_HEADS * BLOCK * DIM)
+    peak, mass, sums = _take_pages(
+        tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32),
+        tl.zeros([ROWS, DIM_PAD], tl.float32), queries, keys, values, table, begin, end,
+        last, last, last, True, False, SCALE, KV_HEADS, DIM, DIM_PAD, BLOCK, KEYS,
+    )  # fmt: skip
+    mass = tl.where(begin < end, mass, 1.0)  # a share may be empty
+    return sums / mass[:, None], peak + tl.log2(mass)
 
 
-@triton.jit(do_not_specialize=["blocks", "groups"])
+@triton.jit(do_not_specialize=["blocks", "num_parts"])
+def decode(
+    q: tl.tensor,
+    results: tl.tensor,
+    part_scores: tl.tensor,
+    keys: tl.tensor,
+    blocks: tl.int32,
+    query_starts: tl.tensor,
+    kv_lens: tl.tensor,
+    table_starts: tl.tensor,
+    block_table: tl.tensor,
+    shared_lens: tl.tensor,
+    num_parts: tl.int32,
+    SHARED: tl.constexpr,
+    PARTS: tl.constexpr,
+    SCALE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    DIM_PAD: tl.constexpr,
+    BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """One program for a sequence, a KV head and a split of its own keys.
+
+    `results` are the parts if there are PARTS, and else the output itself.
+    """
+    sequence, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    token = tl.load(query_starts + sequence).to(tl.int64)
+    if tl.load(query_starts + sequence + 1) - token != 1:
+        return
+    row, d = tl.arange(0, ROWS), tl.arange(0, DIM_PAD)[None, :]
+    live = (row < GROUP)[:, None] & (d < DIM)
+    place = (token * KV_HEADS + kv_head) * GROUP + row
+    queries = tl.load(q + place[:, None] * DIM + d, mask=live, other=0.0)
+    begin = tl.load(shared_lens + sequence) if SHARED else 0
+    result, score = _attend_split(
+        queries, keys, blocks, block_table + tl.load(table_starts + sequence),
+        begin, tl.load(kv_lens + sequence), SCALE, KV_HEADS, DIM, DIM_PAD, BLOCK, ROWS, KEYS,
+    )  # fmt: skip
+    if PARTS:
+        place = ((sequence * KV_HEADS + kv_head) * GROUP + row) * num_parts + tl.program_id(2)
+        tl.store(part_scores + place, score, mask=row < GROUP)
+    tl.store(results + place[:, None] * DIM + d, result, mask=live)
+
+
+@triton.jit(do_not_specialize=["blocks", "groups", "num_parts"])
 def shared_prefix(
     q: tl.tensor,
     parts: tl.tensor,
@@ -100,6 +179,7 @@ def shared_prefix(
     group_starts: tl.tensor,
     shared_lens: tl.tensor,
     groups: tl.int32,
+    num_parts: tl.int32,
     SCALE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -109,13 +189,12 @@ def shared_prefix(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """One program for a tile of one group's members, a KV head, and a split of their prefix.
+    """One program for a tile of one group's members, a KV head and a split of their prefix.
 
-    It writes each row's result and log-sum-exp over that split, as [sequence, head, split], for
-    `attention` to merge. The splits keep a GPU busy when the groups are few.
+    Its parts are the last of each member's.
     """
     tokens: tl.constexpr = ROWS // GROUP
-    tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    tile, kv_head = tl.program_id(0), tl.program_id(1)
     group = _find_sequence(group_starts, groups, tile, tokens)
     start, stop = tl.load(group_starts + group), tl.load(group_starts + group + 1)
     first = start + (tile - start // tokens - group) * tokens
@@ -131,26 +210,56 @@ def shared_prefix(
     at = (token * KV_HEADS * GROUP + head)[:, None] * DIM + d
     queries = tl.load(q + at, mask=live, other=0.0)
 
-    leader, splits = tl.load(members + start), tl.num_programs(2)
-    length = tl.load(shared_lens + leader)
-    share = tl.cdiv(length, splits * KEYS) * KEYS
-    end = tl.minimum(split * share + share, length)
-    last = tl.zeros([ROWS], tl.int32) + end - 1
-    values = keys + tl.cast(blocks, tl.int64) * (KV_HEADS * BLOCK * DIM)
-    peak, mass, sums = _take_pages(
-        tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32),
-        tl.zeros([ROWS, DIM_PAD], tl.float32), queries, keys, values,
-        block_table + tl.load(table_starts + leader), split * share, end, last, last, last,
-        False, SCALE, KV_HEADS, DIM, DIM_PAD, BLOCK, KEYS,
+    leader = tl.load(members + start)
+    result, score = _attend_split(
+        queries, keys, blocks, block_table + tl.load(table_starts + leader),
+        0, tl.load(shared_lens + leader), SCALE, KV_HEADS, DIM, DIM_PAD, BLOCK, ROWS, KEYS,
     )  # fmt: skip
-    place = (sequence * KV_HEADS * GROUP + head) * splits + split
-    mass = tl.maximum(mass, 1e-30)  # a split may be empty
-    tl.store(parts + place[:, None] * DIM + d, sums / mass[:, None], mask=live)
-    tl.store(part_scores + place, peak + tl.log2(mass), mask=real)
+    place = (sequence * KV_HEADS * GROUP + head + 1) * num_parts - 1 - tl.program_id(2)
+    tl.store(parts + place[:, None] * DIM + d, result, mask=live)
+    tl.store(part_scores + place, score, mask=real)
 
 
-@triton.jit(do_not_specialize=["blocks", "sequences", "steps", "splits"])
-def attention(
+@triton.jit(do_not_specialize=["own_parts", "num_parts"])
+def merge(
+    parts: tl.tensor,
+    part_scores: tl.tensor,
+    out: tl.tensor,
+    query_starts: tl.tensor,
+    shared_lens: tl.tensor,
+    own_parts: tl.int32,
+    num_parts: tl.int32,
+    SHARED: tl.constexpr,
+    DIM: tl.constexpr,
+    DIM_PAD: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """One program for a head of a one-token sequence. Outside a group it has only its own parts."""
+    sequence, head, heads = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
+    token = tl.load(query_starts + sequence).to(tl.int64)
+    if tl.load(query_starts + sequence + 1) - token != 1:
+        return
+    count = own_parts
+    if SHARED:
+        count = tl.where(tl.load(shared_lens + sequence) > 0, num_parts, own_parts)
+    d = tl.arange(0, DIM_PAD)
+    peak, mass, sums = -1e30, 0.0, tl.zeros([DIM_PAD], tl.float32)
+    for base in range(0, count, TILE):
+        part = base + tl.arange(0, TILE)
+        place = (sequence * heads + head) * num_parts + part
+        scores = tl.load(part_scores + place, mask=part < count, other=-float("inf"))
+        there = (part < count)[:, None] & (d < DIM)[None, :]
+        results = tl.load(parts + place[:, None] * DIM + d[None, :], mask=there, other=0.0)
+        new_peak = tl.maximum(peak, tl.max(scores))
+        weights, shrink = tl.exp2(scores - new_peak), tl.exp2(peak - new_peak)
+        sums = sums * shrink + tl.sum(weights[:, None] * results, 0)
+        mass = mass * shrink + tl.sum(weights)
+        peak = new_peak
+    tl.store(out + (token * heads + head) * DIM + d, sums / mass, mask=d < DIM)
+
+
+@triton.jit(do_not_specialize=["blocks", "sequences", "steps"])
+def prefill(
     q: tl.tensor,
     out: tl.tensor,
     keys: tl.tensor,
@@ -161,16 +270,10 @@ def attention(
     block_table: tl.tensor,
     gaps: tl.tensor,
     suffixes: tl.tensor,
-    shared_lens: tl.tensor,
-    parts: tl.tensor,
-    part_scores: tl.tensor,
     sequences: tl.int32,
     steps: tl.int32,
-    splits: tl.int32,
-    DECODE: tl.constexpr,
     GAPS: tl.constexpr,
     SUFFIXES: tl.constexpr,
-    SHARED: tl.constexpr,
     SCALE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -182,24 +285,18 @@ def attention(
 ) -> None:
     """One program for a KV head and a tile of one sequence's queries.
 
-    The DECODE launch takes the sequences with one query and the other launch takes the rest, each
-    with its own tile size. With GAPS or SUFFIXES there is no DECODE launch. With SHARED, a member
-    of a group goes on from what `shared_prefix` wrote.
+    With GAPS or SUFFIXES it takes the one-token sequences too. A sequence's last tiles have the
+    most keys, and go first.
     """
     tokens: tl.constexpr = ROWS // GROUP
-    tile, kv_head = tl.program_id(0), tl.program_id(1)
-    sequence = tile if DECODE else _find_sequence(query_starts, sequences, tile, tokens)
+    tile, kv_head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)
+    sequence = _find_sequence(query_starts, sequences, tile, tokens)
     start = tl.load(query_starts + sequence)
     count = tl.load(query_starts + sequence + 1) - start
-    if DECODE:
-        first = 0
-        if count != 1:
-            return
-    else:
-        first = (tile - start // tokens - sequence) * tokens
-        fewest: tl.constexpr = 1 if GAPS or SUFFIXES else 2
-        if (count < fewest) | (first >= count):
-            return
+    first = (tile - start // tokens - sequence) * tokens
+    fewest: tl.constexpr = 1 if GAPS or SUFFIXES else 2
+    if (count < fewest) | (first >= count):
+        return
 
     row = tl.arange(0, ROWS)
     d = tl.arange(0, DIM_PAD)[None, :]
@@ -211,34 +308,29 @@ def attention(
 
     end = tl.load(kv_lens + sequence)
     if SUFFIXES:
-        own = tl.zeros([ROWS], tl.int32) + end - 1
+        own, clear = tl.zeros([ROWS], tl.int32) + end - 1, end
     else:
         own = end - count + token  # the last key that each row sees
+        clear = end - count + first + 1  # every row sees the keys before this one
         end -= tl.maximum(count - first - tokens, 0)
     gap_from, gap_to = own, own
     if GAPS:
         gap_from = tl.load(gaps + 2 * (start + token), mask=real, other=0)
         gap_to = tl.load(gaps + 2 * (start + token) + 1, mask=real, other=end)
+        clear = tl.min(tl.where(real, tl.minimum(gap_from, clear), clear))
+    clear = clear // KEYS * KEYS
 
     values = keys + tl.cast(blocks, tl.int64) * (KV_HEADS * BLOCK * DIM)
-    peak = tl.full([ROWS], -1e30, tl.float32)
-    mass = tl.zeros([ROWS], tl.float32)
-    sums = tl.zeros([ROWS, DIM_PAD], tl.float32)
-    begin = 0
-    if SHARED:
-        begin = tl.load(shared_lens + sequence)
     table = block_table + tl.load(table_starts + sequence)
     peak, mass, sums = _take_pages(
-        peak, mass, sums, queries, keys, values, table, begin, end, own, gap_from, gap_to,
-        GAPS, SCALE, KV_HEADS, DIM, DIM_PAD, BLOCK, KEYS,
+        tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32),
+        tl.zeros([ROWS, DIM_PAD], tl.float32), queries, keys, values, table, 0, clear,
+        own, own, own, False, False, SCALE, KV_HEADS, DIM, DIM_PAD, BLOCK, KEYS,
     )  # fmt: skip
-
-    if SHARED:
-        places = ((sequence * KV_HEADS + kv_head) * GROUP + row % GROUP).to(tl.int64) * splits
-        for split in range(tl.where(begin > 0, splits, 0)):
-            part = tl.load(parts + (places + split)[:, None] * DIM + d, mask=live, other=0.0)
-            part_score = tl.load(part_scores + places + split, mask=real, other=0.0)
-            peak, mass, sums = _take_part(peak, mass, sums, part_score, part)
+    peak, mass, sums = _take_pages(
+        peak, mass, sums, queries, keys, values, table, clear, end,
+        own, gap_from, gap_to, True, GAPS, SCALE, KV_HEADS, DIM, DIM_PAD, BLOCK, KEYS,
+    )  # fmt: skip
 
     if SUFFIXES:  # each row has its own key, so there is no matrix product to make
         slots = suffixes + (start + token).to(tl.int64) * steps
@@ -251,7 +343,10 @@ def attention(
             products = tl.load(keys + place, mask=there, other=0.0).to(tl.float32) * queries
             score = tl.where(slot >= 0, tl.sum(products, 1) * SCALE, -float("inf"))
             value = tl.load(values + place, mask=there, other=0.0)
-            peak, mass, sums = _take_part(peak, mass, sums, score, value)
+            new_peak = tl.maximum(peak, score)
+            weight, shrink = tl.exp2(score - new_peak), tl.exp2(peak - new_peak)
+            sums = sums * shrink[:, None] + weight[:, None] * value
+            peak, mass = new_peak, mass * shrink + weight
             step += 1
             slot = tl.load(slots + step, mask=(slot >= 0) & (step < steps), other=-1)
     tl.store(out + head[:, None] * DIM + d, sums / mass[:, None], mask=live)

@@ -80,32 +80,31 @@ def rope_store(
     eps: tl.float32,
     NORMED: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    KV_HEADS_PAD: tl.constexpr,
     GROUP: tl.constexpr,
-    GROUP_PAD: tl.constexpr,
+    HEADS_PAD: tl.constexpr,
     DIM: tl.constexpr,
     DIM_PAD: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program for a token's KV head and the query heads that read it."""
-    token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    """One program a token."""
+    token = tl.program_id(0).to(tl.int64)
     heads: tl.constexpr = KV_HEADS * GROUP
     values = keys + tl.cast(blocks, tl.int64) * (KV_HEADS * BLOCK * DIM)
     row = qkv + token * (heads + 2 * KV_HEADS) * DIM
     cos_sin = rope + tl.load(positions + token).to(tl.int64) * DIM
-
-    member = tl.arange(0, GROUP_PAD)[:, None]
-    head = (kv_head * GROUP + member) * DIM
-    q_out = q + token * heads * DIM + head
-    _rotate(row + head, q_out, member < GROUP, cos_sin, qk_norm, eps, NORMED, DIM, DIM_PAD)
-
     slot = tl.load(slots + token).to(tl.int64)
-    at = ((slot // BLOCK * KV_HEADS + kv_head) * BLOCK + slot % BLOCK) * DIM
-    one = tl.arange(0, 1)[:, None]
-    key = row + (heads + kv_head) * DIM
-    _rotate(key + one, keys + at + one, one == 0, cos_sin, qk_norm + DIM, eps, NORMED, DIM, DIM_PAD)
 
-    d = tl.arange(0, DIM_PAD)
-    tl.store(values + at + d, tl.load(key + KV_HEADS * DIM + d, mask=d < DIM), mask=d < DIM)
+    kv_head, d = tl.arange(0, KV_HEADS_PAD)[:, None], tl.arange(0, DIM_PAD)[None, :]
+    at = ((slot // BLOCK * KV_HEADS + kv_head) * BLOCK + slot % BLOCK) * DIM
+    key, real = row + (heads + kv_head) * DIM, kv_head < KV_HEADS
+    value = tl.load(key + KV_HEADS * DIM + d, mask=real & (d < DIM))
+
+    head = tl.arange(0, HEADS_PAD)[:, None]
+    q_out = q + (token * heads + head) * DIM
+    _rotate(row + head * DIM, q_out, head < heads, cos_sin, qk_norm, eps, NORMED, DIM, DIM_PAD)
+    _rotate(key, keys + at, real, cos_sin, qk_norm + DIM, eps, NORMED, DIM, DIM_PAD)
+    tl.store(values + at + d, value, mask=real & (d < DIM))
 
 
 @triton.jit

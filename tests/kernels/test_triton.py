@@ -17,7 +17,7 @@ pytest.importorskip("triton", reason="Triton exists on Linux only")
 
 def without_gpu(action, jobs):
     env = {
-        "PYTHONPATH": str(Path(__file__).parents[1]),
+        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path]),
         "TRITON_INTERPRET": str(int(action == "interpret")),
     }
     command = [sys.executable, "-m", "support.triton_without_gpu", action, json.dumps(jobs)]
@@ -38,7 +38,7 @@ def test_every_launch_compiles_with_no_spills(arch):
     jobs = [(name, "bfloat16", arch) for name in PUBLISHED]
     jobs += [("Qwen3-0.6B", dtype, arch) for dtype in ("float16", "float32")]
     for job, launches in without_gpu("compile", jobs):
-        assert len(launches) == 11
+        assert len(launches) == 14
         for launch in launches:
             assert launch["spilled"] == 0, (job, launch)
             assert launch["shared"] <= 99 * 1024, (job, launch)  # the least that an sm_8x card has

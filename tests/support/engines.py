@@ -1,13 +1,15 @@
+import os
 import random
 
 from volery.workers import Engine, EngineOptions, SamplingParams
 
+DEVICE = os.environ.get("VOLERY_TEST_DEVICE", "cpu")
 BLOCK = 4
 TOKENS = 300  # the ids that the tokenizer has
 
 
 def options(**settings):
-    return EngineOptions(**{"device": "cpu", "block_size": BLOCK, "kv_tokens": 1024} | settings)
+    return EngineOptions(**{"device": DEVICE, "block_size": BLOCK, "kv_tokens": 1024} | settings)
 
 
 def load(folder, **settings):

@@ -47,8 +47,7 @@ class Compiling(TritonKernels):
         self.rows.append(
             {
                 "kernel": kernel.__name__,
-                "prefill": "ROWS" in constants
-                and not any(map(constants.get, ("DECODE", "SUFFIXES"))),
+                "prefill": kernel.__name__ == "prefill" and not constants["SUFFIXES"],
                 "registers": int(usage["REG"]),
                 "spilled": int(usage["STACK"]) + int(usage["LOCAL"]),
                 "shared": compiled.metadata.shared,

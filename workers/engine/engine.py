@@ -1,19 +1,31 @@
-"""The engine: each step is schedule, run, update."""
+"""The engine: each step is schedule, run, update.
+
+With `overlap`, a step's update waits until the next step has been queued, so the host works while
+the device does:
+
+    device   | model 1            | draw 1 | model 2              | draw 2 | model 3
+    host        queue model 2, wait        | update 1, queue draw 2, schedule, queue model 3, wait
+
+Model 2 takes its tokens from draw 1 on the device. Draw 2 is queued after update 1, so grammars and
+penalties see every token. A sequence that stops early has one more token computed, and not drawn.
+"""
 
 import secrets
 import time
+from collections.abc import Callable, Iterator
 from collections.abc import Sequence as Items
 from os import PathLike, fspath
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from volery.protos.errors import InvalidRequest, failure
 from volery.protos.frames import Load, Request
-from volery.protos.outputs import Output, join_outputs
+from volery.protos.outputs import Logprob, Output, join_outputs
 from volery.protos.sampling import ModelLimits, SamplingParams, check_request, check_token_ids
 from volery.protos.vocabulary import Vocabulary
+from volery.workers.devices import Mark, cuda_recorder, upload
 from volery.workers.engine.batching import make_queue
 from volery.workers.engine.blocks import BlockManager
 from volery.workers.engine.choice import Choice
@@ -29,6 +41,18 @@ from volery.workers.models.decoder import Decoder
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
+
+
+class _Queued(NamedTuple):
+    """A step whose results the host has not read."""
+
+    choices: list[Choice]
+    draws: Callable[[], list[Draw]]
+    prompt_logprobs: list[tuple[Choice, Callable[[], list[Logprob]]]]
+    num_chunks: int
+    num_tokens: int
+    start: Mark
+    end: Mark
 
 
 class Engine:
@@ -48,10 +72,11 @@ class Engine:
     ) -> None:
         """`spare_bytes` are kept out of the KV pool, for the worker's pipelines."""
         check_generates(decoder.config)
-        budget = step_tokens(options, decoder.kernels.device)
+        self._device = device = decoder.kernels.device
+        budget = step_tokens(options, device)
         num_blocks = pool_blocks(decoder, options, budget, share, spare_bytes)
         blocks = BlockManager(num_blocks, options.block_size)
-        queue = make_queue(options, blocks, time.monotonic, decoder.kernels.device.type == "cuda")
+        queue = make_queue(options, blocks, time.monotonic, device.type == "cuda")
         self.options = options
         self.scheduler = Scheduler(blocks, queue, options.max_running, budget)
         self.runner = ModelRunner(
@@ -62,6 +87,10 @@ class Engine:
             max_step_tokens=budget,
             shared_attention=options.shared_attention,
         )
+        if options.cuda_graphs and device.type == "cuda" and decoder.kernels.name == "triton":
+            self.runner.use_graphs(cuda_recorder())  # the reference kernels read values on the host
+        self._overlap = device.type == "cuda" if options.overlap is None else options.overlap
+        self._queued: _Queued | None = None
         kv_tokens = blocks.num_blocks * blocks.block_size
         self.limits = ModelLimits(decoder.config.vocab_size, len(decoder.rope), kv_tokens)
         self.grammars = Grammars(vocabulary, decoder.config.eos_ids)
@@ -131,18 +160,17 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> list[Output]:
-        """Run the model once, and return an output for each choice that gained a token."""
-        chunks = self.scheduler.schedule()
-        if not chunks:
-            return []
-        start = time.perf_counter()
-        hidden, last_hidden = self.runner.run(chunks)
-        self._score_prompts(chunks, hidden)
-        choices = [self._choices[chunk.sequence] for chunk in chunks if chunk.samples]
-        states = [choice.sampling for choice in choices]
-        draws = self._sampler.sample(self._decoder.logits(last_hidden), states) if states else []
-        self.scheduler.observe(len(chunks), len(hidden), time.perf_counter() - start)
-        return self._update(choices, draws)
+        """Run the model once, and return an output for each choice that gained a token.
+
+        With `overlap`, the outputs are those of the step before.
+        """
+        if not (chunks := self.scheduler.schedule()):
+            return self._update()
+        start = Mark(self._device)
+        hidden = self.runner.run(chunks)
+        outputs = self._update()
+        self._queued = self._draw(chunks, hidden, start)
+        return outputs if self._overlap else self._update()
 
     def generate(
         self,
@@ -172,24 +200,52 @@ class Engine:
                 self.cancel(request_id)
         return [output for parts in pieces.values() for output in join_outputs(parts)]
 
-    def _score_prompts(self, chunks: list[Chunk], hidden: Tensor) -> None:
-        row = 0
+    def _draw(self, chunks: list[Chunk], hidden: Tensor, start: Mark) -> _Queued:
+        choices, rows, scored, row = [], [], [], 0
         for chunk in chunks:
-            sequence, start, scored = chunk.sequence, chunk.start, chunk.scored
-            for first in scored[::LOGPROB_ROWS]:
-                last = min(first + LOGPROB_ROWS, scored.stop)
-                choice = self._choices[sequence]
-                logits = self._decoder.logits(hidden[row + first - start : row + last - start])
-                following = torch.tensor(sequence.token_ids[first + 1 : last + 1]).to(logits.device)
-                num_top = [choice.sampling.params.prompt_logprobs or 0] * (last - first)
-                choice.prompt_logprobs += self._sampler.logprobs(logits, following, num_top)
-            row += chunk.end - start
+            first, row = row, row + chunk.end - chunk.start
+            if not (choice := self._choices.get(chunk.sequence)):
+                continue  # it stopped in the step before
+            if chunk.scored:
+                scored += [(choice, x) for x in self._score(choice, chunk, hidden[first:row])]
+            if chunk.samples:
+                choices.append(choice)
+                rows.append(row - 1)
+        draws: Callable[[], list[Draw]] = list
+        if choices:
+            last = hidden if len(rows) == row else hidden[upload(rows, torch.long, self._device)]
+            states = [choice.sampling for choice in choices]
+            token_ids, draws = self._sampler.sample(self._decoder.logits(last), states)
+            if self._overlap:
+                self.runner.expect([choice.sequence for choice in choices], token_ids)
+        return _Queued(choices, draws, scored, len(chunks), row, start, Mark(self._device))
 
-    def _update(self, choices: list[Choice], draws: list[Draw]) -> list[Output]:
+    def _score(
+        self, choice: Choice, chunk: Chunk, hidden: Tensor
+    ) -> Iterator[Callable[[], list[Logprob]]]:
+        """The logprobs of the prompt's tokens."""
+        for first in chunk.scored[::LOGPROB_ROWS]:
+            last = min(first + LOGPROB_ROWS, chunk.scored.stop)
+            logits = self._decoder.logits(hidden[first - chunk.start : last - chunk.start])
+            following = chunk.sequence.token_ids[first + 1 : last + 1]
+            num_top = [choice.sampling.params.prompt_logprobs or 0] * (last - first)
+            yield self._sampler.logprobs(
+                logits, upload(following, torch.long, self._device), num_top
+            )
+
+    def _update(self) -> list[Output]:
+        """Wait for the queued step, if there is one, and act on its tokens."""
+        step, self._queued = self._queued, None
+        if not step:
+            return []
+        step.end.wait()
+        self.scheduler.observe(step.num_chunks, step.num_tokens, step.end.seconds_since(step.start))
+        for choice, logprobs in step.prompt_logprobs:
+            choice.prompt_logprobs += logprobs()
         outputs = []
-        for choice, draw in zip(choices, draws, strict=True):
+        for choice, draw in zip(step.choices, step.draws(), strict=True):
             if choice.sequence not in self._choices:
-                continue  # another choice of its request has just failed
+                continue  # it was cancelled, or another choice of its request has just failed
             if failed := choice.failure(draw):
                 self.cancel(choice.request_id)
                 outputs.append(failed)
@@ -207,3 +263,5 @@ class Engine:
         siblings.remove(choice)
         if not siblings:
             del self._requests[choice.request_id]
+        if not self._requests:
+            self._queued = None

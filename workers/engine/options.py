@@ -31,6 +31,10 @@ class EngineOptions(Options):
     )
     max_wait_s: float = setting(10.0, "how long Feather may pass a request over; 0 is no bound")
     shared_attention: bool = setting(True, "read a prefix once for all the sequences that share it")
+    cuda_graphs: bool = setting(True, "on a GPU, replay small steps from CUDA graphs")
+    overlap: bool | None = setting(
+        None, "queue the next step before reading this one's tokens (default: on a GPU)"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

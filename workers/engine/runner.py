@@ -1,49 +1,31 @@
-"""Turns a step's chunks into tensors, and runs the decoder over them."""
+"""Runs the decoder over a step's chunks, without waiting for the device.
+
+A small step takes a GPU less time than Python takes to launch its kernels. Such a step is padded
+to one of a few shapes, and replayed from that shape's CUDA graph. The graphs for plain decoding are
+recorded at the start, and the others when their shape first comes up.
+"""
 
 from array import array
-from itertools import accumulate
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
-from volery.kernels.reference import PagedBatch
+from volery.workers.devices import Recorder, Recording
+from volery.workers.engine.inputs import Columns, StepBuffer, StepShape
 from volery.workers.engine.scheduler import Chunk
+from volery.workers.engine.sequence import Sequence
 from volery.workers.engine.sharing import GroupFinder
 from volery.workers.models.decoder import Decoder
 
 LEAST_SHARED_TOKENS = 128  # a shorter prefix is not worth a pass of its own
 
-
-class StepBuffer:
-    """A step's inputs as int32 columns of one buffer, which reaches the device in one copy.
-
-    The columns never move, as a captured CUDA graph requires. Only the last may be long, because
-    the copy takes in everything before it.
-    """
-
-    def __init__(self, capacities: list[int], device: torch.device) -> None:
-        aligned = (-(-capacity // 4) * 4 for capacity in capacities)  # to 16 bytes, for Triton
-        *self._starts, size = accumulate(aligned, initial=0)
-        self._host = torch.zeros(size, dtype=torch.int32, pin_memory=device.type == "cuda")
-        self._device = self._host.to(device)  # the same memory, on a CPU
-        self._view = self._host.numpy()
-        self._copied = torch.cuda.Event() if device.type == "cuda" else None
-
-    def upload(self, columns: list["array[int]"]) -> list[Tensor]:
-        if self._copied:  # a step that draws no token does not wait for the device itself
-            self._copied.synchronize()
-        spans = [slice(at, at + len(c)) for at, c in zip(self._starts, columns, strict=True)]
-        for span, column in zip(spans, columns, strict=True):
-            self._view[span] = column
-        if self._copied:
-            used = spans[-1].stop
-            self._device[:used].copy_(self._host[:used], non_blocking=True)
-            self._copied.record()
-        return [self._device[span] for span in spans]
+# With more tokens than this, or more multiplications in a layer, launches keep ahead of an H100.
+_MOST_RECORDED_TOKENS, _MOST_RECORDED_WORK = 2048, 2**35
 
 
 class ModelRunner:
-    """Owns the KV pool's tensors."""
+    """Owns the KV pool's tensors, which have one block more than the pool, for padding."""
 
     def __init__(
         self,
@@ -56,41 +38,85 @@ class ModelRunner:
         shared_attention: bool,
     ) -> None:
         self.decoder = decoder
-        self.caches = decoder.new_caches(num_blocks, block_size)
+        self.caches = decoder.new_caches(num_blocks + 1, block_size)
         self._block_size = block_size
         self._shared_attention = shared_attention
         self._finder = GroupFinder(block_size, -(-LEAST_SHARED_TOKENS // block_size))
-        table = max_running * min(num_blocks, -(-len(decoder.rope) // block_size))
-        capacities = [*[max_running + 1] * 4, *[max_step_tokens] * 3, *[max_running + 1] * 3, table]
-        self._buffer = StepBuffer(capacities, decoder.kernels.device)
+        device, sequences = decoder.kernels.device, min(max_running, max_step_tokens)
+        self._most = StepShape(max_step_tokens, sequences, sequences // 2)
+        table = sequences * min(num_blocks, -(-len(decoder.rope) // block_size))
+        self._buffer = StepBuffer(self._most, table, num_blocks * block_size, device)
+        self._drawn = torch.zeros(sequences, dtype=torch.int32, device=device)
+        self._drawn_rows: dict[Sequence, int] = {}
+        self._most_recorded = 0  # tokens
+        self._recordings: dict[StepShape, Recording] = {}
 
-    def run(self, chunks: list[Chunk]) -> tuple[Tensor, Tensor]:
-        """Returns the hidden states of all the chunks' tokens, and of those that sample."""
-        columns = [array("i") for _ in range(8)]
-        sampled, token_ids, positions, slots, query_starts, kv_lens, table_starts, table = columns
-        size = self._block_size
-        query_starts.append(0)
-        for chunk in chunks:
-            sequence, start, end = chunk.sequence, chunk.start, chunk.end
-            blocks = sequence.block_ids
-            token_ids += sequence.token_ids[start:end]
-            positions.extend(range(start, end))
-            slots.extend([blocks[i // size] * size + i % size for i in range(start, end)])
-            query_starts.append(len(token_ids))
-            kv_lens.append(end)
-            table_starts.append(len(table))
-            table += blocks
-            if chunk.samples:
-                sampled.append(len(token_ids) - 1)
+    @torch.inference_mode()
+    def use_graphs(self, record: Recorder) -> None:
+        k, c, most = self.decoder.kernels, self.decoder.config, self._most
+        cheap = min(_MOST_RECORDED_WORK // c.layer_parameters, _MOST_RECORDED_TOKENS)
+        self._record, self._most_recorded = record, max(cheap, most.sequences)
+        rows = StepShape(self._most_recorded, 0, 0).padded(most).tokens
+        self._hidden = torch.empty(rows, c.hidden, dtype=k.dtype, device=k.device)
+        shapes = {StepShape(n, n, 0).padded(most) for n in range(1, most.sequences + 1)}
+        for shape in sorted(shapes, reverse=True):  # the small fit in what the large have freed
+            self._buffer.write(*self._columns([]), shape)
+            self._replay(shape)
 
-        groups = self.groups(chunks)
-        members, starts, lens, rows, ids, *paged = self._buffer.upload(groups + columns)
-        batch = PagedBatch(*paged)
-        if groups[0]:
-            batch = batch._replace(members=members, group_starts=starts, shared_lens=lens)
-        hidden = self.decoder.forward(ids, batch, self.caches)
-        return hidden, hidden.index_select(0, rows)
+    def run(self, chunks: list[Chunk]) -> Tensor:
+        """The hidden states of the chunks' tokens, which the next step may overwrite."""
+        columns, table = self._columns(chunks)
+        tokens = len(columns.token_ids)
+        shape = StepShape(tokens, len(chunks), len(columns.group_starts) - 1)
+        if tokens > self._most_recorded:
+            self._buffer.write(columns, table, shape)
+            return self._forward(shape)
+        self._buffer.write(columns, table, shape := shape.padded(self._most))
+        self._replay(shape)
+        return self._hidden[:tokens]
+
+    def expect(self, sequences: Iterable[Sequence], token_ids: Tensor) -> None:
+        """Keep a draw on the device, so that the next step can start before the host has it."""
+        self._drawn_rows = {sequence: row for row, sequence in enumerate(sequences)}
+        self._drawn[: len(token_ids)] = token_ids.clamp(min=0)  # a failed draw's step is wasted
 
     def groups(self, chunks: list[Chunk]) -> list["array[int]"]:
         """PagedBatch's members, group_starts and shared_lens."""
         return self._finder.columns(chunks if self._shared_attention else [])
+
+    def _columns(self, chunks: list[Chunk]) -> tuple[Columns["array[int]"], "array[int]"]:
+        columns = [array("i") for _ in range(8)]
+        token_ids, sources, positions, slots, query_starts, kv_lens, table_starts, table = columns
+        size = self._block_size
+        query_starts.append(0)
+        for chunk in chunks:
+            sequence, start, end = chunk.sequence, chunk.start, chunk.end
+            blocks, last = sequence.block_ids, end - 1
+            if start < last:
+                token_ids += sequence.token_ids[start:last]
+                sources += array("i", [-1]) * (last - start)
+                positions.extend(range(start, last))
+                slots.extend([blocks[i // size] * size + i % size for i in range(start, last)])
+            known = last < len(sequence.token_ids)
+            token_ids.append(sequence.token_ids[last] if known else 0)
+            sources.append(-1 if known else self._drawn_rows[sequence])
+            positions.append(last)
+            slots.append(blocks[last // size] * size + last % size)
+            query_starts.append(len(token_ids))
+            kv_lens.append(end)
+            table_starts.append(len(table))
+            table += blocks
+        return Columns(*columns[:-1], *self.groups(chunks)), table
+
+    def _forward(self, shape: StepShape) -> Tensor:
+        token_ids, sources, batch = self._buffer.read(shape)
+        token_ids = torch.where(sources < 0, token_ids, self._drawn[sources])
+        return self.decoder.forward(token_ids, batch, self.caches)
+
+    def _replay(self, shape: StepShape) -> None:
+        if recording := self._recordings.get(shape):
+            recording.replay()
+        else:  # a recorder also runs the step
+            self._recordings[shape] = self._record(
+                lambda: [self._hidden[: shape.tokens].copy_(self._forward(shape))]
+            )

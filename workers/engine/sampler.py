@@ -3,12 +3,14 @@
 A draw is the arg max of the scores plus Gumbel noise that is keyed on the seed, the choice, the
 position and the token id. No generator has state, so batching, preemption and a change of worker
 cannot change a draw.
+
+Nothing here waits for the device. Results are queued for the host, and read when they are due.
 """
 
 import math
 import struct
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -19,6 +21,7 @@ from volery.kernels.reference import Kernels
 from volery.protos.outputs import Logprob
 from volery.protos.sampling import SamplingParams
 from volery.protos.vocabulary import Vocabulary
+from volery.workers.devices import download, upload
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -58,16 +61,22 @@ class Draw(NamedTuple):
     logprob: Logprob | None
 
 
+class Drawn(NamedTuple):
+    token_ids: Tensor  # on the device
+    read: Callable[[], list[Draw]]  # once the device has caught up
+
+
 class Sampler:
     def __init__(self, kernels: Kernels, vocabulary: Vocabulary) -> None:
         self._kernels = kernels
         self._vocabulary = vocabulary
         self._spare_ids = self._tensor(vocabulary.spare_ids, torch.long)
 
-    def sample(self, logits: Tensor, states: list[SamplingState]) -> list[Draw]:
+    def sample(self, logits: Tensor, states: list[SamplingState]) -> Drawn:
         """`logits` is float32 [rows, vocab], and is overwritten."""
         wanted = {i: n for i, s in enumerate(states) if (n := s.params.logprobs) is not None}
-        unchanged = logits[list(wanted)] if wanted else None
+        if wanted:
+            unchanged = logits[scored := self._tensor(list(wanted), torch.long)]
 
         self._penalise(logits, states)
         self._constrain(logits, states)
@@ -79,21 +88,28 @@ class Sampler:
             scores = logits.index_select(0, index).sub_(best[index, None])
             tokens[index] = self._draw(scores, [states[i] for i in rows])
 
-        logprobs = {}
-        if unchanged is not None:
-            entries = self.logprobs(unchanged, tokens[list(wanted)], list(wanted.values()))
-            logprobs = dict(zip(wanted, entries, strict=True))
-        token_ids = torch.where(best.isfinite(), tokens, NO_TOKEN).tolist()
-        return [Draw(token, logprobs.get(i)) for i, token in enumerate(token_ids)]
+        entries: Callable[[], list[Logprob]] = list
+        if wanted:
+            known = tokens[scored].clamp(max=logits.shape[1] - 1)  # NaN may give any id
+            entries = self.logprobs(unchanged, known, list(wanted.values()))
+        on_host = download(tokens := torch.where(best.isfinite(), tokens, NO_TOKEN))
 
-    def logprobs(self, logits: Tensor, token_ids: Tensor, num_top: list[int]) -> list[Logprob]:
+        def read() -> list[Draw]:
+            logprobs = dict(zip(wanted, entries(), strict=True))
+            return [Draw(token, logprobs.get(i)) for i, token in enumerate(on_host.tolist())]
+
+        return Drawn(tokens, read)
+
+    def logprobs(
+        self, logits: Tensor, token_ids: Tensor, num_top: list[int]
+    ) -> Callable[[], list[Logprob]]:
         """Each row's log-probability of its token, with the row's `num_top` likeliest tokens."""
         table = logits.log_softmax(dim=1)
         own = table.gather(1, token_ids[:, None])[:, 0].nan_to_num(LOWEST_LOGPROB)
         table.index_fill_(1, self._spare_ids, -torch.inf)
         top = table.topk(min(max(num_top), table.shape[1]), dim=1)
-        label = self._vocabulary.label
-        return [
+        columns, label = list(map(download, (token_ids, own, *top))), self._vocabulary.label
+        return lambda: [
             Logprob(
                 token,
                 max(value, LOWEST_LOGPROB),
@@ -104,8 +120,8 @@ class Sampler:
                     if other_value > LOWEST_LOGPROB
                 ),
             )
-            for token, value, n, values, others in zip(
-                token_ids.tolist(), own.tolist(), num_top, *(t.tolist() for t in top), strict=True
+            for n, token, value, values, others in zip(
+                num_top, *(column.tolist() for column in columns), strict=True
             )
         ]
 
@@ -143,7 +159,7 @@ class Sampler:
             return
         packed = torch.frombuffer(bytearray().join(masks.values()), dtype=torch.uint8)
         bits = self._tensor([1 << i for i in range(8)], torch.uint8)
-        banned = (packed.to(logits.device)[:, None] & bits == 0).view(len(masks), -1)
+        banned = (self._tensor(packed, torch.uint8)[:, None] & bits == 0).view(len(masks), -1)
         rows = self._tensor(list(masks), torch.long)
         logits[rows] = logits[rows].masked_fill_(banned[:, : logits.shape[1]], -torch.inf)
 
@@ -160,5 +176,7 @@ class Sampler:
         keys = self._tensor([state.noise_key() for state in states], torch.long)
         return self._kernels.gumbel_argmax(scores, floor, keys)
 
-    def _tensor(self, values: Sequence[float], dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.tensor(values, dtype=dtype).to(self._kernels.device, non_blocking=True)
+    def _tensor(
+        self, values: Sequence[float] | Tensor, dtype: torch.dtype = torch.float32
+    ) -> Tensor:
+        return upload(values, dtype, self._kernels.device)

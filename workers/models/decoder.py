@@ -83,7 +83,7 @@ class Decoder:
     def logits(self, hidden: Tensor) -> Tensor:
         """[R, hidden] -> float32 [R, vocab]. Pass only the rows that are needed."""
         normed = self.kernels.rms_norm(hidden, self.final_norm, self.config.eps)
-        return self.kernels.linear(normed, self.head, self.config.vocab_size).float()
+        return self.kernels.logits(normed, self.head, self.config.vocab_size)
 
     def new_caches(self, num_blocks: int, block_size: int, layers: int = 0) -> list[Tensor]:
         """KV caches, by default one a layer. None is cleared: no kernel uses an unwritten slot."""

@@ -14,6 +14,7 @@ from volery.protos.pipeline.inputs import check_inputs
 from volery.protos.pipeline.messages import CatalogueFile, PipelineResult, PipelineState
 from volery.protos.pipeline.spec import PipelineSpec, read_pipelines
 from volery.protos.userfiles import read_bytes
+from volery.workers.devices import cuda_recorder
 from volery.workers.engine.memory import device_memory
 from volery.workers.engine.options import EngineOptions
 from volery.workers.pipelines.catalogue import Catalogue
@@ -23,7 +24,7 @@ from volery.workers.pipelines.nodes.beam import BeamNode
 from volery.workers.pipelines.plan import Planner
 from volery.workers.pipelines.runtime.artefact import Artefact, Compiled
 from volery.workers.pipelines.runtime.eager import EagerRuntime, Runtime
-from volery.workers.pipelines.runtime.native import NativeRuntime, cuda_recorder
+from volery.workers.pipelines.runtime.native import NativeRuntime
 from volery.workers.pipelines.runtime.vetting import Comparison
 from volery.workers.pipelines.samples import sample_inputs
 from volery.workers.pipelines.shelf import ModelShelf

@@ -17,11 +17,12 @@ from hypothesis import strategies as st
 from volery.kernels.build import BuildError, cache_folder
 from volery.kernels.reference import Kernels
 from volery.workers import Pipeline
+from volery.workers.devices import Recording
 from volery.workers.pipelines.graphs import lists
 from volery.workers.pipelines.runtime import artefact
 from volery.workers.pipelines.runtime.compilers import compile_graphs
 from volery.workers.pipelines.runtime.export import export_graph
-from volery.workers.pipelines.runtime.native import NativeRuntime, Recording
+from volery.workers.pipelines.runtime.native import NativeRuntime
 from volery.workers.pipelines.runtime.program import Graph, Layout
 from volery.workers.pipelines.shelf import ModelShelf
 
@@ -114,7 +115,7 @@ def test_beam_steps_replay_from_recordings_with_fixed_buffers(file, tiny, oracle
                     buffer.copy_(value)
             return 0
 
-        return Recording(ctypes.cast(launch, ctypes.c_void_p).value, 1, outputs, launch)
+        return Recording(launch, outputs, ctypes.cast(launch, ctypes.c_void_p).value, 1)
 
     pipeline._runtimes = [NativeRuntime(x.program, graphs, record) for x in pipeline._plan.stages]
     for count in (3, 1, 8):
@@ -144,7 +145,7 @@ def test_every_graph_exports_with_the_triton_kernels_as_nodes(file, family, fp8)
     for name, graph in stages[0].program.graphs().items():
         if "layer" in name or not fp8:
             code = export_graph(graph, torch.device("cpu")).graph_module.code
-            assert code.count("triton_kernel_wrapper_mutation(") == 5 or "layer" not in name
+            assert code.count("triton_kernel_wrapper_mutation(") == 2 or "layer" not in name
             assert ("float8_e4m3fn" in code) == fp8
 
 

@@ -1,15 +1,15 @@
 """Hands a program to the C++ runtime, and records its repeated calls as CUDA graphs."""
 
-import ctypes
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from volery.kernels.build import load_library
+from volery.workers.devices import Recorder, Recording
 from volery.workers.pipelines.runtime.program import Call, Program, Register, Repeated
 
 CompiledGraph = Any  # csrc/runtime.cpp's Graph
@@ -20,32 +20,6 @@ def native_classes() -> Any:
     """Raises BuildError if the C++ can be neither found in the cache nor built."""
     load_library(Path(__file__).parent / "csrc" / "runtime.cpp")
     return torch.classes.volery_runtime
-
-
-class Recording(NamedTuple):
-    launch: int  # the address of an `int launch(void* graph, void* stream)`
-    graph: int
-    outputs: list[Tensor]  # what each launch overwrites
-    owner: object  # keeps the graph alive
-
-
-# Records what a function does on the device, once for each call.
-Recorder = Callable[[Callable[[], list[Tensor]]], Recording]
-
-
-def cuda_recorder() -> Recorder:
-    """Its graphs share one pool of memory, as they never run at the same time."""
-    pool = torch.cuda.graph_pool_handle()
-    launch = ctypes.cast(ctypes.CDLL("libcuda.so.1").cuGraphLaunch, ctypes.c_void_p).value or 0
-
-    def record(run: Callable[[], list[Tensor]]) -> Recording:
-        run()  # kernels load at their first launch, which a capture forbids
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=pool, capture_error_mode="thread_local"):
-            outputs = run()
-        return Recording(launch, graph.raw_cuda_graph_exec(), outputs, graph)
-
-    return record
 
 
 class NativeRuntime:
