@@ -14,12 +14,15 @@ import psutil
 from rich.table import Table
 
 from volery.bench.chaos import becomes_idle
-from volery.client import AsyncClient, VoleryError
+from volery.client import AsyncClient
+from volery.protos import volery_pb2 as pb
+from volery.protos.volery_pb2_grpc import VoleryStub
 
 Report = dict[str, Any]
 
 _WORDS = "the owl and a wren sang over sea cliffs while rain fell on old stone walls".split()  # noqa: SIM905
 _SHORT_WORDS, _LONG_WORDS, _LONG_EVERY, _OUTPUT_TOKENS = 32, 1000, 20, 8
+_PARAMS = pb.SamplingParams(max_tokens=_OUTPUT_TOKENS, ignore_eos=True)
 _WINDOWS = 5
 
 
@@ -27,8 +30,9 @@ class Overload:
     """Work is tokens computed, in and out. The peak is measured before and after, with just enough
     requests open to fill the queue by half."""
 
-    def __init__(self, client: AsyncClient, cluster: psutil.Process, concurrency: int) -> None:
-        self._client, self._cluster, self._concurrency = client, cluster, concurrency
+    def __init__(self, address: str, cluster: psutil.Process, concurrency: int) -> None:
+        self._address, self._cluster, self._concurrency = address, cluster, concurrency
+        self._stub = VoleryStub(grpc.aio.insecure_channel(address))  # cheaper than the client
         self._draws = random.Random(0)
         self._done: list[tuple[float, int]] = []  # when, and how many tokens
         self._refusals_ms: list[float] = []
@@ -49,7 +53,9 @@ class Overload:
                     group.create_task(self._ask())
                 memory.append(await asyncio.to_thread(self._memory_mb))
         own_cpu = (time.process_time() - own_cpu) / seconds
-        work, idle = self._work(start, seconds), await becomes_idle(self._client)
+        work = self._work(start)
+        async with AsyncClient(self._address) as client:
+            idle = await becomes_idle(client)
         after, _ = await self._peak(seconds / _WINDOWS)
         refusals = sorted(self._refusals_ms) or [0.0]
         return {
@@ -67,7 +73,7 @@ class Overload:
         }
 
     async def _peak(self, seconds: float) -> tuple[float, float]:
-        """Tokens and requests a second, over the time to the end of the last."""
+        """Tokens and requests a second."""
         start, done = time.perf_counter(), len(self._done)
 
         async def keep_asking() -> None:
@@ -75,25 +81,26 @@ class Overload:
                 await self._ask()
 
         await asyncio.gather(*(keep_asking() for _ in range(self._concurrency)))
-        took = time.perf_counter() - start
-        return self._work(start, took), (len(self._done) - done) / took
+        return self._work(start), (len(self._done) - done) / (time.perf_counter() - start)
 
     async def _ask(self) -> None:
         words = _SHORT_WORDS if self._draws.randrange(_LONG_EVERY) else _LONG_WORDS
         prompt, start = " ".join(self._draws.choices(_WORDS, k=words)), time.perf_counter()
         try:
-            reply = await self._client.generate(prompt, max_tokens=_OUTPUT_TOKENS, ignore_eos=True)
-        except VoleryError as error:
+            reply = await self._stub.Generate(pb.GenerateRequest(text=prompt, params=_PARAMS))
+        except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
                 self._refusals_ms.append(1e3 * (time.perf_counter() - start))
             else:
                 self._failures.append(str(error))
         else:
-            tokens = reply.prompt_tokens - reply.cached_tokens + len(reply.token_ids)
+            tokens = reply.prompt_tokens - reply.cached_tokens + len(reply.choices[0].token_ids)
             self._done.append((time.perf_counter(), tokens))
 
-    def _work(self, start: float, seconds: float) -> float:
-        return sum(tokens for at, tokens in self._done if start <= at <= start + seconds) / seconds
+    def _work(self, start: float) -> float:
+        """Up to the end of the last request: a fixed window would cut off those that are begun."""
+        tokens = sum(tokens for at, tokens in self._done if at >= start)
+        return tokens / (self._done[-1][0] - start)
 
     def _memory_mb(self) -> float:
         total = 0

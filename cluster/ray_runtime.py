@@ -27,6 +27,7 @@ def ray_runtime(address: str | None) -> Iterator[None]:
             raise RuntimeError("Ray was imported before it could be confined to this machine")
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # selects loopback, on Linux too
         os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Ray's, about itself
+        os.environ.setdefault("RAY_worker_niceness", "0")  # or the router waits for Ray's daemons
         os.environ["RAY_AUTH_MODE"] = "token"  # each replica has a port on every interface
         os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     import ray

@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+MAX_MESSAGE = 500  # gRPC sends it in a trailer, and a long one loses the status with it
+
 
 class InvalidRequest(ValueError):
     """A request that can never be served as it stands. gRPC reports it as INVALID_ARGUMENT."""

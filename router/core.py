@@ -119,7 +119,8 @@ class Router:
             try:
                 yield generation
             finally:
-                serving.cancel()
+                if not stream.ended:  # else it is about to return, and has nothing to cancel
+                    serving.cancel()
                 generation.tally()
 
     def tenant(self, api_key: str) -> str:

@@ -75,12 +75,9 @@ class Dispatcher:
     def check_room(self, tenant: str, bid: int, tokens: int) -> None:
         """Raises Exhausted if a generation of this size would be shed from every queue."""
         bid *= self.options.admission == "auction"
-        rivals = (
-            x.generation.excess(self.options, tenant, tokens) for x in self.desks if x.max_length
-        )
-        if any(desk.max_length for desk in self.desks) and all(
-            rival and rival.bid >= bid for rival in rivals
-        ):
+        lanes = [desk.generation for desk in self.desks if desk.max_length]
+        rivals = (lane.excess(self.options, tenant, tokens) for lane in lanes)
+        if lanes and all(rival and rival.bid >= bid for rival in rivals):
             raise Exhausted(_FULL)
 
     def drain(self, desk: Desk) -> None:

@@ -7,8 +7,7 @@ from typing import Any
 import grpc
 
 from volery.protos import errors
-
-MAX_DETAILS = 500  # details travel in a trailer, and a long one loses the status with it
+from volery.router.accounts.records import key_of
 
 _CODES: dict[type[Exception], grpc.StatusCode] = {
     errors.InvalidRequest: grpc.StatusCode.INVALID_ARGUMENT,
@@ -30,11 +29,6 @@ def bearer_key(context: Context) -> str:
     return ""
 
 
-def key_of(authorization: str) -> str:
-    scheme, _, key = authorization.partition(" ")
-    return key.strip() if scheme.lower() == "bearer" else ""
-
-
 @asynccontextmanager
 async def as_status(context: Context) -> AsyncIterator[None]:
     try:
@@ -43,4 +37,4 @@ async def as_status(context: Context) -> AsyncIterator[None]:
         code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
         if isinstance(error, errors.Exhausted):
             context.set_trailing_metadata([("retry-after", str(error.retry_after_s))])
-        await context.abort(code, str(error)[:MAX_DETAILS])
+        await context.abort(code, str(error)[: errors.MAX_MESSAGE])

@@ -93,6 +93,12 @@ def new_key() -> tuple[str, Key]:
     return secret, Key(secret[:_KEY_ID_CHARACTERS], key_digest(secret))
 
 
+def key_of(authorization: str) -> str:
+    """From the value of an Authorization header."""
+    scheme, _, key = authorization.partition(" ")
+    return key.strip() if scheme.lower() == "bearer" else ""
+
+
 def key_digest(secret: str) -> str:
     """Keys are long and random, so a slow hash would add nothing."""
     return hashlib.sha256(secret.encode(errors="surrogatepass")).hexdigest()

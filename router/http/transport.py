@@ -16,8 +16,8 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from volery.protos import errors
+from volery.router.accounts.records import key_of
 from volery.router.core import MAX_REQUEST_BYTES
-from volery.router.grpc_calls import MAX_DETAILS, key_of
 
 logger = logging.getLogger(__name__)
 
@@ -163,9 +163,8 @@ def _describe(error: Exception) -> tuple[int, Json]:
             str(error),
         )
     param = error.field if isinstance(error, errors.InvalidRequest) else None
-    return status, {
-        "error": {"message": message[:MAX_DETAILS], "type": kind, "param": param, "code": code}
-    }
+    message = message[: errors.MAX_MESSAGE]
+    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 def _as_invalid(error: RequestValidationError) -> errors.InvalidRequest:

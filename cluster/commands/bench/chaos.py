@@ -1,11 +1,11 @@
 """`volery bench chaos` and `volery bench overload`. Each starts a cluster of its own."""
 
 import argparse
-import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 import psutil
+import uvloop
 
 from volery.bench import chaos, overload
 from volery.client import AsyncClient
@@ -34,29 +34,28 @@ def register(kinds: Commands) -> None:
 
 
 def _chaos(args: argparse.Namespace) -> int:
-    plan = args.requests, args.kills, args.pauses, args.seed
-    report = _on_a_cluster(args, lambda *cluster: chaos.Chaos(*cluster).run(*plan))
-    show(args, report, chaos.as_table)
+    async def run(address: str, cluster: psutil.Process) -> dict[str, Any]:
+        async with AsyncClient(address) as client:
+            plan = args.requests, args.kills, args.pauses, args.seed
+            return await chaos.Chaos(client, cluster).run(*plan)
+
+    show(args, report := _on_a_cluster(args, run), chaos.as_table)
     return int(bool(report["lost"] or report["wrong"] or not report["idle_after"]))
 
 
 def _overload(args: argparse.Namespace) -> None:
-    def run(client: AsyncClient, cluster: psutil.Process) -> Awaitable[dict[str, Any]]:
-        load = overload.Overload(client, cluster, _QUEUE * args.workers)
-        return load.run(args.seconds, args.factor)
+    async def run(address: str, cluster: psutil.Process) -> dict[str, Any]:
+        load = overload.Overload(address, cluster, _QUEUE * args.workers)
+        return await load.run(args.seconds, args.factor)
 
     show(args, _on_a_cluster(args, run, max_queue=_QUEUE), overload.as_table)
 
 
 def _on_a_cluster(
     args: argparse.Namespace,
-    run: Callable[[AsyncClient, psutil.Process], Awaitable[dict[str, Any]]],
+    run: Callable[[str, psutil.Process], Coroutine[None, None, dict[str, Any]]],
     **settings: object,
 ) -> dict[str, Any]:
-    async def main() -> dict[str, Any]:
-        async with AsyncClient(address) as client:
-            return await run(client, process)
-
     chosen = {"model": args.model, "workers": args.workers, "kv_tokens": 8192}
     with served(chosen | settings) as (address, process):
-        return asyncio.run(main())
+        return uvloop.run(run(address, process))
