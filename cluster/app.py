@@ -1,80 +1,66 @@
-"""The Serve application: a router, and workers that each own a share of a device."""
+"""The Serve application: a router, and workers that each own a share of a device, or several.
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+`build` is public. All else here is internal.
+"""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import ray
 from ray import serve
 
 from volery.cluster.home import admin_key, ledger_location
-from volery.cluster.settings import TLS_FILES, Settings
-from volery.protos.errors import SetupError
+from volery.cluster.layout import Layout, Node, plan_layout
+from volery.cluster.preflight import preflight
+from volery.cluster.settings import TLS_FILES, Settings, parse_settings
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.router.accounts.records import key_digest
 from volery.router.deployment import RouterReplica
 from volery.router.options import FrontOptions, RouterOptions
-from volery.workers.deployment import Worker
+from volery.workers.deployment import Worker, WorkerPlan
 from volery.workers.engine.options import EngineOptions
 
-
-@dataclass(frozen=True)
-class Node:
-    cpus: float
-    gpus: float
+ROUTER, WORKER = "router", "worker"
 
 
-@dataclass(frozen=True)
-class Layout:
-    """How many workers there are, and what each of them gets."""
+def build(args: Mapping[str, Any]) -> serve.Application:
+    """The builder for `serve run`, `serve deploy` and a RayService: `volery.cluster.app:build`.
 
-    workers: int
-    gpus: float
-    cpus: float  # reserved from Ray
-    threads: int
-    memory_share: float  # of its GPU, or of its machine's memory
+    `args` are the settings of `volery serve`. Raises SetupError.
+    """
+    settings, pipelines = preflight(replace(parse_settings(args), ray_address="auto"))
+    return build_application(settings, pipelines, plan_layout(settings, ray_nodes()))
 
 
-def plan_layout(settings: Settings, nodes: Sequence[Node]) -> Layout:
-    """An embedded cluster cannot grow, so a layout that does not fit it is refused."""
-    gpus = sum(node.gpus for node in nodes)
-    embedded = settings.ray_address is None
-    if settings.device == "cuda" or (settings.device == "auto" and gpus):
-        fit = int(gpus) * int(1 / settings.gpus_per_worker + 1e-9)
-        workers = settings.workers or max(fit, 1)
-        if embedded and workers > fit:
-            raise SetupError(
-                f"{workers} worker(s) with {settings.gpus_per_worker:g} GPU each do not fit "
-                f"{gpus:g} GPU(s); lower workers or gpus_per_worker, or set device to cpu"
-            )
-        threads = settings.cpus_per_worker or 1
-        return Layout(workers, settings.gpus_per_worker, 0, threads, settings.gpus_per_worker)
+def ray_nodes() -> list[Node]:
+    """`serve run` builds the application before it connects, so then only this machine is known."""
+    if not ray.is_initialized():
+        import torch
 
-    workers = settings.workers or 1
-    cores = [node.cpus for node in nodes if node.cpus] or [1]
-    share = min(cores) / math.ceil(workers / len(cores))
-    threads = settings.cpus_per_worker or max(1, int(share))
-    # Ray reserves whole CPUs or a part of one. Workers may outnumber the cores.
-    cpus = min(threads, int(share) or math.floor(share * 1000) / 1000)
-    return Layout(
-        workers, 0, cpus, threads, min(1, cpus / min(cores)) if len(cores) > 1 else 1 / workers
-    )
-
-
-def _tls_files(settings: Settings) -> dict[str, Any]:
-    """The router has another working directory."""
-    files = {name: getattr(settings, name) for name in TLS_FILES}
-    return {name: str(Path(file).expanduser().absolute()) for name, file in files.items() if file}
+        return [Node(os.cpu_count() or 1, torch.cuda.device_count())]
+    resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return [Node(x.get("CPU", 0), x.get("GPU", 0)) for x in resources]
 
 
 def build_application(
-    settings: Settings, pipelines: list[PipelineSpec], layout: Layout, router_node: str
+    settings: Settings, pipelines: list[PipelineSpec], layout: Layout, router_node: str = ""
 ) -> serve.Application:
-    """`router_node` is the id of the Ray node whose address the clients were given."""
+    """The router goes on a node with its label, or else on `router_node`, or else on the head."""
     folder = Path(settings.model).expanduser()
-    source = str(folder.resolve()) if folder.is_dir() else settings.model
-    options = replace(settings.part(EngineOptions), device="cuda" if layout.gpus else "cpu")
+    plan = WorkerPlan(
+        model=str(folder.resolve()) if folder.is_dir() else settings.model,
+        options=replace(settings.part(EngineOptions), device="cuda" if layout.gpus else "cpu"),
+        pipelines=pipelines,
+        pipelines_only=settings.pipelines_only,
+        share=layout.memory_share,
+        threads=layout.threads,
+        ranks=settings.tensor_parallel,
+        drain_s=settings.drain_s,
+        stall_limit_s=settings.stall_limit_s,
+    )
     common: dict[str, Any] = {
         "health_check_period_s": 2,
         "health_check_timeout_s": settings.heartbeat_limit_s,
@@ -84,34 +70,66 @@ def build_application(
         "logging_config": {"log_level": "WARNING", "enable_access_log": False},
     }
     workers = serve.deployment(Worker).options(
-        name="worker",
-        num_replicas=layout.workers,
-        ray_actor_options={"num_cpus": layout.cpus, "num_gpus": layout.gpus},
+        name=WORKER,
+        max_surge_percent=settings.surge_percent,
+        **_worker_count(settings, layout),
+        **_worker_resources(settings, layout),
         **common,
     )
     router = serve.deployment(RouterReplica).options(
-        name="router",
+        name=ROUTER,
         max_surge_percent=100,  # the new one shares the ports before the old one drains
-        ray_actor_options={"num_cpus": 0, "label_selector": {"ray.io/node-id": router_node}},
+        ray_actor_options={"num_cpus": 0} | _router_place(settings, router_node),
         **common,
     )
-    handle = workers.bind(
-        source,
-        options,
-        pipelines,
-        settings.pipelines_only,
-        layout.memory_share,
-        layout.threads,
-        settings.drain_s,
-        settings.stall_limit_s,
-    )
     return router.bind(
-        handle,
+        workers.bind(plan),
         settings.served_model_name or settings.model,
-        source,
+        plan.model,
         settings.part(RouterOptions),
         ledger_location(settings.ledger, settings.name),
         key_digest(admin_key()),
         pipelines,
         replace(settings.part(FrontOptions), **_tls_files(settings)),
     )
+
+
+def _worker_count(settings: Settings, layout: Layout) -> dict[str, Any]:
+    if settings.max_workers in (None, layout.workers):
+        return {"num_replicas": layout.workers}
+    targets = {"target_requests": settings.target_requests, "target_kv_use": settings.target_kv_use}
+    policy = "volery.cluster.autoscaling:WorkerPolicy"
+    scaling = {
+        "min_replicas": layout.workers,
+        "max_replicas": settings.max_workers,
+        "upscale_delay_s": settings.scale_up_s,
+        "downscale_delay_s": settings.scale_down_s,
+        "metrics_interval_s": 1,
+        "look_back_period_s": 4,
+        "policy": {"policy_function": policy, "policy_kwargs": targets},
+    }
+    return {"autoscaling_config": scaling}
+
+
+def _worker_resources(settings: Settings, layout: Layout) -> dict[str, Any]:
+    own = {"ray_actor_options": {"num_cpus": layout.cpus, "num_gpus": layout.gpus}}
+    if settings.tensor_parallel == 1:
+        return own
+    bundle = {"GPU": layout.gpus} if layout.gpus else {"CPU": layout.cpus}
+    bundles = [bundle] * settings.tensor_parallel
+    return own | {"placement_group_bundles": bundles, "placement_group_strategy": "PACK"}
+
+
+def _router_place(settings: Settings, node: str) -> dict[str, Any]:
+    if settings.router_label:
+        key, _, value = settings.router_label.partition("=")
+        return {"label_selector": {key: value}}
+    if node:
+        return {"label_selector": {"ray.io/node-id": node}}
+    return {"resources": {"node:__internal_head__": 0.001}}
+
+
+def _tls_files(settings: Settings) -> dict[str, Any]:
+    """The router has another working directory."""
+    files = {name: getattr(settings, name) for name in TLS_FILES}
+    return {name: str(Path(file).expanduser().absolute()) for name, file in files.items() if file}

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from volery.client import VoleryError
-from volery.cluster.commands import bench, demo, pipelines, query, serve, simulate, tenants
+from volery.cluster.commands import bench, demo, pipelines, query, serve, simulate, status, tenants
 from volery.protos.errors import SetupError
 
 
@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="volery", description="An LLM serving cluster on Ray.")
     parser.add_argument("--version", action="version", version=version("volery"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (serve, query, pipelines, tenants, bench, simulate, demo):
+    for module in (serve, query, status, pipelines, tenants, bench, simulate, demo):
         module.register(commands)
     args = parser.parse_args(argv)
 

@@ -1,4 +1,4 @@
-"""What a cluster keeps from run to run: by default its ledger, and the admin key."""
+"""What a cluster keeps from run to run: by default its ledger, the admin key and Ray's token."""
 
 import os
 import secrets
@@ -45,13 +45,23 @@ def find_admin_key() -> str | None:
 
 def admin_key(create: bool = False) -> str:
     if create and not find_admin_key():
-        _create(_made_home() / "admin.key")
+        _create(_made_home() / "admin.key", "VOLERY_ADMIN_KEY")
     if not (key := find_admin_key()):
         raise SetupError(f"no admin key: {home() / 'admin.key'} is absent, so set VOLERY_ADMIN_KEY")
     return key
 
 
-def _create(file: Path) -> None:
+def ray_token() -> tuple[str, str]:
+    """A private Ray's token, and where it is. It is kept for browsers and Prometheus."""
+    if token := os.environ.get("RAY_AUTH_TOKEN"):
+        return token, "RAY_AUTH_TOKEN"
+    _create(file := _made_home() / "ray.token", "RAY_AUTH_TOKEN")
+    if len(token := read_text(file).strip()) < _LEAST_KEY_CHARACTERS:
+        raise SetupError(f"{file} must be at least {_LEAST_KEY_CHARACTERS} characters")
+    return token, str(file)
+
+
+def _create(file: Path, variable: str) -> None:
     try:
         with FileLock(file.with_suffix(".lock")):
             if not file.exists():
@@ -59,7 +69,7 @@ def _create(file: Path) -> None:
                 draft.write_text(f"va-{secrets.token_hex(28)}\n")
                 draft.rename(file)
     except OSError as error:
-        raise SetupError(f"cannot write {file}: {error.strerror}; set VOLERY_ADMIN_KEY") from error
+        raise SetupError(f"cannot write {file}: {error.strerror}; set {variable}") from error
 
 
 def _made_home() -> Path:

@@ -1,7 +1,6 @@
 """Brings a cluster up, waits until it can answer, and takes it down again."""
 
 import contextlib
-import ipaddress
 import logging
 import re
 import socket
@@ -11,13 +10,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from volery.client import Status, results
-from volery.cluster.home import admin_key, ledger_location
-from volery.cluster.pipelines import with_pipelines
-from volery.cluster.ray_runtime import ray_runtime
+from volery.cluster.layout import plan_layout
+from volery.cluster.preflight import preflight
+from volery.cluster.ray_runtime import Monitoring, ray_runtime
 from volery.cluster.settings import Settings
 from volery.protos.address import join_address
 from volery.protos.checkpoint import find_model
-from volery.protos.errors import SetupError, Unavailable
+from volery.protos.errors import SetupError
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.protos.volery_pb2 import StatusResponse
 from volery.router.tls import ssl_context
@@ -31,6 +30,7 @@ class Cluster(NamedTuple):
     address: str
     url: str
     status: Status
+    monitoring: Monitoring | None
 
 
 @contextlib.contextmanager
@@ -40,19 +40,45 @@ def launch(settings: Settings) -> Iterator[Cluster]:
     Leaving the block without an exception drains the cluster.
     """
     ssl_context(settings)
-    _check_ledger(settings)
-    settings, pipelines = with_pipelines(with_ports(settings))
-    _check_model(settings)
+    settings, pipelines = preflight(with_ports(settings))
+    _fetch_weights(settings.model)
     logger.info("joining Ray" if settings.ray_address else "starting Ray")
-    with ray_runtime(settings.ray_address), _deployed(settings, pipelines) as status:
+    ports = settings.dashboard_port, settings.metrics_port
+    with (
+        ray_runtime(settings.ray_address, ports if settings.dashboard else None) as monitoring,
+        _deployed(settings, pipelines) as status,
+    ):
+        if monitoring:
+            monitoring.add_grafana_dashboard()
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
         address = join_address(host, settings.grpc_port)
         url = f"http{'s' * bool(settings.tls_cert)}://{join_address(host, settings.http_port)}"
-        yield Cluster(address, url, status)
+        yield Cluster(address, url, status, monitoring)
+
+
+def drain_node(ray_address: str, name: str) -> None:
+    """Returns once this node's replicas have finished their work. Serve then replaces them."""
+    with ray_runtime(ray_address):
+        import ray
+        from ray import serve
+
+        from volery.cluster.app import ROUTER, WORKER
+
+        if not (application := serve.status().applications.get(name)):
+            raise SetupError(f"this Ray cluster runs no application called {name!r}")
+        node = ray.get_runtime_context().get_node_id()
+        for kind in (ROUTER, WORKER):  # a router's requests need their workers
+            deployment = application.deployments.get(kind)
+            if deployment and deployment.replica_states.get("RUNNING"):  # type: ignore[call-overload]
+                calls = serve.get_deployment_handle(kind, name).broadcast("drain", node)
+                calls.results(return_exceptions=True)
 
 
 def with_ports(settings: Settings) -> Settings:
     """The router would share a busy port without a word, so try each with a plain socket first."""
+    for name in ("dashboard_port", "metrics_port"):
+        if getattr(settings, name):
+            _probe(replace(settings, host="127.0.0.1"), name).close()
     with _probe(settings, "grpc_port") as first, _probe(settings, "http_port") as second:
         return replace(
             settings, grpc_port=first.getsockname()[1], http_port=second.getsockname()[1]
@@ -71,46 +97,11 @@ def _probe(settings: Settings, name: str) -> socket.socket:
         ) from error
 
 
-def _check_ledger(settings: Settings) -> None:
-    """This also makes the ledger and the admin key, or brings the ledger up to date."""
-    from volery.router.accounts.database import Database
-    from volery.router.accounts.ledger import read_tenants
-
-    admin_key(create=True)
-    try:
-        with (
-            contextlib.closing(Database(ledger_location(settings.ledger, settings.name))) as ledger,
-            ledger.transaction() as db,
-        ):
-            guarded = read_tenants(db) or settings.tls_client_ca or settings.allow_no_keys
-    except Unavailable as error:
-        raise SetupError(f"cannot open {error}") from error
-    if not (guarded or _is_loopback(settings.host)):
-        raise SetupError(
-            f"anyone who reaches {settings.host} could use the cluster: serve on loopback and add "
-            "a tenant first, or set tls_client_ca, or give --allow-no-keys"
-        )
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
-def _check_model(settings: Settings) -> None:
-    """This also downloads the model once, for all the workers on this machine."""
-    folder = find_model(settings.model, weights=False)
-
-    from volery.workers.engine.startup import check_generates, context_limit
-    from volery.workers.models.config import read_config
+def _fetch_weights(model: str) -> None:
+    """Once, for all the workers on this machine."""
     from volery.workers.models.weights import checkpoint_weights
 
-    context_limit(config := read_config(folder), settings)
-    if not settings.pipelines_only:
-        check_generates(config)
-    checkpoint_weights(find_model(settings.model))
+    checkpoint_weights(find_model(model))
 
 
 @contextlib.contextmanager
@@ -118,10 +109,9 @@ def _deployed(settings: Settings, pipelines: list[PipelineSpec]) -> Iterator[Sta
     import ray
     from ray import serve
 
-    from volery.cluster.app import Node, build_application, plan_layout
+    from volery.cluster.app import build_application, ray_nodes
 
-    resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    layout = plan_layout(settings, [Node(r.get("CPU", 0), r.get("GPU", 0)) for r in resources])
+    layout = plan_layout(settings, ray_nodes())
     application = build_application(
         settings, pipelines, layout, ray.get_runtime_context().get_node_id()
     )

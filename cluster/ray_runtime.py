@@ -4,21 +4,40 @@ import atexit
 import contextlib
 import logging
 import os
-import secrets
 import sys
 import tempfile
 from collections.abc import Iterator
+from importlib.resources import files
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import psutil
 
+from volery.cluster.home import ray_token
 from volery.protos.errors import SetupError, first_line
+
+Ports = tuple[int | None, int | None]  # of the dashboard and of the metrics; None is any
+
+
+class Monitoring(NamedTuple):
+    dashboard_url: str
+    metrics_url: str
+    token_source: str
+    session: Path
+
+    def add_grafana_dashboard(self) -> None:
+        """Beside Ray's own, once Ray has written those: it empties the folder first."""
+        with contextlib.suppress(OSError):
+            ours = files("volery.cluster.grafana") / "volery.json"
+            (self.session / "metrics/grafana/dashboards" / ours.name).write_bytes(ours.read_bytes())
 
 
 @contextlib.contextmanager
-def ray_runtime(address: str | None) -> Iterator[None]:
+def ray_runtime(
+    address: str | None, dashboard: Ports | None = None, **node: Any
+) -> Iterator[Monitoring | None]:
     """Connect this process to Ray. Enter it before anything imports Ray, which reads its settings
-    from the environment at import."""
+    from the environment at import. The last two arguments are for a private Ray."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the kernels'
@@ -29,22 +48,23 @@ def ray_runtime(address: str | None) -> Iterator[None]:
         os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Ray's, about itself
         os.environ.setdefault("RAY_worker_niceness", "0")  # or the router waits for Ray's daemons
         os.environ["RAY_AUTH_MODE"] = "token"  # each replica has a port on every interface
-        os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+        os.environ["RAY_AUTH_TOKEN"], token_source = ray_token()
     import ray
 
     try:
         if address is None:
-            _start_embedded()
+            context = _start_embedded(dashboard, node)
+            yield _monitoring(context, token_source) if context.dashboard_url else None
         else:
             _join(address)
-        yield
+            yield None
     finally:
         started = psutil.Process().children(recursive=True)
         ray.shutdown()
         _reap(started)
 
 
-def _start_embedded() -> None:
+def _start_embedded(dashboard: Ports | None, node: dict[str, Any]) -> Any:
     """Ray probes cloud metadata addresses unless ~/ray_bootstrap_config.yaml names a provider.
 
     So its daemons get a private home with that file, and the actors get the real one back.
@@ -56,16 +76,29 @@ def _start_embedded() -> None:
     atexit.register(private.cleanup)
     (Path(private.name) / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     os.environ["HOME"] = private.name
+    dashboard_port, metrics_port = dashboard or (None, None)
     try:
-        ray.init(
+        return ray.init(
             address="local",
-            include_dashboard=False,
+            include_dashboard=bool(dashboard),
+            dashboard_port=dashboard_port,
+            _metrics_export_port=metrics_port or None,
             object_store_memory=128 << 20,  # tokens do not pass through it
             runtime_env={"env_vars": {"HOME": home}},
             logging_level=logging.ERROR,
+            **node,
         )
     finally:
         os.environ["HOME"] = home
+
+
+def _monitoring(context: Any, token_source: str) -> Monitoring:
+    return Monitoring(
+        f"http://{context.dashboard_url}",
+        f"http://127.0.0.1:{context['metrics_export_port']}/metrics",
+        token_source,
+        Path(context["session_dir"]),
+    )
 
 
 def _join(address: str) -> None:

@@ -33,6 +33,13 @@ class Settings(FrontOptions, RouterOptions, EngineOptions):
     pipelines: tuple[str, ...] = setting((), "a pipeline file for every worker; may be repeated")
     pipelines_only: bool = setting(False, "hold no KV pool, and do not generate")
     workers: int | None = setting(None, "number of workers (default: fill the GPUs; 1 on a CPU)")
+    max_workers: int | None = setting(None, "scale between `workers` and this many")
+    target_requests: int = setting(64, "autoscaling: open requests for each worker")
+    target_kv_use: float = setting(0.8, "autoscaling: share of each KV pool in use")
+    scale_up_s: float = setting(10.0, "how long more workers must be needed before they start")
+    scale_down_s: float = setting(300.0, "how long fewer must suffice before some are drained")
+    surge_percent: int = setting(0, "spare workers that a redeployment starts before any stops")
+    tensor_parallel: int = setting(1, "devices that each worker's model is split over")
     gpus_per_worker: float = setting(1.0, "a fraction puts several workers on one GPU")
     cpus_per_worker: int | None = setting(
         None, "threads of each worker (default: an equal share of the cores; 1 with a GPU)"
@@ -43,6 +50,12 @@ class Settings(FrontOptions, RouterOptions, EngineOptions):
     allow_no_keys: bool = setting(False, "listen beyond loopback although there are no tenants")
     stall_limit_s: float = setting(120.0, "a worker whose step takes so long is replaced")
     ray_address: str | None = setting(None, "join this Ray cluster instead of starting one")
+    router_label: str | None = setting(None, "KEY=VALUE: the router's node has this Ray label")
+    dashboard: bool = setting(True, "give a private Ray its dashboard and its metrics")
+    dashboard_port: int | None = setting(
+        None, "of that dashboard (default: 8265, or the next free)"
+    )
+    metrics_port: int | None = setting(None, "of those metrics (default: a free port)")
     name: str = setting("volery", "name of the Serve application")
 
     def __post_init__(self) -> None:
@@ -54,6 +67,22 @@ class Settings(FrontOptions, RouterOptions, EngineOptions):
         self._at_least(workers=1, cpus_per_worker=1, stall_limit_s=1)
         self._fraction("gpus_per_worker")
         self._require("name", bool(self.name), "a name")
+        self._at_least(max_workers=self.workers or 1, target_requests=1, tensor_parallel=1)
+        self._at_least(scale_up_s=0, scale_down_s=0)
+        self._fraction("target_kv_use")
+        self._require("surge_percent", 0 <= self.surge_percent <= 100, "from 0 to 100")
+        self._require("router_label", "=" in (self.router_label or "k=")[1:], "KEY=VALUE")
+        for name in ("dashboard_port", "metrics_port"):
+            self._require(name, 0 <= (getattr(self, name) or 0) < 65536, "from 0 to 65535")
+            if getattr(self, name) is not None and (self.ray_address or not self.dashboard):
+                raise SetupError(f"{name} is for a private Ray with its dashboard")
+        if self.tensor_parallel > 1:
+            self._require("gpus_per_worker", self.gpus_per_worker == 1, "1 with tensor_parallel")
+            if self.pipelines or self.reranker or self.embedder:
+                raise SetupError(
+                    "pipelines, rerankers and embedding models are not split over devices: "
+                    "serve them from a cluster with no tensor_parallel"
+                )
 
     def part(self, kind: type[P]) -> P:
         """The engine's settings, the router's or its fronts'."""
@@ -69,7 +98,7 @@ def parse_settings(values: Mapping[Any, Any]) -> Settings:
         if name not in names:
             raise SetupError(f"unknown setting {key!r}{did_you_mean(name, names)}")
         if value is not None:
-            given[name] = value
+            given[name] = [value] if name == "pipelines" and isinstance(value, str) else value
     try:
         return TypeAdapter(Settings).validate_python(given)
     except ValidationError as error:

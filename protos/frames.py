@@ -17,7 +17,7 @@ from volery.protos.pipeline.messages import CatalogueFile, CatalogueState, Pipel
 from volery.protos.replies import ReplyForm
 from volery.protos.sampling import ModelLimits, SamplingParams, check_params
 
-VERSION = 4
+VERSION = 5
 
 
 class Endpoint(NamedTuple):
@@ -133,6 +133,7 @@ class Work(NamedTuple):
     runs: Sequence[Run] = ()
     catalogue_calls: Sequence[CatalogueCall] = ()
     wants_snapshot: bool = False
+    backlog: int = 0  # requests that wait in the router for this worker
 
 
 class Tokens(NamedTuple):
@@ -245,7 +246,12 @@ def _welcome(*fields: Any) -> Welcome:
 
 
 def _work(
-    requests: list[Any], cancelled: list[str], runs: list[Any], calls: list[Any], snapshot: bool
+    requests: list[Any],
+    cancelled: list[str],
+    runs: list[Any],
+    calls: list[Any],
+    snapshot: bool,
+    backlog: int,
 ) -> Work:
     return Work(
         [_request(*fields) for fields in requests],
@@ -253,6 +259,7 @@ def _work(
         [_run(*fields) for fields in runs],
         [CatalogueCall._make([*names, file and CatalogueFile(*file)]) for *names, file in calls],
         snapshot,
+        _expect(backlog, int),
     )
 
 

@@ -31,6 +31,7 @@ class Output:
     error: str | None = None  # the request failed: nothing follows, for any of its choices
     error_field: str | None = None  # internal: set if the error is the caller's
     reasoning: str = ""  # a chat reply's <think> block, which `text` then leaves out
+    waited_s: float = field(default=0, compare=False, repr=False)  # internal: in the engine's queue
 
 
 def join_outputs(outputs: Iterable[Output]) -> list[Output]:

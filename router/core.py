@@ -3,10 +3,11 @@
 import asyncio
 import itertools
 import secrets
-from collections.abc import AsyncIterator, Mapping, Sequence
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -64,6 +65,22 @@ class Generation:
             self.tab.used = Usage(1, prompt_tokens, stream.cached_tokens, stream.output_tokens)
 
 
+@dataclass(slots=True)
+class Call:
+    """What became of a request, for the metrics and the log. Times are on the monotonic clock."""
+
+    id: str
+    label: str  # the client's own id
+    began: float
+    ended: float = 0
+    error: type[BaseException] | None = None
+    tab: Tab | None = None
+    worker: str = ""
+    stream: Stream | None = None
+    pipeline: str = ""
+    timings: Mapping[str, float] = field(default_factory=dict)
+
+
 class Router:
     def __init__(
         self,
@@ -82,6 +99,7 @@ class Router:
         self._long_prompts = ThreadPoolExecutor(1, "long-prompts")
         self._checked: SamplingParams | None = None
         self._timer = FlushTimer()
+        self.on_end: Callable[[Call], object] = id
         prefix = secrets.token_hex(6)  # a worker may serve two routers at once
         self._ids = (f"{prefix}-{number}" for number in itertools.count())
 
@@ -99,8 +117,7 @@ class Router:
 
         A refusal is raised on entry, or else in place of the first piece.
         """
-        tab = Tab(self.bank, offer, request_id := next(self._ids), self.model)
-        with tab, self.open.holding(tab.tenant, 1):
+        with self._opened(offer) as (tab, call):
             if len(cache_salt) > MAX_SALT_CHARACTERS:
                 raise InvalidRequest("cache_salt", f"is over {MAX_SALT_CHARACTERS} characters")
             if isinstance(prompt, str | Chat):  # spare a full router the tokenising
@@ -112,9 +129,9 @@ class Router:
             namespace = cache_namespace(self.model, tab.cache_owner, cache_salt)
             ticket = self._ticket(prompt_ids, params, namespace)
             tab.place_bid(ticket, (prompt_ids, params))
-            stream = Stream(params.n, self._timer if streaming else None)
-            generation = Generation(request_id, prompt_ids, stream, tab)
-            request = Request(request_id, prompt_ids, params, namespace, form=form)
+            call.stream = stream = Stream(params.n, self._timer if streaming else None)
+            generation = Generation(call.id, prompt_ids, stream, tab)
+            request = Request(call.id, prompt_ids, params, namespace, form=form)
             serving = asyncio.create_task(self._serve(request, ticket, generation))
             try:
                 yield generation
@@ -122,6 +139,7 @@ class Router:
                 if not stream.ended:  # else it is about to return, and has nothing to cancel
                     serving.cancel()
                 generation.tally()
+                call.worker = generation.worker
 
     def tenant(self, api_key: str) -> str:
         account = self.bank.authenticate(api_key)
@@ -168,9 +186,8 @@ class Router:
 
     async def run(self, pipeline: str, inputs: Mapping[str, Any], offer: Offer) -> PipelineResult:
         """Names, types and list lengths are checked here. The worker counts the tokens."""
-        tab = Tab(self.bank, offer, request_id := next(self._ids), self.model)
-        with tab, self.open.holding(tab.tenant, 1):
-            spec = self.spec(pipeline)
+        with self._opened(offer) as (tab, call):
+            spec, call.pipeline = self.spec(pipeline), pipeline
             checked = check_inputs(inputs, spec.inputs, spec.types)
             ticket = Ticket(prompt_tokens=_guess_tokens(list(checked.values())), pipeline=pipeline)
             tab.place_bid(ticket, content := (pipeline, checked))
@@ -178,11 +195,15 @@ class Router:
             async def send(link: WorkerLink, ticket: Ticket) -> PipelineResult:
                 tab.leave_queue()
                 return await link.run(
-                    Run(self._attempt(request_id), pipeline, checked, ticket.ordered), ticket
+                    Run(self._attempt(call.id), pipeline, checked, ticket.ordered), ticket
                 )
 
             result = await self.failover.run(ticket, (tab.tenant, content), send)
-            tab.used = Usage(1, result.tokens)
+            tab.used, call.worker, call.timings = (
+                Usage(1, result.tokens),
+                result.worker,
+                result.timings,
+            )
             result.charge = await tab.settle()
             return result
 
@@ -207,6 +228,20 @@ class Router:
             hint = did_you_mean(name, self.pipelines) or served
             raise NotFound(f"pipeline: none is called {name[:100]!r}{hint}")
         return self.pipelines[name]
+
+    @contextmanager
+    def _opened(self, offer: Offer) -> Iterator[tuple[Tab, Call]]:
+        call = Call(next(self._ids), offer.request_id, time.monotonic())
+        try:
+            call.tab = tab = Tab(self.bank, offer, call.id, self.model)
+            with tab, self.open.holding(tab.tenant, 1):
+                yield tab, call
+        except BaseException as error:
+            call.error = type(error)
+            raise
+        finally:
+            call.ended = time.monotonic()
+            self.on_end(call)
 
     async def _serve(self, request: Request, ticket: Ticket, generation: Generation) -> None:
         """A task of its own, so that a request moves whether or not its client is reading."""

@@ -95,6 +95,10 @@ class Desk:
         self._begun_tokens = 0  # of a prompt that is part done, and already taken off
         self.recent_tokens = 0.0  # all the work placed here, fading
 
+    @property
+    def num_queued(self) -> int:
+        return len(self.generation) + len(self.pipelines)
+
     def report(self, load: Load) -> None:
         self.load, self.speed = load, load.tokens_per_s
         self._count_begun(load.prefilled_tokens)

@@ -39,9 +39,12 @@ class Fleet:
         """Those of the roomiest worker: pools differ if devices do. Waits for the first worker."""
         if not self._limits:
             async with self.patience():
-                await self._wait(lambda: bool(self._limits))
+                await self.linked()
         assert self._limits
         return self._limits
+
+    async def linked(self) -> None:
+        await self._wait(lambda: bool(self.links))
 
     @asynccontextmanager
     async def patience(self) -> AsyncIterator[None]:
@@ -91,7 +94,7 @@ class Fleet:
                 for endpoint in endpoints:
                     if endpoint.worker_id not in self._tasks:
                         self._tasks[endpoint.worker_id] = asyncio.create_task(self._keep(endpoint))
-                await asyncio.sleep(DISCOVERY_PERIOD_S)
+                await asyncio.sleep(DISCOVERY_PERIOD_S / (1 if self.links else 5))
         finally:
             for task in self._tasks.values():
                 task.cancel()

@@ -69,7 +69,7 @@ class VoleryService:
         self, parts: AsyncIterator[pb.ReplaceCatalogueRequest], context: Context
     ) -> pb.Catalogue:
         async with as_status(context):
-            if self._router.bank.accounts != {}:  # the catalogue is every tenant's
+            if not self._router.bank.open_to_all:  # the catalogue is every tenant's
                 self._router.bank.authenticate_admin(bearer_key(context))
         first, content = None, bytearray()
         async for part in parts:

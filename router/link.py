@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import time
+from collections import deque
 from typing import Any
 
 from volery.protos.channel import HEARTBEAT_S, Channel
@@ -50,6 +51,9 @@ class WorkerLink:
         self._broken = False
         self._heard_at = time.monotonic()
         self._state: WorkerState = "serving"
+        self.output_tokens = 0
+        self.token_gaps: deque[float] = deque(maxlen=1024)  # in seconds, one for each step
+        self._tokens_at = 0.0
 
     @classmethod
     async def connect(cls, endpoint: Endpoint, dispatcher: Dispatcher) -> "WorkerLink":
@@ -114,6 +118,11 @@ class WorkerLink:
     def _take(self, step: Step) -> None:
         if step.cache and not self.desk.cache.apply(step.cache):
             self._channel.send(Work(wants_snapshot=True))
+        if count := len(step.tokens.token_ids) + len(step.outputs):
+            self.output_tokens += count
+            before, self._tokens_at = self._tokens_at, time.monotonic()
+            if step.tokens.token_ids:  # none of these is a first token
+                self.token_gaps.append(self._tokens_at - before)
         for request_id, token_id, text in zip(*step.tokens, strict=True):
             if entry := self._streams.get(request_id):
                 entry[0].put_token(token_id, text)
@@ -172,7 +181,7 @@ class WorkerLink:
         unsent, self._unsent = self._unsent, []
         kinds = Request, str, Run, CatalogueCall  # Work's fields
         lists: list[Any] = [[x for x in unsent if type(x) is kind] for kind in kinds]
-        self._channel.send(Work(*lists))
+        self._channel.send(Work(*lists)._replace(backlog=self.desk.num_queued))
 
     async def _beat(self) -> None:
         while True:

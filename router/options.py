@@ -26,6 +26,8 @@ class RouterOptions(Options):
     max_moves: int = setting(2, "how often a request moves from a dead worker with no new token")
     worker_wait_s: float = setting(120.0, "how long a request waits while no worker can take it")
     heartbeat_limit_s: float = setting(10.0, "a worker that is silent for so long is lost")
+    require_keys: bool = setting(False, "refuse calls with no key even while there are no tenants")
+    log_requests: bool = setting(True, "write a line for each request to the router's log")
 
     def __post_init__(self) -> None:
         super().__post_init__()

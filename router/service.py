@@ -44,15 +44,18 @@ class RouterService:
         pipelines: Sequence[PipelineSpec] = (),
     ) -> None:
         self.fleet = Fleet(discover, Dispatcher(options))
-        self.bank = Bank(Database(ledger), admin_digest)
+        self.bank = Bank(Database(ledger), admin_digest, options.require_keys)
         self.router = Router(model, PromptEncoder(tokenizer), self.fleet, self.bank, pipelines)
 
-    async def start(self, options: FrontOptions) -> None:
+    async def start(self, options: FrontOptions, await_worker: bool = False) -> None:
+        """With `await_worker`, the ports open only once it can answer."""
+        self._linking = asyncio.create_task(self.fleet.run())
         await self.bank.start()
+        if await_worker:
+            await self.fleet.linked()
         self._grpc, self.grpc_port = await start_grpc(self.router, options)
         self._http = HttpServer(self.router, options)
         self.http_port = self._http.port
-        self._linking = asyncio.create_task(self.fleet.run())
 
     async def stop(self, grace_s: float) -> None:
         """Take no more requests, and give the open ones so long. The rest fail, and pay nothing."""

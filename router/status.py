@@ -58,7 +58,7 @@ def _worker_status(link: WorkerLink) -> pb.WorkerStatus:
             for name, x in about.pipelines.items()
         ],
         max_step_tokens=about.step_tokens,
-        queued=len(desk.generation) + len(desk.pipelines),
+        queued=desk.num_queued,
         kv_blocks_indexed=len(desk.cache.held),
         draining=desk.draining,
         **load,

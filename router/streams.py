@@ -5,11 +5,12 @@ the price of one. So the first and last outputs go at once, and the others merge
 """
 
 import asyncio
+import time
 from array import array
 from collections.abc import AsyncIterator
 
 from volery.protos.errors import Exhausted, InvalidRequest, failure
-from volery.protos.outputs import Logprob, Output, join_outputs
+from volery.protos.outputs import FinishReason, Logprob, Output, join_outputs
 
 MAX_UNREAD = 1 << 20  # for one request, streamed or not
 MIN_FLUSH_S = 0.02
@@ -46,7 +47,8 @@ class Stream:
         self.choices_left = choices
         self.cached_tokens = 0  # the first choice's hit: the others also hit what it computes
         self._history = [array("i") for _ in range(choices)]  # but for `_token_ids`
-        self._finished: set[int] = set()
+        self.finished: dict[int, FinishReason] = {}  # by choice
+        self.first_token_at = self.waited_s = 0.0  # on the monotonic clock; in the worker's queue
         self._unread = 0  # tokens and logprobs in `_outputs`
         self.prompt_logprobs: list[Logprob] = []
         self._timer = timer
@@ -69,7 +71,7 @@ class Stream:
         """Of the choices that go on."""
         self._gather()
         return max(
-            (len(x) for i, x in enumerate(self._history) if i not in self._finished), default=0
+            (len(x) for i, x in enumerate(self._history) if i not in self.finished), default=0
         )
 
     def so_far(self) -> list[list[int] | None]:
@@ -77,7 +79,7 @@ class Stream:
         self._gather()
         if not self.output_tokens:
             return []
-        return [None if i in self._finished else x.tolist() for i, x in enumerate(self._history)]
+        return [None if i in self.finished else x.tolist() for i, x in enumerate(self._history)]
 
     def put_token(self, token_id: int, text: str) -> None:
         """The first choice goes on."""
@@ -93,9 +95,11 @@ class Stream:
             return
         if not (output.index or self._history[0]):
             self.cached_tokens, self.prompt_logprobs = output.cached_tokens, output.prompt_logprobs
+        if not self.first_token_at:
+            self.first_token_at, self.waited_s = time.monotonic(), output.waited_s
         self._keep(output)
         if output.finish_reason:
-            self._finished.add(output.index)
+            self.finished[output.index] = output.finish_reason
             self.choices_left -= 1
         if self._unread > MAX_UNREAD and self.choices_left:
             self._outputs = []

@@ -27,7 +27,7 @@ class Mark:
     """The present end of a device's queue."""
 
     def __init__(self, device: torch.device) -> None:
-        self._made = time.perf_counter()
+        self.made = time.perf_counter()
         self._event = torch.cuda.Event(enable_timing=True) if device.type == "cuda" else None
         if self._event:
             self._event.record()
@@ -40,7 +40,7 @@ class Mark:
         """On the device's clock. This mark must have been reached."""
         if self._event and earlier._event:
             return earlier._event.elapsed_time(self._event) / 1e3
-        return self._made - earlier._made
+        return self.made - earlier.made
 
 
 class Recording(NamedTuple):

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.workers.engine.engine import Engine
 from volery.workers.engine.options import EngineOptions
-from volery.workers.engine.startup import step_tokens
+from volery.workers.engine.startup import load_model, step_tokens
+from volery.workers.gang import Gang
 from volery.workers.models.decoder import Decoder
 from volery.workers.pipelines.pipeline import Pipeline
 from volery.workers.pipelines.shelf import ModelShelf
@@ -27,9 +28,10 @@ def load_replica(
     *,
     pipelines_only: bool = False,
     share: float = 1,
+    gang: Gang | None = None,
 ) -> Replica:
     """The pipelines come first, since the KV pool takes what memory they leave."""
-    shelf = ModelShelf(model, options)
+    shelf = ModelShelf(model, options, {model: load_model(model, options, gang)} if gang else None)
     served = shelf.get()
     pipelines = {spec.name: Pipeline(spec, shelf) for spec in specs}
     for pipeline in pipelines.values():

@@ -57,7 +57,7 @@ class WorkerServer:
         self._id = worker_id
         self._host = host
         self._secret = secrets.token_hex(32)
-        self._routers: set[Channel] = set()
+        self._routers: dict[Channel, int] = {}  # each with its queue for this worker
         self._owners: dict[str, _Owner] = {}
         self._load = Load()
         # The engine's cache as of the last relayed step, so that a snapshot need not wait for one.
@@ -78,6 +78,15 @@ class WorkerServer:
     @property
     def healthy(self) -> bool:
         return self._state in ("serving", "draining") and not self._loop.ended.done()
+
+    def pressure(self) -> dict[str, float]:
+        """What autoscaling goes by. Each choice counts as a request, once it is here."""
+        load, engine = self._load, self._replica.engine
+        here = load.running + load.waiting + load.pipeline_requests
+        return {
+            "open_requests": here + sum(self._routers.values()),
+            "kv_use": load.kv_blocks_in_use / engine.runner.num_blocks if engine else 0,
+        }
 
     async def stop(self, drain_s: float = 0) -> None:
         """The routers send nothing more, unless they have no other worker. What is unfinished
@@ -122,16 +131,17 @@ class WorkerServer:
                 raise BadFrame(f"channel version {hello.version}; this worker has {VERSION}")
             router.send(self._welcome())
             self._send_snapshot(router)
-            self._routers.add(router)
+            self._routers[router] = 0
             while True:
-                self._accept(router, await router.receive(Work))
+                self._accept(router, work := await router.receive(Work))
+                self._routers[router] = work.backlog
         except BadFrame as error:
             logger.warning("dropped a connection: %s", error)
         except ConnectionError:
             pass
         finally:
             router.close()
-            self._routers.discard(router)
+            self._routers.pop(router, None)
             orphans = [id for id, owner in self._owners.items() if owner.router is router]
             self._accept(router, Work(cancelled=orphans))
 

@@ -33,6 +33,7 @@ def _demo(args: argparse.Namespace) -> None:
         http_port=0,
         kv_tokens=8192,
         ledger=IN_MEMORY,
+        dashboard=False,
     )
     with running(settings) as cluster, Client(cluster.address) as client:
         for question in _QUESTIONS:

@@ -1,4 +1,4 @@
-"""`volery generate`, `chat` and `status`: the client on the command line."""
+"""`volery generate` and `chat`: the client on the command line."""
 
 import argparse
 import dataclasses
@@ -10,9 +10,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import grpc
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from volery.client import Client, Completion, Logprob, Tls, VoleryError
 from volery.cluster.commands import Commands
@@ -66,7 +63,6 @@ def register(commands: Commands) -> None:
     for parser in (generate, chat):
         for name, details in _SAMPLING_FLAGS.items():
             parser.add_argument(f"--{name.replace('_', '-')}", **details)
-    client_command(commands, "status", "show the workers and their load", _status, admin=True)
 
 
 def client_command(
@@ -173,43 +169,15 @@ def _answer(
         return print_stream(streamed(prompt, **options))
     reply = whole(prompt, **options)
     if args.json:
-        print(json.dumps(_plain(reply)))
+        print(json.dumps(as_plain(reply)))
     else:
         print("\n".join(f"[{choice.index}] {choice.text}" for choice in reply.choices))
     return reply.text
 
 
-def _status(client: Client, args: argparse.Namespace) -> None:
-    status = client.status(timeout=10)
-    if args.json:
-        print(json.dumps(_plain(status)))
-        return
-    headers = "worker", "pid", "kernels", "waiting", "KV in use", "cached", "blocks"
-    table = Table(*headers, title=Text(status.model), box=None)
-    batches = Table("worker", "batching", "batch size", "tip tokens", "STOP share", box=None)
-    routing = Table("worker", "placement", "in the router", "blocks indexed", "tokens/s", box=None)
-    for w in status.workers:
-        counts = w.waiting, w.kv_blocks_in_use, w.kv_blocks_cached, w.kv_blocks_total
-        table.add_row(w.id, str(w.pid), f"{w.kernels}, {w.device}", *map(str, counts))
-        batches.add_row(w.id, w.batching, str(w.running), str(w.tip_tokens), f"{w.stop_share:.0%}")
-        speed = f"{w.tokens_per_s:,.0f}" if w.tokens_per_s else "-"
-        routing.add_row(w.id, status.placement, str(w.queued), str(w.kv_blocks_indexed), speed)
-    Console().print(table, "", batches, "", routing)
-    if status.ledger_away:
-        print("\nThe ledger is away, so requests are not priced.")
-    if status.pipelines:
-        table = Table("worker", "pipeline", "form", "peak MB", "catalogues", box=None)
-        for worker, x in ((w.id, x) for w in status.workers for x in w.pipelines):
-            catalogues = ", ".join(
-                f"{c.name} {c.version} ({c.items:,} items)" for c in x.catalogues
-            )
-            table.add_row(worker, x.name, x.form, f"{x.peak_bytes / 1e6:,.0f}", catalogues)
-        Console().print("", table)
-
-
-def _plain(value: Any) -> Any:
+def as_plain(value: Any) -> Any:
     """Results as JSON's types, with every field under its name."""
     if isinstance(value, Logprob) or dataclasses.is_dataclass(value):
         named = value._asdict() if isinstance(value, Logprob) else vars(value)
-        return {name: _plain(inner) for name, inner in named.items()}
-    return [_plain(inner) for inner in value] if isinstance(value, list | tuple) else value
+        return {name: as_plain(inner) for name, inner in named.items()}
+    return [as_plain(inner) for inner in value] if isinstance(value, list | tuple) else value

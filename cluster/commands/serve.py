@@ -1,4 +1,4 @@
-"""`volery serve`."""
+"""`volery serve` and `volery drain`."""
 
 import argparse
 import contextlib
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from volery.cluster.commands import Commands
-from volery.cluster.launch import Cluster, launch
+from volery.cluster.launch import Cluster, drain_node, launch
 from volery.cluster.settings import Settings, add_flags, settings_from_flags
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -23,6 +23,10 @@ def register(commands: Commands) -> None:
     parser = commands.add_parser("serve", help="start a cluster, and run until Ctrl-C")
     add_flags(parser)
     parser.set_defaults(run=_serve)
+    parser = commands.add_parser("drain", help="empty this Ray node's router and workers")
+    parser.add_argument("--ray-address", default="auto", metavar="ADDRESS", help="default: auto")
+    parser.add_argument("--name", default=Settings.name, help="of the Serve application")
+    parser.set_defaults(run=lambda args: drain_node(args.ray_address, args.name))
 
 
 def _serve(args: argparse.Namespace) -> None:
@@ -50,9 +54,16 @@ def running(settings: Settings, output: TextIO | None = sys.__stdout__) -> Itera
         kernels = ", ".join(sorted({f"{w.kernels} kernels on {w.device}" for w in workers}))
         forms = sorted({f"{x.name} ({x.form})" for w in workers for x in w.pipelines})
         pipelines = f", pipelines {', '.join(forms)}" * bool(forms)
+        ranks = f" of {settings.tensor_parallel} ranks" * (settings.tensor_parallel > 1)
+        if watch := cluster.monitoring:
+            print(
+                f"dashboard: open {watch.dashboard_url}, and paste the token from "
+                f"{watch.token_source}\nmetrics: {watch.metrics_url}, with that as a bearer token",
+                file=sys.stderr,
+            )
         print(
             f"ready: {settings.model} at {cluster.address} (gRPC) and {cluster.url}/v1, "
-            f"{len(workers)} worker(s), {kernels}{pipelines}",
+            f"{len(workers)} worker(s){ranks}, {kernels}{pipelines}",
             file=output,
             flush=True,
         )

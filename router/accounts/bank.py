@@ -33,7 +33,8 @@ Paid = asyncio.Future[int | None]  # None if it was waived
 
 
 class Bank:
-    def __init__(self, database: Database, admin_digest: str) -> None:
+    def __init__(self, database: Database, admin_digest: str, require_keys: bool = False) -> None:
+        self._require_keys = require_keys
         self.accounts: dict[str, Account] | None = None  # None until the ledger has been read
         self.away = False
         self.closing = False  # the router is stopping, so a cancellation is not its client's doing
@@ -67,11 +68,15 @@ class Bank:
                 await self._run(self._database.close)
         self._thread.shutdown(wait=False, cancel_futures=True)
 
+    @property
+    def open_to_all(self) -> bool:
+        return self.accounts == {} and not self._require_keys
+
     def authenticate(self, api_key: str) -> Account | None:
-        """None if there are no tenants, and so everyone is served."""
+        """None if everyone is served."""
         if self.accounts is None:
             raise Unavailable("the router cannot read its tenants from the ledger")
-        if not self.accounts:
+        if self.open_to_all:
             return None
         if not (account := self._by_key.get(key_digest(api_key))):
             raise Unauthenticated(

@@ -56,10 +56,10 @@ class Tab:
         self.used = Usage()  # the caller keeps it up to date
         self.failed = False  # for a failure that the client hung up before reading
         self._bank, self._offer, self._attempt, self._model = bank, offer, attempt, model
-        self._ticket = Ticket(prompt_tokens=0)
+        self.ticket = Ticket(prompt_tokens=0)
         self._content: object = None
         self._open_bid: int | None = None  # None before it bids, and after its round has closed
-        self._placed_at = self._queued_s = 0.0
+        self._placed_at = self.queued_s = 0.0
         self._unpriced = self._closed = False
 
     def __enter__(self) -> Self:
@@ -76,36 +76,36 @@ class Tab:
         """A retry has the same idempotency key, bid and `content`. Raises Exhausted."""
         self._placed_at, now = time.monotonic(), time.time()
         if not (account := self._account):
-            self._ticket, ticket.bid = ticket, self._bid or self._value or 0
+            self.ticket, ticket.bid = ticket, self._bid or self._value or 0
             return
         account.check_rate(now)  # again, as others may have passed while this one was tokenised
         account.count_tokens(ticket.prompt_tokens, now)
-        self._ticket, self._unpriced = ticket, self._bank.away
+        self.ticket, self._unpriced = ticket, self._bank.away
         self._open_bid = 0 if self._unpriced else account.open_bid(self._bid, self._value, now)
         ticket.tenant, ticket.bid = account.tenant.name, self._open_bid
         self._content = content
 
     def leave_queue(self) -> None:
         """Only the first call counts: a request that moves has had its round."""
-        self._queued_s = self._queued_s or time.monotonic() - self._placed_at
+        self.queued_s = self.queued_s or time.monotonic() - self._placed_at
         if self._account and self._open_bid is not None:
-            self._account.close_bid(self._open_bid, self._ticket.payment)
+            self._account.close_bid(self._open_bid, self.ticket.payment)
             self._open_bid = None
 
     async def settle(self) -> Charge:
         """The request has been served. Returns once any payment is committed."""
-        ticket, paying = self._ticket, self._close(pays=True)
+        ticket, paying = self.ticket, self._close(pays=True)
         paid = await asyncio.shield(paying) if paying else 0
         amounts = ticket.bid / MICRO, (paid or 0) / MICRO
         unpriced = self._unpriced or paid is None
         return Charge(
-            ticket.round, ticket.place, ticket.round_size, *amounts, self._queued_s, unpriced
+            ticket.round, ticket.place, ticket.round_size, *amounts, self.queued_s, unpriced
         )
 
     def _close(self, pays: bool) -> Paid | None:
         if self._closed or not (account := self._account):
             return None
-        self._closed, ticket, used = True, self._ticket, self.used
+        self._closed, ticket, used = True, self.ticket, self.used
         if self._open_bid is not None:
             self.leave_queue()
         account.running -= 1

@@ -210,7 +210,7 @@ def test_a_wrong_model_name_is_one_line():
         assert repr(name) in one_line(volery("serve", name, *FREE_PORTS, env=offline))
 
 
-@pytest.mark.parametrize("flag", ["--grpc-port", "--http-port"])
+@pytest.mark.parametrize("flag", ["--grpc-port", "--http-port", "--dashboard-port"])
 def test_a_busy_port_is_one_line_even_if_its_owner_would_share_it(flag):
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as owner:
         port = owner.getsockname()[1]

@@ -7,7 +7,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from volery.cluster.app import Layout, Node, plan_layout
+from volery.cluster.layout import Layout, Node, plan_layout
 from volery.cluster.settings import Settings, add_flags, settings_from_flags
 from volery.protos.errors import SetupError
 

@@ -37,9 +37,10 @@ def main():
         import ray
         from ray import serve
 
-        from volery.cluster.app import Layout, build_application
+        from volery.cluster.app import build_application
         from volery.cluster.home import admin_key
         from volery.cluster.launch import with_ports
+        from volery.cluster.layout import Layout
 
         admin_key(create=True)
         second = add_node()

@@ -1,5 +1,6 @@
 """What happens to a choice's tokens once drawn: text, logprobs and the decision to stop."""
 
+import time
 from collections.abc import Iterable
 
 from volery.protos.frames import Request
@@ -29,6 +30,8 @@ class Choice:
         max_tokens = params.max_tokens or max_length - len(prompt)
         self.request_id = request.id
         self.index = index
+        self.made = time.perf_counter()
+        self.waited_s: float | None = None  # from then to its first step
         self.sequence = Sequence(prompt, max_tokens, request.namespace, scores_prompt)
         self.sequence.ordered, self.sequence.pinned_blocks = request.ordered, request.pinned_blocks
         self.sampling = SamplingState(params, prompt, seed, index)
@@ -83,4 +86,5 @@ class Choice:
             [draw.logprob] if draw.logprob else [],
             prompt_logprobs,
             reasoning=reasoning,
+            waited_s=self.waited_s or 0,
         )

@@ -25,18 +25,18 @@ from volery.protos.frames import Load, Request
 from volery.protos.outputs import Logprob, Output, join_outputs
 from volery.protos.sampling import ModelLimits, SamplingParams, check_request, check_token_ids
 from volery.protos.vocabulary import Vocabulary
-from volery.workers.devices import Mark, cuda_recorder, upload
+from volery.workers.devices import Mark, upload
 from volery.workers.engine.batching import make_queue
 from volery.workers.engine.blocks import BlockManager
 from volery.workers.engine.choice import Choice
 from volery.workers.engine.grammar import Grammars, is_constrained
-from volery.workers.engine.memory import LOGPROB_ROWS, pool_blocks
+from volery.workers.engine.memory import LOGPROB_ROWS
 from volery.workers.engine.options import EngineOptions
 from volery.workers.engine.runner import ModelRunner
 from volery.workers.engine.sampler import Draw, Sampler
 from volery.workers.engine.scheduler import Chunk, Scheduler
 from volery.workers.engine.sequence import Sequence
-from volery.workers.engine.startup import check_generates, load_model, step_tokens
+from volery.workers.engine.startup import check_generates, load_model
 from volery.workers.models.decoder import Decoder
 
 if TYPE_CHECKING:
@@ -73,22 +73,11 @@ class Engine:
         """`spare_bytes` are kept out of the KV pool, for the worker's pipelines."""
         check_generates(decoder.config)
         self._device = device = decoder.kernels.device
-        budget = step_tokens(options, device)
-        num_blocks = pool_blocks(decoder, options, budget, share, spare_bytes)
-        blocks = BlockManager(num_blocks, options.block_size)
-        queue = make_queue(options, blocks, time.monotonic, device.type == "cuda")
         self.options = options
-        self.scheduler = Scheduler(blocks, queue, options.max_running, budget)
-        self.runner = ModelRunner(
-            decoder,
-            num_blocks=blocks.num_blocks,
-            block_size=blocks.block_size,
-            max_running=options.max_running,
-            max_step_tokens=budget,
-            shared_attention=options.shared_attention,
-        )
-        if options.cuda_graphs and device.type == "cuda" and decoder.kernels.name == "triton":
-            self.runner.use_graphs(cuda_recorder())  # the reference kernels read values on the host
+        self.runner = runner = ModelRunner(decoder, options, share, spare_bytes)
+        blocks = BlockManager(runner.num_blocks, options.block_size)
+        queue = make_queue(options, blocks, time.monotonic, device.type == "cuda")
+        self.scheduler = Scheduler(blocks, queue, options.max_running, runner.max_step_tokens)
         self._overlap = device.type == "cuda" if options.overlap is None else options.overlap
         self._queued: _Queued | None = None
         kv_tokens = blocks.num_blocks * blocks.block_size
@@ -206,6 +195,8 @@ class Engine:
             first, row = row, row + chunk.end - chunk.start
             if not (choice := self._choices.get(chunk.sequence)):
                 continue  # it stopped in the step before
+            if choice.waited_s is None:
+                choice.waited_s = start.made - choice.made
             if chunk.scored:
                 scored += [(choice, x) for x in self._score(choice, chunk, hidden[first:row])]
             if chunk.samples:

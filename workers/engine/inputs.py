@@ -75,7 +75,8 @@ class StepBuffer:
         self._spare_slot = spare_slot
         self._copied = Mark(device)
 
-    def write(self, columns: Columns["array[int]"], table: "array[int]", shape: StepShape) -> None:
+    def write(self, columns: Columns["array[int]"], table: "array[int]", shape: StepShape) -> int:
+        """Returns how much of the buffer is in use."""
         ends = columns.query_starts[-1], columns.group_starts[-1]
         fillers = Columns(0, -1, 0, self._spare_slot, ends[0], 0, 0, 0, ends[1], 0)
         self._copied.wait()
@@ -86,6 +87,13 @@ class StepBuffer:
             self._view[at + len(column) : at + length] = filler
         used = self._table_start + len(table)
         self._view[self._table_start : used] = table
+        return used
+
+    def on_host(self, used: int) -> Tensor:
+        self._copied.wait()
+        return self._host[:used]
+
+    def upload(self, used: int) -> None:
         if self._device.is_cuda:
             self._device[:used].copy_(self._host[:used], non_blocking=True)
             self._copied = Mark(self._device.device)

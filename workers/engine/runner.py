@@ -7,15 +7,19 @@ recorded at the start, and the others when their shape first comes up.
 
 from array import array
 from collections.abc import Iterable
+from typing import NoReturn
 
 import torch
 from torch import Tensor
 
-from volery.workers.devices import Recorder, Recording
+from volery.workers.devices import Recorder, Recording, cuda_recorder
 from volery.workers.engine.inputs import Columns, StepBuffer, StepShape
+from volery.workers.engine.memory import pool_blocks
+from volery.workers.engine.options import EngineOptions
 from volery.workers.engine.scheduler import Chunk
 from volery.workers.engine.sequence import Sequence
 from volery.workers.engine.sharing import GroupFinder
+from volery.workers.engine.startup import step_tokens
 from volery.workers.models.decoder import Decoder
 
 LEAST_SHARED_TOKENS = 128  # a shorter prefix is not worth a pass of its own
@@ -28,52 +32,56 @@ class ModelRunner:
     """Owns the KV pool's tensors, which have one block more than the pool, for padding."""
 
     def __init__(
-        self,
-        decoder: Decoder,
-        *,
-        num_blocks: int,
-        block_size: int,
-        max_running: int,
-        max_step_tokens: int,
-        shared_attention: bool,
+        self, decoder: Decoder, options: EngineOptions, share: float = 1, spare_bytes: int = 0
     ) -> None:
-        self.decoder = decoder
+        """`share` of the device is its own, less `spare_bytes`. A gang's ranks get equal pools."""
+        device, block_size = decoder.kernels.device, options.block_size
+        self.decoder, self._gang = decoder, decoder.gang
+        self.max_step_tokens = tokens = step_tokens(options, device)
+        num_blocks = pool_blocks(decoder, options, tokens, share, spare_bytes)
+        self.num_blocks = num_blocks = self._gang.least(num_blocks) if self._gang else num_blocks
         self.caches = decoder.new_caches(num_blocks + 1, block_size)
         self._block_size = block_size
-        self._shared_attention = shared_attention
+        self._shared_attention = options.shared_attention
         self._finder = GroupFinder(block_size, -(-LEAST_SHARED_TOKENS // block_size))
-        device, sequences = decoder.kernels.device, min(max_running, max_step_tokens)
-        self._most = StepShape(max_step_tokens, sequences, sequences // 2)
+        sequences = min(options.max_running, tokens)
+        self._most = StepShape(tokens, sequences, sequences // 2)
         table = sequences * min(num_blocks, -(-len(decoder.rope) // block_size))
         self._buffer = StepBuffer(self._most, table, num_blocks * block_size, device)
         self._drawn = torch.zeros(sequences, dtype=torch.int32, device=device)
         self._drawn_rows: dict[Sequence, int] = {}
         self._most_recorded = 0  # tokens
         self._recordings: dict[StepShape, Recording] = {}
+        if options.cuda_graphs and device.type == "cuda" and decoder.kernels.name == "triton":
+            self.use_graphs(cuda_recorder())  # the reference kernels read values on the host
 
     @torch.inference_mode()
     def use_graphs(self, record: Recorder) -> None:
         k, c, most = self.decoder.kernels, self.decoder.config, self._most
         cheap = min(_MOST_RECORDED_WORK // c.layer_parameters, _MOST_RECORDED_TOKENS)
-        self._record, self._most_recorded = record, max(cheap, most.sequences)
-        rows = StepShape(self._most_recorded, 0, 0).padded(most).tokens
-        self._hidden = torch.empty(rows, c.hidden, dtype=k.dtype, device=k.device)
+        self._record = record
+        self._most_recorded = StepShape(max(cheap, most.sequences), 1, 0).padded(most).tokens
+        self._hidden = torch.empty(self._most_recorded, c.hidden, dtype=k.dtype, device=k.device)
+        if self._gang and self._gang.rank:
+            return  # it records what rank 0 does
         shapes = {StepShape(n, n, 0).padded(most) for n in range(1, most.sequences + 1)}
         for shape in sorted(shapes, reverse=True):  # the small fit in what the large have freed
-            self._buffer.write(*self._columns([]), shape)
-            self._replay(shape)
+            self._execute(shape, self._buffer.write(*self._columns([]), shape))
 
     def run(self, chunks: list[Chunk]) -> Tensor:
         """The hidden states of the chunks' tokens, which the next step may overwrite."""
         columns, table = self._columns(chunks)
         tokens = len(columns.token_ids)
         shape = StepShape(tokens, len(chunks), len(columns.group_starts) - 1)
-        if tokens > self._most_recorded:
-            self._buffer.write(columns, table, shape)
-            return self._forward(shape)
-        self._buffer.write(columns, table, shape := shape.padded(self._most))
-        self._replay(shape)
-        return self._hidden[:tokens]
+        if tokens <= self._most_recorded:
+            shape = shape.padded(self._most)
+        return self._execute(shape, self._buffer.write(columns, table, shape))[:tokens]
+
+    @torch.inference_mode()
+    def follow(self) -> NoReturn:
+        """Run the steps of the gang's rank 0."""
+        while True:
+            self._execute(self._most, 0)
 
     def expect(self, sequences: Iterable[Sequence], token_ids: Tensor) -> None:
         """Keep a draw on the device, so that the next step can start before the host has it."""
@@ -113,10 +121,20 @@ class ModelRunner:
         token_ids = torch.where(sources < 0, token_ids, self._drawn[sources])
         return self.decoder.forward(token_ids, batch, self.caches)
 
-    def _replay(self, shape: StepShape) -> None:
+    def _execute(self, shape: StepShape, used: int) -> Tensor:
+        """Run what is in the buffer. In a gang, rank 0's arguments and buffer are the ones."""
+        if self._gang:
+            self._gang.share(header := torch.tensor([*shape, used]))
+            *sizes, used = header.tolist()
+            shape = StepShape(*sizes)
+            self._gang.share(self._buffer.on_host(used))
+        self._buffer.upload(used)
+        if shape.tokens > self._most_recorded:
+            return self._forward(shape)
         if recording := self._recordings.get(shape):
             recording.replay()
         else:  # a recorder also runs the step
             self._recordings[shape] = self._record(
                 lambda: [self._hidden[: shape.tokens].copy_(self._forward(shape))]
             )
+        return self._hidden

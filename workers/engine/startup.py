@@ -12,8 +12,10 @@ from volery.protos.errors import SetupError
 from volery.protos.tokenizing import TokenizerPair
 from volery.protos.vocabulary import Vocabulary
 from volery.workers.engine.options import EngineOptions
+from volery.workers.gang import Gang
 from volery.workers.models.config import ModelConfig, read_config
 from volery.workers.models.decoder import Decoder
+from volery.workers.models.shards import shard
 from volery.workers.models.weights import WeightSource, build_decoder, checkpoint_weights
 
 if TYPE_CHECKING:
@@ -40,14 +42,14 @@ class Model:
         return self.decoder.with_fp8_mlp()
 
 
-def load_model(name: str, options: EngineOptions) -> Model:
+def load_model(name: str, options: EngineOptions, gang: Gang | None = None) -> Model:
     """`name` is a hub name or a folder."""
     folder = find_model(name)
     config, tokenizer = read_config(folder), load_tokenizer(folder)
     if tokenizer.eos_token_id is not None:
         config = replace(config, eos_ids=config.eos_ids | {tokenizer.eos_token_id})
     vocabulary, weights = Vocabulary.of(tokenizer, config.vocab_size), checkpoint_weights(folder)
-    return Model(load_decoder(config, weights, options), weights, vocabulary, tokenizer)
+    return Model(load_decoder(config, weights, options, gang), weights, vocabulary, tokenizer)
 
 
 def step_tokens(options: EngineOptions, device: torch.device) -> int:
@@ -63,12 +65,16 @@ def check_generates(config: ModelConfig) -> None:
         )
 
 
-def load_decoder(config: ModelConfig, weights: WeightSource, options: EngineOptions) -> Decoder:
+def load_decoder(
+    config: ModelConfig, weights: WeightSource, options: EngineOptions, gang: Gang | None = None
+) -> Decoder:
+    if gang:
+        config, weights = shard(config, weights, gang.rank, gang.size)
     max_context = context_limit(config, options)
     device = choose_device(options)
     shape = config.kernel_shape(options.block_size)
     kernels = select_kernels(device, _dtype(config, options, device), shape)
-    return build_decoder(config, weights, kernels, max_context)
+    return build_decoder(config, weights, kernels, max_context, gang)
 
 
 def context_limit(config: ModelConfig, options: EngineOptions) -> int:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from volery.kernels.reference import Kernels, PagedBatch, to_fp8
+from volery.workers.gang import Gang
 from volery.workers.models.config import LayerShape, ModelConfig
 
 
@@ -37,26 +38,35 @@ def decoder_layer(
     batch: PagedBatch,
     rope: Tensor,
     rows: Tensor | None = None,
+    gang: Gang | None = None,
 ) -> Tensor:
     """[T, hidden] -> [T, hidden], writing the tokens' keys and values into `cache`.
 
     The weights are inputs, so one exported graph serves every layer. In the last layer, `rows`
     may name the only tokens whose result is wanted.
     """
+
+    def add_projection(x: Tensor, inner: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """In a gang, each rank has a part of the product, and rank 0 adds the rest."""
+        x = k.linear(inner, weight, config.hidden, None if gang and gang.rank else _plus(x, bias))
+        if gang:
+            gang.add_up(x)
+        return x
+
     normed = k.rms_norm(x, w.attention_norm, config.eps)
     qkv = k.linear(normed, w.qkv, config.qkv_width, w.qkv_bias)
     q = k.rope_store(qkv, cache, batch, rope, w.qk_norm, config.eps)  # [T, heads, head_dim]
     attended = k.attention(q, cache, batch).flatten(1)
     if rows is not None:
         x, attended = x[rows], attended[rows]
-    x = k.linear(attended, w.output, config.hidden, _plus(x, w.output_bias))
+    x = add_projection(x, attended, w.output, w.output_bias)
 
     normed = k.rms_norm(x, w.mlp_norm, config.eps)
     if w.gate_up_scales is not None and w.down_scales is not None:
         gate_up = k.linear_fp8(normed, w.gate_up, w.gate_up_scales, w.gate_up_bias)
         return k.linear_fp8(k.silu_mul(gate_up), w.down, w.down_scales, _plus(x, w.down_bias))
     inner = k.gated_linear(normed, w.gate_up, config.intermediate, w.gate_up_bias)
-    return k.linear(inner, w.down, config.hidden, _plus(x, w.down_bias))
+    return add_projection(x, inner, w.down, w.down_bias)
 
 
 def _plus(x: Tensor, bias: Tensor | None) -> Tensor:
@@ -72,12 +82,19 @@ class Decoder:
     final_norm: Tensor
     head: Tensor  # the same tensor as `embedding` if they are tied; unused unless it generates
     rope: Tensor
+    gang: Gang | None = None  # with one, this is a rank's slice; only rank 0 has embedding and head
 
     def forward(self, token_ids: Tensor, batch: PagedBatch, caches: list[Tensor]) -> Tensor:
         """[T] -> [T, hidden], before the final norm."""
-        x = self.kernels.embed(token_ids, self.embedding)
+        k, gang = self.kernels, self.gang
+        if gang and gang.rank:
+            x = self.final_norm.new_empty(len(token_ids), self.config.hidden)
+        else:
+            x = k.embed(token_ids, self.embedding)
+        if gang:
+            gang.share(x)
         for weights, cache in zip(self.layers, caches, strict=True):
-            x = decoder_layer(self.kernels, self.config, x, weights, cache, batch, self.rope)
+            x = decoder_layer(k, self.config, x, weights, cache, batch, self.rope, gang=gang)
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:

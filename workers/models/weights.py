@@ -10,6 +10,7 @@ from torch import Tensor
 from volery.kernels.reference import Kernels
 from volery.protos.checkpoint import weight_files
 from volery.protos.errors import SetupError
+from volery.workers.gang import Gang
 from volery.workers.models.config import ModelConfig
 from volery.workers.models.decoder import Decoder, LayerWeights
 from volery.workers.models.rope import rope_table
@@ -45,7 +46,11 @@ def checkpoint_weights(folder: Path) -> WeightSource:
 
 
 def build_decoder(
-    config: ModelConfig, read: WeightSource, kernels: Kernels, max_context: int
+    config: ModelConfig,
+    read: WeightSource,
+    kernels: Kernels,
+    max_context: int,
+    gang: Gang | None = None,
 ) -> Decoder:
     hidden, inner = config.hidden, config.intermediate
     q_width, kv_width = config.heads * config.head_dim, config.kv_heads * config.head_dim
@@ -81,9 +86,11 @@ def build_decoder(
 
     # The largest tensors go first, while there is the most room for their unpacked copies.
     table = (config.vocab_size, hidden)
-    embedding = kernels.pack(read("model.embed_tokens.weight", table))
-    own_head = config.generates and not config.tied_embeddings
-    head = kernels.pack(read("lm_head.weight", table)) if own_head else embedding
+    embedding = head = torch.empty(0)
+    if not (gang and gang.rank):
+        embedding = head = kernels.pack(read("model.embed_tokens.weight", table))
+        if config.generates and not config.tied_embeddings:
+            head = kernels.pack(read("lm_head.weight", table))
     return Decoder(
         config=config,
         kernels=kernels,
@@ -92,4 +99,5 @@ def build_decoder(
         final_norm=vector(read("model.norm.weight", (hidden,))),
         head=head,
         rope=rope_table(config.rope, config.head_dim, max_context).to(kernels.device),
+        gang=gang,
     )

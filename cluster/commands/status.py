@@ -1,0 +1,84 @@
+"""`volery status`, once or as a live view."""
+
+import argparse
+import json
+import time
+from collections.abc import Iterator
+
+import grpc
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from volery.client import Client, Status, VoleryError
+from volery.cluster.commands import Commands
+from volery.cluster.commands.query import as_plain, client_command
+
+_PERIOD_S = 1.0
+_PASSING = grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED
+
+
+def register(commands: Commands) -> None:
+    parser = client_command(commands, "status", "show the workers and their load", _run, admin=True)
+    parser.add_argument("--watch", action="store_true", help="refresh each second, until Ctrl-C")
+
+
+def _run(client: Client, args: argparse.Namespace) -> None:
+    views = _keep_asking(client) if args.watch else [client.status(timeout=10)]
+    if args.json:
+        for status in views:
+            print(json.dumps(as_plain(status)), flush=True)
+    elif args.watch and Console().is_terminal:
+        with Live(auto_refresh=False) as live:
+            for status in views:
+                live.update(_view(status), refresh=True)
+    else:
+        for status in views:
+            Console().print(_view(status))
+
+
+def _keep_asking(client: Client) -> Iterator[Status | None]:
+    """None while a router that has answered before does not."""
+    yield client.status(timeout=10)
+    while True:
+        time.sleep(_PERIOD_S)
+        try:
+            yield client.status(timeout=2 * _PERIOD_S)
+        except VoleryError as error:
+            if error.code() not in _PASSING:
+                raise
+            yield None
+
+
+def _view(status: Status | None) -> RenderableType:
+    if not status:
+        return "The router does not answer."
+    headers = "worker", "pid", "kernels", "waiting", "KV in use", "cached", "blocks"
+    table = Table(*headers, title=Text(status.model), box=None)
+    batches = Table("worker", "batching", "batch size", "tip tokens", "STOP share", box=None)
+    routing = Table("worker", "placement", "in the router", "blocks indexed", "tokens/s", box=None)
+    for w in status.workers:
+        counts = w.waiting, w.kv_blocks_in_use, w.kv_blocks_cached, w.kv_blocks_total
+        table.add_row(
+            w.id + " (draining)" * w.draining,
+            str(w.pid),
+            f"{w.kernels}, {w.device}",
+            *map(str, counts),
+        )
+        batches.add_row(w.id, w.batching, str(w.running), str(w.tip_tokens), f"{w.stop_share:.0%}")
+        speed = f"{w.tokens_per_s:,.0f}" if w.tokens_per_s else "-"
+        routing.add_row(w.id, status.placement, str(w.queued), str(w.kv_blocks_indexed), speed)
+    totals = f"{status.open_requests:,} open requests, {status.moves:,} moved from lost workers"
+    parts: list[RenderableType] = [table, "", batches, "", routing, "", totals]
+    if status.ledger_away:
+        parts.append("The ledger is away, so requests are not priced.")
+    if status.pipelines:
+        table = Table("worker", "pipeline", "form", "peak MB", "catalogues", box=None)
+        for worker, x in ((w.id, x) for w in status.workers for x in w.pipelines):
+            catalogues = ", ".join(
+                f"{c.name} {c.version} ({c.items:,} items)" for c in x.catalogues
+            )
+            table.add_row(worker, x.name, x.form, f"{x.peak_bytes / 1e6:,.0f}", catalogues)
+        parts += ["", table]
+    return Group(*parts)
