@@ -11,24 +11,32 @@ import subprocess
 import sys
 import time
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 TOTAL_LIMIT_S = 460
 
 # The functions of gpu_parts.py, the most telling first, and the seconds that each may take.
-PARTS = {
+# Those that time nothing, and mostly compile, run first and all at once.
+_UNTIMED = {
+    "kernels": 180,
+    "accuracy": 180,
+    "build_service": 200,
+    "build_fp8": 200,
+    "build_beams": 200,
+}
+PARTS = _UNTIMED | {
     "machine": 60,
-    "kernels": 120,
-    "accuracy": 90,
     "throughput": 120,
     "service": 200,
-    "beams": 150,
-    "service_fp8": 120,
+    "beams": 200,
+    "service_fp8": 200,
+    "graphs": 90,
     "attention": 60,
-    "chat": 90,
-    "single": 90,
-    "feather": 240,
+    "feather": 150,
+    "chat": 60,
+    "single": 60,
 }
 
 
@@ -61,14 +69,20 @@ def run_parts(limits: Mapping[str, float], tiny: bool, output: Path) -> dict[str
     report: dict[str, Any] = {"mode": mode, "parts": {}}
     output.write_text(json.dumps(report))
     deadline = time.monotonic() + TOTAL_LIMIT_S
-    for name, limit in limits.items():
+
+    def timed(name: str) -> dict[str, Any]:
         start = time.monotonic()
-        part = _run_part(name, tiny, max(0, min(limit, deadline - start)))
-        report["parts"][name] = part | {"wall_seconds": time.monotonic() - start}
-        output.write_text(json.dumps(report, indent=2) + "\n")
-        print(
-            f"{name}: {'ok' if part['ok'] else 'FAILED'} {json.dumps(part)}"[:600], file=sys.stderr
-        )
+        part = _run_part(name, tiny, max(0, min(limits[name], deadline - start)))
+        return part | {"wall_seconds": time.monotonic() - start}
+
+    together = [name for name in limits if name in _UNTIMED]
+    for names in [together, *([name] for name in limits if name not in together)]:
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
+            for name, part in zip(names, threads.map(timed, names), strict=True):
+                report["parts"][name] = part
+                output.write_text(json.dumps(report, indent=2) + "\n")
+                line = f"{name}: {'ok' if part['ok'] else 'FAILED'} {json.dumps(part)}"
+                print(line[:600], file=sys.stderr)
     return report
 
 

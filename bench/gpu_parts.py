@@ -13,20 +13,20 @@ import torch
 from volery.bench import on_engine, workloads
 from volery.bench.engine import beside_transformers
 from volery.bench.feather import DEFAULT, race_on
+from volery.bench.floors import floor_seconds
 from volery.bench.machine import best_seconds, describe_machine, measure_ceilings
 from volery.bench.models import QWEN3_0_6B, TINY, model_of, random_peer
 from volery.bench.pipelines import PipelineBench
 from volery.bench.race import Contenders, race
 from volery.bench.rates import Limits
 from volery.bench.stepping import Way
-from volery.bench.workloads import FEATHER, Draws, Generation, Groups
+from volery.bench.workloads import Draws, Groups
 from volery.kernels.checks import check_kernels
 from volery.kernels.reference import Kernels, PagedBatch
 from volery.protos.sampling import SamplingParams
 from volery.workers.engine.engine import Engine
 from volery.workers.engine.options import EngineOptions
 from volery.workers.models.config import parse_config
-from volery.workers.models.decoder import Decoder
 
 Report = dict[str, Any]
 
@@ -67,6 +67,7 @@ def kernels(tiny: bool) -> Report:
 def accuracy(tiny: bool) -> Report:
     """Logprobs through chunked prefill and then decode, against transformers in float32.
 
+    On a GPU those steps are padded, replayed from CUDA graphs and overlapped.
     Volery may be off by at most twice as much as transformers is in Volery's own type.
     """
     model = random_model(tiny)
@@ -139,8 +140,7 @@ def throughput(tiny: bool) -> Report:
     start = time.perf_counter()
     tokens = sum(map(len, on_engine.run(engine, work)))
     seconds = time.perf_counter() - start
-    flops, traffic = _least_work(decoder, work)
-    floor = max(flops / ceilings["flops"], traffic / ceilings["bytes_per_s"])
+    floor = floor_seconds(decoder, work, ceilings)
     return {
         "kernels": decoder.kernels.name,
         "seconds": seconds,
@@ -148,6 +148,25 @@ def throughput(tiny: bool) -> Report:
         "floor_seconds": floor,
         "share_of_ceiling": floor / seconds,
     }
+
+
+def graphs(tiny: bool) -> Report:
+    """What the engine's CUDA graphs and its overlap are worth."""
+    model, scale = model_of(random_model(tiny), shape(tiny)), _TINY_SCALE if tiny else 1
+    ways = {
+        "graphs and overlap": EngineOptions(kv_tokens=65536, overlap=True),
+        "graphs": EngineOptions(kv_tokens=65536, overlap=False),
+        "neither": EngineOptions(kv_tokens=65536, overlap=False, cuda_graphs=False),
+    }
+    engines = {name: Engine(model.decoder, model.vocabulary, x) for name, x in ways.items()}
+
+    def entrants(name: str, seed: int) -> Contenders:
+        draws = Draws(model.decoder.config.vocab_size, f"{name} {seed}", scale)
+        work = workloads.WORKLOADS[name](draws)
+        return {way: partial(on_engine.run, engine, work) for way, engine in engines.items()}
+
+    names = "single", "chat", "shared"
+    return {name: race(name, partial(entrants, name), rounds=3) for name in names}
 
 
 def _beside_transformers(name: str, tiny: bool) -> Report:
@@ -167,9 +186,22 @@ chat = partial(_beside_transformers, "chat")
 single = partial(_beside_transformers, "single")
 
 
+def _build(make: Any, precision: str, tiny: bool) -> Report:
+    """Compiles and checks a pipeline's graphs, for the parts that time it."""
+    bench = PipelineBench(
+        model_of(random_model(tiny), shape(tiny)), _TINY_SCALE if tiny else 1, precision
+    )
+    return {"ok": bench.load(make(bench.draws(0))).state.form == "compiled"}
+
+
+build_service = partial(_build, workloads.service, "full")
+build_fp8 = partial(_build, workloads.service, "fp8")
+build_beams = partial(_build, workloads.beam, "full")
+
+
 def _service(precision: str, tiny: bool) -> Report:
     """Ranking's highest rate within 20 ms and 80 ms. A fallback to the eager form is a failure."""
-    scale, limits = (_TINY_SCALE, Limits(seconds=0.05)) if tiny else (1, Limits(seconds=3))
+    scale, limits = (_TINY_SCALE, Limits(seconds=0.05)) if tiny else (1, Limits(seconds=2))
     bench = PipelineBench(model_of(random_model(tiny), shape(tiny)), scale, precision)
     report = bench.service(limits)
     return {"ok": report["form"] == "compiled", "flops": bench.flops} | report
@@ -188,26 +220,15 @@ def beams(tiny: bool) -> Report:
 
 
 def feather(tiny: bool) -> Report:
-    """The paper's sizes, with a pool of 100,000 tokens, which its 100 groups overflow."""
+    """200 requests with the paper's prefixes of 5,000 tokens, in a pool that holds 19 of those."""
     model, scale = model_of(random_model(tiny), shape(tiny)), 1 / 256 if tiny else 1
     ways = [DEFAULT, Way("fcfs"), Way("rule", False), Way("fcfs", False)]
     race_on(model, "warming up", Groups(2, 4, 5000, 20, 4, 20_000), ways[:1], scale)
-    shapes = {name: FEATHER[name]._replace(pool=100_000) for name in ("paper-5", "paper-100")}
-    return {name: race_on(model, name, x, ways, scale) for name, x in shapes.items()}
+    sweep = [Groups(groups, 200 // groups, 5000, 20, 100, 100_000) for groups in (5, 25, 100)]
+    return {str(x): race_on(model, str(x), x, ways, scale) for x in sweep}
 
 
 def _engine(model: Any, tiny: bool, **settings: Any) -> Engine:
     options = EngineOptions(device="cpu" if tiny else "cuda", memory_fraction=0.8, **settings)
     ours = model_of(model, shape(tiny))
     return Engine(ours.decoder, ours.vocabulary, options)
-
-
-def _least_work(decoder: Decoder, work: Generation) -> tuple[float, float]:
-    """The operations of the products, and the bytes of weights and KV that decoding must read."""
-    c = decoder.config
-    layer = c.layer_parameters
-    sizes = [(len(p), n) for p, n in zip(work.prompts, work.output_lengths, strict=True)]
-    flops = 2 * sum((p + n - 1) * c.layers * layer + n * c.hidden * c.vocab_size for p, n in sizes)
-    kv_reads = sum((n - 1) * (p + n / 2) for p, n in sizes)
-    steps = max(work.output_lengths)
-    return flops, steps * decoder.weight_bytes + kv_reads * decoder.kv_bytes_per_token

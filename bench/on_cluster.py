@@ -1,4 +1,4 @@
-"""Sends the `service` workload to a cluster as text, and times it as a client sees it."""
+"""Sends workloads to a cluster over gRPC, and times them as a client sees them."""
 
 import asyncio
 import random
@@ -6,8 +6,20 @@ import re
 import time
 from typing import Any
 
-from volery.bench.workloads import Ranking
+from volery.bench.on_pipelines import inputs_of, pipeline_file, tokens_of
+from volery.bench.workloads import Generation, Ranking, Workload
 from volery.client import AsyncClient
+
+
+async def run(client: AsyncClient, work: Workload) -> list[list[int]]:
+    """The cluster must have the `pipeline_file` of a ranking or a beam search."""
+    if not isinstance(work, Generation):
+        return tokens_of(await client.run(pipeline_file(work)["name"], **inputs_of(work)), work)
+    calls = (
+        client.generate(prompt, max_tokens=length, temperature=0, ignore_eos=True)
+        for prompt, length in zip(work.prompts, work.output_lengths, strict=True)
+    )
+    return [reply.token_ids for reply in await asyncio.gather(*calls)]
 
 
 def as_text(work: Ranking, tokenizer: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Runs the bounded workloads as pipelines, and counts the arithmetic that they need."""
+"""Runs the bounded workloads as pipelines."""
 
 import math
 import time
@@ -8,7 +8,6 @@ from typing import Any
 
 from volery.bench.workloads import LABELS, BeamSearch, Ranking
 from volery.protos.pipeline.spec import PipelineSpec, parse_pipeline
-from volery.workers.models.config import ModelConfig
 from volery.workers.pipelines.pipeline import Pipeline
 from volery.workers.pipelines.queue import PipelineQueue
 
@@ -31,7 +30,7 @@ def pipeline_file(work: Bounded, precision: str = "full") -> dict[str, Any]:
     template = {"kind": "template", "text": "".join(f"{{{name}}}" for name in inputs)}
     bounds = {"max_tokens": length, "max_total_tokens": total, "add_special_tokens": False}
     return {
-        "name": "bench",
+        "name": type(work).__name__,
         "precision": precision,
         "inputs": inputs,
         "nodes": {"prompt": template | bounds, "model": node | {"prompt": "prompt"}},
@@ -50,7 +49,11 @@ def inputs_of(work: Bounded) -> dict[str, Any]:
 
 
 def run(pipeline: Pipeline, work: Bounded) -> list[list[int]]:
-    result = pipeline.run(**inputs_of(work))["result"]
+    return tokens_of(pipeline.run(**inputs_of(work)), work)
+
+
+def tokens_of(outputs: dict[str, Any], work: Bounded) -> list[list[int]]:
+    result = outputs["result"]
     return [[int(label)] for label in result] if isinstance(work, Ranking) else result
 
 
@@ -70,17 +73,3 @@ def open_loop(pipeline: Pipeline, work: Bounded, arrivals: list[float]) -> list[
 
 def items(work: Bounded) -> int:
     return len(work.candidates) if isinstance(work, Ranking) else work.width
-
-
-def useful_flops(config: ModelConfig, work: Bounded) -> float:
-    """Products and attention, with shared tokens counted once, and no masked or padded work."""
-    c = config
-    if isinstance(work, Ranking):
-        shared, own = len(work.prefix), [len(x) for x in work.candidates]
-        head = len(own) * len(LABELS)
-    else:
-        shared, own = len(work.prompt), [work.steps - 1] * work.width
-        head = (1 + sum(own)) * c.vocab_size
-    keys_seen = shared * (shared + 1) / 2 + sum(n * (shared + (n + 1) / 2) for n in own)
-    layer = (shared + sum(own)) * c.layer_parameters + 2 * keys_seen * c.heads * c.head_dim
-    return 2 * (c.layers * layer + head * c.hidden)

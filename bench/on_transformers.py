@@ -83,11 +83,8 @@ def _continuous(model: Any, work: Generation) -> Tokens:
 
 
 def _shared_by_hand(model: Any, work: Generation) -> Tokens:
-    groups: dict[tuple[int, ...], list[int]] = {}
-    for i, prompt in enumerate(work.prompts):
-        groups.setdefault(tuple(prompt[: work.shared_tokens]), []).append(i)
     results: dict[int, list[int]] = {}
-    for prefix, members in groups.items():
+    for prefix, members in work.groups().items():
         rows = _generate(
             model,
             [work.prompts[i] for i in members],

@@ -4,7 +4,7 @@ import random
 import sys
 import time
 from collections.abc import Collection
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import psutil
@@ -12,8 +12,9 @@ import torch
 from rich.table import Table
 
 from volery.bench import on_pipelines, on_transformers
+from volery.bench.floors import useful_flops
 from volery.bench.machine import describe_machine, measure_ceilings
-from volery.bench.on_pipelines import Bounded, items, useful_flops
+from volery.bench.on_pipelines import Bounded, items
 from volery.bench.race import Contenders, race
 from volery.bench.rates import Limits, Trial, highest_rate
 from volery.bench.workloads import Draws, Ranking, beam, rank, service
@@ -36,7 +37,10 @@ class PipelineBench:
         options = EngineOptions(device="cuda" if self._kernels.device.type == "cuda" else "cpu")
         self._shelf = ModelShelf("bench", options, {"bench": model})
         self._scale, self._precision = scale, precision
-        self.flops = measure_ceilings(self._kernels, min(1, 4 * scale))["flops"]
+
+    @cached_property
+    def flops(self) -> float:
+        return measure_ceilings(self._kernels, min(1, 4 * self._scale))["flops"]
 
     def run(self, parts: Collection[str], peer: Any, rounds: int, limits: Limits) -> Report:
         """`peer` makes the model for transformers."""
@@ -52,15 +56,15 @@ class PipelineBench:
         return report
 
     def beside_transformers(self, make: Any, peer: Any, rounds: int) -> Report:
-        work = make(self._draws(0))
-        self._load(work)
+        work = make(self.draws(0))
+        self.load(work)
         start = time.perf_counter()
-        compiled = self._load(work)
+        compiled = self.load(work)
         warm_load_seconds = time.perf_counter() - start
         eager = Pipeline(compiled.spec, self._shelf)
 
         def entrants(seed: int) -> Contenders:
-            work = make(self._draws(seed))
+            work = make(self.draws(seed))
             ours = {"volery": compiled, "volery, eager": eager}
             runs = {name: partial(on_pipelines.run, x, work) for name, x in ours.items()}
             return runs | on_transformers.modes(peer, work)
@@ -76,8 +80,8 @@ class PipelineBench:
         return {"form": compiled.state.form, "warm_load_seconds": warm_load_seconds, "rows": rows}
 
     def service(self, limits: Limits) -> Report:
-        work = service(self._draws(0))
-        pipeline = self._load(work)
+        work = service(self.draws(0))
+        pipeline = self.load(work)
         trial = partial(on_pipelines.open_loop, pipeline, work)
         report = under_load(trial, limits, work, self._config, self.flops)
         return {"form": pipeline.state.form, "measured": "in the worker, on token ids"} | report
@@ -85,8 +89,8 @@ class PipelineBench:
     def memory(self) -> Report:
         """`rank` and `beam` in turn: one in fifty at full size, the rest up to an eighth of it."""
         before = self._memory_in_use()
-        works = rank(self._draws(0)), beam(self._draws(0))
-        pipelines = [self._load(work) for work in works]
+        works = rank(self.draws(0)), beam(self.draws(0))
+        pipelines = [self.load(work) for work in works]
         sizes, marks = random.Random(0), []
         for number in range(_MEMORY_REQUESTS):
             work = works[number % 2]
@@ -104,12 +108,12 @@ class PipelineBench:
             return torch.cuda.memory_reserved()
         return psutil.Process().memory_info().rss
 
-    def _load(self, work: Bounded) -> Pipeline:
+    def load(self, work: Bounded) -> Pipeline:
         pipeline = Pipeline(on_pipelines.pipeline_spec(work, self._precision), self._shelf)
         pipeline.compile_or_warn()
         return pipeline
 
-    def _draws(self, seed: int) -> Draws:
+    def draws(self, seed: int) -> Draws:
         return Draws(self._config.vocab_size, seed, self._scale)
 
 

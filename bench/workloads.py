@@ -15,6 +15,13 @@ class Generation:
     output_lengths: list[int]
     shared_tokens: int = 0  # the length of the prefix that each group of prompts shares
 
+    def groups(self) -> dict[tuple[int, ...], list[int]]:
+        """Each shared prefix, with the numbers of its prompts."""
+        groups: dict[tuple[int, ...], list[int]] = {}
+        for i, prompt in enumerate(self.prompts):
+            groups.setdefault(tuple(prompt[: self.shared_tokens]), []).append(i)
+        return groups
+
 
 @dataclass(frozen=True)
 class Ranking:

@@ -16,6 +16,7 @@ from volery.cluster.home import admin_key, ledger_location
 from volery.cluster.layout import Layout, Node, plan_layout
 from volery.cluster.preflight import preflight
 from volery.cluster.settings import TLS_FILES, Settings, parse_settings
+from volery.protos.errors import SetupError
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.router.accounts.records import key_digest
 from volery.router.deployment import RouterReplica
@@ -23,15 +24,19 @@ from volery.router.options import FrontOptions, RouterOptions
 from volery.workers.deployment import Worker, WorkerPlan
 from volery.workers.engine.options import EngineOptions
 
-ROUTER, WORKER = "router", "worker"
-
 
 def build(args: Mapping[str, Any]) -> serve.Application:
     """The builder for `serve run`, `serve deploy` and a RayService: `volery.cluster.app:build`.
 
     `args` are the settings of `volery serve`. Raises SetupError.
     """
-    settings, pipelines = preflight(replace(parse_settings(args), ray_address="auto"))
+    settings = replace(parse_settings(args), ray_address="auto")
+    ledger = settings.ledger or os.environ.get("VOLERY_LEDGER")
+    if settings.router_label and not (ledger and os.environ.get("VOLERY_ADMIN_KEY")):
+        raise SetupError(  # they would be made as files, on whichever node this runs on
+            "with router_label, set VOLERY_ADMIN_KEY and VOLERY_LEDGER on every node"
+        )
+    settings, pipelines = preflight(settings)
     return build_application(settings, pipelines, plan_layout(settings, ray_nodes()))
 
 
@@ -66,18 +71,19 @@ def build_application(
         "health_check_timeout_s": settings.heartbeat_limit_s,
         "graceful_shutdown_timeout_s": settings.drain_s + 10,
         "graceful_shutdown_wait_loop_s": 0.1,
-        "max_constructor_retry_count": 2,
         "logging_config": {"log_level": "WARNING", "enable_access_log": False},
     }
+    if router_node:  # someone waits at a terminal for the cause
+        common["max_constructor_retry_count"] = 2
     workers = serve.deployment(Worker).options(
-        name=WORKER,
+        name="worker",
         max_surge_percent=settings.surge_percent,
         **_worker_count(settings, layout),
         **_worker_resources(settings, layout),
         **common,
     )
     router = serve.deployment(RouterReplica).options(
-        name=ROUTER,
+        name="router",
         max_surge_percent=100,  # the new one shares the ports before the old one drains
         ray_actor_options={"num_cpus": 0} | _router_place(settings, router_node),
         **common,
@@ -117,7 +123,7 @@ def _worker_resources(settings: Settings, layout: Layout) -> dict[str, Any]:
         return own
     bundle = {"GPU": layout.gpus} if layout.gpus else {"CPU": layout.cpus}
     bundles = [bundle] * settings.tensor_parallel
-    return own | {"placement_group_bundles": bundles, "placement_group_strategy": "PACK"}
+    return own | {"placement_group_bundles": bundles, "placement_group_strategy": "STRICT_PACK"}
 
 
 def _router_place(settings: Settings, node: str) -> dict[str, Any]:

@@ -56,24 +56,6 @@ def launch(settings: Settings) -> Iterator[Cluster]:
         yield Cluster(address, url, status, monitoring)
 
 
-def drain_node(ray_address: str, name: str) -> None:
-    """Returns once this node's replicas have finished their work. Serve then replaces them."""
-    with ray_runtime(ray_address):
-        import ray
-        from ray import serve
-
-        from volery.cluster.app import ROUTER, WORKER
-
-        if not (application := serve.status().applications.get(name)):
-            raise SetupError(f"this Ray cluster runs no application called {name!r}")
-        node = ray.get_runtime_context().get_node_id()
-        for kind in (ROUTER, WORKER):  # a router's requests need their workers
-            deployment = application.deployments.get(kind)
-            if deployment and deployment.replica_states.get("RUNNING"):  # type: ignore[call-overload]
-                calls = serve.get_deployment_handle(kind, name).broadcast("drain", node)
-                calls.results(return_exceptions=True)
-
-
 def with_ports(settings: Settings) -> Settings:
     """The router would share a busy port without a word, so try each with a plain socket first."""
     for name in ("dashboard_port", "metrics_port"):

@@ -99,9 +99,13 @@ def _linear(k: Kernels, shape: KernelShape) -> list[Tensor]:
         k.linear(_random(k, 1, shape.hidden), weight, width),
         k.linear(_random(k, 8, shape.hidden), weight, width, _random(k, width)),
         k.linear(_random(k, 211, shape.hidden), weight, width, _random(k, 211, width)),
-        k.logits(_random(k, 3, shape.hidden), weight, width),
         k.embed(torch.arange(width, device=k.device), weight),
     ]
+
+
+def _logits(k: Kernels, shape: KernelShape) -> list[Tensor]:
+    weight = k.pack(_random(k, 83, shape.hidden, dtype=torch.bfloat16))
+    return [k.logits(_random(k, 3, shape.hidden), weight, 83).to(k.dtype)]
 
 
 def _gated_linear(k: Kernels, shape: KernelShape) -> list[Tensor]:
@@ -202,6 +206,7 @@ def _gumbel_argmax(k: Kernels, shape: KernelShape) -> list[Tensor]:
 
 CASES: dict[str, Callable[[Kernels, KernelShape], list[Tensor]]] = {
     "linear": _linear,
+    "logits": _logits,
     "rms_norm": _rms_norm,
     "silu_mul": _silu_mul,
     "gated_linear": _gated_linear,

@@ -17,6 +17,7 @@ class CpuKernels(Kernels):
     """Raises BuildError if the C++ can be neither found in the cache nor built."""
 
     name = "c++"
+    own_attention = True
 
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"), torch.float32)
@@ -43,12 +44,10 @@ class CpuKernels(Kernels):
         return weight[ids // self._panel, :, column].float().contiguous()
 
     def linear(self, x: Tensor, weight: Tensor, width: int, add: Tensor | None = None) -> Tensor:
-        return _ops.linear.default(x, weight, width, add, False)
+        return _ops.linear.default(x, weight, width, add)
 
     def gated_linear(self, x: Tensor, weight: Tensor, width: int, bias: Tensor | None) -> Tensor:
-        if width % self._panel:  # the up rows would start inside a panel
-            return super().gated_linear(x, weight, width, bias)
-        return _ops.linear.default(x, weight, width, bias, True)
+        return _ops.gated_linear.default(x, weight, width, bias)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return _ops.rms_norm.default(x, weight, eps)
@@ -74,6 +73,18 @@ class CpuKernels(Kernels):
     def attention(self, q: Tensor, cache: Tensor, batch: PagedBatch) -> Tensor:
         return _ops.attention.default(q, cache, *batch[2:])
 
+    def layers(
+        self,
+        x: Tensor,
+        weights: list[Tensor | None],
+        caches: list[Tensor],
+        batch: PagedBatch,
+        rope: Tensor,
+        eps: float,
+    ) -> Tensor:
+        """All of a decoder's layers, with their weights end to end as csrc/layers.h lists them."""
+        return _ops.layers.default(x, weights, caches, rope, eps, *batch)
+
     def score_floor(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
         return _ops.score_floor.default(scores, top_k, top_p)
 
@@ -91,7 +102,8 @@ def _load_operators() -> None:
         return qkv.new_empty(qkv.shape[0], qkv.shape[1] // head_dim - 2 * kv_heads, head_dim)
 
     fake = torch.library.register_fake
-    fake("volery::linear", lambda x, weight, width, *_: x.new_empty(x.shape[0], width))
+    for name in ("volery::linear", "volery::gated_linear"):
+        fake(name, lambda x, weight, width, _: x.new_empty(x.shape[0], width))
     fake("volery::rms_norm", lambda x, *_: x.new_empty(x.shape))
     fake("volery::silu_mul", lambda x: x.new_empty(x.shape[0], x.shape[1] // 2))
     fake("volery::rope_store", rope_store)

@@ -10,13 +10,14 @@ from triton import cdiv, next_power_of_2
 from volery.kernels import triton_attention, triton_kernels
 from volery.kernels.reference import Kernels, PagedBatch, has_fp8
 
-_PROGRAMS_TO_FILL = 512  # a few for each multiprocessor of a large GPU
+_PROGRAMS_TO_FILL = 1024  # a few for each multiprocessor of a large GPU
 _MOST_SPLITS = 32
 _ROPE_WARPS = 4
 
 
 class TritonKernels(Kernels):
     name = "triton"
+    own_attention = True
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: object, **options: object) -> None:
         """Every launch passes here, so that the same calls can be compiled with no GPU."""
@@ -78,7 +79,8 @@ class TritonKernels(Kernels):
             triton_kernels.rope_store,
             (qkv.shape[0],),
             *(qkv, q, cache, cache.shape[1], batch.positions, batch.slots, rope),
-            *(qkv if qk_norm is None else qk_norm, eps),  # any pointer will do when it is not read
+            qkv if qk_norm is None else qk_norm,  # any pointer will do when it is not read
+            EPS=eps,
             NORMED=qk_norm is not None,
             KV_HEADS_PAD=next_power_of_2(kv_heads),
             HEADS_PAD=next_power_of_2(q.shape[1]),

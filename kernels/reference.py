@@ -56,13 +56,15 @@ class Kernels:
     """The tensor operations of a decoder.
 
     A KV cache is one layer's [2, blocks, kv_heads, block_size, head_dim] tensor: keys, then values.
+    On a CPU it may be float16, whatever the type of the arithmetic.
     """
 
     name = "torch"
+    own_attention = False  # the reference's needs much memory, and reads values on the host
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
-        self.dtype = dtype  # of activations and the KV cache
+        self.dtype = dtype  # of activations
 
     def __repr__(self) -> str:
         return f"{self.name} kernels in {self.dtype} on {self.device.type}"
@@ -140,8 +142,8 @@ class Kernels:
             return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
 
         blocks, offsets = batch.slots // block_size, batch.slots % block_size
-        cache[0, blocks, :, offsets] = rotate(k)
-        cache[1, blocks, :, offsets] = v
+        cache[0, blocks, :, offsets] = rotate(k).to(cache.dtype)
+        cache[1, blocks, :, offsets] = v.to(cache.dtype)
         return rotate(q)
 
     def attention(self, q: Tensor, cache: Tensor, batch: PagedBatch) -> Tensor:
@@ -211,7 +213,7 @@ def _attention(q: Tensor, cache: Tensor, batch: PagedBatch) -> Tensor:
         if suffixes is not None:
             own = suffixes[start:end]
             slots = torch.cat([slots, own[own >= 0].unique()])
-        k, v = _gather(cache, slots)
+        k, v = (x.to(q.dtype) for x in _gather(cache, slots))
         for first in range(start, end, QUERY_SLICE):
             last = min(first + QUERY_SLICE, end)
             if suffixes is None:

@@ -21,7 +21,7 @@ def _find_sequence(
 ) -> tl.int32:
     """The last sequence s whose first tile, query_starts[s] // TOKENS + s, is at most `tile`."""
     low = 0
-    high = sequences
+    high = tl.cast(sequences, tl.int32)
     while high - low > 1:
         middle = (low + high) // 2
         reached = tl.load(query_starts + middle) // TOKENS + middle <= tile

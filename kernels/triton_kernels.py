@@ -45,7 +45,7 @@ def _rotate(
     inside: tl.tensor,
     cos_sin: tl.tensor,
     norm: tl.tensor,
-    eps: tl.float32,
+    EPS: tl.constexpr,
     NORMED: tl.constexpr,
     DIM: tl.constexpr,
     DIM_PAD: tl.constexpr,
@@ -58,7 +58,7 @@ def _rotate(
     low = tl.load(source + pair, mask=mask, other=0.0).to(tl.float32)
     high = tl.load(source + half + pair, mask=mask, other=0.0).to(tl.float32)
     if NORMED:
-        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)[:, None]
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + EPS)[:, None]
         low *= scale * tl.load(norm + pair, mask=paired).to(tl.float32)
         high *= scale * tl.load(norm + half + pair, mask=paired).to(tl.float32)
     cos = tl.load(cos_sin + pair, mask=paired)
@@ -77,7 +77,7 @@ def rope_store(
     slots: tl.tensor,
     rope: tl.tensor,
     qk_norm: tl.tensor,
-    eps: tl.float32,
+    EPS: tl.constexpr,
     NORMED: tl.constexpr,
     KV_HEADS: tl.constexpr,
     KV_HEADS_PAD: tl.constexpr,
@@ -102,8 +102,8 @@ def rope_store(
 
     head = tl.arange(0, HEADS_PAD)[:, None]
     q_out = q + (token * heads + head) * DIM
-    _rotate(row + head * DIM, q_out, head < heads, cos_sin, qk_norm, eps, NORMED, DIM, DIM_PAD)
-    _rotate(key, keys + at, real, cos_sin, qk_norm + DIM, eps, NORMED, DIM, DIM_PAD)
+    _rotate(row + head * DIM, q_out, head < heads, cos_sin, qk_norm, EPS, NORMED, DIM, DIM_PAD)
+    _rotate(key, keys + at, real, cos_sin, qk_norm + DIM, EPS, NORMED, DIM, DIM_PAD)
     tl.store(values + at + d, value, mask=real & (d < DIM))
 
 

@@ -31,7 +31,7 @@ class Unauthenticated(RuntimeError):
 
 
 class Exhausted(RuntimeError):
-    """A queue is full or a tenant is at a cap; retry later. gRPC reports RESOURCE_EXHAUSTED."""
+    """A queue or a quota is full; retry later. gRPC reports RESOURCE_EXHAUSTED."""
 
     def __init__(self, cause: str, retry_after_s: int = 1) -> None:
         super().__init__(f"{cause}; retry in {retry_after_s} s")
@@ -40,6 +40,10 @@ class Exhausted(RuntimeError):
 
 class SetupError(RuntimeError):
     """A model, setting or address that Volery cannot start with."""
+
+
+class OverCap(Exhausted):
+    """It is the tenant's own cap that refuses it, however idle the cluster is."""
 
 
 class Unavailable(RuntimeError):

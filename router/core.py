@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from volery.protos.block_hash import cache_namespace, reusable_hashes
-from volery.protos.errors import Exhausted, InvalidRequest, NotFound, did_you_mean
+from volery.protos.errors import Exhausted, InvalidRequest, NotFound, Unavailable, did_you_mean
 from volery.protos.frames import Request, Run
 from volery.protos.money import Charge
 from volery.protos.outputs import Output
@@ -237,7 +237,8 @@ class Router:
             with tab, self.open.holding(tab.tenant, 1):
                 yield tab, call
         except BaseException as error:
-            call.error = type(error)
+            cut_off = self.bank.closing and not isinstance(error, Exception)
+            call.error = Unavailable if cut_off else type(error)
             raise
         finally:
             call.ended = time.monotonic()

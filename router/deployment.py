@@ -7,7 +7,6 @@ import asyncio
 import logging
 from typing import Any
 
-import ray
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 from ray.util import metrics
@@ -16,6 +15,7 @@ from volery.protos.checkpoint import find_model, load_tokenizer
 from volery.protos.errors import SetupError
 from volery.protos.frames import Endpoint
 from volery.protos.pipeline.spec import PipelineSpec
+from volery.protos.presence import be_present
 from volery.router.metrics import Metrics
 from volery.router.monitor import Monitor
 from volery.router.options import FrontOptions, RouterOptions
@@ -39,7 +39,7 @@ class RouterReplica:
     ) -> None:
         """`model` is the name that clients see, and `source` is where its files are.
 
-        It returns once a worker is linked. Until then, Serve keeps the router that it replaces.
+        It returns once it can answer. Until then, Serve keeps the router that it replaces.
         """
         _check_proxy(fronts)
 
@@ -60,6 +60,7 @@ class RouterReplica:
         self._monitoring = asyncio.create_task(self._monitor.run())
         self._stopping: asyncio.Task[None] | None = None
         self._service, self._drain_s = service, fronts.drain_s
+        self._present = asyncio.create_task(be_present("router", lambda: True, self.__del__))
         tune_process()
 
     async def status(self) -> bytes:
@@ -69,10 +70,6 @@ class RouterReplica:
     async def check_health(self) -> None:
         if self._stopping and self._stopping.done():
             raise RuntimeError("the router was drained")
-
-    async def drain(self, node_id: str) -> None:
-        if node_id == ray.get_runtime_context().get_node_id():
-            await self.__del__()
 
     async def __del__(self) -> None:
         if hasattr(self, "_service"):

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
 
 from volery.protos.errors import Unavailable
@@ -43,8 +43,9 @@ class Fleet:
         assert self._limits
         return self._limits
 
-    async def linked(self) -> None:
-        await self._wait(lambda: bool(self.links))
+    async def linked(self, pipelines: Iterable[str] = ()) -> None:
+        """Until some worker has all of these."""
+        await self._wait(lambda: any(x.about.pipelines.keys() >= {*pipelines} for x in self.links))
 
     @asynccontextmanager
     async def patience(self) -> AsyncIterator[None]:

@@ -22,6 +22,7 @@ from volery.protos.frames import (
     Work,
     WorkerState,
 )
+from volery.protos.outputs import Output
 from volery.protos.pipeline.messages import CatalogueFile, CatalogueState, PipelineResult
 from volery.router.desk import Desk, Stage, Ticket
 from volery.router.dispatch import Dispatcher
@@ -121,7 +122,7 @@ class WorkerLink:
         if count := len(step.tokens.token_ids) + len(step.outputs):
             self.output_tokens += count
             before, self._tokens_at = self._tokens_at, time.monotonic()
-            if step.tokens.token_ids:  # none of these is a first token
+            if step.tokens.token_ids or any(map(self._goes_on, step.outputs)):
                 self.token_gaps.append(self._tokens_at - before)
         for request_id, token_id, text in zip(*step.tokens, strict=True):
             if entry := self._streams.get(request_id):
@@ -145,6 +146,10 @@ class WorkerLink:
             self._dispatcher.drain(self.desk)
         if step.state in ("serving", "draining"):
             self._dispatcher.report(self.desk, step.load)
+
+    def _goes_on(self, output: Output) -> bool:
+        entry = self._streams.get(output.request_id)
+        return bool(entry and entry[1].stage is Stage.RUNNING)
 
     async def _call(self, call: Request | Run | CatalogueCall, ticket: Ticket | None = None) -> Any:
         if self._broken:

@@ -22,6 +22,7 @@ _REASONS: dict[type[BaseException], str] = {
     errors.InvalidRequest: "invalid",
     errors.NotFound: "invalid",
     errors.Unauthenticated: "unauthenticated",
+    errors.OverCap: "capped",
     errors.Exhausted: "overloaded",
     errors.Unavailable: "unavailable",
     Exception: "failed",

@@ -52,7 +52,7 @@ class RouterService:
         self._linking = asyncio.create_task(self.fleet.run())
         await self.bank.start()
         if await_worker:
-            await self.fleet.linked()
+            await self.fleet.linked(self.router.pipelines)
         self._grpc, self.grpc_port = await start_grpc(self.router, options)
         self._http = HttpServer(self.router, options)
         self.http_port = self._http.port

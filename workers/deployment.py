@@ -10,7 +10,6 @@ import socket
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import ray
@@ -19,6 +18,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from volery.protos.frames import Endpoint
 from volery.protos.pipeline.spec import PipelineSpec
+from volery.protos.presence import be_present
 from volery.workers.engine.options import EngineOptions
 
 if TYPE_CHECKING:
@@ -72,6 +72,9 @@ class Worker:
             self._endpoint = await first  # another rank ends only by failing
             break
         self._server, self._following = server, following
+        self._present = asyncio.create_task(
+            be_present("worker", lambda: server.healthy, self.__del__)
+        )
         for rank in following:
             rank.add_done_callback(lambda _: _end_gang())
 
@@ -85,12 +88,6 @@ class Worker:
     async def check_health(self) -> None:
         if not self._server.healthy:
             raise RuntimeError("the engine crashed, stalled or was drained; see the worker's log")
-        if file := os.environ.get("VOLERY_READY_FILE"):  # for a pod's probe
-            Path(file).touch()  # noqa: ASYNC240
-
-    async def drain(self, node_id: str) -> None:
-        if node_id == ray.get_runtime_context().get_node_id():
-            await self.__del__()
 
     async def __del__(self) -> None:
         if hasattr(self, "_server"):

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from volery.cluster.commands import Commands
-from volery.cluster.launch import Cluster, drain_node, launch
+from volery.cluster.launch import Cluster, launch
 from volery.cluster.settings import Settings, add_flags, settings_from_flags
+from volery.protos.presence import drain_node
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -23,10 +24,10 @@ def register(commands: Commands) -> None:
     parser = commands.add_parser("serve", help="start a cluster, and run until Ctrl-C")
     add_flags(parser)
     parser.set_defaults(run=_serve)
-    parser = commands.add_parser("drain", help="empty this Ray node's router and workers")
-    parser.add_argument("--ray-address", default="auto", metavar="ADDRESS", help="default: auto")
-    parser.add_argument("--name", default=Settings.name, help="of the Serve application")
-    parser.set_defaults(run=lambda args: drain_node(args.ray_address, args.name))
+    parser = commands.add_parser(
+        "drain", help="let this node's router and workers finish, and stop them"
+    )
+    parser.set_defaults(run=lambda _: drain_node())
 
 
 def _serve(args: argparse.Namespace) -> None:

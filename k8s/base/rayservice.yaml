@@ -63,7 +63,7 @@ spec:
                   valueFrom: {secretKeyRef: {name: volery, key: VOLERY_LEDGER}}
                 - name: HF_TOKEN
                   valueFrom: {secretKeyRef: {name: volery, key: HF_TOKEN, optional: true}}
-                - {name: VOLERY_READY_FILE, value: /tmp/volery-ready}
+                - {name: VOLERY_RUN_FOLDER, value: /tmp/volery-run}  # for probes and `volery drain`
               ports:
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}
@@ -122,9 +122,10 @@ spec:
             volumes: *volumes
 
       - groupName: workers
-        replicas: 2
-        minReplicas: 2
-        maxReplicas: 8
+        # Serve's numbers set the size. KubeRay does not pass changes of these to a live cluster.
+        replicas: 1
+        minReplicas: 1
+        maxReplicas: 256
         rayStartParams: {object-store-memory: *store}
         template:
           metadata:
@@ -142,9 +143,12 @@ spec:
                 resources:
                   requests: {cpu: "4", memory: 8Gi}
                   limits: {cpu: "4", memory: 8Gi}
-                readinessProbe:  # a loaded, healthy worker touches the file every 2 s
+                readinessProbe:  # a loaded, healthy worker keeps touching its file
                   exec:
-                    command: [bash, -c, 'find "$VOLERY_READY_FILE" -newermt "-15 seconds" | grep -q .']
+                    command:
+                      - bash
+                      - -c
+                      - find "$VOLERY_RUN_FOLDER" -name 'worker-*' -newermt '-15 seconds' | grep -q .
                   periodSeconds: 5
                 lifecycle: *drain
                 volumeMounts: *mounts

@@ -9,21 +9,23 @@
 
 namespace volery {
 
-using MaybeTensor = std::optional<Tensor>;
-
 // Tasks that one thread runs together.
 struct AttentionJob {
   size_t first, count;
   int shared;
 };
 
-template <int N>
-void run_attention(const AttentionShape& shape, std::span<const AttentionTask> tasks,
-                   const std::vector<AttentionJob>& jobs) {
+template <class T>
+void run_attention(const AttentionShape& shape, const T* cache,
+                   std::span<const AttentionTask> tasks, const std::vector<AttentionJob>& jobs) {
+  const bool wide = shape.block_size % kLanes == 0 && shape.dim % (2 * kLanes) == 0;
   parallel_for(jobs.size(), 1, [&](int64_t i) {
-    thread_local AttentionWorker<N> worker;
+    thread_local AttentionWorker<kLanes, T> worker;
+    thread_local AttentionWorker<4, T> narrow_worker;
     const AttentionJob& job = jobs[jobs.size() - 1 - i];  // the last are the longest
-    worker.run(shape, tasks.subspan(job.first, job.count), job.shared);
+    const auto own = tasks.subspan(job.first, job.count);
+    if (wide) return worker.run(shape, cache, own, job.shared);
+    narrow_worker.run(shape, cache, own, job.shared);
   });
 }
 
@@ -56,14 +58,14 @@ inline Tensor attention(const Tensor& q, const Tensor& cache, const Tensor& quer
               "volery::attention: a suffix lies outside the cache");
 
   Tensor result = new_result(q.sizes());
-  const float *queries = data(q), *keys = data(cache), *values = keys + cache.stride(0);
+  const float* queries = data(q);
   float* out = data(result);
   std::vector<AttentionTask> tasks;
   std::vector<AttentionJob> jobs;
   auto add_task = [&](size_t s, int64_t h, int t, int tokens) {
     const int64_t row = (t * shape.heads + h * shape.heads / shape.kv_heads) * shape.dim;
     const int64_t tile = h * shape.block_size * shape.dim;
-    tasks.push_back({queries + row, out + row, keys + tile, values + tile, &blocks[tables[s]],
+    tasks.push_back({queries + row, out + row, tile, cache.stride(0) + tile, &blocks[tables[s]],
                      gaps ? &gap[2 * t] : nullptr,
                      suffixes ? &suffix[t * shape.suffix_width] : nullptr, tokens,
                      suffixes ? lens[s] : lens[s] - (starts[s + 1] - t) + tokens});
@@ -102,11 +104,7 @@ inline Tensor attention(const Tensor& q, const Tensor& cache, const Tensor& quer
     }
   }
 
-  if (block_size % kLanes == 0 && dim % (2 * kLanes) == 0) {
-    run_attention<kLanes>(shape, tasks, jobs);
-  } else {
-    run_attention<4>(shape, tasks, jobs);
-  }
+  with_cache(cache, [&](const auto* elements) { run_attention(shape, elements, tasks, jobs); });
   return result;
 }
 

@@ -30,21 +30,24 @@ struct AttentionShape {
 struct AttentionTask {
   const float* q;  // the first row; `out` has the same layout
   float* out;
-  const float *keys, *values;  // this KV head's part of block 0
+  int64_t keys, values;  // where in the cache this KV head's part of block 0 is
   const int32_t* blocks;
   const int32_t *gaps, *suffixes;  // the first token's, or null
   int tokens;
   int end;  // the keys that the last token sees; without suffixes, each before it sees one fewer
 };
 
-// N is the vector width: it divides the block size, and 2 * N divides the head size.
-template <int N>
+// N is the vector width: it divides the block size, and 2 * N divides the head size. The cache
+// holds T.
+template <int N, class T>
 class AttentionWorker {
   using V = Floats<N>;
 
  public:
   // Several tasks must have one token each, and the same first `shared` keys.
-  void run(const AttentionShape& shape, std::span<const AttentionTask> tasks, int shared) {
+  void run(const AttentionShape& shape, const T* cache, std::span<const AttentionTask> tasks,
+           int shared) {
+    cache_ = cache;
     const int group = shape.heads / shape.kv_heads, each = tasks[0].tokens * group;
     const int rows = each * tasks.size();
     dim_ = shape.dim;
@@ -120,18 +123,18 @@ class AttentionWorker {
     for (int start = 0; start < length; start += kSpan, slots += kSpan) {
       const int count = std::min(kSpan, length - start);
       for (int i = 0; i < count; ++i) {
-        const float* key = task.keys + tile(slots[i]) + slots[i] % block_size;
+        const T* key = cache_ + task.keys + tile(slots[i]) + slots[i] % block_size;
         float parts[4] = {};  // four sums, so that none waits for another
         for (int64_t d = 0; d < dim; d += 4) {
-          for (int j = 0; j < 4; ++j) parts[j] += q[d + j] * key[(d + j) * block_size];
+          for (int j = 0; j < 4; ++j) parts[j] += q[d + j] * float(key[(d + j) * block_size]);
         }
         scores[i] = parts[0] + parts[1] + parts[2] + parts[3];
       }
       soften(row, count, count);
       for (int i = 0; i < count; ++i) {
-        const float* value = task.values + tile(slots[i]) + slots[i] % block_size * dim;
+        const T* value = cache_ + task.values + tile(slots[i]) + slots[i] % block_size * dim;
         for (int64_t d = 0; d < dim; d += N) {
-          store(sums + d, load<V>(sums + d) + scores[i] * load<V>(value + d));
+          store(sums + d, load<V>(sums + d) + scores[i] * load_floats<N>(value + d));
         }
       }
     }
@@ -149,8 +152,8 @@ class AttentionWorker {
     for (int i = 0; i < runs; ++i) {
       const int key = start + i * N, offset = key % block_size;
       const int64_t tile = task.blocks[key / block_size] * shape.kv_heads * block_size * dim_;
-      keys_[i] = task.keys + tile + offset;
-      values_[i] = task.values + tile + offset * dim_;
+      keys_[i] = cache_ + task.keys + tile + offset;
+      values_[i] = cache_ + task.values + tile + offset * dim_;
     }
     keys_[runs] = keys_[runs - 1];
     values_[runs] = values_[runs - 1];
@@ -161,16 +164,17 @@ class AttentionWorker {
   void score_tile(int row, int key, int64_t key_stride, bool fetch) {
     V sums[Rows][2] = {};
     const int64_t dim = dim_;
-    const float *q = &q_[row * dim], *left = keys_[key / N], *right = keys_[key / N + 1];
-    const float *left_values = values_[key / N], *right_values = values_[key / N + 1];
+    const float* q = &q_[row * dim];
+    const T *left = keys_[key / N], *right = keys_[key / N + 1];
+    const T *left_values = values_[key / N], *right_values = values_[key / N + 1];
     for (int64_t run = 0; run < dim; run += 8) {
-      for (int at = 0; fetch && at < 8 * N; at += 16) {
+      for (int at = 0; fetch && at < 8 * N; at += 64 / sizeof(T)) {
         __builtin_prefetch(left_values + run * N + at);
         __builtin_prefetch(right_values + run * N + at);
       }
 #pragma GCC unroll 8
       for (int i = 0; i < 8; ++i, left += key_stride, right += key_stride) {
-        const V a = load<V>(left), b = load<V>(right);
+        const V a = load_floats<N>(left), b = load_floats<N>(right);
 #pragma GCC unroll 12
         for (int r = 0; r < Rows; ++r) {
           sums[r][0] += q[r * dim + run + i] * a;
@@ -222,11 +226,11 @@ class AttentionWorker {
       sums[r][1] = load<V>(out + r * dim + N);
     }
     for (int first = 0; first < count; first += N) {
-      const float* value = values_[first / N] + d;
+      const T* value = values_[first / N] + d;
       const int end = std::min(first + N, count);
 #pragma GCC unroll 1
       for (int key = first; key < end; ++key, value += dim) {
-        const V a = load<V>(value), b = load<V>(value + N);
+        const V a = load_floats<N>(value), b = load_floats<N>(value + N);
 #pragma GCC unroll 12
         for (int r = 0; r < Rows; ++r) {
           sums[r][0] += weights[r * kSpan + key] * a;
@@ -243,7 +247,7 @@ class AttentionWorker {
 
   int64_t dim_;
   std::vector<float> q_, scores_, sums_, peak_, mass_;
-  const float *keys_[kSpan / N + 1], *values_[kSpan / N + 1];
+  const T *cache_, *keys_[kSpan / N + 1], *values_[kSpan / N + 1];
 };
 
 }  // namespace volery

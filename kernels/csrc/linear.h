@@ -10,6 +10,7 @@
 #pragma once
 
 #include "op.h"
+#include "rowwise.h"
 
 namespace volery {
 
@@ -129,8 +130,8 @@ void product(const Product& p, const W* weight, int64_t rows) {
   });
 }
 
-inline Tensor linear(const Tensor& x, const Tensor& weight, int64_t width,
-                     const std::optional<Tensor>& add, bool gated) {
+inline Tensor project(const Tensor& x, const Tensor& weight, int64_t width, const MaybeTensor& add,
+                      bool gated) {
   const int64_t weight_rows = gated ? 2 * width : width;
   TORCH_CHECK(x.dim() == 2 && weight.dim() == 3 &&
                   weight.size(0) == ceil_div(weight_rows, kPanel) && weight.size(1) == x.size(1) &&
@@ -152,6 +153,16 @@ inline Tensor linear(const Tensor& x, const Tensor& weight, int64_t width,
     product(p, data(weight), rows);
   }
   return out;
+}
+
+inline Tensor linear(const Tensor& x, const Tensor& weight, int64_t width, const MaybeTensor& add) {
+  return project(x, weight, width, add, false);
+}
+
+inline Tensor gated_linear(const Tensor& x, const Tensor& weight, int64_t width,
+                           const MaybeTensor& bias) {
+  if (width % kPanel == 0) return project(x, weight, width, bias, true);
+  return silu_mul(linear(x, weight, 2 * width, bias));  // the up rows start inside a panel
 }
 
 }  // namespace volery

@@ -14,12 +14,20 @@
 namespace volery {
 
 using at::Tensor;
+using MaybeTensor = std::optional<Tensor>;
 
 // A contiguous tensor's elements. Throws if it is strided or of another type.
 template <class T = float>
 inline T* data(const Tensor& tensor) {
   TORCH_CHECK(tensor.is_contiguous(), "volery: expected a contiguous tensor");
   return tensor.data_ptr<T>();
+}
+
+// Calls body(elements) for a KV cache, which holds floats or halves.
+template <class Body>
+inline void with_cache(const Tensor& cache, Body&& body) {
+  if (cache.scalar_type() == at::kHalf) return body(data<at::Half>(cache));
+  body(data(cache));
 }
 
 // An uninitialised float tensor for a result. Large ones reuse a few buffers that nothing else

@@ -3,13 +3,15 @@
 #include <torch/library.h>
 
 #include "attention.h"
+#include "layers.h"
 #include "linear.h"
 #include "rowwise.h"
 #include "sampling.h"
 
 TORCH_LIBRARY(volery, m) {
   m.def("panel_width() -> int", []() -> int64_t { return volery::kPanel; });
-  m.def("linear(Tensor x, Tensor weight, int width, Tensor? add, bool gated) -> Tensor");
+  m.def("linear(Tensor x, Tensor weight, int width, Tensor? add) -> Tensor");
+  m.def("gated_linear(Tensor x, Tensor weight, int width, Tensor? bias) -> Tensor");
   m.def("rms_norm(Tensor x, Tensor weight, float eps) -> Tensor");
   m.def("silu_mul(Tensor gate_up) -> Tensor");
   m.def(
@@ -19,12 +21,19 @@ TORCH_LIBRARY(volery, m) {
       "attention(Tensor q, Tensor cache, Tensor query_starts, Tensor kv_lens, "
       "Tensor table_starts, Tensor block_table, Tensor? gaps, Tensor? suffixes, "
       "Tensor? members, Tensor? group_starts, Tensor? shared_lens) -> Tensor");
+  m.def(
+      "layers(Tensor x, Tensor?[] weights, Tensor(a!)[] caches, Tensor rope, float eps, "
+      "Tensor positions, Tensor slots, Tensor query_starts, Tensor kv_lens, "
+      "Tensor table_starts, Tensor block_table, Tensor? gaps, Tensor? suffixes, "
+      "Tensor? members, Tensor? group_starts, Tensor? shared_lens) -> Tensor");
   m.def("score_floor(Tensor scores, Tensor top_k, Tensor top_p) -> Tensor");
   m.def("gumbel_argmax(Tensor scores, Tensor floor, Tensor keys) -> Tensor");
 }
 
 TORCH_LIBRARY_IMPL(volery, CPU, m) {
   m.impl("linear", volery::linear);
+  m.impl("gated_linear", volery::gated_linear);
+  m.impl("layers", volery::layers);
   m.impl("rms_norm", volery::rms_norm);
   m.impl("silu_mul", volery::silu_mul);
   m.impl("rope_store", volery::rope_store);

@@ -47,22 +47,21 @@ inline Tensor silu_mul(const Tensor& gate_up) {
   return result;
 }
 
-// Rotates the pairs (i, i + half) of one head. Element i goes to out[i * stride].
-inline void rotate(const float* x, const float* cos_sin, float* __restrict out, int64_t half,
-                   int64_t stride) {
+// Rotates the pairs (i, i + half) of one head.
+inline void rotate(const float* x, const float* cos_sin, float* __restrict out, int64_t half) {
   for (int64_t i = 0; i < half; ++i) {
     const float cos = cos_sin[i], sin = cos_sin[half + i];
-    out[i * stride] = x[i] * cos - x[half + i] * sin;
-    out[(half + i) * stride] = x[half + i] * cos + x[i] * sin;
+    out[i] = x[i] * cos - x[half + i] * sin;
+    out[half + i] = x[half + i] * cos + x[i] * sin;
   }
 }
 
 // Within a block, keys are stored transposed, [head_dim][block_size]: see attention.h.
 inline Tensor rope_store(const Tensor& qkv, const Tensor& cache, const Tensor& positions,
-                         const Tensor& slots, const Tensor& rope,
-                         const std::optional<Tensor>& qk_norm, double eps) {
+                         const Tensor& slots, const Tensor& rope, const MaybeTensor& qk_norm,
+                         double eps) {
   const int64_t tokens = qkv.size(0), blocks = cache.size(1), kv_heads = cache.size(2);
-  const int64_t block_size = cache.size(3), dim = cache.size(4);
+  const int64_t block_size = cache.size(3), dim = cache.size(4), values = cache.stride(0);
   const int64_t heads = qkv.size(1) / dim - 2 * kv_heads;
   TORCH_CHECK(positions.numel() == tokens && slots.numel() == tokens && rope.size(1) == dim,
               "volery::rope_store: the batch does not fit qkv");
@@ -74,11 +73,12 @@ inline Tensor rope_store(const Tensor& qkv, const Tensor& cache, const Tensor& p
   }
   Tensor result = new_result({tokens, heads, dim});
   const float *in = data(qkv), *table = data(rope), *norm = qk_norm ? data(*qk_norm) : nullptr;
-  float *q = data(result), *keys = data(cache), *values = keys + cache.stride(0);
+  float* q = data(result);
 
-  parallel_for(tokens, kRowGrain, [&](int64_t t) {
-    thread_local std::vector<float> normed;
+  auto token = [&](int64_t t, auto* keys) {
+    thread_local std::vector<float> normed, key;
     normed.resize(dim);
+    key.resize(dim);
     const float* head = in + t * (heads + 2 * kv_heads) * dim;
     const float* cos_sin = table + position[t] * dim;
     auto prepared = [&](int which) -> const float* {
@@ -87,14 +87,18 @@ inline Tensor rope_store(const Tensor& qkv, const Tensor& cache, const Tensor& p
       return normed.data();
     };
     for (int64_t h = 0; h < heads; ++h, head += dim) {
-      rotate(prepared(0), cos_sin, q + (t * heads + h) * dim, dim / 2, 1);
+      rotate(prepared(0), cos_sin, q + (t * heads + h) * dim, dim / 2);
     }
     const int64_t block = slot[t] / block_size, offset = slot[t] % block_size;
     for (int64_t h = 0; h < kv_heads; ++h, head += dim) {
-      const int64_t tile = (block * kv_heads + h) * block_size * dim;
-      rotate(prepared(1), cos_sin, keys + tile + offset, dim / 2, block_size);
-      std::copy_n(head + kv_heads * dim, dim, values + tile + offset * dim);
+      auto* tile = keys + (block * kv_heads + h) * block_size * dim;
+      rotate(prepared(1), cos_sin, key.data(), dim / 2);
+      for (int64_t d = 0; d < dim; ++d) tile[d * block_size + offset] = key[d];
+      std::copy_n(head + kv_heads * dim, dim, tile + values + offset * dim);
     }
+  };
+  with_cache(cache, [&](auto* keys) {
+    parallel_for(tokens, kRowGrain, [&](int64_t t) { token(t, keys); });
   });
   return result;
 }

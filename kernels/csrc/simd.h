@@ -71,17 +71,29 @@ inline void store_some(float* to, V v, int64_t count) {
   std::memcpy(to, &v, count * sizeof(float));
 }
 
-// Widens a vector's worth of IEEE half floats.
-inline Floats<> load_halves(const void* from) {
+// Widens N IEEE half floats.
+template <int N = kLanes>
+inline Floats<N> load_halves(const void* from) {
 #if defined(__AVX512F__) && !defined(VOLERY_LANES)
-  return _mm512_cvtph_ps(load<__m256i>(from));
-#elif defined(__F16C__) && !defined(VOLERY_LANES)
-  return _mm256_cvtph_ps(load<__m128i>(from));
-#else
-  // Move the bits into place, then correct the exponent's bias. Exact for every finite value.
-  Bits<> half = __builtin_convertvector(load<VectorOf<uint16_t, kLanes>::type>(from), Bits<>);
-  return (Floats<>)((half & 0x8000) << 16 | (half & 0x7fff) << 13) * 0x1p112f;
+  if constexpr (N == 16) return _mm512_cvtph_ps(load<__m256i>(from));
 #endif
+#if defined(__F16C__) && !defined(VOLERY_LANES)
+  if constexpr (N == 8) return _mm256_cvtph_ps(load<__m128i>(from));
+#endif
+  // Move the bits into place, then correct the exponent's bias. Exact for every finite value.
+  using Halves = typename VectorOf<uint16_t, N>::type;
+  const Bits<N> half = __builtin_convertvector(load<Halves>(from), Bits<N>);
+  return (Floats<N>)((half & 0x8000) << 16 | (half & 0x7fff) << 13) * 0x1p112f;
+}
+
+// N floats, from floats or from halves.
+template <int N, class T>
+inline Floats<N> load_floats(const T* from) {
+  if constexpr (std::is_same_v<T, float>) {
+    return load<Floats<N>>(from);
+  } else {
+    return load_halves<N>(from);
+  }
 }
 
 template <class V>

@@ -2,7 +2,7 @@
 
 import math
 
-from volery.protos.errors import Exhausted
+from volery.protos.errors import OverCap
 from volery.router.accounts.pacing import Pacer
 from volery.router.accounts.records import Tenant
 
@@ -36,14 +36,14 @@ class Account:
 
     def check_running(self) -> None:
         if 0 < (most := self.tenant.terms.max_running) <= self.running:
-            raise Exhausted(f"the tenant has {most} requests open, which is its max_running")
+            raise OverCap(f"the tenant has {most} requests open, which is its max_running")
 
     def check_rate(self, now: float) -> None:
         """A request may overdraw the bucket, since its output is not known in advance."""
         self.count_tokens(0, now)
         if 0 < (most := self.tenant.terms.tokens_per_minute) <= self._tokens:
             wait_s = math.floor(60 * (self._tokens - most) / most) + 1
-            raise Exhausted(f"the tenant is over its {most} tokens_per_minute", wait_s)
+            raise OverCap(f"the tenant is over its {most} tokens_per_minute", wait_s)
 
     def count_tokens(self, tokens: int, now: float) -> None:
         rate = self.tenant.terms.tokens_per_minute / 60

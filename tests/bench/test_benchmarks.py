@@ -11,17 +11,20 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from volery.bench import feather, gpu, on_engine
 from volery.bench.engine import run_benchmark
+from volery.bench.floors import useful_flops
 from volery.bench.models import TINY, random_peer
-from volery.bench.on_pipelines import useful_flops
+from volery.bench.on_server import Server
 from volery.bench.pipelines import as_table
 from volery.bench.rates import Limits, highest_rate
-from volery.bench.workloads import WORKLOADS, Generation, Ranking
+from volery.bench.workloads import WORKLOADS, Draws, Generation, Ranking
+from volery.protos.errors import SetupError
 from volery.workers import Engine
 from volery.workers.models.config import parse_config
 
 from support.engines import load
 from support.models import FAMILIES, random_model, save
 from support.processes import volery
+from support.servers import LocalCluster
 
 
 def test_every_contender_gives_the_engines_tokens(tmp_path):
@@ -154,7 +157,7 @@ def test_the_gpu_script_runs_whole_in_its_tiny_mode(tmp_path):
 def test_a_part_that_fails_or_overruns_does_not_stop_the_others(tmp_path):
     limits = {"no_such_part": 120, "accuracy": 0.01, "machine": 120}
     gpu.run_parts(limits, tiny=True, output=tmp_path / "report.json")
-    crashed, stopped, fine = json.loads((tmp_path / "report.json").read_text())["parts"].values()
+    stopped, crashed, fine = json.loads((tmp_path / "report.json").read_text())["parts"].values()
     assert "AttributeError" in crashed["error"]
     assert "stopped after" in stopped["error"]
     assert [crashed["ok"], stopped["ok"], fine["ok"]] == [False, False, True]
@@ -165,3 +168,26 @@ def test_with_no_gpu_no_figure_is_written(tmp_path):
     result = volery("bench", "gpu", "--output", tmp_path / "report.json")
     assert (result.returncode, list(tmp_path.iterdir())) == (1, [])
     assert "no GPU" in result.stderr
+
+
+def test_another_server_is_given_the_same_work_through_openais_api(tiny):
+    engine = load(tiny[1])
+    with LocalCluster(tiny[1]) as other:
+        server = Server("other", f"{other.url}/v1")
+        for name in ("chat", "shared", "rank"):
+            work = WORKLOADS[name](Draws(256, name, scale=1 / 16))
+            (run,) = server.modes(work).values()
+            assert run() == on_engine.run(engine, work)
+    with pytest.raises(SetupError, match=r"peer other, .*/v1/models"):
+        Server("other", other.url)
+
+
+@pytest.mark.slow
+def test_compare_runs_every_contender_to_the_same_answers(tiny, tmp_path):
+    flags = "--scale", 1 / 8, "--rounds", 1, "--seed", 0, "--plot", tmp_path / "plot.png", "--json"
+    report = json.loads(
+        volery("bench", "compare", tiny[1], *flags, "--only", "rank", "single").stdout
+    )
+    assert [row["agreement"] for row in report["workloads"]["rank"]["rows"]] == [1] * 4
+    assert all(x["floor_seconds"] < x["rows"][0]["seconds"] for x in report["workloads"].values())
+    assert (tmp_path / "plot.png").exists()

@@ -94,10 +94,7 @@ def test_its_parts_agree_on_what_no_schema_checks(objects):
     assert settings.drain_s < spec["rayClusterDeletionDelaySeconds"]
     assert all(settings.drain_s + 10 < x["spec"]["terminationGracePeriodSeconds"] for x in pods)
     assert dict([settings.router_label.split("=")]) == router["labels"]
-    assert (workers["minReplicas"], workers["maxReplicas"]) == (
-        settings.workers,
-        settings.max_workers,
-    )
+    assert workers["minReplicas"] < settings.workers < settings.max_workers < workers["maxReplicas"]
     limits = workers["template"]["spec"]["containers"][0]["resources"]["limits"]
     if settings.device == "cuda":
         assert int(limits["nvidia.com/gpu"]) == settings.tensor_parallel

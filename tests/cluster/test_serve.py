@@ -3,11 +3,12 @@
 import csv
 import json
 import os
+import re
 import signal
 import socket
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from urllib.request import Request, urlopen
 
 import openai
 import psutil
@@ -113,6 +114,14 @@ class TestOneCluster:
         ] * 2
         table = volery("status", "--address", served.address).stdout
         assert all(word in table for word in (workers[0]["id"], "bandit", "STOP share", "rerank"))
+
+    def test_it_says_how_to_open_the_dashboard_and_puts_its_grafana_file_beside_rays(self, served):
+        url, file = re.search(r"open (\S+), and paste the token from (.+)", served.log()).groups()
+        headers = {"Authorization": f"Bearer {Path(file).read_text().strip()}"}
+        with urlopen(Request(f"{url}/api/version", headers=headers)) as reply:
+            session = Path("/tmp/ray") / json.load(reply)["session_name"]
+        names = {x.name for x in (session / "metrics/grafana/dashboards").iterdir()}
+        assert {"volery.json", "serve_grafana_dashboard.json"} <= names
 
     def test_xquad_paragraphs_get_the_scores_of_transformers(self, served, client, real):
         assert "recommend (compiled), rerank (compiled)" in served.ready
@@ -244,46 +253,3 @@ def test_a_worker_that_cannot_start_ends_the_command_with_the_cause(tiny):
     assert (result.returncode, result.stdout) == (1, "")
     assert result.stderr.splitlines()[-1].startswith("volery: kv_tokens 10000000000000 needs")
     assert "Traceback" not in result.stderr
-
-
-OTHER_RAY = """
-import json, os, sys
-from volery.cluster.ray_runtime import ray_runtime
-with ray_runtime(None):
-    import ray
-    from ray import serve
-    settings = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
-    print(json.dumps([ray.get_runtime_context().gcs_address, settings]), flush=True)
-    sys.stdin.readline()
-    print(list(serve.status().applications), flush=True)
-"""
-
-
-def test_two_models_on_one_ray_cluster_keep_apart_and_leave_it_running(family):
-    command, pipe = [sys.executable, "-c", OTHER_RAY], subprocess.PIPE
-    with subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as other:
-        address, env = json.loads(other.stdout.readline())
-        flags = "--ray-address", address, "--cpus-per-worker", 1, "--kv-tokens", 1024, "--name"
-        with (
-            Served(family("llama3")[1], *flags, "one", env=env) as one,
-            Served(family("qwen2")[1], *flags, "two", env=env) as two,
-        ):
-            workers = []
-            for served, name in ((one, "llama3"), (two, "qwen2")):
-                with Client(served.address) as client:
-                    reply = client.generate(ids(40), max_tokens=3, temperature=0, ignore_eos=True)
-                    (worker,) = client.status().workers
-                assert (reply.worker, reply.cached_tokens) == (worker.id, 0)
-                assert_greedy(family(name)[0], ids(40), reply.token_ids, allowed=300)
-                workers.append(psutil.Process(worker.pid))
-            assert other.pid in [parent.pid for parent in workers[0].parents()]
-            assert one.press_ctrl_c() == 0
-            eventually(lambda: not alive(workers[:1]))
-            with Client(two.address) as client:
-                assert client.generate(ids(40), max_tokens=1).cached_tokens == 32
-                stream = client.stream([1], n=32, max_tokens=400, ignore_eos=True)
-                pieces = [next(stream)]
-                two.process.terminate()
-                assert sum(len(x.token_ids) for x in (*pieces, *stream)) == 32 * 400
-            assert two.process.wait(60) == 0
-        assert other.communicate("\n")[0].splitlines()[-1] == "[]"

@@ -1,12 +1,14 @@
 import argparse
 import contextlib
 from dataclasses import fields
+from types import SimpleNamespace
 
 import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from volery.cluster.autoscaling import WorkerPolicy
 from volery.cluster.layout import Layout, Node, plan_layout
 from volery.cluster.settings import Settings, add_flags, settings_from_flags
 from volery.protos.errors import SetupError
@@ -106,6 +108,8 @@ def test_a_file_in_another_encoding_or_with_no_model_is_refused(parse):
             Layout(3, 0, 4, 4, 0.5),
         ),
         ({}, [Node(16, 4)], Layout(4, 1, 0, 1, 1)),
+        ({"tensor_parallel": 2}, [Node(16, 4)], Layout(2, 1, 0, 1, 1)),
+        ({"tensor_parallel": 2, "max_workers": 2}, [Node(8, 0)], Layout(1, 0, 2, 2, 1 / 4)),
         ({"gpus_per_worker": 0.3}, [Node(16, 2)], Layout(6, 0.3, 0, 1, 0.3)),
         ({"device": "cpu", "cpus_per_worker": 4}, [Node(16, 2)], Layout(1, 0, 4, 4, 1)),
     ],
@@ -127,3 +131,33 @@ def test_any_values_give_settings_or_a_clear_error(tmp_path_factory, values):
     add_flags(parser := argparse.ArgumentParser())
     with contextlib.suppress(SetupError):
         assert settings_from_flags(parser.parse_args(["--config", str(file)])).model
+
+
+@pytest.mark.parametrize(
+    ("requests", "kv_use", "workers"),
+    [([0, 0], [0, 0], 1), ([64, 65], [0.1, 0.1], 3), ([3, 2], [0.9, 0.8], 3), ([], [], 7)],
+)
+def test_autoscaling_goes_by_whichever_of_requests_and_kv_needs_more(requests, kv_use, workers):
+    reports = {"open_requests": dict(enumerate(requests)), "kv_use": dict(enumerate(kv_use))}
+    context = SimpleNamespace(aggregated_metrics=reports, target_num_replicas=7)
+    assert WorkerPolicy(64, 0.8)(context)[0] == workers
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        ({"tensor_parallel": 4}, "6 heads and 2 KV heads; the sizes that do are 1, 2$"),
+        ({"tensor_parallel": 2, "pipelines": "p.yaml"}, "pipelines.* are not split"),
+        ({"tensor_parallel": 2, "task": "embed"}, "embedding models are not split"),
+        ({"workers": 3, "max_workers": 2}, "max_workers must be at least 3"),
+        ({"router_label": "role=router"}, "set VOLERY_ADMIN_KEY and VOLERY_LEDGER"),
+        ({"dashboard_port": 8265}, "dashboard_port is for a private Ray"),
+        ({"host": "0.0.0.0"}, "give --require-keys"),
+        ({"max_worker": 2}, "did you mean max_workers"),
+    ],
+)
+def test_the_builder_refuses_with_the_cause(tiny, args, message):
+    from volery.cluster.app import build
+
+    with pytest.raises(SetupError, match=message):
+        build({"model": str(tiny[1]), "ledger": ":memory:"} | args)

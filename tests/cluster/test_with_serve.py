@@ -23,8 +23,8 @@ from support.engines import TOKENS, greedy, ids, load
 from support.models import FAMILIES, random_model, save
 from support.oracle import assert_greedy
 from support.private_ray import PrivateRay, free_ports
-from support.processes import VOLERY, volery
-from support.servers import eventually
+from support.processes import VOLERY, Served, volery
+from support.servers import ADMIN_KEY, eventually
 from support.tools import ROOT, browser, prometheus
 
 SERVE = str(Path(sys.executable).with_name("serve"))
@@ -39,8 +39,11 @@ outputs: {total: total}
 
 
 @pytest.fixture(scope="module")
-def ray(fence):
-    with PrivateRay(fence.env | {"RAY_metrics_report_interval_ms": "1000"}) as ray:
+def ray(fence, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pod")
+    pod = {"VOLERY_RUN_FOLDER": str(folder), "VOLERY_ADMIN_KEY": ADMIN_KEY}
+    pod |= {"VOLERY_LEDGER": str(folder / "ledger.db"), "RAY_metrics_report_interval_ms": "1000"}
+    with PrivateRay(fence.env | pod) as ray:
         yield ray
 
 
@@ -92,7 +95,8 @@ def test_the_cpu_overlays_config_answers_grpc_to_those_with_a_key(ray, real, tmp
     with connect(args) as stranger, pytest.raises(VoleryError) as refusal:
         stranger.generate("The capital of France is")
     assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
-    added = volery("tenants", "add", "a", "--json", "--address", f"127.0.0.1:{args['grpc_port']}")
+    address = f"127.0.0.1:{args['grpc_port']}"
+    added = volery("tenants", "add", "a", "--json", "--address", address, env=ray.env)
     with connect(args, json.loads(added.stdout)["api_key"]) as client:
         assert client.generate("The capital of France is", max_tokens=2, **GREEDY).text == " Paris."
 
@@ -212,14 +216,15 @@ def test_the_old_version_serves_until_a_new_one_can_answer(ray, family, tmp_path
     old = settings(family("llama3")[1], served_model_name="llama3", surge_percent=100)
     ray.deploy(volery=old)
     connect(old).close()
-    with Client(f"127.0.0.1:{old['grpc_port']}") as client:
-        with under_load(lambda: client.generate(ids(9), max_tokens=9, **GREEDY), 1, 0.2) as answers:
-            ray.deploy(volery=old | {"model": str(broken), "served_model_name": "broken"})
-            eventually(lambda: "damaged" in json.dumps(ray.applications()), PATIENCE_S)
-            ray.deploy(
-                volery=old | {"model": str(family("qwen2")[1]), "served_model_name": "qwen2"}
-            )
-            eventually(lambda: answers[-1].model == "qwen2", PATIENCE_S)
+    new = old | {"model": str(family("qwen2")[1]), "served_model_name": "qwen2"}
+    with (
+        Client(f"127.0.0.1:{old['grpc_port']}") as client,
+        under_load(lambda: client.generate(ids(9), max_tokens=9, **GREEDY), 1, 0.2) as answers,
+    ):
+        ray.deploy(volery=old | {"model": str(broken), "served_model_name": "broken"})
+        eventually(lambda: "damaged" in json.dumps(ray.applications()), PATIENCE_S)
+        ray.deploy(volery=new)
+        eventually(lambda: answers[-1].model == "qwen2", PATIENCE_S)
     assert {x.model for x in answers} == {"llama3", "qwen2"}
     for name, tokens in {(x.model, tuple(x.token_ids)) for x in answers}:
         assert_greedy(family(name)[0], ids(9), tokens, TOKENS)
@@ -230,18 +235,23 @@ def test_draining_a_node_closes_its_ports_and_lets_a_stream_finish(ray, tiny):
     ray.deploy(drained=args)
 
     def closed():
-        with Client(f"127.0.0.1:{args['grpc_port']}", retry_s=0) as newcomer:
-            with contextlib.suppress(VoleryError):
-                return not newcomer.status()
+        newcomer = Client(f"127.0.0.1:{args['grpc_port']}", retry_s=0)
+        with newcomer, contextlib.suppress(VoleryError):
+            return not newcomer.status()
         return True
 
+    def worker_probe():
+        spec = yaml.safe_load((ROOT / "k8s/base/rayservice.yaml").read_text())["spec"]
+        (pod,) = spec["rayClusterConfig"]["workerGroupSpecs"][1]["template"]["spec"]["containers"]
+        return not subprocess.run(pod["readinessProbe"]["exec"]["command"], env=ray.env).returncode
+
     with connect(args) as client:
+        assert worker_probe()
         worker = psutil.Process(client.status().workers[0].pid)
         stream = client.stream([1], n=32, max_tokens=400, ignore_eos=True)
         pieces = [next(stream)]
         worker.suspend()
-        command = [VOLERY, "drain", "--ray-address", ray.address, "--name", "drained"]
-        with subprocess.Popen(command, env=ray.env) as draining:
+        with subprocess.Popen([VOLERY, "drain"], env=ray.env) as draining:
             try:
                 eventually(closed, PATIENCE_S)
                 assert draining.poll() is None
@@ -249,6 +259,34 @@ def test_draining_a_node_closes_its_ports_and_lets_a_stream_finish(ray, tiny):
                 worker.resume()
             assert sum(len(x.token_ids) for x in (*pieces, *stream)) == 32 * 400
     assert draining.returncode == 0
+    assert not list(Path(ray.env["VOLERY_RUN_FOLDER"]).glob(f"worker-{worker.pid}"))
+
+
+def test_two_models_joined_by_volery_serve_keep_apart_and_leave_ray_running(ray, family):
+    flags = "--ray-address", ray.address, "--cpus-per-worker", 1, "--kv-tokens", 1024, "--name"
+    with (
+        Served(family("llama3")[1], *flags, "one", env=ray.env) as one,
+        Served(family("qwen2")[1], *flags, "two", env=ray.env) as two,
+    ):
+        workers = []
+        for served, name in ((one, "llama3"), (two, "qwen2")):
+            with Client(served.address) as client:
+                reply = client.generate(ids(40), max_tokens=3, temperature=0, ignore_eos=True)
+                (worker,) = client.status().workers
+            assert (reply.worker, reply.cached_tokens) == (worker.id, 0)
+            assert_greedy(family(name)[0], ids(40), reply.token_ids, allowed=300)
+            workers.append(psutil.Process(worker.pid))
+        assert ray.process.pid in [parent.pid for parent in workers[0].parents()]
+        assert one.press_ctrl_c() == 0
+        eventually(lambda: not workers[0].is_running())
+        with Client(two.address) as client:
+            assert client.generate(ids(40), max_tokens=1).cached_tokens == 32
+            stream = client.stream([1], n=32, max_tokens=400, ignore_eos=True)
+            pieces = [next(stream)]
+            two.process.terminate()
+            assert sum(len(x.token_ids) for x in (*pieces, *stream)) == 32 * 400
+        assert two.process.wait(60) == 0
+    assert not {"one", "two"} & ray.applications().keys()
 
 
 def test_nothing_has_tried_to_reach_beyond_loopback(ray, fence):
@@ -264,7 +302,7 @@ def test_serve_run_takes_the_settings_and_refuses_the_port_of_serves_proxy(tiny,
 
     with PrivateRay(fence.env) as ray:
         assert "Serve's proxy has port 8000" in serve_run(settings(tiny[1], http_port=8000)).stderr
-        assert serve_run(args := settings(tiny[1])).returncode == 0
+        serve_run(args := settings(tiny[1])).check_returncode()
         with connect(args) as client:
             assert_greedy(
                 tiny[0], [1], client.generate([1], max_tokens=5, **GREEDY).token_ids, TOKENS

@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from volery.kernels import checks
 from volery.kernels.build import BuildError, build_library
 from volery.kernels.checks import check_kernels
 from volery.kernels.cpu import CpuKernels
@@ -107,3 +108,21 @@ def test_a_library_is_built_once_and_again_when_a_header_changes(tmp_path, monke
     header.write_text("not C++\n")
     with pytest.raises(BuildError, match=r"its output is in .*\.log"):
         build_library(source)
+
+
+@pytest.mark.parametrize("name", ["SmolLM2-135M", *AWKWARD])
+def test_a_float16_cache_changes_nothing_but_what_it_rounds(name, monkeypatch):
+    whole = checks._paged_batch
+    shape = (PUBLISHED | AWKWARD)[name]
+    for case in ("rope_store", "attention"):
+        results = []
+        for store in (torch.Tensor.half, lambda cache: cache.half().float()):
+
+            def rounded(k, shape, store=store):
+                batch, cache = whole(k, shape)
+                return batch, store(cache)
+
+            monkeypatch.setattr(checks, "_paged_batch", rounded)
+            results.append(checks.CASES[case](CpuKernels(), shape))
+        for narrow, wide in zip(*results, strict=True):
+            torch.testing.assert_close(narrow, wide.to(narrow.dtype), atol=1e-6, rtol=1e-6)

@@ -1,4 +1,4 @@
-"""A Ray on loopback with its dashboard, in a process of its own, which lives until its input ends."""
+"""A Ray on loopback with its dashboard, in a process that lives until its input ends."""
 
 import contextlib
 import itertools

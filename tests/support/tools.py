@@ -104,7 +104,7 @@ def browser(folder):
     options.binary_location = program("chromium")
     flags = (
         "headless disable-gpu disable-quic no-first-run disable-background-networking "
-        "disable-component-update disable-sync window-size=1400,760"
+        "disable-component-update disable-sync window-size=1400,900"
     )
     for flag in [*flags.split(), f"user-data-dir={folder}", *["no-sandbox"] * (not os.geteuid())]:
         options.add_argument(f"--{flag}")

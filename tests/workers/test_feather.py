@@ -15,6 +15,7 @@ from volery.workers.engine.options import EngineOptions
 from volery.workers.engine.scheduler import Scheduler
 from volery.workers.engine.sequence import Sequence
 from volery.workers.engine.sharing import find_groups
+from volery.workers.models.decoder import Decoder
 
 from support.engines import TOKENS, assert_idle, greedy, ids, load
 from support.oracle import assert_greedy
@@ -211,10 +212,9 @@ def test_the_tokens_are_the_same_under_every_policy(tiny, batching, shared_atten
     prompts = [
         ids(130 + 30 * group, group) + ids(1 + i, 9 + i) for i in range(5) for group in range(3)
     ]
-    kernels, grouped = engine.runner.decoder.kernels, []
-    attention = kernels.attention
+    forward, grouped = Decoder.forward, []
     monkeypatch.setattr(
-        kernels, "attention", lambda *x: grouped.append(x[2].members is not None) or attention(*x)
+        Decoder, "forward", lambda *x: grouped.append(x[2].members is not None) or forward(*x)
     )
     for prompt, output in zip(prompts, engine.generate(prompts, greedy(30)), strict=True):
         assert_greedy(model, prompt, output.token_ids, TOKENS)

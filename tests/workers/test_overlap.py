@@ -88,6 +88,18 @@ def test_cancelling_at_any_step_spoils_neither_the_others_nor_the_cache(tiny):
         assert_idle(engine)
 
 
+def test_a_recording_that_fails_is_told_and_changes_no_token(tiny, caplog):
+    def fail(run):
+        run()
+        raise RuntimeError("out of memory")
+
+    engine = fast(tiny[1])
+    engine.runner._record = fail
+    (output,) = engine.generate([ids(9)], greedy(8))
+    assert_greedy(tiny[0], ids(9), output.token_ids, TOKENS)
+    assert caplog.text.count("FALLING BACK") == 1
+
+
 def test_a_failed_draw_feeds_no_bad_id_to_the_next_step(tmp_path):
     model = random_model(**FAMILIES["qwen3"])
     model.model.embed_tokens.weight.data[299] = torch.nan

@@ -5,7 +5,7 @@ import torch
 
 from volery.workers import Request
 
-from support.engines import BLOCK, TOKENS, assert_idle, drain, greedy, ids, load
+from support.engines import BLOCK, DEVICE, TOKENS, assert_idle, drain, greedy, ids, load
 from support.models import FAMILIES, REAL_MODEL
 from support.oracle import assert_greedy, logits_of
 
@@ -131,3 +131,15 @@ def test_nan_in_unused_slots_changes_nothing(tiny, block_size):
             cache.fill_(fill)
         results.append(engine.generate([ids(1), ids(block_size + 1, 1)], greedy(6, logprobs=20)))
     assert results[0] == results[1]
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="kv_dtype is for a CPU")
+def test_a_float16_cache_is_half_the_size_and_stays_close_to_transformers(real):
+    model, tokenizer = real
+    prompt = tokenizer.encode("Puffins nest on sea cliffs, where they lay one egg a year. " * 3)
+    engine = load(REAL_MODEL, kv_dtype="float16", block_size=16)
+    assert engine.runner.caches[0].dtype == torch.float16
+    (output,) = engine.generate([prompt], greedy(30, logprobs=0))
+    table = logits_of(model, prompt + output.token_ids)[len(prompt) - 1 : -1].log_softmax(-1)
+    expected = table[range(30), output.token_ids].tolist()
+    assert [x.logprob for x in output.logprobs] == pytest.approx(expected, abs=0.02)

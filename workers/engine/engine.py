@@ -53,6 +53,7 @@ class _Queued(NamedTuple):
     num_tokens: int
     start: Mark
     end: Mark
+    timed: bool = True  # recording a graph takes many times as long as the step
 
 
 class Engine:
@@ -155,10 +156,12 @@ class Engine:
         """
         if not (chunks := self.scheduler.schedule()):
             return self._update()
-        start = Mark(self._device)
+        start, graphs = Mark(self._device), self.runner.num_graphs
         hidden = self.runner.run(chunks)
         outputs = self._update()
-        self._queued = self._draw(chunks, hidden, start)
+        self._queued = self._draw(chunks, hidden, start)._replace(
+            timed=self.runner.num_graphs == graphs
+        )
         return outputs if self._overlap else self._update()
 
     def generate(
@@ -230,7 +233,9 @@ class Engine:
         if not step:
             return []
         step.end.wait()
-        self.scheduler.observe(step.num_chunks, step.num_tokens, step.end.seconds_since(step.start))
+        if step.timed:
+            seconds = step.end.seconds_since(step.start)
+            self.scheduler.observe(step.num_chunks, step.num_tokens, seconds)
         for choice, logprobs in step.prompt_logprobs:
             choice.prompt_logprobs += logprobs()
         outputs = []

@@ -26,9 +26,18 @@ def step_bytes(decoder: Decoder, max_running: int, max_step_tokens: int) -> int:
     layer = max_step_tokens * (6 * c.hidden + c.qkv_width + 5 * q_width + 4 * c.intermediate)
     # The reference gathers a sequence's keys and values, and scores a slice of its queries.
     attention = len(decoder.rope) * (5 * q_width + 4 * c.heads * QUERY_SLICE)
+    attention *= not decoder.kernels.own_attention
     # Logits, their copies for logprobs and for the draw, and a sort or the reference's int64 noise.
     sampling = c.vocab_size * max(12 * min(max_running, max_step_tokens), 3 * LOGPROB_ROWS)
     return 4 * (max_step_tokens * c.hidden + layer + attention + sampling)
+
+
+def kv_dtype(decoder: Decoder, options: EngineOptions) -> torch.dtype:
+    if options.kv_dtype == "auto":
+        return decoder.kernels.dtype
+    if decoder.kernels.device.type != "cpu":
+        raise SetupError("kv_dtype is for a CPU; on a GPU the KV cache has the type of dtype")
+    return torch.float16
 
 
 def pool_blocks(
@@ -38,7 +47,8 @@ def pool_blocks(
     device = decoder.kernels.device
     total, free, own = device_memory(device)
     reserve = step_bytes(decoder, options.max_running, step_tokens) + spare_bytes
-    block_bytes = decoder.kv_bytes_per_token * options.block_size
+    elements = decoder.kv_bytes_per_token // decoder.kernels.dtype.itemsize * options.block_size
+    block_bytes = elements * kv_dtype(decoder, options).itemsize
 
     if options.kv_tokens:
         blocks = options.kv_tokens // options.block_size

@@ -12,6 +12,9 @@ class EngineOptions(Options):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
         "auto", "arithmetic and KV type; auto is float32 on a CPU and the checkpoint's on a GPU"
     )
+    kv_dtype: Literal["auto", "float16"] = setting(
+        "auto", "on a CPU, float16 halves the KV cache and rounds it; auto is `dtype`"
+    )
     max_context: int | None = setting(
         None, "most tokens in a sequence, prompt and output together (default: the model's)"
     )

@@ -5,6 +5,7 @@ to one of a few shapes, and replayed from that shape's CUDA graph. The graphs fo
 recorded at the start, and the others when their shape first comes up.
 """
 
+import logging
 from array import array
 from collections.abc import Iterable
 from typing import NoReturn
@@ -14,13 +15,15 @@ from torch import Tensor
 
 from volery.workers.devices import Recorder, Recording, cuda_recorder
 from volery.workers.engine.inputs import Columns, StepBuffer, StepShape
-from volery.workers.engine.memory import pool_blocks
+from volery.workers.engine.memory import kv_dtype, pool_blocks
 from volery.workers.engine.options import EngineOptions
 from volery.workers.engine.scheduler import Chunk
 from volery.workers.engine.sequence import Sequence
 from volery.workers.engine.sharing import GroupFinder
 from volery.workers.engine.startup import step_tokens
 from volery.workers.models.decoder import Decoder
+
+logger = logging.getLogger(__name__)
 
 LEAST_SHARED_TOKENS = 128  # a shorter prefix is not worth a pass of its own
 
@@ -40,7 +43,9 @@ class ModelRunner:
         self.max_step_tokens = tokens = step_tokens(options, device)
         num_blocks = pool_blocks(decoder, options, tokens, share, spare_bytes)
         self.num_blocks = num_blocks = self._gang.least(num_blocks) if self._gang else num_blocks
-        self.caches = decoder.new_caches(num_blocks + 1, block_size)
+        self.caches = decoder.new_caches(
+            num_blocks + 1, block_size, dtype=kv_dtype(decoder, options)
+        )
         self._block_size = block_size
         self._shared_attention = options.shared_attention
         self._finder = GroupFinder(block_size, -(-LEAST_SHARED_TOKENS // block_size))
@@ -52,8 +57,8 @@ class ModelRunner:
         self._drawn_rows: dict[Sequence, int] = {}
         self._most_recorded = 0  # tokens
         self._recordings: dict[StepShape, Recording] = {}
-        if options.cuda_graphs and device.type == "cuda" and decoder.kernels.name == "triton":
-            self.use_graphs(cuda_recorder())  # the reference kernels read values on the host
+        if options.cuda_graphs and device.type == "cuda" and decoder.kernels.own_attention:
+            self.use_graphs(cuda_recorder())
 
     @torch.inference_mode()
     def use_graphs(self, record: Recorder) -> None:
@@ -82,6 +87,10 @@ class ModelRunner:
         """Run the steps of the gang's rank 0."""
         while True:
             self._execute(self._most, 0)
+
+    @property
+    def num_graphs(self) -> int:
+        return len(self._recordings)
 
     def expect(self, sequences: Iterable[Sequence], token_ids: Tensor) -> None:
         """Keep a draw on the device, so that the next step can start before the host has it."""
@@ -133,8 +142,15 @@ class ModelRunner:
             return self._forward(shape)
         if recording := self._recordings.get(shape):
             recording.replay()
-        else:  # a recorder also runs the step
+            return self._hidden
+        try:  # a recorder also runs the step
             self._recordings[shape] = self._record(
                 lambda: [self._hidden[: shape.tokens].copy_(self._forward(shape))]
             )
+        except RuntimeError:
+            if self._gang:  # the ranks would fall out of step
+                raise
+            logger.exception("FALLING BACK to steps with no CUDA graphs, which are slower")
+            self._most_recorded = 0
+            return self._forward(shape)
         return self._hidden

@@ -170,9 +170,10 @@ class Sampler:
         floor = self._tensor([math.log(p.min_p) if p.min_p else -math.inf for p in params])
         top_k = [p.top_k if 0 < p.top_k < vocab else vocab for p in params]
         top_p = [max(p.top_p, 1e-30) for p in params]  # 0 keeps the best token
-        if min(top_k) < vocab or min(top_p) < 1:
-            limits = self._tensor(top_k, torch.int32), self._tensor(top_p)
-            floor = torch.maximum(floor, self._kernels.score_floor(scores, *limits))
+        if rows := [i for i in range(len(params)) if top_k[i] < vocab or top_p[i] < 1]:
+            cut = self._tensor(rows, torch.long) if len(rows) < len(params) else slice(None)
+            limits = self._tensor(top_k, torch.int32)[cut], self._tensor(top_p)[cut]
+            floor[cut] = torch.maximum(floor[cut], self._kernels.score_floor(scores[cut], *limits))
         keys = self._tensor([state.noise_key() for state in states], torch.long)
         return self._kernels.gumbel_argmax(scores, floor, keys)
 

@@ -92,9 +92,12 @@ class Scheduler:
         sequence.num_pending -= 1
 
     def observe(self, num_chunks: int, num_tokens: int, seconds: float) -> None:
-        """A step has run, and its sequences have not yet been removed."""
+        """A step has run, and its sequences have not yet been removed.
+
+        If the next step is scheduled and has more of them, this one says nothing of that batch.
+        """
         self._speed.observe(num_tokens, seconds)
-        self.queue.observe(seconds, decoding=num_tokens == num_chunks)
+        self.queue.observe(seconds, decoding=num_tokens == num_chunks >= len(self._running))
 
     def schedule(self) -> list[Chunk]:
         chunks: list[Chunk] = []

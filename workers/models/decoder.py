@@ -1,11 +1,13 @@
 """The forward pass. T is the number of tokens in a packed batch."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from volery.kernels.cpu import CpuKernels
 from volery.kernels.reference import Kernels, PagedBatch, to_fp8
 from volery.workers.gang import Gang
 from volery.workers.models.config import LayerShape, ModelConfig
@@ -93,6 +95,8 @@ class Decoder:
             x = k.embed(token_ids, self.embedding)
         if gang:
             gang.share(x)
+        elif isinstance(k, CpuKernels) and self.layers[0].down_scales is None:
+            return k.layers(x, self._all_weights, caches, batch, self.rope, self.config.eps)
         for weights, cache in zip(self.layers, caches, strict=True):
             x = decoder_layer(k, self.config, x, weights, cache, batch, self.rope, gang=gang)
         return x
@@ -102,12 +106,14 @@ class Decoder:
         normed = self.kernels.rms_norm(hidden, self.final_norm, self.config.eps)
         return self.kernels.logits(normed, self.head, self.config.vocab_size)
 
-    def new_caches(self, num_blocks: int, block_size: int, layers: int = 0) -> list[Tensor]:
+    def new_caches(
+        self, num_blocks: int, block_size: int, layers: int = 0, dtype: torch.dtype | None = None
+    ) -> list[Tensor]:
         """KV caches, by default one a layer. None is cleared: no kernel uses an unwritten slot."""
         shape = (2, num_blocks, self.config.kv_heads, block_size, self.config.head_dim)
         k = self.kernels
         return [
-            torch.empty(shape, dtype=k.dtype, device=k.device)
+            torch.empty(shape, dtype=dtype or k.dtype, device=k.device)
             for _ in range(layers or len(self.layers))
         ]
 
@@ -125,6 +131,10 @@ class Decoder:
             )
 
         return replace(self, layers=list(map(quantise, self.layers)))
+
+    @cached_property
+    def _all_weights(self) -> list[Tensor | None]:
+        return [x for layer in self.layers for x in layer[:-2]]  # but for FP8's scales
 
     @property
     def kv_bytes_per_token(self) -> int:

@@ -5,6 +5,7 @@ from volery.cluster.commands import Commands
 from volery.cluster.commands.bench import (
     auction,
     chaos,
+    compare,
     engine,
     feather,
     pipelines,
@@ -17,7 +18,7 @@ from volery.cluster.commands.bench import (
 def register(commands: Commands) -> None:
     bench = commands.add_parser("bench", help="measure speed and memory")
     kinds = bench.add_subparsers(required=True, metavar="KIND")
-    for module in (engine, pipelines, feather, replay, placement, auction, router, chaos):
+    for module in (compare, engine, pipelines, feather, replay, placement, auction, router, chaos):
         module.register(kinds)
     on_gpu = kinds.add_parser("gpu", help="check and time every GPU path, in under 8 minutes")
     gpu.add_flags(on_gpu)

@@ -79,9 +79,12 @@ def _service_on_cluster(
             grpc_port=0,
             http_port=0,
             ledger=IN_MEMORY,
+            dashboard=False,
         )
         with running(settings, sys.stderr) as cluster:
-            trial = ClusterLoad(cluster.address, "bench", as_text(work, model.tokenizer))
+            trial = ClusterLoad(
+                cluster.address, cluster.status.pipelines[0].name, as_text(work, model.tokenizer)
+            )
             with contextlib.closing(trial):
                 report = under_load(trial, limits, work, config, flops)
     form = cluster.status.workers[0].pipelines[0].form

@@ -118,7 +118,7 @@ class Prefill:
         k, c = self.decoder.kernels, self.decoder.config
         q_width = c.heads * c.head_dim
         size = tokens * (5 * c.hidden + c.qkv_width + 2 * q_width + 4 * c.intermediate)
-        if k.name not in ("c++", "triton"):  # the reference gathers a request's keys and values
+        if not k.own_attention:  # the reference gathers a request's keys and values
             size += tokens * (5 * q_width + 4 * c.heads * QUERY_SLICE)
         return 4 * size
 

@@ -64,7 +64,7 @@ class NativeRuntime:
             return list(map(self.read, outputs))
 
         recordings = []
-        for sizes in span.shapes:
+        for sizes in reversed(span.shapes):  # the small fit in what the large have freed
             buffers = [register.layout.zeros(self._program.device, sizes) for register in inputs]
             recordings.append(made := record(functools.partial(run, buffers)))
             self._native.add_recording(

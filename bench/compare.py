@@ -1,0 +1,135 @@
+"""`volery bench compare`: a cluster beside the bare engine, transformers and other servers."""
+
+import asyncio
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from rich.table import Table
+from rich.text import Text
+
+from volery.bench import on_cluster, on_engine, on_pipelines, on_transformers
+from volery.bench.floors import floor_seconds
+from volery.bench.machine import describe_machine, measure_ceilings
+from volery.bench.on_server import Server
+from volery.bench.pipelines import PipelineBench
+from volery.bench.race import Contenders, race
+from volery.bench.workloads import WORKLOADS, Draws, Generation, Workload
+from volery.client import AsyncClient
+from volery.workers.engine.engine import Engine
+from volery.workers.engine.options import EngineOptions
+from volery.workers.engine.startup import Model
+
+Report = dict[str, Any]
+
+KV_TOKENS = 16384  # room for every workload
+BARE = "volery, with no cluster"
+
+
+class Comparison:
+    """`scale` shrinks every length, for a quick look; only a scale of 1 gives the stated work."""
+
+    def __init__(self, model: Model, peer: Any, servers: Sequence[Server], scale: float) -> None:
+        """`peer` is transformers' model, or None."""
+        self._model, self._peer, self._servers, self._scale = model, peer, servers, scale
+        self._engine = Engine(model.decoder, model.vocabulary, EngineOptions(kv_tokens=KV_TOKENS))
+
+    def work(self, name: str, seed: object, shrink: float = 1) -> Workload:
+        vocab = self._model.decoder.config.vocab_size
+        return WORKLOADS[name](Draws(vocab, f"{name} {seed}", self._scale * shrink))
+
+    def run(self, address: str, names: Sequence[str], rounds: int, seed: int) -> Report:
+        """A server that has seen this `seed` before may still have its prompts cached."""
+        decoder, client = self._model.decoder, AsyncClient(address)
+        results, ceilings = {}, []
+        with asyncio.Runner() as events:
+            for name in names:
+
+                def cluster(work: Workload) -> list[list[int]]:
+                    return events.run(on_cluster.run(client, work))
+
+                entrants = partial(self._entrants, cluster, self._bare(name), name, seed)
+                print(f"{name}: warming up", file=sys.stderr)
+                generates = isinstance(self.work(name, 0), Generation)
+                for warm_up in entrants(0, 1 / 16 if generates else 1).values():
+                    warm_up()
+                results[name] = race(name, entrants, rounds)
+                ceilings.append(measure_ceilings(decoder.kernels, min(1, 4 * self._scale)))
+            events.run(client.close())
+        best = {key: max(x[key] for x in ceilings) for key in ceilings[0]}
+        return {
+            "scale": self._scale,
+            "machine": describe_machine(decoder.kernels.device) | best,
+            "workloads": {
+                name: {"floor_seconds": floor_seconds(decoder, self.work(name, 0), best), "rows": x}
+                for name, x in results.items()
+            },
+        }
+
+    def _bare(self, name: str) -> Callable[[Any], list[list[int]]]:
+        if isinstance(work := self.work(name, 0), Generation):
+            return partial(on_engine.run, self._engine)
+        return partial(on_pipelines.run, PipelineBench(self._model).load(work))
+
+    def _entrants(
+        self,
+        cluster: Callable[[Workload], Any],
+        bare: Callable[[Workload], Any],
+        name: str,
+        seed: int,
+        number: int,
+        shrink: float = 1,
+    ) -> Contenders:
+        work = self.work(name, (seed, number), shrink)
+        runs: dict[str, Any] = {"volery": partial(cluster, work), BARE: partial(bare, work)}
+        for server in self._servers:
+            runs |= server.modes(work)
+        runs |= on_transformers.modes(self._peer, work) if self._peer else {}
+        return {name: partial(self._as_text, run) for name, run in runs.items()}
+
+    def _as_text(self, run: Callable[[], list[Any]]) -> list[str]:
+        """The one form in which every peer's answers can be compared."""
+        decode = self._model.tokenizers.marked.decode
+        return [x if isinstance(x, str) else decode(x, skip_special_tokens=False) for x in run()]
+
+
+def as_table(report: Report) -> Table:
+    headers = "seconds", "spread", "of floor", "Volery's lead", "same"
+    table = Table("workload", "contender", *headers, box=None, caption_justify="left")
+    for name, part in report["workloads"].items():
+        for row in part["rows"]:
+            first = row is part["rows"][0]
+            table.add_row(
+                *(name * first, Text(row["contender"]), f"{row['seconds']:.2f}"),
+                f"{min(row['rounds']):.2f}-{max(row['rounds']):.2f}",
+                f"{row['seconds'] / part['floor_seconds']:.1f}x",
+                *(("", "") if first else (f"{row['ratio']:.2f}x", f"{row['agreement']:.0%}")),
+            )
+    machine = report["machine"]
+    table.caption = (
+        f"Medians. The floor is from the measured {machine['flops'] / 1e9:,.0f} GFLOP/s and "
+        f"{machine['bytes_per_s'] / 1e9:,.0f} GB/s."
+    )
+    return table
+
+
+def plot(report: Report, file: Path) -> None:
+    from matplotlib.figure import Figure
+
+    parts = report["workloads"]
+    heights = [len(part["rows"]) + 1 for part in parts.values()]
+    figure = Figure(figsize=(9, 0.3 * sum(heights) + 0.9), layout="constrained")
+    panels = figure.subplots(len(parts), squeeze=False, height_ratios=heights)[:, 0]
+    for panel, (name, part) in zip(panels, parts.items(), strict=True):
+        rows = part["rows"][::-1]
+        spread = [[abs(end(x["rounds"]) - x["seconds"]) for x in rows] for end in (min, max)]
+        colours = ["tab:blue" if x["contender"] in ("volery", BARE) else "silver" for x in rows]
+        labels = [x["contender"].replace("$", r"\$") for x in rows]
+        panel.barh(labels, [x["seconds"] for x in rows], xerr=spread, color=colours)
+        panel.axvline(part["floor_seconds"], color="tab:red", linestyle=":")
+        panel.set_ylabel(name, fontweight="bold")
+    figure.align_ylabels()
+    figure.supxlabel("seconds: median and range; the dotted line is the machine's floor", size=10)
+    figure.savefig(file, dpi=90)

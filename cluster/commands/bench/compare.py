@@ -1,0 +1,61 @@
+"""`volery bench compare`."""
+
+import argparse
+import json
+import secrets
+import tempfile
+from pathlib import Path
+
+from volery.bench.workloads import WORKLOADS, Generation
+from volery.cluster.commands import Commands
+from volery.cluster.commands.bench.child import served
+from volery.cluster.commands.bench.common import add_plot_flag, bench_command, load, show, within
+from volery.cluster.commands.demo import MODEL
+
+_NAMES = "chat", "shared", "rank", "beam", "single"
+
+
+def register(kinds: Commands) -> None:
+    parts = {name: WORKLOADS[name].__doc__ for name in _NAMES}
+    text = "a cluster of one worker beside transformers and other servers"
+    parser = bench_command(kinds, "compare", text, parts)
+    parser.add_argument("model", nargs="?", default=MODEL, help=f"default: {MODEL}")
+    text = "an OpenAI-compatible server of the same model; may be repeated"
+    parser.add_argument("--peer", action="append", type=_peer, metavar="NAME=URL", help=text)
+    parser.add_argument("--no-transformers", action="store_true", help="it takes the longest")
+    parser.add_argument("--rounds", type=within(int, 1000), default=3, help="reports the median")
+    parser.add_argument(
+        "--seed", type=int, help="of the tokens (default: new, so no cache has them)"
+    )
+    add_plot_flag(parser, "volery-compare.png")
+    parser.set_defaults(run=_run)
+
+
+def _peer(text: str) -> tuple[str, str]:
+    name, _, url = text.partition("=")
+    if not (name and url.startswith(("http://", "https://"))) or name.startswith("volery"):
+        raise argparse.ArgumentTypeError("must be NAME=http://HOST:PORT, with a name of its own")
+    return name, url
+
+
+def _run(args: argparse.Namespace) -> None:
+    from volery.bench import compare, on_pipelines
+    from volery.bench.on_server import Server
+
+    servers = [Server(*peer) for peer in args.peer or ()]
+    name, model, peer = load(args.model)
+    comparison = compare.Comparison(
+        model, None if args.no_transformers else peer(), servers, args.scale
+    )
+    names, seed = args.only or _NAMES, secrets.randbits(32) if args.seed is None else args.seed
+    with tempfile.TemporaryDirectory() as folder:
+        files = []
+        for each in set(names):
+            if not isinstance(work := comparison.work(each, 0), Generation):
+                files.append(file := Path(folder) / f"{each}.yaml")
+                file.write_text(json.dumps(on_pipelines.pipeline_file(work)))
+        settings = {"model": name, "workers": 1, "kv_tokens": compare.KV_TOKENS}
+        with served(settings | {"pipelines": list(map(str, files))}) as (address, _):
+            report = comparison.run(address, names, args.rounds, seed)
+    show(args, {"model": name, "seed": seed} | report, compare.as_table)
+    compare.plot(report, args.plot)
