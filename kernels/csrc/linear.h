@@ -43,8 +43,9 @@ struct Product {
 constexpr int kMostRows = 192;  // of a block
 
 // One register tile: Rows rows of x by one panel. `ahead` is fetched into the cache meanwhile,
-// `ahead_step` bytes further for each k, with one prefetch for every Run values of k.
-template <int Rows, int Run, class W>
+// `ahead_step` bytes further for each k, with one prefetch for every Run values of k. Keep is that
+// prefetch's locality.
+template <int Rows, int Run, int Keep, class W>
 void product_tile(const float* x, int64_t depth, const W* panel, PanelRow* out, const char* ahead,
                   int64_t ahead_step) {
   PanelRow sums[Rows] = {};
@@ -58,7 +59,7 @@ void product_tile(const float* x, int64_t depth, const W* panel, PanelRow* out, 
   };
   int64_t k = 0;
   for (; k + Run <= depth; k += Run, ahead += Run * ahead_step) {
-    __builtin_prefetch(ahead, 0, 2);
+    __builtin_prefetch(ahead, 0, Keep);
 #pragma GCC unroll 8
     for (int i = 0; i < Run; ++i) accumulate(k + i);
   }
@@ -75,7 +76,8 @@ template <class W>
 void product_panel(const Product& p, int64_t first, int height, int64_t column, const W* panel,
                    const W* next, PanelRow* sums) {
   // The tiles of a panel share the fetching of the next one, so memory never stands idle.
-  // A lone tile is bound by memory as it is, and only looks a little ahead.
+  // A lone tile is bound by memory as it is, and only looks a little ahead. It reads each weight
+  // once, so those need not push the KV and the interpreter out of the caches.
   const int64_t tiles = ceil_div(height, kTileRows);
   const int64_t step = ceil_div(kPanel * sizeof(W), tiles);
   const char* ahead = tiles > 1 ? (const char*)next : (const char*)panel + 2048;
@@ -87,9 +89,11 @@ void product_panel(const Product& p, int64_t first, int height, int64_t column, 
     const float* x = p.x + (first + row) * p.depth;
     // Long runs leave the loop almost nothing but products, but must not skip a cache line.
     if (tile_rows() == kTileRows && 8 * step <= 64) {
-      product_tile<kTileRows, 8>(x, p.depth, panel, sums + row, ahead, step);
+      product_tile<kTileRows, 8, 2>(x, p.depth, panel, sums + row, ahead, step);
+    } else if (tiles == 1) {
+      product_tile<tile_rows(), 1, 0>(x, p.depth, panel, sums + row, ahead, step);
     } else {
-      product_tile<tile_rows(), 1>(x, p.depth, panel, sums + row, ahead, step);
+      product_tile<tile_rows(), 1, 2>(x, p.depth, panel, sums + row, ahead, step);
     }
     ahead += step * p.depth;
   });
@@ -111,11 +115,8 @@ void product(const Product& p, const W* weight, int64_t rows) {
   const int64_t blocks = ceil_div(rows, most_rows);
   const int64_t block_rows = ceil_div(ceil_div(rows, blocks), kTileRows) * kTileRows;
   const int64_t panels = ceil_div(p.width, kPanel), panel_size = p.depth * kPanel;
-  // Long runs of panels keep the stream going; a few runs a thread even out the finish.
-  const int64_t runs = rows > 4 * kTileRows ? 12 : rows > kTileRows ? 3 : 1;
-  const int64_t grain = ceil_div(panels, runs * at::get_num_threads());
 
-  parallel_for(ceil_div(rows, block_rows) * panels, grain, [&](int64_t item) {
+  parallel_ranges(ceil_div(rows, block_rows) * panels, [&](int64_t item) {
     const int64_t first = item / panels * block_rows, column = item % panels * kPanel;
     const int height = std::min(block_rows, rows - first);
     const W *panel = weight + column * p.depth, *up_panel = panel + panels * panel_size;

@@ -6,6 +6,7 @@
 #include <ATen/ops/empty.h>
 #include <c10/util/accumulate.h>
 
+#include <atomic>
 #include <optional>
 #include <vector>
 
@@ -62,6 +63,26 @@ inline void parallel_for(int64_t count, int64_t grain, Body&& body) {
   [[maybe_unused]] const int threads = count > grain ? at::get_num_threads() : 1;
 #pragma omp parallel for schedule(dynamic, grain) num_threads(threads) if (threads > 1)
   for (int64_t i = 0; i < count; ++i) body(i);
+}
+
+// Runs body(i) for i in [0, count). Each thread walks a range of its own, which keeps its reads in
+// one stream, and then helps with what is left of the others'.
+template <class Body>
+inline void parallel_ranges(int64_t count, Body&& body) {
+  struct alignas(64) Cursor {
+    std::atomic<int64_t> taken = 0;
+  };
+  const int ranges = std::min<int64_t>(count, at::get_num_threads());
+  std::vector<Cursor> cursors(ranges);
+#pragma omp parallel for schedule(static, 1) num_threads(at::get_num_threads()) if (ranges > 1)
+  for (int own = 0; own < ranges; ++own) {
+    for (int turn = 0; turn < ranges; ++turn) {
+      const int range = (own + turn) % ranges;
+      const int64_t first = count * range / ranges, size = count * (range + 1) / ranges - first;
+      std::atomic<int64_t>& taken = cursors[range].taken;
+      for (int64_t i; taken < size && (i = taken++) < size;) body(first + i);
+    }
+  }
 }
 
 }  // namespace volery
