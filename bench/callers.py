@@ -19,9 +19,11 @@ from volery.protos.volery_pb2_grpc import VoleryStub
 class GrpcCaller:
     def __init__(self, port: int) -> None:
         self._stub = VoleryStub(grpc.aio.insecure_channel(f"127.0.0.1:{port}"))
+        self._blocking = VoleryStub(grpc.insecure_channel(f"127.0.0.1:{port}"))
 
     async def call(self, prompt: str) -> None:
-        await self._stub.Generate(pb.GenerateRequest(text=prompt, params={"max_tokens": 1}))
+        """It blocks, since grpc.aio's change of thread would count as the router's time."""
+        self._blocking.Generate(pb.GenerateRequest(text=prompt, params={"max_tokens": 1}))
 
     async def stream(self, prompt: str, tokens: int) -> AsyncIterator[int]:
         request = pb.GenerateRequest(text=prompt, params={"max_tokens": tokens})

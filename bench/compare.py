@@ -24,17 +24,23 @@ from volery.workers.engine.startup import Model
 
 Report = dict[str, Any]
 
-KV_TOKENS = 16384  # room for every workload
-BARE = "volery, with no cluster"
+BARE = "volery, no cluster"
 
 
 class Comparison:
     """`scale` shrinks every length, for a quick look; only a scale of 1 gives the stated work."""
 
-    def __init__(self, model: Model, peer: Any, servers: Sequence[Server], scale: float) -> None:
+    def __init__(
+        self,
+        model: Model,
+        options: EngineOptions,
+        peer: Any,
+        servers: Sequence[Server],
+        scale: float,
+    ) -> None:
         """`peer` is transformers' model, or None."""
         self._model, self._peer, self._servers, self._scale = model, peer, servers, scale
-        self._engine = Engine(model.decoder, model.vocabulary, EngineOptions(kv_tokens=KV_TOKENS))
+        self._engine = Engine(model.decoder, model.vocabulary, options)
 
     def work(self, name: str, seed: object, shrink: float = 1) -> Workload:
         vocab = self._model.decoder.config.vocab_size

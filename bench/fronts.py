@@ -27,18 +27,22 @@ Report = dict[str, Any]
 Streamer = Callable[[str, int], AsyncIterator[int]]
 
 PROMPT = "Where do puffins nest, and how many eggs do they lay in a year?"
-STREAMS, STEP_S, SECONDS, CALLS = 1000, 0.02, 8, 2000
+STREAMS, SECONDS, CALLS = 1000, 8, 2000
 
 
-def run_benchmark(model: str, scale: float = 1) -> Report:
-    with _process(_work) as (_, endpoint), _process(_route, model, endpoint) as (router, ports):
-        return uvloop.run(_measure(endpoint, ports, router, scale))
+def run_benchmark(model: str, scale: float = 1, step_s: float = 0.02) -> Report:
+    """Each stream is offered a token every `step_s`."""
+    with (
+        _process(_work, step_s) as (_, endpoint),
+        _process(_route, model, endpoint) as (router, ports),
+    ):
+        return uvloop.run(_measure(endpoint, ports, router, scale, step_s))
 
 
 async def _measure(
-    worker: Endpoint, ports: tuple[int, int], router: psutil.Process, scale: float
+    worker: Endpoint, ports: tuple[int, int], router: psutil.Process, scale: float, step_s: float
 ) -> Report:
-    streams, tokens = max(round(STREAMS * scale), 2), max(round(scale * SECONDS / STEP_S), 8)
+    streams, tokens = max(round(STREAMS * scale), 2), max(round(scale * SECONDS / step_s), 8)
     fronts: dict[str, Any] = {"gRPC": GrpcCaller(ports[0]), "HTTP": HttpCaller(ports[1])}
     callers = {**fronts, "direct": DirectCaller(worker)}
     times: dict[str, list[float]] = {name: [] for name in callers}
@@ -53,7 +57,7 @@ async def _measure(
         median = statistics.median(times[name])
         row = {"front": name, "call_p50_ms": median, "added_ms": median - direct}
         rows.append(row | await _relay(front.stream, streams, tokens, router))
-    return {"streams": streams, "offered_tokens_per_s": streams / STEP_S, "fronts": rows}
+    return {"streams": streams, "offered_tokens_per_s": streams / step_s, "fronts": rows}
 
 
 async def _relay(stream: Streamer, count: int, tokens: int, router: psutil.Process) -> Report:
@@ -101,8 +105,8 @@ def _child(pipe: Connection, main: Callable[..., Awaitable[object]], args: tuple
     uvloop.run(live())
 
 
-async def _work(_: contextlib.AsyncExitStack) -> Endpoint:
-    return await FakeWorker(STEP_S).start()
+async def _work(_: contextlib.AsyncExitStack, step_s: float) -> Endpoint:
+    return await FakeWorker(step_s).start()
 
 
 async def _route(

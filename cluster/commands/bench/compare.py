@@ -5,12 +5,14 @@ import json
 import secrets
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from volery.bench.workloads import WORKLOADS, Generation
 from volery.cluster.commands import Commands
 from volery.cluster.commands.bench.child import served
 from volery.cluster.commands.bench.common import add_plot_flag, bench_command, load, show, within
 from volery.cluster.commands.demo import MODEL
+from volery.workers.engine.options import EngineOptions
 
 _NAMES = "chat", "shared", "rank", "beam", "single"
 
@@ -27,6 +29,7 @@ def register(kinds: Commands) -> None:
     parser.add_argument(
         "--seed", type=int, help="of the tokens (default: new, so no cache has them)"
     )
+    parser.add_argument("--kv-dtype", choices=("auto", "float16"), default="auto", help="Volery's")
     add_plot_flag(parser, "volery-compare.png")
     parser.set_defaults(run=_run)
 
@@ -44,8 +47,16 @@ def _run(args: argparse.Namespace) -> None:
 
     servers = [Server(*peer) for peer in args.peer or ()]
     name, model, peer = load(args.model)
+    options: dict[str, Any] = {
+        "kv_tokens": 16384,
+        "kv_dtype": args.kv_dtype,
+    }  # room for any workload
     comparison = compare.Comparison(
-        model, None if args.no_transformers else peer(), servers, args.scale
+        model,
+        EngineOptions(**options),
+        None if args.no_transformers else peer(),
+        servers,
+        args.scale,
     )
     names, seed = args.only or _NAMES, secrets.randbits(32) if args.seed is None else args.seed
     with tempfile.TemporaryDirectory() as folder:
@@ -54,8 +65,8 @@ def _run(args: argparse.Namespace) -> None:
             if not isinstance(work := comparison.work(each, 0), Generation):
                 files.append(file := Path(folder) / f"{each}.yaml")
                 file.write_text(json.dumps(on_pipelines.pipeline_file(work)))
-        settings = {"model": name, "workers": 1, "kv_tokens": compare.KV_TOKENS}
+        settings = {"model": name, "workers": 1} | options
         with served(settings | {"pipelines": list(map(str, files))}) as (address, _):
             report = comparison.run(address, names, args.rounds, seed)
-    show(args, {"model": name, "seed": seed} | report, compare.as_table)
+    show(args, {"model": name, "seed": seed, "kv_dtype": args.kv_dtype} | report, compare.as_table)
     compare.plot(report, args.plot)
