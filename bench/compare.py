@@ -3,28 +3,36 @@
 import asyncio
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from rich.table import Table
 from rich.text import Text
 
 from volery.bench import on_cluster, on_engine, on_pipelines, on_transformers
-from volery.bench.floors import floor_seconds
+from volery.bench.floors import floor_seconds, useful_flops
 from volery.bench.machine import describe_machine, measure_ceilings
 from volery.bench.on_server import Server
 from volery.bench.pipelines import PipelineBench
 from volery.bench.race import Contenders, race
 from volery.bench.workloads import WORKLOADS, Draws, Generation, Workload
 from volery.client import AsyncClient
+from volery.protos.sampling import SamplingParams
 from volery.workers.engine.engine import Engine
 from volery.workers.engine.options import EngineOptions
 from volery.workers.engine.startup import Model
 
 Report = dict[str, Any]
+Runner = Callable[[Any], list[list[int]]]  # of a workload
 
 BARE = "volery, no cluster"
+_SCALING = {
+    "requests": [(16, 64), (160, 64)],
+    "context": [(1, 512), (1, 5120)],
+}  # and prompt tokens
 
 
 class Comparison:
@@ -46,43 +54,106 @@ class Comparison:
         vocab = self._model.decoder.config.vocab_size
         return WORKLOADS[name](Draws(vocab, f"{name} {seed}", self._scale * shrink))
 
+    def drift(self) -> Report:
+        """What the engine's KV type does to the logprobs of text that the model wrote itself."""
+        exact = Engine(
+            self._model.decoder,
+            self._model.vocabulary,
+            replace(self._engine.options, kv_dtype="auto"),
+        )
+        length = max(round(256 * self._scale), 4)
+        written = exact.generate(
+            [[1]], SamplingParams(n=8, seed=0, max_tokens=length, ignore_eos=True)
+        )
+        texts, params = (
+            [x.token_ids for x in written],
+            SamplingParams(max_tokens=1, prompt_logprobs=1),
+        )
+        ours, theirs = (
+            [
+                entry
+                for output in engine.generate(texts, params)
+                for entry in output.prompt_logprobs[1:]
+            ]
+            for engine in (self._engine, exact)
+        )
+        pairs = list(zip(ours, theirs, strict=True))
+        errors = [abs((a.logprob or 0) - (b.logprob or 0)) for a, b in pairs]
+        same = [a.top[0].token_id == b.top[0].token_id for a, b in pairs]
+        return {
+            "tokens": len(pairs),
+            "mean": fmean(errors),
+            "most": max(errors),
+            "same": fmean(same),
+        }
+
+    def scaling(self, cluster: Runner, rounds: int, seed: int) -> list[Report]:
+        """How the cluster's time grows with ten times the requests, and ten times the context."""
+        config = self._model.decoder.config
+
+        def works(what: str, number: int) -> dict[str, Generation]:
+            d = Draws(config.vocab_size, f"{what} {seed} {number}", self._scale)
+            return {
+                f"{count} of {length}": Generation(
+                    [d.ids(length) for _ in range(count)], [d.size(16)] * count
+                )
+                for count, length in _SCALING[what]
+            }
+
+        def entrants(what: str, number: int) -> Contenders:
+            def first_answer(work: Workload) -> list[list[int]]:  # a race compares as many of each
+                return cluster(work)[:1]
+
+            return {name: partial(first_answer, x) for name, x in works(what, number).items()}
+
+        rows = []
+        for what in _SCALING:
+            small, large = (useful_flops(config, work) for work in works(what, 0).values())
+            ratio = race(what, partial(entrants, what), rounds)[1]["ratio"]
+            rows.append({"of": what, "time": ratio, "arithmetic": large / small})
+        return rows
+
     def run(self, address: str, names: Sequence[str], rounds: int, seed: int) -> Report:
         """A server that has seen this `seed` before may still have its prompts cached."""
         decoder, client = self._model.decoder, AsyncClient(address)
-        results, ceilings = {}, []
+        measure = partial(measure_ceilings, decoder.kernels, min(1, 4 * self._scale))
+        report: Report = {"scale": self._scale}
+        results, ceilings = {}, [measure()]
         with asyncio.Runner() as events:
-            for name in names:
 
-                def cluster(work: Workload) -> list[list[int]]:
-                    return events.run(on_cluster.run(client, work))
+            def cluster(work: Workload) -> list[list[int]]:
+                return events.run(on_cluster.run(client, work))
 
+            for name in (name for name in names if name in WORKLOADS):
                 entrants = partial(self._entrants, cluster, self._bare(name), name, seed)
                 print(f"{name}: warming up", file=sys.stderr)
                 generates = isinstance(self.work(name, 0), Generation)
                 for warm_up in entrants(0, 1 / 16 if generates else 1).values():
                     warm_up()
                 results[name] = race(name, entrants, rounds)
-                ceilings.append(measure_ceilings(decoder.kernels, min(1, 4 * self._scale)))
+                ceilings.append(measure())
+            if "scaling" in names:
+                report["scaling"] = self.scaling(cluster, rounds, seed)
             events.run(client.close())
+        if self._engine.options.kv_dtype != "auto":
+            report["drift"] = self.drift()
         best = {key: max(x[key] for x in ceilings) for key in ceilings[0]}
-        return {
-            "scale": self._scale,
-            "machine": describe_machine(decoder.kernels.device) | best,
-            "workloads": {
-                name: {"floor_seconds": floor_seconds(decoder, self.work(name, 0), best), "rows": x}
-                for name, x in results.items()
-            },
+        report["machine"] = describe_machine(decoder.kernels.device) | best
+        report["workloads"] = {
+            name: {"floor_seconds": floor_seconds(decoder, self.work(name, 0), best), "rows": rows}
+            for name, rows in results.items()
         }
+        return report
 
-    def _bare(self, name: str) -> Callable[[Any], list[list[int]]]:
+    def _bare(self, name: str) -> Runner:
         if isinstance(work := self.work(name, 0), Generation):
             return partial(on_engine.run, self._engine)
         return partial(on_pipelines.run, PipelineBench(self._model).load(work))
 
     def _entrants(
         self,
-        cluster: Callable[[Workload], Any],
-        bare: Callable[[Workload], Any],
+        cluster: Runner,
+        bare: Runner,
         name: str,
         seed: int,
         number: int,
@@ -118,6 +189,16 @@ def as_table(report: Report) -> Table:
         f"Medians. The floor is from the measured {machine['flops'] / 1e9:,.0f} GFLOP/s and "
         f"{machine['bytes_per_s'] / 1e9:,.0f} GB/s."
     )
+    for row in report.get("scaling", ()):
+        text = (
+            "Ten times the {of} takes {time:.1f}x the time, for {arithmetic:.1f}x the arithmetic."
+        )
+        table.caption += "\n" + text.format(**row)
+    if drift := report.get("drift"):
+        table.caption += (
+            "\nOver {tokens:,} tokens, the KV type moves a logprob by {mean:.1e} on average and "
+            "{most:.1e} at most, and keeps the best token in {same:.2%}.".format(**drift)
+        )
     return table
 
 

@@ -19,6 +19,7 @@ def fast(folder, **settings):
     engine = load(folder, overlap=True, **settings)
     if DEVICE == "cpu":
         engine.runner.use_graphs(lambda run: Recording(run, run()))
+    assert engine.runner._most_recorded, "it has fallen back"
     for cache in engine.runner.caches:
         cache.fill_(torch.nan)
     return engine
@@ -88,13 +89,15 @@ def test_cancelling_at_any_step_spoils_neither_the_others_nor_the_cache(tiny):
         assert_idle(engine)
 
 
-def test_a_recording_that_fails_is_told_and_changes_no_token(tiny, caplog):
-    def fail(run):
-        run()
-        raise RuntimeError("out of memory")
+def cannot_record(run):
+    run()
+    raise RuntimeError("out of memory")
 
-    engine = fast(tiny[1])
-    engine.runner._record = fail
+
+@pytest.mark.parametrize("record", [cannot_record, lambda run: Recording(list, run())])
+def test_graphs_that_fail_or_replay_wrongly_are_told_of_and_change_no_token(tiny, caplog, record):
+    engine = plain(tiny[1])
+    engine.runner.use_graphs(record)
     (output,) = engine.generate([ids(9)], greedy(8))
     assert_greedy(tiny[0], ids(9), output.token_ids, TOKENS)
     assert caplog.text.count("FALLING BACK") == 1

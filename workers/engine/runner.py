@@ -29,6 +29,7 @@ LEAST_SHARED_TOKENS = 128  # a shorter prefix is not worth a pass of its own
 
 # With more tokens than this, or more multiplications in a layer, launches keep ahead of an H100.
 _MOST_RECORDED_TOKENS, _MOST_RECORDED_WORK = 2048, 2**35
+_NO_GRAPHS = "FALLING BACK to steps with no CUDA graphs, which are slower"
 
 
 class ModelRunner:
@@ -72,6 +73,7 @@ class ModelRunner:
         shapes = {StepShape(n, n, 0).padded(most) for n in range(1, most.sequences + 1)}
         for shape in sorted(shapes, reverse=True):  # the small fit in what the large have freed
             self._execute(shape, self._buffer.write(*self._columns([]), shape))
+        self._check_replay()
 
     def run(self, chunks: list[Chunk]) -> Tensor:
         """The hidden states of the chunks' tokens, which the next step may overwrite."""
@@ -100,6 +102,16 @@ class ModelRunner:
     def groups(self, chunks: list[Chunk]) -> list["array[int]"]:
         """PagedBatch's members, group_starts and shared_lens."""
         return self._finder.columns(chunks if self._shared_attention else [])
+
+    def _check_replay(self) -> None:
+        """One token in the spare block, which no recording has seen, with a graph and without."""
+        (sequence := Sequence([1], max_tokens=1)).block_ids.append(self.num_blocks)
+        replayed = self.run(chunks := [Chunk(sequence, 0, 1)]).clone()
+        most, self._most_recorded = self._most_recorded, 0
+        if torch.allclose(replayed, self.run(chunks), rtol=0.02, atol=0.02, equal_nan=True):
+            self._most_recorded = most
+        else:
+            logger.error("%s: a replay gave another result", _NO_GRAPHS)
 
     def _columns(self, chunks: list[Chunk]) -> tuple[Columns["array[int]"], "array[int]"]:
         columns = [array("i") for _ in range(8)]
@@ -150,7 +162,7 @@ class ModelRunner:
         except RuntimeError:
             if self._gang:  # the ranks would fall out of step
                 raise
-            logger.exception("FALLING BACK to steps with no CUDA graphs, which are slower")
+            logger.exception(_NO_GRAPHS)
             self._most_recorded = 0
             return self._forward(shape)
         return self._hidden

@@ -19,6 +19,7 @@ _NAMES = "chat", "shared", "rank", "beam", "single"
 
 def register(kinds: Commands) -> None:
     parts = {name: WORKLOADS[name].__doc__ for name in _NAMES}
+    parts["scaling"] = "ten times the requests, and ten times the context"
     text = "a cluster of one worker beside transformers and other servers"
     parser = bench_command(kinds, "compare", text, parts)
     parser.add_argument("model", nargs="?", default=MODEL, help=f"default: {MODEL}")
@@ -58,10 +59,13 @@ def _run(args: argparse.Namespace) -> None:
         servers,
         args.scale,
     )
-    names, seed = args.only or _NAMES, secrets.randbits(32) if args.seed is None else args.seed
+    names, seed = (
+        args.only or [*_NAMES, "scaling"],
+        secrets.randbits(32) if args.seed is None else args.seed,
+    )
     with tempfile.TemporaryDirectory() as folder:
         files = []
-        for each in set(names):
+        for each in set(names) & WORKLOADS.keys():
             if not isinstance(work := comparison.work(each, 0), Generation):
                 files.append(file := Path(folder) / f"{each}.yaml")
                 file.write_text(json.dumps(on_pipelines.pipeline_file(work)))
@@ -69,4 +73,5 @@ def _run(args: argparse.Namespace) -> None:
         with served(settings | {"pipelines": list(map(str, files))}) as (address, _):
             report = comparison.run(address, names, args.rounds, seed)
     show(args, {"model": name, "seed": seed, "kv_dtype": args.kv_dtype} | report, compare.as_table)
-    compare.plot(report, args.plot)
+    if report["workloads"]:
+        compare.plot(report, args.plot)
