@@ -14,10 +14,22 @@ _PROGRAMS_TO_FILL = 1024  # a few for each multiprocessor of a large GPU
 _MOST_SPLITS = 32
 _ROPE_WARPS = 4
 
+# Rows, keys, warps and stages. 64 rows is what `wgmma` needs.
+_TILES = {
+    "decode": (16, 64, 4, 3),
+    "shared": (64, 64, 4, 3),
+    "prefill": (64, 64, 4, 3),
+    "beams": (32, 32, 4, 2),  # a key and a value for each row take registers too
+}
+
 
 class TritonKernels(Kernels):
     name = "triton"
     own_attention = True
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self.hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: object, **options: object) -> None:
         """Every launch passes here, so that the same calls can be compiled with no GPU."""
@@ -100,7 +112,7 @@ class TritonKernels(Kernels):
 
     def _prefill(self, q: Tensor, out: Tensor, cache: Tensor, batch: PagedBatch) -> None:
         sizes, sequences = _head_sizes(q, cache), batch.kv_lens.shape[0]
-        tile = _tile("prefill" if batch.suffixes is None else "beams", sizes, q.dtype)
+        tile = self._tile("prefill" if batch.suffixes is None else "beams", sizes)
         # Any pointer will do for what is not read.
         gaps, suffixes = (batch.kv_lens if x is None else x for x in (batch.gaps, batch.suffixes))
         self.launch(
@@ -120,7 +132,7 @@ class TritonKernels(Kernels):
         kv_heads, shared = sizes["KV_HEADS"], batch.group_starts is not None
         num_parts = own_parts = _splits(sequences * kv_heads)
         if batch.group_starts is not None:
-            groups, tile = len(batch.group_starts) - 1, _tile("shared", sizes, q.dtype)
+            groups, tile = len(batch.group_starts) - 1, self._tile("shared", sizes)
             tiles = sequences // (tile["ROWS"] // sizes["GROUP"]) + groups
             num_parts += _splits(tiles * kv_heads)
         results = scores = out
@@ -148,7 +160,7 @@ class TritonKernels(Kernels):
             PARTS=num_parts > 1,
             SCALE=_scale(q),
             **sizes,
-            **_tile("decode", sizes, q.dtype),
+            **self._tile("decode", sizes),
         )
         if num_parts > 1:
             self.launch(
@@ -161,6 +173,16 @@ class TritonKernels(Kernels):
                 TILE=16,
                 num_warps=2,
             )
+
+    def _tile(self, kind: str, sizes: dict[str, int]) -> dict[str, int]:
+        """Tiles that compile with no spills for sm_80 and sm_90."""
+        rows, keys, warps, stages = _TILES[kind]
+        if self.dtype == torch.float32:  # exact products use no tensor cores, and more registers
+            rows, keys, warps, stages = 16, 16, 8, 2
+        elif rows >= 64 and sizes["DIM_PAD"] > 64 and not self.hopper:
+            keys = 32  # without `wgmma`, the keys pass through registers
+        rows = max(rows, next_power_of_2(sizes["GROUP"]))
+        return {"ROWS": rows, "KEYS": keys, "num_warps": warps, "num_stages": stages}
 
     def gumbel_argmax(self, scores: Tensor, floor: Tensor, keys: Tensor) -> Tensor:
         (rows, size), tile = scores.shape, 2048
@@ -193,19 +215,3 @@ def _head_sizes(q: Tensor, cache: Tensor) -> dict[str, int]:
 
 def _splits(programs: int) -> int:
     return max(1, min(_PROGRAMS_TO_FILL // programs, _MOST_SPLITS))
-
-
-_TILES = {
-    "decode": (16, 64, 4, 3),
-    "shared": (64, 64, 4, 3),
-    "prefill": (64, 64, 4, 3),
-    "beams": (32, 32, 4, 2),  # a key and a value for each row take registers too
-}
-
-
-def _tile(kind: str, sizes: dict[str, int], dtype: torch.dtype) -> dict[str, int]:
-    """Tiles that compile with no spills for sm_80 and sm_90. 64 rows is what `wgmma` needs."""
-    # Exact products use no tensor cores, and more registers.
-    rows, keys, warps, stages = (16, 16, 8, 2) if dtype == torch.float32 else _TILES[kind]
-    rows = max(rows, next_power_of_2(sizes["GROUP"]))
-    return {"ROWS": rows, "KEYS": keys, "num_warps": warps, "num_stages": stages}

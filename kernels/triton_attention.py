@@ -318,15 +318,17 @@ def prefill(
         gap_from = tl.load(gaps + 2 * (start + token), mask=real, other=0)
         gap_to = tl.load(gaps + 2 * (start + token) + 1, mask=real, other=end)
         clear = tl.min(tl.where(real, tl.minimum(gap_from, clear), clear))
-    clear = clear // KEYS * KEYS
+    clear = clear // KEYS * KEYS if ROWS >= 64 else 0
 
     values = keys + tl.cast(blocks, tl.int64) * (KV_HEADS * BLOCK * DIM)
     table = block_table + tl.load(table_starts + sequence)
-    peak, mass, sums = _take_pages(
-        tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32),
-        tl.zeros([ROWS, DIM_PAD], tl.float32), queries, keys, values, table, 0, clear,
-        own, own, own, False, False, SCALE, KV_HEADS, DIM, DIM_PAD, BLOCK, KEYS,
-    )  # fmt: skip
+    peak, mass = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
+    sums = tl.zeros([ROWS, DIM_PAD], tl.float32)
+    if ROWS >= 64:  # beside products this fast, the masks count
+        peak, mass, sums = _take_pages(
+            peak, mass, sums, queries, keys, values, table, 0, clear,
+            own, own, own, False, False, SCALE, KV_HEADS, DIM, DIM_PAD, BLOCK, KEYS,
+        )  # fmt: skip
     peak, mass, sums = _take_pages(
         peak, mass, sums, queries, keys, values, table, clear, end,
         own, gap_from, gap_to, True, GAPS, SCALE, KV_HEADS, DIM, DIM_PAD, BLOCK, KEYS,

@@ -25,7 +25,7 @@ class Compiling(TritonKernels):
     def __init__(self, dtype, arch):
         super().__init__(torch.device("cpu"), dtype)
         self.target = GPUTarget("cuda", arch, 32)
-        self.rows = []
+        self.hopper, self.rows = arch == 90, []
 
     def launch(self, kernel, grid, *args, **options):
         for arg in args:
