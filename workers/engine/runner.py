@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 
 LEAST_SHARED_TOKENS = 128  # a shorter prefix is not worth a pass of its own
 
-# With more tokens than this, or more multiplications in a layer, launches keep ahead of an H100.
+# With more tokens, or more multiplications in a layer, launches should keep ahead of a GPU.
 _MOST_RECORDED_TOKENS, _MOST_RECORDED_WORK = 2048, 2**35
 _NO_GRAPHS = "FALLING BACK to steps with no CUDA graphs, which are slower"
 
