@@ -27,7 +27,9 @@ class PrivateRay:
     """It claims 32 CPUs, and has the label of the router's pod."""
 
     def __init__(self, env):
-        env = os.environ | env | {"PYTHONPATH": str(Path(__file__).parents[1])}
+        # What the dashboard deploys gets the private home of Ray's daemons, which has no caches.
+        caches = {"XDG_CACHE_HOME": str(Path.home() / ".cache")}
+        env = caches | os.environ | env | {"PYTHONPATH": str(Path(__file__).parents[1])}
         command, pipe = [sys.executable, "-m", "support.private_ray"], subprocess.PIPE
         self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=env)
         self.address, self.dashboard, self.metrics, own = json.loads(self.process.stdout.readline())

@@ -77,24 +77,25 @@ def beam_step(
     else:
         e = _free(s, logits, offsets, count, end_ids)
     now = torch.arange(steps, device=x.device) == s.step
-    tokens = torch.where(now, e.tokens[..., None], s.tokens[e.parents])  # [R, K, steps]
+    tokens = torch.where(now, e.tokens[:, :width, None], s.tokens[e.parents[:, :width]])
 
     # NaN ranks first, so a request whose scores are spoilt shows it in its result.
     finishing = ((e.ends | e.sums.isnan()) & s.open[:, None])[:, :width]
     scores = torch.where(finishing, e.sums[:, :width] / divisors[s.step], NOTHING)
     done_scores, kept = torch.cat([s.done_scores, scores], 1).topk(width)
-    done_tokens = _pick(torch.cat([s.done_tokens, tokens[:, :width]], 1), kept)
+    done_tokens = _pick(torch.cat([s.done_tokens, tokens], 1), kept)
     done_nodes = torch.cat([s.done_nodes, e.nodes[:, :width]], 1).gather(1, kept)
 
     sums, live = torch.where(e.goes_on, e.sums, NOTHING).topk(width)
     still_open = s.open & (sums[:, 0] / divisors[s.step] > done_scores[:, -1])
     rows = torch.arange(requests * width, device=x.device, dtype=torch.int32)
     slots = first_slot + s.step * (requests * width) + rows
+    parents, next_ids = (column.gather(1, live).flatten() for column in (e.parents, e.tokens))
     following = Search(
         step=s.step + 1,
         sums=sums,
-        tokens=_pick(tokens, live).flatten(0, 1),
-        suffixes=torch.where(now, slots[:, None], s.suffixes[e.parents.gather(1, live).flatten()]),
+        tokens=torch.where(now, next_ids[:, None], s.tokens[parents]),
+        suffixes=torch.where(now, slots[:, None], s.suffixes[parents]),
         nodes=e.nodes.gather(1, live),
         done_scores=done_scores,
         done_tokens=done_tokens,
@@ -103,7 +104,6 @@ def beam_step(
     )
     positions = (kv_lens + s.step)[:, None].expand(requests, width).flatten()
     listed = torch.where(done_scores == NOTHING, torch.nan, done_scores.double())
-    next_ids = e.tokens.gather(1, live).flatten()
     return *following, next_ids, positions.contiguous(), slots, listed, still_open.any()
 
 

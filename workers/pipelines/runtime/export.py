@@ -30,12 +30,7 @@ def export_graph(graph: Graph, device: torch.device) -> torch.export.ExportedPro
     dims = {size: torch.export.Dim(size.name, min=size.least) for size in sizes}
     shapes = [{i: dims[x] for i, x in enumerate(y.shape) if isinstance(x, Size)} for y in layouts]
     example = [layout.zeros(device) for layout in layouts]
-    return torch.export.export(
-        _Module(graph),
-        (example,),
-        dynamic_shapes=(shapes,),
-        prefer_deferred_runtime_asserts_over_guards=True,  # torch 2.11 doubts min(n, 2 * n) == n
-    )
+    return torch.export.export(_Module(graph), (example,), dynamic_shapes=(shapes,))
 
 
 def _serve() -> None:
