@@ -170,6 +170,23 @@ def test_a_worker_that_hangs_is_left(start, fault):
         assert call.result().token_ids == expected
 
 
+def test_a_node_that_is_lost_counts_once_against_its_requests(start):
+    """Its links time out one by one, so a request may move to a worker that has already gone."""
+    cluster, client = start(1, router={"max_moves": 1, "heartbeat_limit_s": 99})
+    expected = client.generate([1], temperature=0, **LONG).token_ids
+    with Brake(cluster.engines, 5) as brake, ThreadPoolExecutor(1) as threads:
+        call = threads.submit(client.generate, [1], temperature=0, **LONG)
+        assert brake.held.wait(30)
+        cluster.add_worker()
+        cluster.workers[1]._relay = lambda *_: None
+        eventually(lambda: cluster.fleet.links[1].overdue)
+        cluster.kill(0)
+        eventually(lambda: client.status().moves == 1)
+        cluster.kill(1)
+        cluster.add_worker()
+        assert (call.result().token_ids, call.result().worker) == (expected, "w2")
+
+
 def poisoned(cluster, number, outright):
     """The worker dies on POISON: its engine raises, or its process is gone without a word."""
     engine = cluster.engines[number]

@@ -189,6 +189,31 @@ def test_a_retry_pays_once_a_cancellation_pays_and_a_failure_does_not(operator, 
     assert audit(tmp_path / "ledger.db")[0] == {"x": 94_000_000, "y": 100_000_000}
 
 
+def test_a_batch_that_fails_pays_for_none_of_its_open_prompts(operator, tmp_path):
+    key, y = operator.json("add", "x", "--balance", 100)["api_key"], operator.add("y")
+    cluster, headers = operator.cluster, {"Authorization": f"Bearer {key}"}
+    engine, (desk,) = cluster.engines[0], cluster.fleet.dispatcher.desks
+    add = engine.add
+
+    def status_of(*prompts):
+        body = {"prompt": prompts, "max_tokens": 300, "ignore_eos": True, "bid": 5}
+        with ThreadPoolExecutor(2) as threads, cluster.holding_rounds():
+            threads.submit(ask(y, [9], bid=3))
+            call = threads.submit(cluster.post, "/v1/completions", body, headers)
+            eventually(lambda: len(desk.generation) == 3)
+        return call.result()[0]
+
+    def refuse_6(request, matcher=None):
+        return add(request._replace(prompt_ids=[x for x in request.prompt_ids if x != 6]), matcher)
+
+    engine.add = refuse_6
+    assert status_of([1], [2]) == 200
+    assert (left := operator.balances()["x"]) < 100
+    assert status_of([1], [6]) == 400
+    cluster.restart_router()
+    assert audit(tmp_path / "ledger.db")[0]["x"] == left * 1_000_000
+
+
 def test_a_request_that_moves_is_charged_once(operator, tmp_path):
     x, y, cluster = operator.add("x"), operator.add("y"), operator.cluster
 
