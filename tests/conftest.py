@@ -20,6 +20,12 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
+def _equal_priority():
+    """A worker lowers its own priority, and would starve beside the other process's compilers."""
+    os.nice(19)
+
+
+@pytest.fixture(scope="session", autouse=True)
 def _own_home(tmp_path_factory):
     """No test may see the user's ledger or keys."""
     with pytest.MonkeyPatch.context() as patch:
