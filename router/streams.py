@@ -14,7 +14,7 @@ from volery.protos.outputs import FinishReason, Logprob, Output, join_outputs
 
 MAX_UNREAD = 1 << 20  # for one request, streamed or not
 MIN_FLUSH_S = 0.02
-MAX_FLUSH_S = 0.14  # with the wait for a next token and its turn, under 200 ms
+MAX_FLUSH_S = 0.12  # with the wait for a next token and its turn, under 200 ms
 FLUSHES_PER_S = 5000  # over all streams: the interval grows with their number
 
 
