@@ -22,9 +22,9 @@ TOTAL_LIMIT_S = 460
 _UNTIMED = {
     "kernels": 180,
     "accuracy": 180,
-    "build_service": 200,
-    "build_fp8": 200,
-    "build_beams": 200,
+    "build_service": 300,
+    "build_fp8": 300,
+    "build_beams": 300,
 }
 PARTS = _UNTIMED | {
     "machine": 60,

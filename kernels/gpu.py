@@ -10,11 +10,12 @@ from triton import cdiv, next_power_of_2
 from volery.kernels import triton_attention, triton_kernels
 from volery.kernels.reference import Kernels, PagedBatch, has_fp8
 
-_PROGRAMS_TO_FILL = 1024  # a few for each multiprocessor of a large GPU
+_PROGRAMS_TO_FILL = 512  # on an H100, 256 is faster for even lengths, but leaves no slack
 _MOST_SPLITS = 32
 _ROPE_WARPS = 4
 
-# Rows, keys, warps and stages. 64 rows is what `wgmma` needs.
+# Rows, keys, warps and stages. 64 rows is what `wgmma` needs. With full batches on an H100, the
+# first three are within 6% of the best in a sweep.
 _TILES = {
     "decode": (16, 64, 4, 3),
     "shared": (64, 64, 4, 3),

@@ -1,7 +1,7 @@
 """What generation yields, from the engine all the way to the client."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 FinishReason = Literal["stop", "length"]
@@ -42,20 +42,21 @@ def join_outputs(outputs: Iterable[Output]) -> list[Output]:
     return [_join(parts) for _, parts in sorted(choices.items())]
 
 
+def extend_output(whole: Output, later: Output) -> None:
+    """Adds the next output of the same choice, in place."""
+    whole.text += later.text
+    whole.reasoning += later.reasoning
+    whole.token_ids += later.token_ids
+    whole.logprobs += later.logprobs
+    whole.request_id, whole.cached_tokens = later.request_id, later.cached_tokens
+    whole.finish_reason = later.finish_reason
+    whole.error, whole.error_field = later.error, later.error_field
+
+
 def _join(parts: list[Output]) -> Output:
-    first, last = parts[0], parts[-1]
-    if first is last:
-        return first
-    return Output(
-        last.request_id,
-        last.index,
-        "".join(part.text for part in parts),
-        [token for part in parts for token in part.token_ids],
-        last.finish_reason,
-        last.cached_tokens,
-        [logprob for part in parts for logprob in part.logprobs],
-        first.prompt_logprobs,
-        last.error,
-        last.error_field,
-        "".join(part.reasoning for part in parts),
-    )
+    whole, *rest = parts
+    if rest:
+        whole = replace(whole, token_ids=list(whole.token_ids), logprobs=list(whole.logprobs))
+    for part in rest:
+        extend_output(whole, part)
+    return whole

@@ -4,6 +4,7 @@ Torch is imported late, because the router and Serve's controller load this modu
 """
 
 import asyncio
+import gc
 import logging
 import os
 import socket
@@ -72,6 +73,8 @@ class Worker:
             self._endpoint = await first  # another rank ends only by failing
             break
         self._server, self._following = server, following
+        gc.collect()
+        gc.freeze()  # or each full collection walks torch's modules, for as long as many GPU steps
         self._present = asyncio.create_task(
             be_present("worker", lambda: server.healthy, self.__del__)
         )

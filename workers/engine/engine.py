@@ -22,7 +22,7 @@ from torch import Tensor
 
 from volery.protos.errors import InvalidRequest, failure
 from volery.protos.frames import Load, Request
-from volery.protos.outputs import Logprob, Output, join_outputs
+from volery.protos.outputs import Logprob, Output, extend_output
 from volery.protos.sampling import ModelLimits, SamplingParams, check_request, check_token_ids
 from volery.protos.vocabulary import Vocabulary
 from volery.workers.devices import Mark, upload
@@ -178,19 +178,22 @@ class Engine:
             raise RuntimeError("generate() would swallow the outputs of the unfinished requests")
         if params is None or isinstance(params, SamplingParams):
             params = [params or SamplingParams()] * len(prompts)
-        pieces: dict[str, list[Output]] = {str(i): [] for i in range(len(prompts))}
+        # Joined as they come: an object kept for each token sets off full garbage collections.
+        wholes: dict[str, dict[int, Output]] = {str(i): {} for i in range(len(prompts))}
         try:
-            for request_id, prompt, own in zip(pieces, prompts, params, strict=True):
+            for request_id, prompt, own in zip(wholes, prompts, params, strict=True):
                 self.add(Request(request_id, prompt, own))
             while self.busy:
                 for output in self.step():
                     if output.error:
                         raise failure(output.error, output.error_field)
-                    pieces[output.request_id].append(output)
+                    whole = wholes[output.request_id].setdefault(output.index, output)
+                    if whole is not output:
+                        extend_output(whole, output)
         finally:
-            for request_id in pieces:
+            for request_id in wholes:
                 self.cancel(request_id)
-        return [output for parts in pieces.values() for output in join_outputs(parts)]
+        return [choices[index] for choices in wholes.values() for index in sorted(choices)]
 
     def _draw(self, chunks: list[Chunk], hidden: Tensor, start: Mark) -> _Queued:
         choices, rows, scored, row = [], [], [], 0
