@@ -5,6 +5,7 @@ The report is rewritten after every part.
 """
 
 import argparse
+import contextlib
 import json
 import os
 import subprocess
@@ -14,6 +15,8 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 TOTAL_LIMIT_S = 460
 
@@ -29,11 +32,11 @@ _UNTIMED = {
 PARTS = _UNTIMED | {
     "machine": 60,
     "throughput": 120,
+    "attention": 60,
+    "graphs": 90,
     "service": 200,
     "beams": 200,
     "service_fp8": 200,
-    "graphs": 90,
-    "attention": 60,
     "feather": 150,
     "chat": 60,
     "single": 60,
@@ -89,16 +92,19 @@ def run_parts(limits: Mapping[str, float], tiny: bool, output: Path) -> dict[str
 def _run_part(name: str, tiny: bool, limit: float) -> dict[str, Any]:
     command = [sys.executable, "-m", "volery.bench.gpu", "--child", name, *["--tiny"] * tiny]
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "TRITON_INTERPRET": str(int(tiny))}
-    try:
-        child = subprocess.run(
-            command, env=environment, capture_output=True, text=True, timeout=limit, check=False
-        )
-    except subprocess.TimeoutExpired:
-        return {"ok": False, "error": f"stopped after {limit:.0f} s"}
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, env=environment, stdout=pipe, stderr=pipe, text=True) as child:
+        try:
+            answer, log = child.communicate(timeout=limit)
+        except subprocess.TimeoutExpired:
+            for process in [*psutil.Process(child.pid).children(recursive=True), child]:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()  # its compilers would slow the parts that are timed
+            return {"ok": False, "error": f"stopped after {limit:.0f} s"}
     if child.returncode:
-        return {"ok": False, "error": f"exit status {child.returncode}: {child.stderr[-4000:]}"}
-    part = {"ok": True} | json.loads(child.stdout.splitlines()[-1])
-    return part if part["ok"] else part | {"log": child.stderr[-4000:]}
+        return {"ok": False, "error": f"exit status {child.returncode}: {log[-4000:]}"}
+    part = {"ok": True} | json.loads(answer.splitlines()[-1])
+    return part if part["ok"] else part | {"log": log[-4000:]}
 
 
 def _child(name: str, tiny: bool) -> int:

@@ -27,7 +27,7 @@ class Server:
 
     def modes(self, work: Workload) -> dict[str, Callable[[], list[Answer]]]:
         """A shared prefix is computed first, for the server's cache. llama-server shares none among
-        its slots, so there it is copied to each, which needs --slot-save-path."""
+        its slots, so there it is copied to each, which needs --slot-save-path and -np 32."""
         options: dict[str, Any] = {"ignore_eos": True}
         if isinstance(work, BeamSearch):
             return {}
@@ -35,11 +35,11 @@ class Server:
             prompts = [work.prefix + candidate for candidate in work.candidates]
             work = Generation(prompts, [1] * len(prompts), len(work.prefix))
             options = {"logit_bias": dict.fromkeys(map(str, LABELS), 100)}
-        name = self._name + ", shared by hand" * bool(work.shared_tokens)
-        return {name: partial(self._generate, work, options)}
+        by_hand = bool(work.shared_tokens) and self._slots >= len(work.prompts)
+        way = ", shared by hand" if by_hand else ", prefixes first" * bool(work.shared_tokens)
+        return {self._name + way: partial(self._generate, work, options, by_hand)}
 
-    def _generate(self, work: Generation, options: dict[str, Any]) -> list[Answer]:
-        by_hand = work.shared_tokens and self._slots >= len(work.prompts)
+    def _generate(self, work: Generation, options: dict[str, Any], by_hand: bool) -> list[Answer]:
         for prefix, members in work.groups().items() if work.shared_tokens else ():
             self._complete(list(prefix), 1, {"id_slot": members[0]} if by_hand else {})
             if by_hand:

@@ -34,7 +34,7 @@ def modes(model: Any, work: Workload) -> dict[str, Callable[[], Tokens]]:
         case Ranking():
             runs = {"shared by hand": _rank_shared, "static": _rank_static}
         case BeamSearch():
-            runs = {"beam search": _beam_search}
+            runs = {"shared by hand": _beam_search_shared, "beam search": _beam_search}
         case Generation(shared_tokens=0):
             runs = {"static": _static, "continuous": _continuous}
         case Generation():
@@ -110,7 +110,12 @@ def _rank_static(model: Any, work: Ranking) -> Tokens:
     )
 
 
-def _beam_search(model: Any, work: BeamSearch) -> Tokens:
+def _beam_search_shared(model: Any, work: BeamSearch) -> Tokens:
+    return _beam_search(model, work, **_prefix_cache(model, work.prompt[:-1], work.width))
+
+
+def _beam_search(model: Any, work: BeamSearch, **options: object) -> Tokens:
+    """Unaided, `generate` computes the prompt once for each beam."""
     ids = _tensor(model, [work.prompt])
     rows = model.generate(
         ids,
@@ -118,6 +123,7 @@ def _beam_search(model: Any, work: BeamSearch) -> Tokens:
         max_new_tokens=work.steps,
         num_beams=work.width,
         num_return_sequences=work.width,
+        **options,
     )
     return rows[:, len(work.prompt) :].tolist()
 

@@ -60,7 +60,7 @@ class RouterReplica:
         self._monitoring = asyncio.create_task(self._monitor.run())
         self._stopping: asyncio.Task[None] | None = None
         self._service, self._drain_s = service, fronts.drain_s
-        self._present = asyncio.create_task(be_present("router", lambda: True, self.__del__))
+        self._present = be_present("router", lambda: True, self.__del__)
         tune_process()
 
     async def status(self) -> bytes:

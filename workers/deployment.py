@@ -75,9 +75,7 @@ class Worker:
         self._server, self._following = server, following
         gc.collect()
         gc.freeze()  # or each full collection walks torch's modules, for as long as many GPU steps
-        self._present = asyncio.create_task(
-            be_present("worker", lambda: server.healthy, self.__del__)
-        )
+        self._present = be_present("worker", lambda: server.healthy, self.__del__)
         for rank in following:
             rank.add_done_callback(lambda _: _end_gang())
 

@@ -111,18 +111,20 @@ def test_a_library_is_built_once_and_again_when_a_header_changes(tmp_path, monke
 
 
 @pytest.mark.parametrize("name", ["SmolLM2-135M", *AWKWARD])
-def test_a_float16_cache_changes_nothing_but_what_it_rounds(name, monkeypatch):
-    whole = checks._paged_batch
+def test_a_float16_cache_changes_nothing_but_what_it_rounds(name):
     shape = (PUBLISHED | AWKWARD)[name]
-    for case in ("rope_store", "attention"):
-        results = []
-        for store in (torch.Tensor.half, lambda cache: cache.half().float()):
 
-            def rounded(k, shape, store=store):
-                batch, cache = whole(k, shape)
-                return batch, store(cache)
+    def results(store):
+        class Rounded(CpuKernels):
+            def rope_store(self, qkv, cache, *rest):
+                q = super().rope_store(qkv, stored := store(cache), *rest)
+                cache.copy_(stored.half())
+                return q
 
-            monkeypatch.setattr(checks, "_paged_batch", rounded)
-            results.append(checks.CASES[case](CpuKernels(), shape))
-        for narrow, wide in zip(*results, strict=True):
-            torch.testing.assert_close(narrow, wide.to(narrow.dtype), atol=1e-6, rtol=1e-6)
+            def attention(self, q, cache, batch):
+                return super().attention(q, store(cache), batch)
+
+        return [checks.CASES[case](Rounded(), shape) for case in ("rope_store", "attention")]
+
+    narrow, wide = results(torch.Tensor.half), results(lambda cache: cache.half().float())
+    torch.testing.assert_close(narrow, wide, atol=1e-6, rtol=1e-6)

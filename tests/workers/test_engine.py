@@ -111,8 +111,10 @@ def test_nan_scores_fail_their_request_alone(tmp_path):
     assert_idle(engine)
 
 
-def test_the_pool_takes_what_the_workers_share_leaves():
-    folder, options = find_model(REAL_MODEL), EngineOptions(device="cpu", memory_fraction=0.5)
+@pytest.mark.parametrize("kv_dtype", ["auto", "float16"])
+def test_the_pool_takes_what_the_workers_share_leaves(kv_dtype):
+    folder = find_model(REAL_MODEL)
+    options = EngineOptions(device="cpu", memory_fraction=0.5, kv_dtype=kv_dtype)
     decoder = load_decoder(read_config(folder), checkpoint_weights(folder), options)
     vocabulary = Vocabulary.without_text(decoder.config.vocab_size)
     held, total = psutil.Process().memory_info().rss, psutil.virtual_memory().total

@@ -134,7 +134,7 @@ def test_nan_in_unused_slots_changes_nothing(tiny, block_size):
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="kv_dtype is for a CPU")
-def test_a_float16_cache_is_half_the_size_and_stays_close_to_transformers(real):
+def test_a_float16_cache_stays_close_to_transformers(real):
     model, tokenizer = real
     prompt = tokenizer.encode("Puffins nest on sea cliffs, where they lay one egg a year. " * 3)
     engine = load(REAL_MODEL, kv_dtype="float16", block_size=16)

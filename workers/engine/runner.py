@@ -144,13 +144,14 @@ class ModelRunner:
 
     def _execute(self, shape: StepShape, used: int) -> Tensor:
         """Run what is in the buffer. In a gang, rank 0's arguments and buffer are the ones."""
+        recorded = shape.tokens <= self._most_recorded
         if self._gang:
-            self._gang.share(header := torch.tensor([*shape, used]))
-            *sizes, used = header.tolist()
+            self._gang.share(header := torch.tensor([*shape, used, recorded]))
+            *sizes, used, recorded = header.tolist()
             shape = StepShape(*sizes)
             self._gang.share(self._buffer.on_host(used))
         self._buffer.upload(used)
-        if shape.tokens > self._most_recorded:
+        if not recorded:
             return self._forward(shape)
         if recording := self._recordings.get(shape):
             recording.replay()
