@@ -97,7 +97,8 @@ def _run_part(name: str, tiny: bool, limit: float) -> dict[str, Any]:
         try:
             answer, log = child.communicate(timeout=limit)
         except subprocess.TimeoutExpired:
-            for process in [*psutil.Process(child.pid).children(recursive=True), child]:
+            late = psutil.Process(child.pid)
+            for process in [*late.children(recursive=True), late]:
                 with contextlib.suppress(psutil.Error):
                     process.kill()  # its compilers would slow the parts that are timed
             return {"ok": False, "error": f"stopped after {limit:.0f} s"}
