@@ -263,7 +263,8 @@ def test_draining_a_node_closes_its_ports_and_lets_a_stream_finish(ray, tiny):
 
 
 def test_two_models_joined_by_volery_serve_keep_apart_and_leave_ray_running(ray, family):
-    flags = "--ray-address", ray.address, "--cpus-per-worker", 1, "--kv-tokens", 1024, "--name"
+    flags = "--ray-address", ray.address, "--cpus-per-worker", 1, "--kv-tokens", 1024
+    flags += "--ledger", ":memory:", "--name"  # the pod's ledger may have tenants, who need keys
     with (
         Served(family("llama3")[1], *flags, "one", env=ray.env) as one,
         Served(family("qwen2")[1], *flags, "two", env=ray.env) as two,
