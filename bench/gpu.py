@@ -6,8 +6,11 @@ The report is rewritten after every part.
 
 import argparse
 import contextlib
+import faulthandler
 import json
+import logging
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -97,18 +100,36 @@ def _run_part(name: str, tiny: bool, limit: float) -> dict[str, Any]:
         try:
             answer, log = child.communicate(timeout=limit)
         except subprocess.TimeoutExpired:
-            late = psutil.Process(child.pid)
-            for process in [*late.children(recursive=True), late]:
-                with contextlib.suppress(psutil.Error):
-                    process.kill()  # its compilers would slow the parts that are timed
-            return {"ok": False, "error": f"stopped after {limit:.0f} s"}
+            return {"ok": False, "error": f"stopped after {limit:.0f} s"} | _stop(child)
     if child.returncode:
         return {"ok": False, "error": f"exit status {child.returncode}: {log[-4000:]}"}
     part = {"ok": True} | json.loads(answer.splitlines()[-1])
     return part if part["ok"] else part | {"log": log[-4000:]}
 
 
+def _stop(child: "subprocess.Popen[str]") -> dict[str, Any]:
+    """Ends a late part and its compilers, which would slow the parts that are timed. The result
+    tells a slow part from a stuck one."""
+    others, running = psutil.Process(child.pid).children(recursive=True), []
+    child.terminate()  # it prints its stacks
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        child.wait(2)
+    child.kill()
+    for process in others:
+        with contextlib.suppress(psutil.Error):
+            running.append(f"{process.name()}: {process.cpu_times().user:.0f} s of CPU")
+            process.kill()
+    try:
+        log = child.communicate(timeout=2)[1]
+    except subprocess.TimeoutExpired:  # a process that started meanwhile holds the pipe
+        log = ""
+    return {"running": running, "log": log[-8000:]}
+
+
 def _child(name: str, tiny: bool) -> int:
+    faulthandler.register(signal.SIGTERM, chain=True)
+    logging.basicConfig()
+    logging.getLogger("volery").setLevel(logging.INFO)
     from volery.bench import gpu_parts
 
     print(f"\n{json.dumps(getattr(gpu_parts, name)(tiny))}")

@@ -163,6 +163,15 @@ def test_a_part_that_fails_or_overruns_does_not_stop_the_others(tmp_path):
     assert [crashed["ok"], stopped["ok"], fine["ok"]] == [False, False, True]
 
 
+def test_a_part_that_is_cut_off_says_where_it_was(tmp_path, monkeypatch):
+    stuck = "import subprocess; subprocess.run(['sleep', '60'])"
+    (tmp_path / "torch.py").write_text(stuck)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    part = gpu.run_parts({"machine": 5}, tiny=True, output=tmp_path / "report.json")
+    assert str(tmp_path / "torch.py") in part["parts"]["machine"]["log"]
+    assert part["parts"]["machine"]["running"] == ["sleep: 0 s of CPU"]
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
 def test_with_no_gpu_no_figure_is_written(tmp_path):
     result = volery("bench", "gpu", "--output", tmp_path / "report.json")
