@@ -1,5 +1,6 @@
 """Overlapped steps and padded, replayed ones. On a CPU, a replay calls what was recorded again."""
 
+import json
 import random
 from itertools import product
 
@@ -13,6 +14,7 @@ from volery.workers.engine.inputs import StepShape
 from support.engines import DEVICE, TOKENS, assert_idle, drain, greedy, ids, load
 from support.models import EOS, FAMILIES, random_model, save, scripted_model
 from support.oracle import assert_greedy
+from support.processes import python
 
 
 def fast(folder, **settings):
@@ -101,6 +103,13 @@ def test_graphs_that_fail_or_replay_wrongly_are_told_of_and_change_no_token(tiny
     (output,) = engine.generate([ids(9)], greedy(8))
     assert_greedy(tiny[0], ids(9), output.token_ids, TOKENS)
     assert caplog.text.count("FALLING BACK") == 1
+
+
+@pytest.mark.parametrize("wrong", [False, True])
+def test_a_gang_falls_back_as_one_if_another_ranks_replay_is_wrong(tiny, wrong):
+    result = python(f"from support.two_ranks import lead; lead('{tiny[1]}', {ids(9)}, {wrong})")
+    assert_greedy(tiny[0], ids(9), json.loads(result.stdout.splitlines()[-1]), TOKENS)
+    assert result.stderr.count("FALLING BACK") == wrong
 
 
 def test_a_failed_draw_feeds_no_bad_id_to_the_next_step(tmp_path):

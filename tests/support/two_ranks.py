@@ -1,0 +1,61 @@
+"""A gang of two over gloo, with graphs whose replay on the CPU calls what was recorded again.
+
+Each rank needs a process of its own, as torch's process group is global.
+"""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from functools import partial
+from unittest import mock
+
+import torch
+
+from volery.workers import Engine
+from volery.workers.devices import Recording
+from volery.workers.engine.runner import ModelRunner
+from volery.workers.engine.startup import load_model
+from volery.workers.gang import Gang, Meeting
+
+from support.engines import greedy, options
+
+HOST = "127.0.0.1"
+OPTIONS = options(device="cpu", max_running=4, max_step_tokens=16)
+
+
+def lead(folder, prompt, wrong):
+    """Prints the tokens. With `wrong`, the other rank's replays add nothing to the sums."""
+    listener = socket.create_server((HOST, 0))
+    meeting = Meeting(HOST, listener.getsockname()[1], 2)
+    code = f"from support.two_ranks import *; follow({folder!r}, {meeting!r}, {wrong})"
+    other = subprocess.Popen([sys.executable, "-c", code])
+    try:
+        model = _load(folder, meeting, 0, listener)
+        engine = Engine(model.decoder, model.vocabulary, OPTIONS)
+        engine.runner.use_graphs(lambda run: Recording(run, run()))
+        print(json.dumps(engine.generate([prompt], greedy(8))[0].token_ids))
+    finally:
+        other.kill()
+
+
+def follow(folder, meeting, wrong):
+    decoder = _load(folder, meeting, 1).decoder
+    add_up = decoder.gang.add_up
+
+    def without_its_part(run):
+        with mock.patch.object(decoder.gang, "add_up", lambda x: add_up(x.zero_())):
+            run()
+
+    runner = ModelRunner(decoder, OPTIONS)
+    runner.use_graphs(
+        lambda run: Recording(partial(without_its_part, run) if wrong else run, run())
+    )
+    runner.follow()
+
+
+def _load(folder, meeting, rank, listener=None):
+    torch.set_num_threads(1)
+    gang = Gang(meeting, rank, HOST, False, lambda: os._exit(1), listener)
+    return load_model(folder, OPTIONS, gang)
