@@ -15,6 +15,7 @@ from volery.protos.outputs import Output
 from volery.protos.sampling import SamplingParams
 from volery.router.accounts.tab import Offer
 from volery.router.core import Generation, Prompt, Router
+from volery.router.http.batches import merged
 from volery.router.http.bodies import MAX_BATCH, Generate, StructuredOutputs
 from volery.router.http.transport import Answer, Json
 
@@ -146,36 +147,18 @@ class Writer(ABC):
                 yield number, generation, outputs, charge
 
     async def _merged(self, offer: Offer) -> AsyncGenerator[Piece, None]:
-        """Every prompt is checked before any starts, and one that fails ends them all."""
-        prompts, tenant, failed = [], self._router.tenant(offer.api_key), asyncio.Event()
+        """Every prompt is checked before any starts."""
+        prompts, tenant = [], self._router.tenant(offer.api_key)
         for prompt in self._prompts:
             prompts.append(await self._router.prepare(prompt, self._params, tenant))
             await asyncio.sleep(0)
-        places = self._router.places(offer)
-        ready: asyncio.Queue[Piece | Exception] = asyncio.Queue(1)  # the rest merge as they wait
 
-        async def feed(number: int) -> None:
-            try:
-                own = self._pieces_of(number, prompts[number], offer.part(number, failed))
-                async with places, aclosing(own):
-                    async for piece in own:
-                        await ready.put(piece)
-            except Exception as error:
-                await ready.put(error)
+        def part(number: int, own: Offer) -> AsyncGenerator[Piece, None]:
+            return self._pieces_of(number, prompts[number], own)
 
-        feeders = [asyncio.create_task(feed(number)) for number in range(len(prompts))]
-        try:
-            for _ in prompts:
-                while True:
-                    if isinstance(piece := await ready.get(), Exception):
-                        failed.set()
-                        raise piece
-                    yield piece
-                    if piece[-1]:
-                        break
-        finally:
-            for feeder in feeders:
-                feeder.cancel()
+        async with aclosing(merged(self._router, offer, len(prompts), part)) as pieces:
+            async for piece in pieces:
+                yield piece
 
 
 def _constraint(body: Generate) -> Json:

@@ -3,12 +3,11 @@
 Any pipeline of the right shape serves the first two. A list that is past its bounds goes in parts.
 """
 
-import asyncio
 import base64
 import re
 import secrets
 import struct
-from collections.abc import Iterator
+from collections.abc import AsyncGenerator, Iterator
 from typing import Any, NamedTuple
 
 from volery.protos.errors import InvalidRequest, NotFound
@@ -18,6 +17,7 @@ from volery.protos.pipeline.schema import Template
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.router.accounts.tab import Offer
 from volery.router.core import Router
+from volery.router.http.batches import merged
 from volery.router.http.bodies import EmbeddingBody, RerankBody
 from volery.router.http.generation import as_batch, charges_json
 from volery.router.http.transport import Json
@@ -75,27 +75,17 @@ async def _run_in_parts(
 ) -> tuple[list[Any], Json]:
     spec = _choose(router, shape, model)
     parts = list(_parts(spec, shape, entries, sum(map(_most_tokens, others.values()))))
-    places, failed = router.places(offer), asyncio.Event()
 
-    async def run_part(number: int) -> PipelineResult:
+    async def run_part(number: int, own: Offer) -> AsyncGenerator[tuple[int, PipelineResult], None]:
         try:
-            async with places:
-                inputs = others | {shape.entries: parts[number]}
-                return await router.run(spec.name, inputs, offer.part(number, failed))
+            yield number, await router.run(spec.name, others | {shape.entries: parts[number]}, own)
         except InvalidRequest as error:
             start = sum(map(len, parts[:number]))
             field = re.sub(r"(?<=\[)\d+", lambda index: str(start + int(index[0])), error.field)
             raise InvalidRequest(field, error.problem) from None
 
-    runs = [asyncio.create_task(run_part(number)) for number in range(len(parts))]
-    try:
-        results = await asyncio.gather(*runs)
-    except Exception:
-        failed.set()
-        raise
-    finally:
-        for run in runs:
-            run.cancel()
+    done = {number: result async for number, result in merged(router, offer, len(parts), run_part)}
+    results = [done[number] for number in range(len(parts))]
     tokens = sum(result.tokens for result in results)
     reply = {
         "model": model or spec.name,
