@@ -19,9 +19,11 @@ class Postgres:
             pytest.skip("needs PostgreSQL's initdb, on the PATH or from Debian's package")
         self._bin = Path(next(filter(None, found))).resolve().parent
         self._folder, self._names = Path(tempfile.mkdtemp(prefix="volery-pg-")), itertools.count()
-        self._user = "nobody" if os.geteuid() == 0 else None  # it refuses to run as root
-        if self._user:
-            shutil.chown(self._folder, self._user)
+        self._as_owner = []
+        if os.geteuid() == 0:  # it refuses to run as root
+            # subprocess's `user` would fork, and a fork during a gRPC call can crash the child.
+            self._as_owner = ["setpriv", "--reuid=nobody"]
+            shutil.chown(self._folder, "nobody")
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self._port = probe.getsockname()[1]
         self._url = f"postgresql://volery@127.0.0.1:{self._port}"
@@ -40,8 +42,8 @@ class Postgres:
         self._run("pg_ctl", "stop", "-m", "immediate")
 
     def _run(self, program, *args):
-        command = [self._bin / program, *args, "-D", "data"]
-        subprocess.run(command, cwd=self._folder, user=self._user, check=True, capture_output=True)
+        command = [*self._as_owner, self._bin / program, *args, "-D", "data"]
+        subprocess.run(command, cwd=self._folder, check=True, capture_output=True)
 
     def __enter__(self):
         self._run("initdb", "-U", "volery", "-A", "trust", "-E", "UTF8", "--no-locale", "--no-sync")
