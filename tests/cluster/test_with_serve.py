@@ -186,7 +186,9 @@ class TestUnderALoadStep:
             page.find_element("css selector", "[role=dialog] input").send_keys(ray.token, "\n")
 
             def healthy():
-                text = " ".join(page.find_element("tag name", "body").text.split())
+                # In one call: the page reloads after the token, and its elements go stale.
+                shown = page.execute_script("return document.body?.innerText ?? ''")
+                text = " ".join(shown.split())
                 return re.search(r"router HEALTHY - 1", text) and "worker HEALTHY - 2" in text
 
             eventually(healthy, 60)
