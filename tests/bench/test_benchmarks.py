@@ -45,7 +45,7 @@ def test_the_pipeline_benchmark_has_every_part(tiny):
     result = volery("bench", "pipelines", tiny[1], "--scale", 0.1, "--rounds", 1, *limits, "--json")
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
-    assert [row["agreement"] for row in report["rank"]["rows"] + report["beam"]["rows"]] == [1] * 7
+    assert [row["agreement"] for row in report["rank"]["rows"] + report["beam"]["rows"]] == [1] * 8
     assert {report[part]["form"] for part in ("rank", "beam", "service")} == {"compiled"}
     assert len(report["memory"]["bytes_each_100"]) == 10
     assert as_table(report).row_count >= 8
