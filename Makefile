@@ -3,8 +3,9 @@ BIN := .venv/bin
 FOLDERS := bench client cluster examples kernels protos router workers
 CXX_SOURCES := $(shell find $(FOLDERS) -name '*.cpp' -o -name '*.h')
 LINKS := build/links
+CUDA_ENV := build/cuda
 
-.PHONY: demo test check format protos links
+.PHONY: demo test check check-cuda format protos links
 
 demo: .venv/installed
 	$(BIN)/volery demo
@@ -18,6 +19,10 @@ check: .venv/installed links
 	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 	cd $(LINKS) && ../../$(BIN)/mypy --config-file ../../pyproject.toml -p volery
 	cd $(LINKS) && ../../$(BIN)/lint-imports --no-logo ../../pyproject.toml
+
+# Builds every pipeline graph and every Triton kernel for a GPU. It needs Linux, and no GPU.
+check-cuda: $(CUDA_ENV)/installed links
+	PYTHONPATH=$(LINKS):tests $(CUDA_ENV)/bin/python tests/cuda/check.py
 
 format: .venv/installed
 	$(BIN)/clang-format -i $(CXX_SOURCES)
@@ -38,4 +43,9 @@ links:
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+$(CUDA_ENV)/installed: tests/cuda/requirements.txt
+	$(PYTHON) -m venv $(CUDA_ENV)
+	$(CUDA_ENV)/bin/pip install --requirement $<
 	@touch $@

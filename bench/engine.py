@@ -13,6 +13,7 @@ from rich.table import Table
 from volery.bench import on_engine, on_transformers
 from volery.bench.machine import describe_machine
 from volery.bench.race import Contenders, race
+from volery.bench.sampling import host_cost
 from volery.bench.workloads import BATCHING_SLOTS, WORKLOADS, Draws, Workload, batching
 from volery.protos.sampling import SamplingParams
 from volery.protos.vocabulary import Vocabulary
@@ -20,6 +21,10 @@ from volery.workers.engine.engine import Engine
 from volery.workers.engine.options import EngineOptions
 
 _OPTIONS = EngineOptions(kv_tokens=16384)  # room for every workload, and small enough to fill
+_SAMPLER = (
+    "sampling {sequences} sequences takes the host {with_penalties_ms:.2f} ms a step with "
+    "penalties, and {without_penalties_ms:.2f} without"
+)
 
 
 def run_benchmark(model: str, names: Sequence[str], rounds: int, scale: float) -> dict[str, Any]:
@@ -62,7 +67,7 @@ def run_benchmark(model: str, names: Sequence[str], rounds: int, scale: float) -
         for warm_up in entrants(name, 0, scale / 32).values():
             warm_up()
         results[name] = race(name, partial(entrants, name), rounds)
-    return report | {"workloads": results}
+    return report | {"workloads": results, "sampler": host_cost(kernels)}
 
 
 def beside_transformers(engine: Engine, peer: Any, work: Workload) -> Contenders:
@@ -93,7 +98,7 @@ def as_table(report: dict[str, Any]) -> Table:
     table = Table(
         *("workload", "contender", "seconds", "Volery's lead", "same tokens"),
         caption=f"peak memory {peak:.2f} GB = weights {weights:.2f} + pool {pool:.2f} + "
-        f"{peak - weights - pool:.2f}",
+        f"{peak - weights - pool:.2f}\n{_SAMPLER.format(**report['sampler'])}",
         box=None,
     )
     for name, rows in report["workloads"].items():

@@ -16,6 +16,7 @@ import sys
 import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -23,27 +24,21 @@ import psutil
 
 TOTAL_LIMIT_S = 460
 
-# The functions of gpu_parts.py, the most telling first, and the seconds that each may take.
-# Those that time nothing, and mostly compile, run first and all at once.
-_UNTIMED = {
-    "kernels": 180,
-    "accuracy": 180,
-    "build_service": 300,
-    "build_fp8": 300,
-    "build_beams": 300,
-}
-PARTS = _UNTIMED | {
-    "machine": 60,
-    "throughput": 120,
-    "attention": 60,
-    "graphs": 90,
-    "service": 200,
-    "beams": 200,
-    "service_fp8": 200,
-    "feather": 150,
-    "chat": 60,
-    "single": 60,
-}
+# The functions of gpu_pipelines.py and gpu_parts.py, the most telling first, and the seconds that
+# each may take. Those that time nothing, AOTInductor's builds among them, run all at once.
+_BUILDS = "service", "search_256", "search_50", "beams", "fp8_all", "fp8"
+_UNTIMED = dict.fromkeys(
+    ["kernels", "accuracy", "pipeline_accuracy", *(f"build_{name}" for name in _BUILDS)], 130
+)
+_RANKING_AND_BEAMS = "service", "search_256", "search_50", "service_fp8_all", "service_fp8", "beams"
+_GENERATION = "throughput", "sampled", "throughput_8b", "graphs", "chat", "single", "feather"
+PARTS = (
+    {"replayed": 90}
+    | _UNTIMED
+    | dict.fromkeys(_RANKING_AND_BEAMS, 45)
+    | dict.fromkeys(_GENERATION, 90)
+    | dict.fromkeys(["attention", "gated_product", "machine"], 30)
+)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -60,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
     if not args.tiny and not _has_gpu():
         print("volery: torch finds no GPU; --tiny tries the script on the CPU", file=sys.stderr)
         return 1
-    limits = {name: PARTS[name] for name in args.only or PARTS}
+    limits = {name: PARTS[name] for name in PARTS if name in (args.only or PARTS)}
     try:
         report = run_parts(limits, args.tiny, args.output)
     except OSError as error:
@@ -81,8 +76,8 @@ def run_parts(limits: Mapping[str, float], tiny: bool, output: Path) -> dict[str
         part = _run_part(name, tiny, max(0, min(limits[name], deadline - start)))
         return part | {"wall_seconds": time.monotonic() - start}
 
-    together = [name for name in limits if name in _UNTIMED]
-    for names in [together, *([name] for name in limits if name not in together)]:
+    for _, group in groupby(limits, lambda name: name in _UNTIMED or name):
+        names = list(group)
         with ThreadPoolExecutor(os.cpu_count()) as threads:
             for name, part in zip(names, threads.map(timed, names), strict=True):
                 report["parts"][name] = part
@@ -130,9 +125,10 @@ def _child(name: str, tiny: bool) -> int:
     faulthandler.register(signal.SIGTERM, chain=True)
     logging.basicConfig()
     logging.getLogger("volery").setLevel(logging.INFO)
-    from volery.bench import gpu_parts
+    from volery.bench import gpu_parts, gpu_pipelines
 
-    print(f"\n{json.dumps(getattr(gpu_parts, name)(tiny))}")
+    part = getattr(gpu_parts if hasattr(gpu_parts, name) else gpu_pipelines, name)
+    print(f"\n{json.dumps(part(tiny))}")
     return 0
 
 

@@ -1,6 +1,7 @@
-"""The parts of `volery bench gpu`. Each takes `tiny` and returns its share of the report.
+"""The parts of `volery bench gpu` that check the kernels and generate.
 
-A part that reports "ok": False has run, and has found a wrong result.
+Each takes `tiny` and returns its share of the report. A part that reports "ok": False has run,
+and has found a wrong result.
 """
 
 import time
@@ -15,40 +16,43 @@ from volery.bench.engine import beside_transformers
 from volery.bench.feather import DEFAULT, race_on
 from volery.bench.floors import floor_seconds
 from volery.bench.machine import best_seconds, describe_machine, measure_ceilings
-from volery.bench.models import QWEN3_0_6B, TINY, model_of, random_peer
-from volery.bench.pipelines import PipelineBench
+from volery.bench.models import QWEN3_0_6B, QWEN3_8B, TINY, model_of, random_model, random_peer
 from volery.bench.race import Contenders, race
-from volery.bench.rates import Limits
+from volery.bench.sampling import host_cost
 from volery.bench.stepping import Way
-from volery.bench.workloads import Draws, Groups
-from volery.kernels.checks import check_kernels
-from volery.kernels.reference import Kernels, PagedBatch
+from volery.bench.workloads import GREEDY, SAMPLED, Draws, Groups
+from volery.kernels.checks import check_fp8_kernels, check_kernels
+from volery.kernels.reference import Kernels, PagedBatch, has_fp8
+from volery.kernels.select import gated_linear_seconds
 from volery.protos.sampling import SamplingParams
 from volery.workers.engine.engine import Engine
 from volery.workers.engine.options import EngineOptions
+from volery.workers.engine.startup import Model
 from volery.workers.models.config import parse_config
 
 Report = dict[str, Any]
 
-_TINY_SCALE = 1 / 32
+
+def scale_of(tiny: bool) -> float:
+    return 1 / 32 if tiny else 1
 
 
-def shape(tiny: bool) -> dict[str, Any]:
+def shape(tiny: bool, full: dict[str, Any] = QWEN3_0_6B) -> dict[str, Any]:
     """A config.json's values."""
-    return dict(TINY if tiny else QWEN3_0_6B)
+    return dict(TINY if tiny else full)
 
 
 def device_of(tiny: bool) -> torch.device:
     return torch.device("cpu" if tiny else "cuda")
 
 
-def random_model(tiny: bool) -> Any:
+def peer_of(tiny: bool) -> Any:
     return random_peer(shape(tiny), device_of(tiny))
 
 
 def machine(tiny: bool) -> Report:
     kernels = Kernels(device_of(tiny), torch.float32 if tiny else torch.bfloat16)
-    return describe_machine(kernels.device) | measure_ceilings(kernels, _TINY_SCALE if tiny else 1)
+    return describe_machine(kernels.device) | measure_ceilings(kernels, scale_of(tiny))
 
 
 def kernels(tiny: bool) -> Report:
@@ -61,6 +65,9 @@ def kernels(tiny: bool) -> Report:
         for dtype in ([] if tiny else [torch.bfloat16]) + [torch.float16, torch.float32]
         for result in check_kernels(TritonKernels(device_of(tiny), dtype), sizes)
     ]
+    if has_fp8(device_of(tiny)):
+        results = check_fp8_kernels(TritonKernels(device_of(tiny), torch.bfloat16), sizes)
+        rows += [{"dtype": str(torch.float8_e4m3fn), **asdict(result)} for result in results]
     return {"ok": not any(row["problem"] for row in rows), "checks": rows}
 
 
@@ -70,8 +77,8 @@ def accuracy(tiny: bool) -> Report:
     On a GPU those steps are padded, replayed from CUDA graphs and overlapped.
     Volery may be off by at most twice as much as transformers is in Volery's own type.
     """
-    model = random_model(tiny)
-    engine = _engine(model, tiny, max_step_tokens=128, kv_tokens=1024)
+    model = peer_of(tiny)
+    engine = _engine(model_of(model, shape(tiny)), max_step_tokens=128, kv_tokens=1024)
     prompt = Draws(engine.limits.vocab_size, seed=0).ids(300)
     params = SamplingParams(max_tokens=32, seed=0, logprobs=0, prompt_logprobs=0, ignore_eos=True)
     (output,) = engine.generate([prompt], params)
@@ -97,7 +104,7 @@ def accuracy(tiny: bool) -> Report:
 
 def attention(tiny: bool) -> Report:
     """One layer's attention alone: decode is bound by memory, and prefill by arithmetic."""
-    decoder = _engine(random_model(tiny), tiny, kv_tokens=16).runner.decoder
+    decoder = random_model(shape(tiny), device_of(tiny)).decoder
     k, c = decoder.kernels, decoder.config
     length, block = 32 if tiny else 1024, EngineOptions().block_size
 
@@ -129,16 +136,30 @@ def attention(tiny: bool) -> Report:
     }
 
 
-def throughput(tiny: bool) -> Report:
+def gated_product(tiny: bool) -> Report:
+    """The MLP's first half on a full step, fused and with cuBLAS. A worker takes the faster."""
+    if tiny:
+        return {}
+    from volery.kernels.gpu import TritonKernels
+
+    k, block = TritonKernels(device_of(tiny), torch.bfloat16), EngineOptions().block_size
+    return {
+        name: gated_linear_seconds(k, parse_config(dict(full)).kernel_shape(block))
+        for name, full in (("0.6B", QWEN3_0_6B), ("8B", QWEN3_8B))
+    }
+
+
+def _throughput(full: dict[str, Any], sampling: SamplingParams, tiny: bool) -> Report:
     """Volery alone on a full card, against the least time that the card's ceilings allow."""
-    engine = _engine(random_model(tiny), tiny)
-    decoder, scale = engine.runner.decoder, _TINY_SCALE if tiny else 1
+    engine = _engine(random_model(shape(tiny, full), device_of(tiny)))
+    decoder, scale = engine.runner.decoder, scale_of(tiny)
     ceilings = measure_ceilings(decoder.kernels, scale / 2)
     vocab = engine.limits.vocab_size
-    on_engine.run(engine, workloads.chat(Draws(vocab, 0, scale)))
+    warm_up = workloads.chat(Draws(vocab, 0, scale))
+    on_engine.generate(engine, warm_up.prompts, warm_up.output_lengths, sampling)
     work = workloads.throughput(Draws(vocab, 1, scale))
     start = time.perf_counter()
-    tokens = sum(map(len, on_engine.run(engine, work)))
+    tokens = sum(map(len, on_engine.generate(engine, work.prompts, work.output_lengths, sampling)))
     seconds = time.perf_counter() - start
     floor = floor_seconds(decoder, work, ceilings)
     return {
@@ -147,12 +168,17 @@ def throughput(tiny: bool) -> Report:
         "output_tokens_per_s": tokens / seconds,
         "floor_seconds": floor,
         "share_of_ceiling": floor / seconds,
-    }
+    } | ({"sampler": host_cost(decoder.kernels)} if sampling.temperature else {})
+
+
+throughput = partial(_throughput, QWEN3_0_6B, GREEDY)
+sampled = partial(_throughput, QWEN3_0_6B, SAMPLED)
+throughput_8b = partial(_throughput, QWEN3_8B, GREEDY)
 
 
 def graphs(tiny: bool) -> Report:
     """What the engine's CUDA graphs and its overlap are worth."""
-    model, scale = model_of(random_model(tiny), shape(tiny)), _TINY_SCALE if tiny else 1
+    model, scale = random_model(shape(tiny), device_of(tiny)), scale_of(tiny)
     ways = {
         "graphs and overlap": EngineOptions(kv_tokens=65536, overlap=True),
         "graphs": EngineOptions(kv_tokens=65536, overlap=False),
@@ -170,8 +196,8 @@ def graphs(tiny: bool) -> Report:
 
 
 def _beside_transformers(name: str, tiny: bool) -> Report:
-    model, scale = random_model(tiny), _TINY_SCALE if tiny else 1
-    engine = _engine(model, tiny, kv_tokens=16384)
+    model, scale = peer_of(tiny), scale_of(tiny)
+    engine = _engine(model_of(model, shape(tiny)), kv_tokens=16384)
 
     def entrants(seed: int, scale: float = scale) -> Contenders:
         work = workloads.WORKLOADS[name](Draws(engine.limits.vocab_size, seed, scale))
@@ -186,49 +212,14 @@ chat = partial(_beside_transformers, "chat")
 single = partial(_beside_transformers, "single")
 
 
-def _build(make: Any, precision: str, tiny: bool) -> Report:
-    """Compiles and checks a pipeline's graphs, for the parts that time it."""
-    bench = PipelineBench(
-        model_of(random_model(tiny), shape(tiny)), _TINY_SCALE if tiny else 1, precision
-    )
-    return {"ok": bench.load(make(bench.draws(0))).state.form == "compiled"}
-
-
-build_service = partial(_build, workloads.service, "full")
-build_fp8 = partial(_build, workloads.service, "fp8")
-build_beams = partial(_build, workloads.beam, "full")
-
-
-def _service(precision: str, tiny: bool) -> Report:
-    """Ranking's highest rate within 20 ms and 80 ms. A fallback to the eager form is a failure."""
-    scale, limits = (_TINY_SCALE, Limits(seconds=0.05)) if tiny else (1, Limits(seconds=2))
-    bench = PipelineBench(model_of(random_model(tiny), shape(tiny)), scale, precision)
-    report = bench.service(limits)
-    return {"ok": report["form"] == "compiled", "flops": bench.flops} | report
-
-
-service = partial(_service, "full")
-service_fp8 = partial(_service, "fp8")
-
-
-def beams(tiny: bool) -> Report:
-    """Compiled, with CUDA graphs, beside the eager form and transformers."""
-    peer = random_model(tiny)
-    bench = PipelineBench(model_of(peer, shape(tiny)), _TINY_SCALE if tiny else 1)
-    report = bench.beside_transformers(workloads.beam, peer, rounds=3)
-    return {"ok": report["form"] == "compiled"} | report
-
-
 def feather(tiny: bool) -> Report:
     """200 requests with the paper's prefixes of 5,000 tokens, in a pool that holds 19 of those."""
-    model, scale = model_of(random_model(tiny), shape(tiny)), 1 / 256 if tiny else 1
+    model, scale = random_model(shape(tiny), device_of(tiny)), 1 / 256 if tiny else 1
     ways = [DEFAULT, Way("fcfs"), Way("rule", False), Way("fcfs", False)]
     race_on(model, "warming up", Groups(2, 4, 5000, 20, 4, 20_000), ways[:1], scale)
     sweep = [Groups(groups, 200 // groups, 5000, 20, 100, 100_000) for groups in (5, 25, 100)]
     return {str(x): race_on(model, str(x), x, ways, scale) for x in sweep}
 
 
-def _engine(model: Any, tiny: bool, **settings: Any) -> Engine:
-    options = EngineOptions(device="cpu" if tiny else "cuda", memory_fraction=0.8, **settings)
-    ours = model_of(model, shape(tiny))
-    return Engine(ours.decoder, ours.vocabulary, options)
+def _engine(model: Model, **settings: Any) -> Engine:
+    return Engine(model.decoder, model.vocabulary, EngineOptions(memory_fraction=0.8, **settings))

@@ -3,12 +3,12 @@
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from volery.protos.vocabulary import Vocabulary
 from volery.workers.engine.options import EngineOptions
 from volery.workers.engine.startup import Model, load_decoder
 from volery.workers.models.config import parse_config
+from volery.workers.models.weights import WeightSource
 
 QWEN3_0_6B: dict[str, Any] = {
     "model_type": "qwen3",
@@ -24,6 +24,14 @@ QWEN3_0_6B: dict[str, Any] = {
     "tie_word_embeddings": True,
     "dtype": "bfloat16",
 }
+QWEN3_1_7B = QWEN3_0_6B | {"hidden_size": 2048, "intermediate_size": 6144}
+QWEN3_8B = QWEN3_0_6B | {
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "tie_word_embeddings": False,
+}
 TINY = QWEN3_0_6B | {
     "vocab_size": 512,
     "hidden_size": 64,
@@ -37,6 +45,8 @@ TINY = QWEN3_0_6B | {
 
 def random_peer(shape: dict[str, Any], device: torch.device) -> Any:
     """transformers' model with seeded random weights, in the type that Volery would compute in."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
     torch.manual_seed(0)
     with device:
         dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
@@ -45,10 +55,29 @@ def random_peer(shape: dict[str, Any], device: torch.device) -> Any:
 
 def model_of(peer: Any, shape: dict[str, Any]) -> Model:
     """The same weights on Volery's kernels."""
-    config, tensors = parse_config(dict(shape)), peer.state_dict()
+    tensors = peer.state_dict()
+    return _model(shape, lambda name, _: tensors[name], peer.device)
 
-    def weights(name: str, _: tuple[int, ...]) -> torch.Tensor:
-        return tensors[name]
 
-    decoder = load_decoder(config, weights, EngineOptions(device=peer.device.type))
+def random_model(shape: dict[str, Any], device: torch.device) -> Model:
+    """Quicker than a peer's, where no peer is needed."""
+    return _model(shape, random_weights(device), device)
+
+
+def random_weights(device: torch.device) -> WeightSource:
+    """Seeded, and of the sizes that transformers starts a model with."""
+    generator = torch.Generator(device).manual_seed(0)
+
+    def weights(_: str, size: tuple[int, ...]) -> torch.Tensor:
+        ones = torch.ones(size, dtype=torch.bfloat16, device=device)
+        return ones if len(size) == 1 else ones.normal_(0, 0.02, generator=generator)
+
+    return weights
+
+
+def _model(shape: dict[str, Any], weights: WeightSource, device: torch.device) -> Model:
+    config = parse_config(dict(shape))
+    decoder = load_decoder(
+        config, weights, EngineOptions(device="cuda" if device.type == "cuda" else "cpu")
+    )
     return Model(decoder, weights, Vocabulary.without_text(config.vocab_size))

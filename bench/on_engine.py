@@ -1,6 +1,8 @@
 """Runs each kind of workload on Volery's engine, and as static batches on the same kernels."""
 
-from volery.bench.workloads import LABELS, BeamSearch, Generation, Ranking, Workload
+from dataclasses import replace
+
+from volery.bench.workloads import GREEDY, LABELS, BeamSearch, Generation, Ranking, Workload
 from volery.protos.sampling import SamplingParams
 from volery.workers.engine.engine import Engine
 
@@ -10,7 +12,7 @@ Tokens = list[list[int]]
 def run(engine: Engine, work: Workload) -> Tokens:
     match work:
         case Generation():
-            return _generate(engine, work.prompts, work.output_lengths)
+            return generate(engine, work.prompts, work.output_lengths)
         case Ranking():
             prompts = [work.prefix + candidate for candidate in work.candidates]
             params = SamplingParams(
@@ -30,13 +32,15 @@ def static_batches(engine: Engine, work: Generation, slots: int, padded: bool) -
     for first in range(0, len(work.prompts), slots):
         lengths = work.output_lengths[first : first + slots]
         computed = [max(lengths)] * len(lengths) if padded else lengths
-        rows = _generate(engine, work.prompts[first : first + slots], computed)
+        rows = generate(engine, work.prompts[first : first + slots], computed)
         results += [row[:length] for row, length in zip(rows, lengths, strict=True)]
     return results
 
 
-def _generate(engine: Engine, prompts: Tokens, lengths: list[int]) -> Tokens:
-    params = [SamplingParams(temperature=0, ignore_eos=True, max_tokens=n) for n in lengths]
+def generate(
+    engine: Engine, prompts: Tokens, lengths: list[int], sampling: SamplingParams = GREEDY
+) -> Tokens:
+    params = [replace(sampling, max_tokens=length) for length in lengths]
     return [output.token_ids for output in engine.generate(prompts, params)]
 
 

@@ -6,7 +6,7 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-from volery.bench.workloads import LABELS, BeamSearch, Ranking
+from volery.bench.workloads import LABELS, BeamSearch, CatalogueSearch, Ranking
 from volery.protos.pipeline.spec import PipelineSpec, parse_pipeline
 from volery.workers.pipelines.pipeline import Pipeline
 from volery.workers.pipelines.queue import PipelineQueue
@@ -38,8 +38,15 @@ def pipeline_file(work: Bounded, precision: str = "full") -> dict[str, Any]:
     }
 
 
-def pipeline_spec(work: Bounded, precision: str = "full") -> PipelineSpec:
-    return parse_pipeline(pipeline_file(work, precision), Path("bench.yaml"))
+def pipeline_spec(work: Bounded, precision: str, folder: Path) -> PipelineSpec:
+    """A search's catalogue is written into `folder`."""
+    file = pipeline_file(work, precision)
+    if isinstance(work, CatalogueSearch):
+        rows = (f"{i},{' '.join(map(str, ids))}\n" for i, ids in enumerate(work.semantic_ids))
+        (folder / "items.csv").write_text("".join(["item,ids\n", *rows]))
+        file["catalogues"] = {"items": {"file": "items.csv", "item": "item", "semantic_id": "ids"}}
+        file["nodes"]["model"]["catalogue"] = "items"
+    return parse_pipeline(file, folder / "bench.yaml")
 
 
 def inputs_of(work: Bounded) -> dict[str, Any]:

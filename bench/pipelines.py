@@ -5,6 +5,8 @@ import sys
 import time
 from collections.abc import Collection
 from functools import cached_property, partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import psutil
@@ -32,11 +34,16 @@ _MEMORY_REQUESTS = 1000
 class PipelineBench:
     """`scale` shrinks every length, for a quick look; only a scale of 1 gives the stated work."""
 
-    def __init__(self, model: Model, scale: float = 1, precision: str = "full") -> None:
-        self._kernels, self._config = model.decoder.kernels, model.decoder.config
-        options = EngineOptions(device="cuda" if self._kernels.device.type == "cuda" else "cpu")
-        self._shelf = ModelShelf("bench", options, {"bench": model})
-        self._scale, self._precision = scale, precision
+    def __init__(
+        self, model: Model, scale: float = 1, precision: str = "full", builds: bool = True
+    ) -> None:
+        """Unless it `builds`, a pipeline whose graphs are not in the cache stays eager."""
+        self._model, self._kernels, self._config = (
+            model,
+            model.decoder.kernels,
+            model.decoder.config,
+        )
+        self._scale, self._precision, self._builds = scale, precision, builds
 
     @cached_property
     def flops(self) -> float:
@@ -61,7 +68,7 @@ class PipelineBench:
         start = time.perf_counter()
         compiled = self.load(work)
         warm_load_seconds = time.perf_counter() - start
-        eager = Pipeline(compiled.spec, self._shelf)
+        eager = self.eager(work)
 
         def entrants(seed: int) -> Contenders:
             work = make(self.draws(seed))
@@ -109,9 +116,22 @@ class PipelineBench:
         return psutil.Process().memory_info().rss
 
     def load(self, work: Bounded) -> Pipeline:
-        pipeline = Pipeline(on_pipelines.pipeline_spec(work, self._precision), self._shelf)
-        pipeline.compile_or_warn()
+        forms = (pipeline := self._plan(work)).forms
+        forms.start_build(background=not self._builds)
+        forms.stop_build()
+        forms.finish_chores()
         return pipeline
+
+    def eager(self, work: Bounded, cuda_graphs: bool = True) -> Pipeline:
+        (pipeline := self._plan(work, cuda_graphs)).forms.finish_chores()
+        return pipeline
+
+    def _plan(self, work: Bounded, cuda_graphs: bool = True) -> Pipeline:
+        on_gpu = self._kernels.device.type == "cuda"
+        options = EngineOptions(device="cuda" if on_gpu else "cpu", cuda_graphs=cuda_graphs)
+        with TemporaryDirectory() as folder:
+            spec = on_pipelines.pipeline_spec(work, self._precision, Path(folder))
+            return Pipeline(spec, ModelShelf("bench", options, {"bench": self._model}))
 
     def draws(self, seed: int) -> Draws:
         return Draws(self._config.vocab_size, seed, self._scale)

@@ -1,4 +1,4 @@
-"""Seeded workloads of random token ids. All are greedy, ignore end-of-text and arrive at once."""
+"""Seeded workloads of random token ids. All ignore end-of-text and arrive at once."""
 
 import math
 import random
@@ -6,6 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from volery.protos.sampling import SamplingParams
+
+GREEDY = SamplingParams(temperature=0, ignore_eos=True)
+SAMPLED = SamplingParams(temperature=0.7, top_p=0.9, repetition_penalty=1.1, ignore_eos=True)
 LABELS = range(8)  # the tokens that a ranking scores; its result is the best one
 
 
@@ -38,6 +42,11 @@ class BeamSearch:
     steps: int
 
 
+@dataclass(frozen=True)
+class CatalogueSearch(BeamSearch):
+    semantic_ids: list[tuple[int, ...]]
+
+
 Workload = Generation | Ranking | BeamSearch
 
 
@@ -56,6 +65,14 @@ class Draws:
 
     def log_size(self, low: int, high: int) -> int:
         return self.size(round(math.exp(self._sizes.uniform(math.log(low), math.log(high)))))
+
+    def semantic_ids(self, items: int, codes: int, levels: int) -> list[tuple[int, ...]]:
+        """Each level has codes of its own. They are the same in every round."""
+        size = self.size(codes)
+        return [
+            tuple(level * size + self._sizes.randrange(size) for level in range(levels))
+            for _ in range(self.size(items))
+        ]
 
     def ids(self, low: int, high: int | None = None) -> list[int]:
         return [self._tokens.randrange(self._vocab_size) for _ in range(self.size(low, high))]
@@ -79,6 +96,16 @@ def rank(d: Draws) -> Ranking:
 def beam(d: Draws) -> BeamSearch:
     """128 tokens in, width 16, 4 steps"""
     return BeamSearch(d.ids(128), d.size(16), d.size(4))
+
+
+def search_50(d: Draws) -> CatalogueSearch:
+    """300 tokens in, width 50, among 100,000 items of 3 tokens"""
+    return CatalogueSearch(d.ids(300), d.size(50), 3, d.semantic_ids(100_000, 1024, 3))
+
+
+def search_256(d: Draws) -> CatalogueSearch:
+    """1,000 tokens in, width 256, among 100,000 items of 3 tokens"""
+    return CatalogueSearch(d.ids(1000), d.size(256), 3, d.semantic_ids(100_000, 1024, 3))
 
 
 def service(d: Draws) -> Ranking:

@@ -7,6 +7,7 @@ from volery.client.aio import AsyncClient
 from volery.client.connection import Tls
 from volery.client.errors import VoleryError
 from volery.client.results import (
+    Build,
     Catalogue,
     Choice,
     Completion,
@@ -22,6 +23,7 @@ from volery.protos.pipeline.messages import PipelineResult
 
 __all__ = [
     "AsyncClient",
+    "Build",
     "Catalogue",
     "Charge",
     "Choice",

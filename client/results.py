@@ -53,11 +53,20 @@ class PipelineInfo:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Build:
+    phase: str = "off"
+    built: int = 0
+    total: int = 0
+    problem: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
 class PipelineReplica:
     name: str
     form: str
     peak_bytes: int
     catalogues: list[Catalogue]
+    build: Build = Build()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -132,13 +141,13 @@ def status(reply: pb.StatusResponse) -> Status:
 
 
 def _worker(worker: pb.WorkerStatus) -> WorkerStatus:
-    replicas = [
-        PipelineReplica(
-            **_copied(PipelineReplica, x, catalogues=list(map(catalogue, x.catalogues)))
-        )
-        for x in worker.pipelines
-    ]
+    replicas = list(map(_replica, worker.pipelines))
     return WorkerStatus(**_copied(WorkerStatus, worker, pipelines=replicas))
+
+
+def _replica(x: pb.PipelineReplica) -> PipelineReplica:
+    catalogues, build = list(map(catalogue, x.catalogues)), Build(**_copied(Build, x.build))
+    return PipelineReplica(**_copied(PipelineReplica, x, catalogues=catalogues, build=build))
 
 
 def _copied(cls: type, message: object, **converted: object) -> dict[str, Any]:

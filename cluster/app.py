@@ -60,6 +60,7 @@ def build_application(
         options=replace(settings.part(EngineOptions), device="cuda" if layout.gpus else "cpu"),
         pipelines=pipelines,
         pipelines_only=settings.pipelines_only,
+        compile=settings.compile,
         share=layout.memory_share,
         threads=layout.threads,
         ranks=settings.tensor_parallel,

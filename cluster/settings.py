@@ -14,7 +14,7 @@ from volery.protos.errors import SetupError, did_you_mean
 from volery.protos.options import Options, setting
 from volery.protos.userfiles import read_yaml
 from volery.router.options import FrontOptions, RouterOptions
-from volery.workers.engine.options import EngineOptions
+from volery.workers.engine.options import CompileMode, EngineOptions
 
 P = TypeVar("P", bound=Options)
 
@@ -32,6 +32,9 @@ class Settings(FrontOptions, RouterOptions, EngineOptions):
     embedder: str | None = setting(None, "a further model, or MODEL itself, for /v1/embeddings")
     pipelines: tuple[str, ...] = setting((), "a pipeline file for every worker; may be repeated")
     pipelines_only: bool = setting(False, "hold no KV pool, and do not generate")
+    compile: CompileMode = setting(
+        "background", "build pipelines' graphs while they serve, before they do, or never"
+    )
     workers: int | None = setting(None, "number of workers (default: fill the GPUs; 1 on a CPU)")
     max_workers: int | None = setting(None, "scale between `workers` and this many")
     target_requests: int = setting(64, "autoscaling: open requests for each worker")

@@ -16,6 +16,8 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
+from volery.kernels.tuning import this_cpu, tuning_flags
+
 logger = logging.getLogger(__name__)
 
 
@@ -30,29 +32,24 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "volery"
 
 
-def cpu_features() -> str:
-    """A text that differs between CPUs whose native code may differ."""
-    try:
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-    except OSError:
-        return platform.platform()
-    return platform.machine() + next((x for x in lines if x.startswith(("flags", "Features"))), "")
+def library_path(source: Path) -> Path:
+    """Where the shared library of `source` and the headers beside it is, once it is built."""
+    digest = hashlib.sha256(repr((_flags(), torch.__version__, this_cpu().features)).encode())
+    for file in [source, *sorted(source.parent.glob("*.h"))]:
+        digest.update(file.read_bytes())
+    return cache_folder() / "native" / f"{source.stem}-{digest.hexdigest()[:20]}.so"
 
 
 def build_library(source: Path) -> Path:
-    """The shared library of `source` and the headers beside it, compiled unless it is cached."""
-    flags = _flags()
-    digest = hashlib.sha256(repr((flags, torch.__version__, cpu_features())).encode())
-    for file in [source, *sorted(source.parent.glob("*.h"))]:
-        digest.update(file.read_bytes())
-    library = cache_folder() / "native" / f"{source.stem}-{digest.hexdigest()[:20]}.so"
+    """Compile it, unless it is cached."""
+    library = library_path(source)
     if library.exists():
         return library
     try:
         library.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(library.with_suffix(".lock")):
             if not library.exists():
-                _compile(source, library, flags)
+                _compile(source, library)
     except OSError as error:
         raise BuildError(str(error)) from error
     return library
@@ -73,16 +70,16 @@ def _flags() -> list[str]:
     if sys.platform != "darwin":  # Apple's compiler has no OpenMP: there the kernels use one core
         flags.append("-fopenmp")
     flags.append(f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
-    return flags + shlex.split(os.environ.get("VOLERY_CXXFLAGS", ""))
+    return flags + tuning_flags(this_cpu()) + shlex.split(os.environ.get("VOLERY_CXXFLAGS", ""))
 
 
-def _compile(source: Path, library: Path, flags: list[str]) -> None:
+def _compile(source: Path, library: Path) -> None:
     logger.info("building %s for this CPU; later starts reuse it", source.name)
     root = Path(torch.__file__).parent
     unfinished = library.with_suffix(".partial")
     command = [
         *shlex.split(os.environ.get("CXX") or "c++"),
-        *flags,
+        *_flags(),
         *("-isystem", str(root / "include"), str(source), "-o", str(unfinished)),
         *(f"-L{root / 'lib'}", "-ltorch_cpu", "-lc10"),
     ]

@@ -1,6 +1,6 @@
 """Checks each kernel against the reference, on seeded inputs of a model's shape. Internal."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -8,10 +8,11 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from volery.kernels.reference import Kernels, PagedBatch
+from volery.kernels.reference import Fp8, Kernels, PagedBatch, PenaltyRows, to_fp8
 
 # The largest error allowed, as a share of the largest expected value.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
+_FP8_TOLERANCE = 8e-2  # a value may round the other way, and E4M3's widest step is 1/14
 
 # (queries, keys) of each sequence: decodes, a whole prompt and a prompt's later chunk.
 _SEQUENCES = ((1, 1), (1, 150), (37, 37), (70, 141), (1, 17), (2, 5))
@@ -38,18 +39,33 @@ class CheckResult:
     error: float | None = None
 
 
+Case = Callable[[Kernels, KernelShape], list[Tensor]]
+
+
 def check_kernels(kernels: Kernels, shape: KernelShape) -> list[CheckResult]:
     """One result a kernel. A kernel that raises has failed its check."""
+    return _check(kernels, shape, CASES)
+
+
+def check_fp8_kernels(kernels: Kernels, shape: KernelShape) -> list[CheckResult]:
+    quantising = _check(kernels, shape, QUANTISING_CASES, _FP8_TOLERANCE)
+    product = {"linear_fp8": _linear_fp8}  # whose result is bfloat16 on the way
+    return quantising + _check(kernels, shape, product, _TOLERANCE[torch.bfloat16])
+
+
+def _check(
+    kernels: Kernels, shape: KernelShape, cases: Mapping[str, Case], tolerance: float | None = None
+) -> list[CheckResult]:
     reference = Kernels(kernels.device, kernels.dtype)
     results = []
-    for name, case in CASES.items():
+    for name, case in cases.items():
         expected = case(reference, shape)
         try:
             error = max(map(_relative_error, case(kernels, shape), expected))
         except Exception as failure:
             results.append(CheckResult(name, f"{type(failure).__name__}: {failure}"))
             continue
-        agrees = error <= _TOLERANCE[expected[0].dtype]
+        agrees = error <= (tolerance or _TOLERANCE[expected[0].dtype])
         results.append(CheckResult(name, None if agrees else f"off by {error:.2g}", error))
     return results
 
@@ -83,7 +99,7 @@ def _paged_batch(k: Kernels, shape: KernelShape) -> tuple[PagedBatch, Tensor]:
         slots += own[-queries:]
     query_starts = [0, *accumulate(queries for queries, _ in _SEQUENCES)]
     columns = positions, slots, query_starts, [n for _, n in _SEQUENCES], table_starts, table
-    batch = PagedBatch(*(torch.tensor(c, dtype=torch.int32, device=k.device) for c in columns))
+    batch = PagedBatch.of(columns, k.device)
 
     content = _random(k, 2, blocks, shape.kv_heads, size, shape.head_dim)
     content.masked_fill_(~used.view(blocks, 1, size, 1).to(k.device), torch.nan)
@@ -109,10 +125,43 @@ def _logits(k: Kernels, shape: KernelShape) -> list[Tensor]:
 
 
 def _gated_linear(k: Kernels, shape: KernelShape) -> list[Tensor]:
-    x = _random(k, 29, shape.hidden) / shape.hidden**0.5
+    """The last has rows enough for a GPU's fused form, and more than one band of its tiles."""
+    cases = (29, 96, None), (29, 64, _random(k, 128)), (29, 41, _random(k, 82)), (1100, 144, None)
     return [
-        k.gated_linear(x, k.pack(_random(k, 2 * n, shape.hidden, dtype=torch.bfloat16)), n, bias)
-        for n, bias in ((96, None), (64, _random(k, 128)), (41, _random(k, 82)))
+        k.gated_linear(
+            _random(k, rows, shape.hidden) / shape.hidden**0.5,
+            k.pack(_random(k, 2 * width, shape.hidden, dtype=torch.bfloat16)),
+            width,
+            bias,
+        )
+        for rows, width, bias in cases
+    ]
+
+
+def _widened(x: Fp8) -> list[Tensor]:
+    """The values alone too, so that a row of small numbers counts as much as any."""
+    return [x.values.float() * x.scales, x.values.float()]
+
+
+def _to_fp8(k: Kernels, shape: KernelShape) -> list[Tensor]:
+    sizes = torch.tensor([[0], [1e-3], [1], [50]], device=k.device, dtype=k.dtype)
+    return _widened(k.to_fp8(sizes * _random(k, 4, shape.heads * shape.head_dim)))
+
+
+def _rms_norm_fp8(k: Kernels, shape: KernelShape) -> list[Tensor]:
+    return _widened(k.rms_norm_fp8(_random(k, 19, shape.hidden), _random(k, shape.hidden), 1e-6))
+
+
+def _silu_mul_fp8(k: Kernels, shape: KernelShape) -> list[Tensor]:
+    return _widened(k.silu_mul_fp8(4 * _random(k, 19, 2 * shape.intermediate)))
+
+
+def _linear_fp8(k: Kernels, shape: KernelShape) -> list[Tensor]:
+    """The deepest product of a layer, where fast accumulation loses the most."""
+    weight = to_fp8(_random(k, 96, shape.intermediate))
+    return [
+        k.linear_fp8(to_fp8(_random(k, rows, shape.intermediate)), weight, add)
+        for rows, add in ((1, None), (8, 30 * _random(k, 96)), (211, 30 * _random(k, 211, 96)))
     ]
 
 
@@ -137,11 +186,11 @@ def _rope_store(k: Kernels, shape: KernelShape) -> list[Tensor]:
 def _attention(k: Kernels, shape: KernelShape) -> list[Tensor]:
     batch, cache = _paged_batch(k, shape)
     q = 2 * _random(k, len(batch.slots), shape.heads, shape.head_dim)
-    # Candidates of 23 tokens after 9 shared ones, and beams of 1 to 3 tokens in any written slots.
+    # Candidates of 23 tokens after 9 shared ones, and beams of 1 to 6 tokens in any written slots.
     behind = (batch.positions - 9).clamp(min=0) // 23 * 23
     gaps = torch.stack([torch.full_like(behind, 9), 9 + behind], dim=1)
-    suffixes = torch.stack([batch.slots.roll(i) for i in range(3)], dim=1)
-    suffixes[::2, 2] = suffixes[::4, 1] = -1
+    suffixes = torch.stack([batch.slots.roll(i) for i in range(6)], dim=1)
+    suffixes[::2, 3:] = suffixes[::4, 1:] = -1
     prompts = batch.kv_lens - batch.query_starts.diff() + 1
     beams = batch._replace(kv_lens=prompts, suffixes=suffixes)
     results = [k.attention(q, cache, x) for x in (batch, batch._replace(gaps=gaps), beams)]
@@ -151,7 +200,7 @@ def _attention(k: Kernels, shape: KernelShape) -> list[Tensor]:
 def _shared_attention(k: Kernels, shape: KernelShape) -> list[Tensor]:
     """Two interleaved groups, one of them over a tile's worth, beside a loner and a prompt.
 
-    They are padded twice: a little, and to so many sequences that a GPU does not split their keys.
+    They are padded twice: a little, and to far more sequences than there are.
     """
     size = shape.block_size
     shared = [-(-70 // size), 1]  # each group's blocks
@@ -191,10 +240,22 @@ def _shared_attention(k: Kernels, shape: KernelShape) -> list[Tensor]:
     return [attend(2, grouped=True, prompt=3), attend(600 // shape.kv_heads, False, prompt=1)]
 
 
+def _penalize(k: Kernels, shape: KernelShape) -> list[Tensor]:
+    logits, width = _random(k, 4, shape.vocab, dtype=torch.float32), min(700, shape.vocab)
+    ids = _random(k, 3, shape.vocab, dtype=torch.float32).argsort()[:, :width].int().contiguous()
+    terms = _random(k, 3, width, 2, dtype=torch.float32).abs() + 0.5
+    columns = torch.tensor([[3, 1], [0, 2], [1, width - 1]], dtype=torch.int32, device=k.device)
+    k.penalize(logits, PenaltyRows._make([*columns, width - 1]), ids, terms)
+    return [logits]
+
+
 def _score_floor(k: Kernels, shape: KernelShape) -> list[Tensor]:
-    scores = 6 * _random(k, 4, shape.vocab, dtype=torch.float32)
-    top_k = torch.tensor([1, 20, 20, shape.vocab], dtype=torch.int32, device=k.device)
-    return [k.score_floor(scores, top_k, torch.tensor([1, 1, 0.9, 0.7], device=k.device))]
+    """Rows enough for a GPU's search. Some have ties, and some have tokens that are ruled out."""
+    scores = 6 * _random(k, 16, shape.vocab, dtype=torch.float32)
+    scores[4:8], scores[8:12, ::3] = scores[4:8].round(), -torch.inf
+    scores[12:] -= scores[12:].amax(1, keepdim=True)
+    top_k = torch.tensor([1, 20, 20, shape.vocab] * 4, dtype=torch.int32, device=k.device)
+    return [k.score_floor(scores, top_k, torch.tensor([1, 1, 0.9, 0.7] * 4, device=k.device))]
 
 
 def _gumbel_argmax(k: Kernels, shape: KernelShape) -> list[Tensor]:
@@ -204,7 +265,12 @@ def _gumbel_argmax(k: Kernels, shape: KernelShape) -> list[Tensor]:
     return [scores.gather(1, k.gumbel_argmax(scores, floor, keys)[:, None])]
 
 
-CASES: dict[str, Callable[[Kernels, KernelShape], list[Tensor]]] = {
+QUANTISING_CASES: dict[str, Case] = {
+    "to_fp8": _to_fp8,
+    "rms_norm_fp8": _rms_norm_fp8,
+    "silu_mul_fp8": _silu_mul_fp8,
+}
+CASES: dict[str, Case] = {
     "linear": _linear,
     "logits": _logits,
     "rms_norm": _rms_norm,
@@ -212,6 +278,7 @@ CASES: dict[str, Callable[[Kernels, KernelShape], list[Tensor]]] = {
     "gated_linear": _gated_linear,
     "rope_store": _rope_store,
     "attention": _attention,
+    "penalize": _penalize,
     "score_floor": _score_floor,
     "gumbel_argmax": _gumbel_argmax,
 }

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from volery.kernels.build import load_library
-from volery.kernels.reference import Kernels, PagedBatch
+from volery.kernels.reference import Kernels, PagedBatch, PenaltyRows
 
 _ops = torch.ops.volery
 
@@ -71,7 +71,7 @@ class CpuKernels(Kernels):
         return _ops.rope_store.default(qkv, cache, batch.positions, batch.slots, rope, qk_norm, eps)
 
     def attention(self, q: Tensor, cache: Tensor, batch: PagedBatch) -> Tensor:
-        return _ops.attention.default(q, cache, *batch[2:])
+        return _ops.attention.default(q, cache, *_attention_arguments(batch))
 
     def layers(
         self,
@@ -83,13 +83,30 @@ class CpuKernels(Kernels):
         eps: float,
     ) -> Tensor:
         """All of a decoder's layers, with their weights end to end as csrc/layers.h lists them."""
-        return _ops.layers.default(x, weights, caches, rope, eps, *batch)
+        return _ops.layers.default(
+            x,
+            weights,
+            caches,
+            rope,
+            eps,
+            batch.positions,
+            batch.slots,
+            *_attention_arguments(batch),
+        )
+
+    def penalize(self, logits: Tensor, rows: PenaltyRows, ids: Tensor, terms: Tensor) -> None:
+        _ops.penalize.default(logits, rows.of_logits, rows.of_table, rows.lengths, ids, terms)
 
     def score_floor(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
         return _ops.score_floor.default(scores, top_k, top_p)
 
     def gumbel_argmax(self, scores: Tensor, floor: Tensor, keys: Tensor) -> Tensor:
         return _ops.gumbel_argmax.default(scores, floor, keys)
+
+
+def _attention_arguments(b: PagedBatch) -> tuple[Tensor | None, ...]:
+    pages = b.query_starts, b.kv_lens, b.table_starts, b.block_table
+    return *pages, b.gaps, b.suffixes, b.members, b.group_starts, b.shared_lens
 
 
 @functools.cache

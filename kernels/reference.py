@@ -4,8 +4,9 @@
 against it. It runs on any device, and is what a worker falls back to.
 """
 
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -50,6 +51,29 @@ class PagedBatch(NamedTuple):
     members: Tensor | None = None  # sequences, group by group; then anything
     group_starts: Tensor | None = None  # [groups + 1] places in `members`
     shared_lens: Tensor | None = None  # [S] 0 outside a group
+    plan: tuple[Tensor, ...] | None = None  # see Kernels.plan_attention
+
+    @classmethod
+    def of(cls, columns: Iterable[Sequence[int]], device: torch.device) -> "PagedBatch":
+        """From the values of its first fields."""
+        fields: list[Any] = [torch.tensor(x, dtype=torch.int32, device=device) for x in columns]
+        return cls(*fields)
+
+
+class Fp8(NamedTuple):
+    """A [rows, n] matrix in E4M3, with float32 [rows, 1] scales that give each row full range."""
+
+    values: Tensor
+    scales: Tensor
+
+
+class PenaltyRows(NamedTuple):
+    """Which rows of the logits are penalised, and by which rows of the table. int32 [N] each."""
+
+    of_logits: Tensor
+    of_table: Tensor
+    lengths: Tensor  # the entries in use, at least one
+    longest: int
 
 
 class Kernels:
@@ -65,6 +89,10 @@ class Kernels:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype  # of activations
+
+    def for_few_rows(self) -> "Kernels":
+        """For a graph that is compiled for any number of rows, and will be given few."""
+        return self
 
     def __repr__(self) -> str:
         return f"{self.name} kernels in {self.dtype} on {self.device.type}"
@@ -92,15 +120,19 @@ class Kernels:
         """The MLP's first half: [T, in] -> [T, width]. `weight` has the gate rows, then the up."""
         return self.silu_mul(self.linear(x, weight, 2 * width, bias))
 
-    def linear_fp8(self, x: Tensor, weight: Tensor, scales: Tensor, add: Tensor | None) -> Tensor:
-        """`linear` in E4M3. `weight` and `scales` come from `to_fp8`; each token has its scale."""
-        x8, x_scales = to_fp8(x)
-        product = self.product_fp8(x8, weight, x_scales, scales)
-        return product.to(x.dtype) if add is None else product.to(x.dtype) + add
+    def to_fp8(self, x: Tensor) -> Fp8:
+        return to_fp8(x)
 
-    def product_fp8(self, x: Tensor, weight: Tensor, x_scales: Tensor, scales: Tensor) -> Tensor:
-        """What FP8 tensor cores compute: exact products, summed in float32 and then scaled."""
-        return x.float() @ weight.float().T * x_scales * scales.T
+    def rms_norm_fp8(self, x: Tensor, weight: Tensor, eps: float) -> Fp8:
+        return to_fp8(self.rms_norm(x, weight, eps))
+
+    def silu_mul_fp8(self, gate_up: Tensor) -> Fp8:
+        return to_fp8(self.silu_mul(gate_up))
+
+    def linear_fp8(self, x: Fp8, weight: Fp8, add: Tensor | None) -> Tensor:
+        """`linear` as FP8 tensor cores compute it: exact products, summed and then scaled."""
+        product = x.values.float() @ weight.values.float().T * x.scales * weight.scales.T
+        return product.to(self.dtype) if add is None else product.to(self.dtype) + add
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Normalise the last dimension in float32, then scale it by `weight`."""
@@ -146,12 +178,28 @@ class Kernels:
         cache[1, blocks, :, offsets] = v.to(cache.dtype)
         return rotate(q)
 
+    def plan_attention(self, batch: PagedBatch, kv_heads: int) -> PagedBatch:
+        """Work out once what `attention` would otherwise work out in every layer."""
+        return batch
+
     def attention(self, q: Tensor, cache: Tensor, batch: PagedBatch) -> Tensor:
         """Causal attention with grouped heads: [T, heads, head_dim] -> the same shape.
 
         Slots past a sequence's end may hold anything, NaN included.
         """
         return _attention(q, cache, batch)
+
+    def penalize(self, logits: Tensor, rows: PenaltyRows, ids: Tensor, terms: Tensor) -> None:
+        """Lower some of the float32 [R, V] logits by a factor, and then shift them, in place.
+
+        ids is int32 [table rows, entries], with no id twice among a row's entries in use. terms is
+        float32 [table rows, entries, 2]: each one's factor, and its shift.
+        """
+        places = torch.arange(rows.longest, device=logits.device)
+        entries = rows.of_table[:, None], torch.where(places < rows.lengths[:, None], places, 0)
+        at, (factors, shifts) = (rows.of_logits[:, None], ids[entries]), terms[entries].unbind(2)
+        scores = logits[at]
+        logits[at] = torch.where(scores > 0, scores / factors, scores * factors) + shifts
 
     def score_floor(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
         """The lowest score in each row that top-k, then top-p, keeps. Equal scores stay together.
@@ -184,11 +232,10 @@ def has_fp8(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
 
 
-def to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
-    """[rows, n] -> E4M3 values, and float32 [rows, 1] scales that give each row the full range."""
+def to_fp8(x: Tensor) -> Fp8:
     wide, top = x.float(), torch.finfo(torch.float8_e4m3fn).max
     scales = wide.abs().amax(1, keepdim=True).clamp(min=1e-12) / top
-    return (wide / scales).clamp(-top, top).to(torch.float8_e4m3fn), scales
+    return Fp8((wide / scales).clamp(-top, top).to(torch.float8_e4m3fn), scales)
 
 
 _LOW = 0xFFFFFFFF

@@ -1,6 +1,8 @@
 """Chooses the fastest kernels that work on a device, and says so when it falls back. Internal."""
 
 import logging
+from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -8,6 +10,9 @@ from volery.kernels.build import BuildError
 from volery.kernels.checks import KernelShape, check_kernels
 from volery.kernels.cpu import CpuKernels
 from volery.kernels.reference import Kernels
+
+if TYPE_CHECKING:
+    from volery.kernels.gpu import TritonKernels
 
 logger = logging.getLogger(__name__)
 
@@ -20,7 +25,34 @@ def select_kernels(device: torch.device, dtype: torch.dtype, shape: KernelShape)
     except (BuildError, ImportError) as error:
         logger.warning("FALLING BACK to plain torch kernels, which are much slower: %s", error)
         return Kernels(device, dtype)
-    return verified(TritonKernels(device, dtype), shape)
+    verified(kernels := TritonKernels(device, dtype), shape)
+    kernels.fuses_gate = kernels.fuses_gate and _fusing_pays(kernels, shape)
+    return kernels
+
+
+def _fusing_pays(kernels: "TritonKernels", shape: KernelShape) -> bool:
+    try:
+        seconds = gated_linear_seconds(kernels, shape)
+    except RuntimeError as error:
+        logger.warning(
+            "FALLING BACK to cuBLAS for the gated product, as its trial failed: %s", error
+        )
+        return False
+    return seconds["fused"] < seconds["cublas"]
+
+
+def gated_linear_seconds(kernels: "TritonKernels", shape: KernelShape) -> dict[str, float]:
+    """Both forms on a full step, as which is faster depends on the card and the model."""
+    from triton.testing import do_bench_cudagraph
+
+    x = torch.randn(2048, shape.hidden, device=kernels.device, dtype=kernels.dtype)
+    weight = torch.randn(2 * shape.intermediate, shape.hidden, device=x.device, dtype=x.dtype)
+
+    def seconds(form: Kernels) -> float:
+        run = partial(form.gated_linear, x, weight, shape.intermediate, None)
+        return do_bench_cudagraph(run, rep=2, return_mode="min") / 1e3
+
+    return {"fused": seconds(kernels), "cublas": seconds(kernels.for_few_rows())}
 
 
 def verified(kernels: Kernels, shape: KernelShape) -> Kernels:

@@ -5,10 +5,11 @@ Each row carries an online softmax: its highest score so far (`peak`), and relat
 of weights (`mass`) and its weighted sum of values (`sums`). Scores are in base 2: SCALE includes
 log2(e). Grids depend on shapes alone, as a CUDA graph needs.
 
-`prefill` takes the sequences that have several queries, and `decode` those that have one. When
-that would leave most of a GPU idle, the keys are split among programs (flash-decoding). Each
-writes a *part*, its result and log-sum-exp, as [sequence, head, part], and `merge` joins them.
-`shared_prefix` writes further parts, for the keys that a group of sequences has in common.
+`prefill` takes the sequences that have several queries, and `decode` those that have one. A long
+run of keys is split among programs (flash-decoding). Each writes a *part*, its result and
+log-sum-exp, as [part, head], and `merge` joins them. `shared_prefix` writes further parts, for the
+keys that a group of sequences has in common. A request's beams are such a group, and `merge_beams`
+adds each beam's own few keys to its parts.
 """
 
 import triton
@@ -95,6 +96,8 @@ def _attend_split(
     table: tl.tensor,
     begin: tl.int32,
     end: tl.int32,
+    split: tl.int32,
+    splits: tl.int32,
     SCALE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -103,9 +106,9 @@ def _attend_split(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Each row's result and log-sum-exp over this program's share of the keys from `begin`."""
-    share = tl.cdiv(end - begin, tl.num_programs(2) * KEYS) * KEYS
-    begin += tl.program_id(2) * share
+    """Each row's result and log-sum-exp over one of `splits` shares of the keys from `begin`."""
+    share = tl.cdiv(end - begin, splits * KEYS) * KEYS
+    begin += split * share
     end = tl.minimum(begin + share, end)
     last = tl.zeros([ROWS], tl.int32) + end - 1
     values = keys + tl.cast(blocks, tl.int64) * (KV_HEADS * BLOCK * DIM)
@@ -118,10 +121,11 @@ def _attend_split(
     return sums / mass[:, None], peak + tl.log2(mass)
 
 
-@triton.jit(do_not_specialize=["blocks", "num_parts"])
+@triton.jit(do_not_specialize=["blocks", "sequences"])
 def decode(
     q: tl.tensor,
-    results: tl.tensor,
+    out: tl.tensor,
+    parts: tl.tensor,
     part_scores: tl.tensor,
     keys: tl.tensor,
     blocks: tl.int32,
@@ -130,9 +134,10 @@ def decode(
     table_starts: tl.tensor,
     block_table: tl.tensor,
     shared_lens: tl.tensor,
-    num_parts: tl.int32,
+    part_starts: tl.tensor,
+    part_owners: tl.tensor,
+    sequences: tl.int32,
     SHARED: tl.constexpr,
-    PARTS: tl.constexpr,
     SCALE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -142,30 +147,35 @@ def decode(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
-    """One program for a sequence, a KV head and a split of its own keys.
+    """One program for a KV head and a part of a sequence's own keys.
 
-    `results` are the parts if there are PARTS, and else the output itself.
+    A part that is all of its sequence's keys goes straight to the output.
     """
-    sequence, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    token = tl.load(query_starts + sequence).to(tl.int64)
-    if tl.load(query_starts + sequence + 1) - token != 1:
+    part, kv_head = tl.program_id(0), tl.program_id(1)
+    sequence = tl.load(part_owners + part)
+    if sequence >= sequences:
         return
+    first = tl.load(part_starts + sequence)
+    splits = tl.load(part_starts + sequence + 1) - first
     row, d = tl.arange(0, ROWS), tl.arange(0, DIM_PAD)[None, :]
-    live = (row < GROUP)[:, None] & (d < DIM)
-    place = (token * KV_HEADS + kv_head) * GROUP + row
-    queries = tl.load(q + place[:, None] * DIM + d, mask=live, other=0.0)
+    live, head = (row < GROUP)[:, None] & (d < DIM), kv_head * GROUP + row
+    token = tl.load(query_starts + sequence).to(tl.int64)
+    at = (token * KV_HEADS * GROUP + head)[:, None] * DIM + d
     begin = tl.load(shared_lens + sequence) if SHARED else 0
     result, score = _attend_split(
-        queries, keys, blocks, block_table + tl.load(table_starts + sequence),
-        begin, tl.load(kv_lens + sequence), SCALE, KV_HEADS, DIM, DIM_PAD, BLOCK, ROWS, KEYS,
+        tl.load(q + at, mask=live, other=0.0), keys, blocks,
+        block_table + tl.load(table_starts + sequence), begin, tl.load(kv_lens + sequence),
+        part - first, splits, SCALE, KV_HEADS, DIM, DIM_PAD, BLOCK, ROWS, KEYS,
     )  # fmt: skip
-    if PARTS:
-        place = ((sequence * KV_HEADS + kv_head) * GROUP + row) * num_parts + tl.program_id(2)
+    if (splits == 1) & (begin == 0):
+        tl.store(out + at, result, mask=live)
+    else:
+        place = part.to(tl.int64) * KV_HEADS * GROUP + head
         tl.store(part_scores + place, score, mask=row < GROUP)
-    tl.store(results + place[:, None] * DIM + d, result, mask=live)
+        tl.store(parts + place[:, None] * DIM + d, result, mask=live)
 
 
-@triton.jit(do_not_specialize=["blocks", "groups", "num_parts"])
+@triton.jit(do_not_specialize=["blocks", "groups"])
 def shared_prefix(
     q: tl.tensor,
     parts: tl.tensor,
@@ -179,7 +189,7 @@ def shared_prefix(
     group_starts: tl.tensor,
     shared_lens: tl.tensor,
     groups: tl.int32,
-    num_parts: tl.int32,
+    BEAMS: tl.constexpr,
     SCALE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -191,10 +201,11 @@ def shared_prefix(
 ) -> None:
     """One program for a tile of one group's members, a KV head and a split of their prefix.
 
-    Its parts are the last of each member's.
+    A member is a sequence, and has a part for each split. With BEAMS, a group is a sequence and
+    its tokens are the members.
     """
     tokens: tl.constexpr = ROWS // GROUP
-    tile, kv_head = tl.program_id(0), tl.program_id(1)
+    tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     group = _find_sequence(group_starts, groups, tile, tokens)
     start, stop = tl.load(group_starts + group), tl.load(group_starts + group + 1)
     first = start + (tile - start // tokens - group) * tokens
@@ -204,61 +215,142 @@ def shared_prefix(
     row, d = tl.arange(0, ROWS), tl.arange(0, DIM_PAD)[None, :]
     real = (row < tokens * GROUP) & (first + row // GROUP < stop)
     live = real[:, None] & (d < DIM)
-    sequence = tl.load(members + first + row // GROUP, mask=real, other=0).to(tl.int64)
+    if BEAMS:
+        member = first + row // GROUP
+        token, leader = member, group
+    else:
+        member = tl.load(members + first + row // GROUP, mask=real, other=0)
+        token, leader = tl.load(query_starts + member), tl.load(members + start)
     head = kv_head * GROUP + row % GROUP
-    token = tl.load(query_starts + sequence).to(tl.int64)
-    at = (token * KV_HEADS * GROUP + head)[:, None] * DIM + d
-    queries = tl.load(q + at, mask=live, other=0.0)
-
-    leader = tl.load(members + start)
+    at = (token.to(tl.int64) * KV_HEADS * GROUP + head)[:, None] * DIM + d
     result, score = _attend_split(
-        queries, keys, blocks, block_table + tl.load(table_starts + leader),
-        0, tl.load(shared_lens + leader), SCALE, KV_HEADS, DIM, DIM_PAD, BLOCK, ROWS, KEYS,
+        tl.load(q + at, mask=live, other=0.0), keys, blocks,
+        block_table + tl.load(table_starts + leader), 0, tl.load(shared_lens + leader),
+        split, tl.num_programs(2), SCALE, KV_HEADS, DIM, DIM_PAD, BLOCK, ROWS, KEYS,
     )  # fmt: skip
-    place = (sequence * KV_HEADS * GROUP + head + 1) * num_parts - 1 - tl.program_id(2)
+    place = (member.to(tl.int64) * tl.num_programs(2) + split) * KV_HEADS * GROUP + head
     tl.store(parts + place[:, None] * DIM + d, result, mask=live)
     tl.store(part_scores + place, score, mask=real)
 
 
-@triton.jit(do_not_specialize=["own_parts", "num_parts"])
-def merge(
+@triton.jit
+def _take_values(
+    peak: tl.float32, mass: tl.float32, sums: tl.tensor, scores: tl.tensor, values: tl.tensor
+) -> tuple[tl.float32, tl.float32, tl.tensor]:
+    """Take some scores and their [scores, DIM_PAD] values into one row's online softmax."""
+    new_peak = tl.maximum(peak, tl.max(scores))
+    weights, shrink = tl.exp2(scores - new_peak), tl.exp2(peak - new_peak)
+    sums = sums * shrink + tl.sum(weights[:, None] * values, 0)
+    return new_peak, mass * shrink + tl.sum(weights), sums
+
+
+@triton.jit
+def _take_parts(
+    peak: tl.float32,
+    mass: tl.float32,
+    sums: tl.tensor,
     parts: tl.tensor,
     part_scores: tl.tensor,
+    first: tl.int64,
+    count: tl.int32,
+    DIM: tl.constexpr,
+    DIM_PAD: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tuple[tl.float32, tl.float32, tl.tensor]:
+    """Take in this program's head of `count` parts."""
+    d = tl.arange(0, DIM_PAD)[None, :]
+    peak, mass = tl.cast(peak, tl.float32), tl.cast(mass, tl.float32)  # the loop changes them
+    for base in range(0, count, TILE):
+        part = base + tl.arange(0, TILE)
+        place = (first + part) * tl.num_programs(1) + tl.program_id(1)
+        scores = tl.load(part_scores + place, mask=part < count, other=-float("inf"))
+        there = (part < count)[:, None] & (d < DIM)
+        results = tl.load(parts + place[:, None] * DIM + d, mask=there, other=0.0)
+        peak, mass, sums = _take_values(peak, mass, sums, scores, results)
+    return peak, mass, sums
+
+
+@triton.jit(do_not_specialize=["shared_splits"])
+def merge(
     out: tl.tensor,
+    own: tl.tensor,
+    own_scores: tl.tensor,
+    shared: tl.tensor,
+    shared_scores: tl.tensor,
     query_starts: tl.tensor,
+    part_starts: tl.tensor,
     shared_lens: tl.tensor,
-    own_parts: tl.int32,
-    num_parts: tl.int32,
+    shared_splits: tl.int32,
     SHARED: tl.constexpr,
     DIM: tl.constexpr,
     DIM_PAD: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """One program for a head of a one-token sequence. Outside a group it has only its own parts."""
+    """One program for a head of a sequence. It has nothing to do with fewer than two parts."""
     sequence, head, heads = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
-    token = tl.load(query_starts + sequence).to(tl.int64)
-    if tl.load(query_starts + sequence + 1) - token != 1:
-        return
-    count = own_parts
+    first = tl.load(part_starts + sequence)
+    num_own, num_shared = tl.load(part_starts + sequence + 1) - first, 0
     if SHARED:
-        count = tl.where(tl.load(shared_lens + sequence) > 0, num_parts, own_parts)
-    d = tl.arange(0, DIM_PAD)
-    peak, mass, sums = -1e30, 0.0, tl.zeros([DIM_PAD], tl.float32)
-    for base in range(0, count, TILE):
-        part = base + tl.arange(0, TILE)
-        place = (sequence * heads + head) * num_parts + part
-        scores = tl.load(part_scores + place, mask=part < count, other=-float("inf"))
-        there = (part < count)[:, None] & (d < DIM)[None, :]
-        results = tl.load(parts + place[:, None] * DIM + d[None, :], mask=there, other=0.0)
-        new_peak = tl.maximum(peak, tl.max(scores))
-        weights, shrink = tl.exp2(scores - new_peak), tl.exp2(peak - new_peak)
-        sums = sums * shrink + tl.sum(weights[:, None] * results, 0)
-        mass = mass * shrink + tl.sum(weights)
-        peak = new_peak
+        num_shared = tl.where(tl.load(shared_lens + sequence) > 0, shared_splits, 0)
+    if num_own + num_shared < 2:
+        return
+    peak, mass, sums = _take_parts(
+        -1e30, 0.0, tl.zeros([DIM_PAD], tl.float32), own, own_scores,
+        first.to(tl.int64), num_own, DIM, DIM_PAD, TILE,
+    )  # fmt: skip
+    if SHARED:
+        peak, mass, sums = _take_parts(
+            peak, mass, sums, shared, shared_scores,
+            sequence * shared_splits, num_shared, DIM, DIM_PAD, TILE,
+        )  # fmt: skip
+    token, d = tl.load(query_starts + sequence).to(tl.int64), tl.arange(0, DIM_PAD)
     tl.store(out + (token * heads + head) * DIM + d, sums / mass, mask=d < DIM)
 
 
-@triton.jit(do_not_specialize=["blocks", "sequences", "steps"])
+@triton.jit(do_not_specialize=["blocks", "splits", "steps"])
+def merge_beams(
+    q: tl.tensor,
+    out: tl.tensor,
+    parts: tl.tensor,
+    part_scores: tl.tensor,
+    keys: tl.tensor,
+    blocks: tl.int32,
+    suffixes: tl.tensor,
+    splits: tl.int32,
+    steps: tl.int32,
+    SCALE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    DIM_PAD: tl.constexpr,
+    BLOCK: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """One program for a head of a beam. No other row has its keys, so there is no tile."""
+    token, head, d = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, DIM_PAD)
+    peak, mass, sums = _take_parts(
+        -1e30, 0.0, tl.zeros([DIM_PAD], tl.float32), parts, part_scores,
+        token * splits, splits, DIM, DIM_PAD, TILE,
+    )  # fmt: skip
+    at = (token * KV_HEADS * GROUP + head) * DIM + d
+    query = tl.load(q + at, mask=d < DIM, other=0.0).to(tl.float32) * SCALE
+    values = keys + tl.cast(blocks, tl.int64) * (KV_HEADS * BLOCK * DIM)
+    step = tl.arange(0, TILE)
+    slot = tl.load(suffixes + token * steps + step, mask=step < steps, other=-1)
+    while tl.max(slot) >= 0:
+        place = (slot // BLOCK).to(tl.int64) * KV_HEADS + head // GROUP
+        place = (place * BLOCK + slot % BLOCK)[:, None] * DIM + d[None, :]
+        there = (slot >= 0)[:, None] & (d < DIM)[None, :]
+        products = tl.load(keys + place, mask=there, other=0.0) * query[None, :]
+        scores = tl.where(slot >= 0, tl.sum(products, 1), -float("inf"))
+        own = tl.load(values + place, mask=there, other=0.0)
+        peak, mass, sums = _take_values(peak, mass, sums, scores, own)
+        step += TILE
+        slot = tl.load(suffixes + token * steps + step, mask=step < steps, other=-1)
+    tl.store(out + at, sums / mass, mask=d < DIM)
+
+
+@triton.jit(do_not_specialize=["blocks", "sequences"])
 def prefill(
     q: tl.tensor,
     out: tl.tensor,
@@ -269,11 +361,8 @@ def prefill(
     table_starts: tl.tensor,
     block_table: tl.tensor,
     gaps: tl.tensor,
-    suffixes: tl.tensor,
     sequences: tl.int32,
-    steps: tl.int32,
     GAPS: tl.constexpr,
-    SUFFIXES: tl.constexpr,
     SCALE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -285,8 +374,8 @@ def prefill(
 ) -> None:
     """One program for a KV head and a tile of one sequence's queries.
 
-    With GAPS or SUFFIXES it takes the one-token sequences too. A sequence's last tiles have the
-    most keys, and go first.
+    With GAPS it takes the one-token sequences too. A sequence's last tiles have the most keys, and
+    go first.
     """
     tokens: tl.constexpr = ROWS // GROUP
     tile, kv_head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)
@@ -294,7 +383,7 @@ def prefill(
     start = tl.load(query_starts + sequence)
     count = tl.load(query_starts + sequence + 1) - start
     first = (tile - start // tokens - sequence) * tokens
-    fewest: tl.constexpr = 1 if GAPS or SUFFIXES else 2
+    fewest: tl.constexpr = 1 if GAPS else 2
     if (count < fewest) | (first >= count):
         return
 
@@ -307,12 +396,9 @@ def prefill(
     queries = tl.load(q + head[:, None] * DIM + d, mask=live, other=0.0)
 
     end = tl.load(kv_lens + sequence)
-    if SUFFIXES:
-        own, clear = tl.zeros([ROWS], tl.int32) + end - 1, end
-    else:
-        own = end - count + token  # the last key that each row sees
-        clear = end - count + first + 1  # every row sees the keys before this one
-        end -= tl.maximum(count - first - tokens, 0)
+    own = end - count + token  # the last key that each row sees
+    clear = end - count + first + 1  # every row sees the keys before this one
+    end -= tl.maximum(count - first - tokens, 0)
     gap_from, gap_to = own, own
     if GAPS:
         gap_from = tl.load(gaps + 2 * (start + token), mask=real, other=0)
@@ -333,22 +419,4 @@ def prefill(
         peak, mass, sums, queries, keys, values, table, clear, end,
         own, gap_from, gap_to, True, GAPS, SCALE, KV_HEADS, DIM, DIM_PAD, BLOCK, KEYS,
     )  # fmt: skip
-
-    if SUFFIXES:  # each row has its own key, so there is no matrix product to make
-        slots = suffixes + (start + token).to(tl.int64) * steps
-        slot = tl.load(slots, mask=real, other=-1)
-        step = tl.zeros([ROWS], tl.int32)
-        while tl.max(slot) >= 0:
-            place = (slot // BLOCK).to(tl.int64) * KV_HEADS + kv_head
-            place = (place * BLOCK + slot % BLOCK)[:, None] * DIM + d
-            there = (slot >= 0)[:, None] & (d < DIM)
-            products = tl.load(keys + place, mask=there, other=0.0).to(tl.float32) * queries
-            score = tl.where(slot >= 0, tl.sum(products, 1) * SCALE, -float("inf"))
-            value = tl.load(values + place, mask=there, other=0.0)
-            new_peak = tl.maximum(peak, score)
-            weight, shrink = tl.exp2(score - new_peak), tl.exp2(peak - new_peak)
-            sums = sums * shrink[:, None] + weight[:, None] * value
-            peak, mass = new_peak, mass * shrink + weight
-            step += 1
-            slot = tl.load(slots + step, mask=(slot >= 0) & (step < steps), other=-1)
     tl.store(out + head[:, None] * DIM + d, sums / mass[:, None], mask=live)

@@ -1,4 +1,6 @@
-"""The GPU kernels. kernels/reference.py states what each computes; gpu.py launches them. Internal.
+"""A layer's GPU kernels, apart from attention. Internal.
+
+kernels/reference.py states what each computes, and gpu.py launches them.
 
 Model sizes are compile-time constants. An `X_PAD` is X rounded up to a power of two. A cache
 is passed whole, as `keys` and its number of `blocks`: given two views of it, a compiled graph would
@@ -10,32 +12,129 @@ import triton.language as tl
 
 
 @triton.jit
+def _store_fp8(row: tl.tensor, out: tl.tensor, scales: tl.tensor, inside: tl.tensor) -> None:
+    """Write this program's row as E4M3, whose largest number is 448, and its scale."""
+    scale = tl.maximum(tl.max(tl.abs(row)), 1e-12) / 448.0
+    tl.store(scales + tl.program_id(0), scale)
+    tl.store(out, (row * (1 / scale)).to(tl.float8e4nv), mask=inside)
+
+
+@triton.jit
+def to_fp8(
+    x: tl.tensor, out: tl.tensor, scales: tl.tensor, SIZE: tl.constexpr, SIZE_PAD: tl.constexpr
+) -> None:
+    """One program a token."""
+    column = tl.arange(0, SIZE_PAD)
+    at = tl.program_id(0).to(tl.int64) * SIZE + column
+    row = tl.load(x + at, mask=column < SIZE, other=0.0).to(tl.float32)
+    _store_fp8(row, out + at, scales, column < SIZE)
+
+
+@triton.jit
+def _normalise(
+    x: tl.tensor, weight: tl.tensor, inside: tl.tensor, EPS: tl.constexpr, SIZE: tl.constexpr
+) -> tl.tensor:
+    row = tl.load(x, mask=inside, other=0.0).to(tl.float32)
+    scale = tl.load(weight, mask=inside, other=0.0).to(tl.float32)
+    return row * tl.rsqrt(tl.sum(row * row) / SIZE + EPS) * scale
+
+
+@triton.jit
 def rms_norm(
     x: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
-    eps: tl.float32,
+    EPS: tl.constexpr,
     SIZE: tl.constexpr,
     SIZE_PAD: tl.constexpr,
 ) -> None:
     """One program a token."""
     column = tl.arange(0, SIZE_PAD)
-    inside = column < SIZE
-    at = tl.program_id(0).to(tl.int64) * SIZE + column
-    row = tl.load(x + at, mask=inside, other=0.0).to(tl.float32)
-    scale = tl.load(weight + column, mask=inside).to(tl.float32)
-    tl.store(out + at, row * tl.rsqrt(tl.sum(row * row) / SIZE + eps) * scale, mask=inside)
+    at, inside = tl.program_id(0).to(tl.int64) * SIZE + column, column < SIZE
+    tl.store(out + at, _normalise(x + at, weight + column, inside, EPS, SIZE), mask=inside)
+
+
+@triton.jit
+def rms_norm_fp8(
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    EPS: tl.constexpr,
+    SIZE: tl.constexpr,
+    SIZE_PAD: tl.constexpr,
+) -> None:
+    """One program a token."""
+    column = tl.arange(0, SIZE_PAD)
+    at, inside = tl.program_id(0).to(tl.int64) * SIZE + column, column < SIZE
+    _store_fp8(_normalise(x + at, weight + column, inside, EPS, SIZE), out + at, scales, inside)
+
+
+@triton.jit
+def _activate(gate_up: tl.tensor, column: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """Some columns of this program's token."""
+    at = gate_up + tl.program_id(0).to(tl.int64) * 2 * SIZE + column
+    gate = tl.load(at, mask=column < SIZE, other=0.0).to(tl.float32)
+    return gate * tl.sigmoid(gate) * tl.load(at + SIZE, mask=column < SIZE, other=0.0)
 
 
 @triton.jit
 def silu_mul(gate_up: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr) -> None:
     """One program for TILE columns of a token."""
-    token = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    inside = column < SIZE
-    gate = tl.load(gate_up + token * 2 * SIZE + column, mask=inside, other=0.0).to(tl.float32)
-    up = tl.load(gate_up + token * 2 * SIZE + SIZE + column, mask=inside).to(tl.float32)
-    tl.store(out + token * SIZE + column, gate * tl.sigmoid(gate) * up, mask=inside)
+    at = tl.program_id(0).to(tl.int64) * SIZE + column
+    tl.store(out + at, _activate(gate_up, column, SIZE), mask=column < SIZE)
+
+
+@triton.jit
+def silu_mul_fp8(
+    gate_up: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    SIZE: tl.constexpr,
+    SIZE_PAD: tl.constexpr,
+) -> None:
+    """One program a token."""
+    column = tl.arange(0, SIZE_PAD)
+    at = tl.program_id(0).to(tl.int64) * SIZE + column
+    _store_fp8(_activate(gate_up, column, SIZE), out + at, scales, column < SIZE)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def gated_linear(
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.int32,
+    DEPTH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """One program for a tile of the result. The gate and up halves never reach memory.
+
+    Programs go through bands of 8 row tiles, column by column, so that those that run together
+    find their operands in the L2 cache. An edge tile reads its last row or column repeatedly.
+    """
+    band_size: tl.constexpr = 8 * ((WIDTH + COLUMNS - 1) // COLUMNS)
+    band, place = tl.program_id(0) // band_size, tl.program_id(0) % band_size
+    height = tl.minimum(tl.cdiv(tokens, ROWS) - 8 * band, 8)
+    row = (8 * band + place % height) * ROWS + tl.arange(0, ROWS)
+    column = place // height * COLUMNS + tl.arange(0, COLUMNS)
+    k = tl.arange(0, STEP)
+    x += tl.minimum(row, tokens - 1).to(tl.int64)[:, None] * DEPTH + k[None, :]
+    weight += tl.minimum(column, WIDTH - 1).to(tl.int64)[None, :] * DEPTH + k[:, None]
+    gate, up = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
+    for first in range(0, DEPTH, STEP):
+        there = first + k < DEPTH if DEPTH % STEP else tl.full([STEP], True, tl.int1)
+        inputs = tl.load(x + first, mask=there[None, :], other=0.0)
+        gates = tl.load(weight + first, mask=there[:, None], other=0.0)
+        ups = tl.load(weight + WIDTH * DEPTH + first, mask=there[:, None], other=0.0)
+        gate, up = tl.dot(inputs, gates, gate), tl.dot(inputs, ups, up)
+    at = row.to(tl.int64)[:, None] * WIDTH + column[None, :]
+    inside = (row < tokens)[:, None] & (column < WIDTH)[None, :]
+    tl.store(out + at, gate * tl.sigmoid(gate) * up, mask=inside)
 
 
 @triton.jit
@@ -105,36 +204,3 @@ def rope_store(
     _rotate(row + head * DIM, q_out, head < heads, cos_sin, qk_norm, EPS, NORMED, DIM, DIM_PAD)
     _rotate(key, keys + at, real, cos_sin, qk_norm + DIM, EPS, NORMED, DIM, DIM_PAD)
     tl.store(values + at + d, value, mask=real & (d < DIM))
-
-
-@triton.jit
-def _mix(x: tl.tensor) -> tl.tensor:
-    """MurmurHash3's 32-bit finaliser."""
-    x = (x ^ (x >> 16)) * 0x85EBCA6B
-    x = (x ^ (x >> 13)) * 0xC2B2AE35
-    return x ^ (x >> 16)
-
-
-@triton.jit
-def gumbel_argmax(
-    scores: tl.tensor,
-    floor: tl.tensor,
-    keys: tl.tensor,
-    best_scores: tl.tensor,
-    best_ids: tl.tensor,
-    SIZE: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    """One program for TILE ids of a row; it writes the tile's winner."""
-    row, tile = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    ids = tile * TILE + tl.arange(0, TILE)
-    score = tl.load(scores + row * SIZE + ids, mask=ids < SIZE, other=-float("inf"))
-    key = tl.load(keys + row)
-    bits = _mix(_mix(ids.to(tl.uint32) ^ key.to(tl.uint32)) ^ (key >> 32).to(tl.uint32))
-    u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
-    # -log(1 - u), by its series where 1 - u would round u away.
-    wait = tl.where(u < 0.02, u * (1 + u * (0.5 + u * (1 / 3 + u / 4))), -tl.log(1 - u))
-    noisy = tl.where(score < tl.load(floor + row), -float("inf"), score - tl.log(wait))
-    at = row * tl.num_programs(1) + tile
-    tl.store(best_scores + at, tl.max(noisy, 0))
-    tl.store(best_ids + at, tile * TILE + tl.argmax(noisy, 0))

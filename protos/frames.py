@@ -13,11 +13,11 @@ import msgpack
 
 from volery.protos.errors import InvalidRequest, failure, first_line
 from volery.protos.outputs import Logprob, Output
-from volery.protos.pipeline.messages import CatalogueFile, CatalogueState, PipelineState
+from volery.protos.pipeline.messages import BuildState, CatalogueFile, CatalogueState, PipelineState
 from volery.protos.replies import ReplyForm
 from volery.protos.sampling import ModelLimits, SamplingParams, check_params
 
-VERSION = 5
+VERSION = 6
 
 
 class Endpoint(NamedTuple):
@@ -160,6 +160,7 @@ class Step(NamedTuple):
     cache: CacheChanges | None = None
     tokens: Tokens = Tokens()
     state: WorkerState = "serving"
+    pipelines: dict[str, PipelineState] | None = None  # with each heartbeat
 
 
 Frame = Hello | Welcome | Work | Step
@@ -238,11 +239,16 @@ def _output(fields: list[Any]) -> Output:
 
 def _welcome(*fields: Any) -> Welcome:
     *plain, limits, pipelines = fields
-    states = {
-        name: PipelineState(form, peak, {x: CatalogueState(*y) for x, y in catalogues.items()})
-        for name, (form, peak, catalogues) in pipelines.items()
+    return Welcome._make([*plain, ModelLimits(*limits), _pipeline_states(pipelines)])
+
+
+def _pipeline_states(pipelines: dict[str, Any]) -> dict[str, PipelineState]:
+    return {
+        name: PipelineState(
+            form, peak, {x: CatalogueState(*y) for x, y in catalogues.items()}, BuildState(*build)
+        )
+        for name, (form, peak, catalogues, build) in pipelines.items()
     }
-    return Welcome._make([*plain, ModelLimits(*limits), states])
 
 
 def _work(
@@ -264,10 +270,22 @@ def _work(
 
 
 def _step(
-    outputs: list[Any], load: list[Any], replies: list[Any], cache: Any, tokens: Any, state: Any
+    outputs: list[Any],
+    load: list[Any],
+    replies: list[Any],
+    cache: Any,
+    tokens: Any,
+    state: Any,
+    pipelines: Any,
 ) -> Step:
     lists = list(map(_output, outputs)), Load(*load), list(map(Reply._make, replies))
-    return Step(*lists, cache and CacheChanges(*cache), Tokens(*tokens), state)
+    return Step(
+        *lists,
+        cache and CacheChanges(*cache),
+        Tokens(*tokens),
+        state,
+        pipelines and _pipeline_states(pipelines),
+    )
 
 
 _DECODERS: dict[str, Callable[..., Frame]] = {

@@ -347,16 +347,30 @@ class Pipeline(_message.Message):
     def __init__(self, name: _Optional[str] = ..., inputs: _Optional[_Mapping[str, str]] = ..., outputs: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class PipelineReplica(_message.Message):
-    __slots__ = ("name", "form", "peak_bytes", "catalogues")
+    __slots__ = ("name", "form", "peak_bytes", "catalogues", "build")
     NAME_FIELD_NUMBER: _ClassVar[int]
     FORM_FIELD_NUMBER: _ClassVar[int]
     PEAK_BYTES_FIELD_NUMBER: _ClassVar[int]
     CATALOGUES_FIELD_NUMBER: _ClassVar[int]
+    BUILD_FIELD_NUMBER: _ClassVar[int]
     name: str
     form: str
     peak_bytes: int
     catalogues: _containers.RepeatedCompositeFieldContainer[Catalogue]
-    def __init__(self, name: _Optional[str] = ..., form: _Optional[str] = ..., peak_bytes: _Optional[int] = ..., catalogues: _Optional[_Iterable[_Union[Catalogue, _Mapping]]] = ...) -> None: ...
+    build: Build
+    def __init__(self, name: _Optional[str] = ..., form: _Optional[str] = ..., peak_bytes: _Optional[int] = ..., catalogues: _Optional[_Iterable[_Union[Catalogue, _Mapping]]] = ..., build: _Optional[_Union[Build, _Mapping]] = ...) -> None: ...
+
+class Build(_message.Message):
+    __slots__ = ("phase", "built", "total", "problem")
+    PHASE_FIELD_NUMBER: _ClassVar[int]
+    BUILT_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    phase: str
+    built: int
+    total: int
+    problem: str
+    def __init__(self, phase: _Optional[str] = ..., built: _Optional[int] = ..., total: _Optional[int] = ..., problem: _Optional[str] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
     __slots__ = ("id", "pid", "running", "waiting", "kv_blocks_in_use", "kv_blocks_cached", "kv_blocks_total", "block_size", "max_context", "preemptions", "device", "kernels", "pipeline_requests", "pipelines", "batching", "tip_tokens", "stop_share", "queued", "kv_blocks_indexed", "tokens_per_s", "max_step_tokens", "draining")

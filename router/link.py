@@ -141,6 +141,7 @@ class WorkerLink:
                 self._dispatcher.end(run)
             if waiter and not waiter.done():
                 waiter.set_result(reply)
+        self.about.pipelines.update(step.pipelines or {})
         self._state, self._heard_at = step.state, time.monotonic()
         if step.state == "draining" and self.desk.open and not self.desk.draining:
             self._dispatcher.drain(self.desk)

@@ -75,8 +75,8 @@ class Monitor:
         m.kv_use.set(load.kv_blocks_in_use * about.block_size / (about.limits.kv_tokens or 1), tags)
         m.tip_tokens.set(load.tip_tokens, tags)
         m.stop_share.set(load.stop_share, tags)
-        eager = any(pipeline.form == "eager" for pipeline in about.pipelines.values())
-        m.fallback.set(int(eager or "torch" in about.kernels), tags)
+        failed = any(pipeline.build.phase == "failed" for pipeline in about.pipelines.values())
+        m.fallback.set(int(failed or "torch" in about.kernels), tags)
         while link.token_gaps:
             m.inter_token.observe(link.token_gaps.popleft())
 

@@ -49,6 +49,7 @@ def _worker_status(link: WorkerLink) -> pb.WorkerStatus:
             pb.PipelineReplica(
                 name=name,
                 form=x.form,
+                build=pb.Build(**x.build._asdict()),
                 peak_bytes=x.peak_bytes,
                 catalogues=[
                     pb.Catalogue(name=key, version=state.version, items=state.items)

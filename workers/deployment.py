@@ -20,7 +20,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from volery.protos.frames import Endpoint
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.protos.presence import be_present
-from volery.workers.engine.options import EngineOptions
+from volery.workers.engine.options import CompileMode, EngineOptions
 
 if TYPE_CHECKING:
     from volery.workers.gang import Gang, Meeting
@@ -37,6 +37,7 @@ class WorkerPlan:
     options: EngineOptions
     pipelines: list[PipelineSpec]
     pipelines_only: bool
+    compile: CompileMode
     share: float  # of the device's memory; this and the threads are each rank's
     threads: int
     ranks: int
@@ -63,6 +64,7 @@ class Worker:
             return load_replica(
                 *(plan.model, plan.options, plan.pipelines),
                 pipelines_only=plan.pipelines_only,
+                compile=plan.compile,
                 share=plan.share,
                 gang=join() if join else None,
             )

@@ -4,23 +4,72 @@ On a CPU, work is done by the time that its call returns, and the same names do 
 """
 
 import ctypes
+import math
 import time
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+_TORCH_TYPES = {
+    np.bool_: torch.bool,
+    np.int32: torch.int32,
+    np.int64: torch.int64,
+    np.float32: torch.float32,
+    np.float64: torch.float64,
+}
 
-def upload(values: Sequence[float] | Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+
+def upload(values: ArrayLike | Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
     """A copy from memory that is not pinned may wait for all that is queued before it."""
     tensor = torch.as_tensor(values, dtype=dtype)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
 
 
+def upload_together(arrays: Sequence[NDArray[Any]], device: torch.device) -> list[Tensor]:
+    """In one copy. Each result starts on a cache line, as compiled kernels expect."""
+    *starts, total = accumulate((math.ceil(x.nbytes / 64) * 64 for x in arrays), initial=0)
+    on_host = torch.empty(total, dtype=torch.uint8, pin_memory=device.type == "cuda")
+    memory = on_host.numpy()
+    for at, array in zip(starts, arrays, strict=True):
+        memory[at : at + array.nbytes] = array.ravel().view(np.uint8)
+    packed = on_host.to(device, non_blocking=True)
+    return [
+        packed[at : at + x.nbytes].view(_TORCH_TYPES[x.dtype.type]).view(x.shape)
+        for at, x in zip(starts, arrays, strict=True)
+    ]
+
+
 def download(tensor: Tensor) -> Tensor:
     """Its values are there once a later Mark has been reached."""
-    return tensor.to("cpu", non_blocking=True)
+    return tensor.to("cpu", non_blocking=True, copy=True)
+
+
+def round_up(count: int) -> int:
+    """The size that a CUDA graph pads to: 1, 2, 3, 4, 6, 8, 12 and so on up to 256, then steps of
+    64 up to 1,024, and then eight steps to each doubling."""
+    power = 1 << (count - 1).bit_length()
+    step = max(power // 4, 1) if power <= 256 else max(power // 16, 64)
+    return math.ceil(count / step) * step
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """By norm, so that a sum in another order hardly counts. What is not finite must be equal."""
+    actual, expected = actual.double(), expected.double()
+    same = (actual == expected) | (actual.isnan() & expected.isnan())
+    error = torch.where(same, 0, actual - expected).norm()
+    scale = expected.nan_to_num(0, 0, 0).norm().clamp(min=1e-30)
+    return (error / scale).nan_to_num(math.inf, math.inf).item()
+
+
+def check_usable(device: torch.device) -> None:
+    """Raises after the kind of CUDA error that only the end of the process clears."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
 
 
 class Mark:
@@ -45,13 +94,13 @@ class Mark:
 
 class Recording(NamedTuple):
     replay: Callable[[], object]  # it also keeps the graph alive
-    outputs: list[Tensor]  # what each replay overwrites
     launch: int = 0  # for C++: the address of an `int launch(void* graph, void* stream)`
     graph: int = 0
 
 
-# Runs a function once, and records what it does on the device. The function must bear repeating.
-Recorder = Callable[[Callable[[], list[Tensor]]], Recording]
+# Runs a function, and records what it does on the device. The function must bear repeating, read no
+# value on the host, and leave its results in buffers that exist beforehand.
+Recorder = Callable[[Callable[[], object]], Recording]
 
 
 def cuda_recorder() -> Recorder:
@@ -59,17 +108,19 @@ def cuda_recorder() -> Recorder:
     pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
     launch = ctypes.cast(ctypes.CDLL("libcuda.so.1").cuGraphLaunch, ctypes.c_void_p).value or 0
 
-    def record(run: Callable[[], list[Tensor]]) -> Recording:
+    def record(run: Callable[[], object]) -> Recording:
         graph = torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):  # unlike torch.cuda.graph, this does not wait
-            run()  # kernels load at their first launch, which a capture forbids
-            graph.capture_begin(pool, capture_error_mode="thread_local")
-            try:
-                outputs = run()
-            finally:
-                graph.capture_end()
-        torch.cuda.current_stream().wait_stream(stream)
-        return Recording(graph.replay, outputs, launch, graph.raw_cuda_graph_exec())
+        try:
+            with torch.cuda.stream(stream):  # unlike torch.cuda.graph, this does not wait
+                run()  # kernels load at their first launch, which a capture forbids
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                try:
+                    run()
+                finally:
+                    graph.capture_end()
+        finally:
+            torch.cuda.current_stream().wait_stream(stream)
+        return Recording(graph.replay, launch, graph.raw_cuda_graph_exec())
 
     return record

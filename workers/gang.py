@@ -6,6 +6,7 @@ slice of each layer's heads and MLP columns, and the KV of those heads (Megatron
 no rank waits for its GPU to learn what to queue.
 """
 
+import json
 import os
 import socket
 from collections.abc import Callable
@@ -17,7 +18,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-# The other ranks wait while the worker is idle. A rank that dies is noticed in other ways.
+_TIMEOUT = timedelta(minutes=10)  # for the ranks to meet, and for a collective within a step
+# For a rank that waits while another loads or is idle. One that dies is noticed in other ways.
 _PATIENCE = timedelta(days=3650)
 
 
@@ -49,10 +51,18 @@ class Gang:
         store = dist.TCPStore(
             *meeting, is_master=not rank, master_listen_fd=listener.detach() if listener else None
         )
+        if on_gpu:
+            share_visible_gpus(store, rank, self.size, host)
         backend = "cpu:gloo,cuda:nccl" if on_gpu else "gloo"
         dist.init_process_group(
-            backend, store=store, rank=rank, world_size=self.size, timeout=_PATIENCE
+            backend, store=store, rank=rank, world_size=self.size, timeout=_TIMEOUT
         )
+        self._patient = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        self.buffer_bytes = self._start_nccl() if on_gpu else 0  # which torch does not count
+
+    def announce(self, tensor: Tensor) -> None:
+        """`share` for a tensor on the host, however long rank 0 takes to have it."""
+        self._collective(dist.broadcast, tensor, 0, self._patient)
 
     def share(self, tensor: Tensor) -> None:
         """Overwrite it with rank 0's."""
@@ -62,8 +72,19 @@ class Gang:
         self._collective(dist.all_reduce, tensor)
 
     def least(self, number: int) -> int:
-        self._collective(dist.all_reduce, tensor := torch.tensor(number), dist.ReduceOp.MIN)
+        tensor = torch.tensor(number)
+        self._collective(dist.all_reduce, tensor, dist.ReduceOp.MIN, self._patient)
         return int(tensor)
+
+    def _start_nccl(self) -> int:
+        """It connects and takes its buffers at first use, which must precede the pool's sizing."""
+        large = torch.zeros(1 << 22, device="cuda")
+        free, _ = torch.cuda.mem_get_info()
+        for tensor in (large[:1], large):  # the size decides the algorithm
+            self.share(tensor)
+            self.add_up(tensor)
+        torch.cuda.synchronize()
+        return max(free - torch.cuda.mem_get_info()[0], 0)
 
     def _collective(self, operation: Callable[..., object], *args: Any) -> None:
         try:
@@ -71,6 +92,19 @@ class Gang:
         except RuntimeError:
             self._on_loss()
             raise
+
+
+def share_visible_gpus(store: dist.Store, rank: int, size: int, host: str) -> None:
+    """Ray shows each rank its own GPU alone, and NCCL goes peer to peer only to one that it sees.
+
+    A rank's own stays first, so that it is still the default device. CUDA must not have started.
+    """
+    own = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+    store.set(f"gpus/{rank}", json.dumps([host, own]))
+    everyone = [json.loads(store.get(f"gpus/{other}")) for other in range(size)]
+    if own:
+        near = dict.fromkeys([own, *(gpus for where, gpus in everyone if where == host)])
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(near)
 
 
 def _interface_of(host: str) -> str | None:

@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, NamedTuple
 
 from volery.protos.errors import InvalidRequest
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 MIN_TURN_S = 0.05  # a request within a GPU's latency budget is never paused
+_CHORE_POLL_S = 0.25  # other threads end builds and swap catalogues, which makes chores
 
 
 class Compiled(NamedTuple):
@@ -59,7 +60,11 @@ class WorkerLoop:
             replica = load()
             self._engine, self._queue = replica.engine, PipelineQueue(replica.pipelines)
             self.loaded.set_result(replica)
-            self._serve()
+            try:
+                self._serve()
+            finally:
+                for pipeline in replica.pipelines.values():
+                    pipeline.forms.stop_build()
         except Exception as error:
             if self.loaded.done():
                 logger.exception("the engine crashed")
@@ -73,7 +78,12 @@ class WorkerLoop:
         turn_s = MIN_TURN_S if engine else math.inf  # what is left of the pipelines' turn
         while True:
             self.turn_began = math.inf
-            arrived = [] if queue or (engine and engine.busy) else [self._inbox.get()]
+            arrived = []
+            if not (queue.busy or (engine and engine.busy)):
+                try:
+                    arrived = [self._inbox.get(timeout=_CHORE_POLL_S if queue.pipelines else None)]
+                except Empty:
+                    continue
             arrived += [self._inbox.get() for _ in range(self._inbox.qsize())]
             self.turn_began = time.monotonic()
             outputs: list[Output] = []
@@ -83,7 +93,7 @@ class WorkerLoop:
                 outputs += self._take(work)
 
             start, ended = time.perf_counter(), []
-            if queue and turn_s > 0:
+            if queue.busy and turn_s > 0:
                 ended = queue.advance(turn_s)
                 turn_s -= time.perf_counter() - start
             elif engine:

@@ -31,6 +31,7 @@ from volery.protos.frames import (
     WorkerState,
 )
 from volery.protos.outputs import Output
+from volery.protos.pipeline.messages import PipelineState
 from volery.protos.sampling import ModelLimits
 from volery.workers.engine.grammar import Grammars, is_constrained
 from volery.workers.loop import Compiled, WorkerLoop
@@ -110,7 +111,7 @@ class WorkerServer:
             if time.monotonic() - self._loop.turn_began > self._stall_limit_s:
                 logger.error("the engine has been in one step for over %g s", self._stall_limit_s)
                 break
-            self._relay(Step((), self._load))
+            self._relay(Step((), self._load, pipelines=self._pipeline_states()))
             await asyncio.wait([ended], timeout=HEARTBEAT_S)
         if self._state != "drained":
             self._state = "crashed"
@@ -155,8 +156,11 @@ class WorkerServer:
             self._replica.step_tokens,
             engine.options.batching if engine else "",
             engine.limits if engine else ModelLimits(decoder.config.vocab_size, 0, 0),
-            {name: pipeline.state for name, pipeline in self._replica.pipelines.items()},
+            self._pipeline_states(),
         )
+
+    def _pipeline_states(self) -> dict[str, PipelineState]:
+        return {name: pipeline.state for name, pipeline in self._replica.pipelines.items()}
 
     def _send_snapshot(self, router: Channel) -> None:
         cache = CacheChanges(self._serial, array("Q", self._cached).tobytes(), whole=True)
@@ -257,5 +261,7 @@ class WorkerServer:
             if owner := self._owners.pop(reply.id, None):
                 replies.setdefault(owner.router, []).append(reply)
         for router, (outputs, plain) in parts.items():
-            own = replies.get(router, ())
-            router.send(Step(outputs, step.load, own, step.cache, Tokens.of(plain), self._state))
+            own, tokens = replies.get(router, ()), Tokens.of(plain)
+            router.send(
+                step._replace(outputs=outputs, replies=own, tokens=tokens, state=self._state)
+            )

@@ -52,7 +52,6 @@ def _compile(args: argparse.Namespace) -> None:
     if not args.model and any(None in spec.models() for spec in specs):
         raise SetupError("a node names no model, so give the one that will be served: --model")
 
-    from volery.kernels.build import BuildError
     from volery.workers.pipelines.drift import fp8_drift
     from volery.workers.pipelines.pipeline import Pipeline
     from volery.workers.pipelines.shelf import ModelShelf
@@ -60,18 +59,20 @@ def _compile(args: argparse.Namespace) -> None:
     shelf = ModelShelf(args.model, options)
     for spec in specs:
         pipeline = Pipeline(spec, shelf)
+        pipeline.forms.start_build(background=False)
+        if pipeline.forms.error or not (build := pipeline.forms.build):
+            raise SetupError(f"{spec.file}: {pipeline.forms.error}")
         try:
-            artefact = pipeline.compile()
             drift = fp8_drift(spec, shelf, inputs)
-        except (BuildError, InvalidRequest) as error:
+        except InvalidRequest as error:
             raise SetupError(f"{spec.file}: {error}") from error
         if args.json:
-            report = {"pipeline": spec.name, "artefact": str(artefact.folder)}
-            facts = {"rebuilt": artefact.rebuilt, "peak_bytes": pipeline.peak_bytes}
+            report = {"pipeline": spec.name, "artefact": str(build.cache.folder)}
+            facts = {"rebuilt": build.rebuilt, "peak_bytes": pipeline.peak_bytes}
             print(json.dumps(report | facts | {"fp8_drift": drift}))
             continue
-        state = "compiled" if artefact.rebuilt else "up to date"
-        print(f"{spec.name}: {state} in {artefact.folder}")
+        state = "compiled" if build.rebuilt else "up to date"
+        print(f"{spec.name}: {state} in {build.cache.folder}")
         print(f"  memory beyond the weights: at most {pipeline.peak_bytes / 1e6:,.0f} MB")
         for node, x in drift.items():
             print(

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from typing import TextIO
 
+from volery.client import PipelineReplica
 from volery.cluster.commands import Commands
 from volery.cluster.launch import Cluster, launch
 from volery.cluster.settings import Settings, add_flags, settings_from_flags
@@ -53,7 +54,7 @@ def running(settings: Settings, output: TextIO | None = sys.__stdout__) -> Itera
         _stop_on_signals()  # Ray put in a handler of its own
         workers = cluster.status.workers
         kernels = ", ".join(sorted({f"{w.kernels} kernels on {w.device}" for w in workers}))
-        forms = sorted({f"{x.name} ({x.form})" for w in workers for x in w.pipelines})
+        forms = sorted({_form(x) for w in workers for x in w.pipelines})
         pipelines = f", pipelines {', '.join(forms)}" * bool(forms)
         ranks = f" of {settings.tensor_parallel} ranks" * (settings.tensor_parallel > 1)
         if watch := cluster.monitoring:
@@ -69,6 +70,11 @@ def running(settings: Settings, output: TextIO | None = sys.__stdout__) -> Itera
             flush=True,
         )
         yield cluster
+
+
+def _form(replica: PipelineReplica) -> str:
+    later = " until it is compiled" * (replica.build.phase in ("building", "verifying"))
+    return f"{replica.name} ({replica.form}{later})"
 
 
 def _stop_on_signals() -> None:

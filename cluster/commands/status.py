@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from volery.client import Client, Status, VoleryError
+from volery.client import Build, Client, Status, VoleryError
 from volery.cluster.commands import Commands
 from volery.cluster.commands.query import as_plain, client_command
 
@@ -74,11 +74,18 @@ def _view(status: Status | None) -> RenderableType:
     if status.ledger_away:
         parts.append("The ledger is away, so requests are not priced.")
     if status.pipelines:
-        table = Table("worker", "pipeline", "form", "peak MB", "catalogues", box=None)
+        table = Table("worker", "pipeline", "form", "build", "peak MB", "catalogues", box=None)
         for worker, x in ((w.id, x) for w in status.workers for x in w.pipelines):
             catalogues = ", ".join(
                 f"{c.name} {c.version} ({c.items:,} items)" for c in x.catalogues
             )
-            table.add_row(worker, x.name, x.form, f"{x.peak_bytes / 1e6:,.0f}", catalogues)
+            peak = f"{x.peak_bytes / 1e6:,.0f}"
+            table.add_row(worker, x.name, x.form, Text(_progress(x.build)), peak, catalogues)
         parts += ["", table]
     return Group(*parts)
+
+
+def _progress(build: Build) -> str:
+    if build.phase == "building":
+        return f"building, {build.built} of {build.total}"
+    return f"{build.phase}: {build.problem}" if build.problem else build.phase

@@ -42,6 +42,10 @@ struct Product {
 
 constexpr int kMostRows = 192;  // of a block
 
+// kernels/tuning.py chooses these for the CPU.
+constexpr int kStreamLocality = VOLERY_STREAM_LOCALITY;  // of prefetches for weights read once
+constexpr int64_t kBlockFloats = VOLERY_BLOCK_BYTES / sizeof(float);  // of x, in a block
+
 // One register tile: Rows rows of x by one panel. `ahead` is fetched into the cache meanwhile,
 // `ahead_step` bytes further for each k, with one prefetch for every Run values of k. Keep is that
 // prefetch's locality.
@@ -77,7 +81,7 @@ void product_panel(const Product& p, int64_t first, int height, int64_t column, 
                    const W* next, PanelRow* sums) {
   // The tiles of a panel share the fetching of the next one, so memory never stands idle.
   // A lone tile is bound by memory as it is, and only looks a little ahead. It reads each weight
-  // once, so those need not push the KV and the interpreter out of the caches.
+  // once, so where the CPU allows, those do not push the KV and the interpreter out of the caches.
   const int64_t tiles = ceil_div(height, kTileRows);
   const int64_t step = ceil_div(kPanel * sizeof(W), tiles);
   const char* ahead = tiles > 1 ? (const char*)next : (const char*)panel + 2048;
@@ -91,7 +95,7 @@ void product_panel(const Product& p, int64_t first, int height, int64_t column, 
     if (tile_rows() == kTileRows && 8 * step <= 64) {
       product_tile<kTileRows, 8, 2>(x, p.depth, panel, sums + row, ahead, step);
     } else if (tiles == 1) {
-      product_tile<tile_rows(), 1, 0>(x, p.depth, panel, sums + row, ahead, step);
+      product_tile<tile_rows(), 1, kStreamLocality>(x, p.depth, panel, sums + row, ahead, step);
     } else {
       product_tile<tile_rows(), 1, 2>(x, p.depth, panel, sums + row, ahead, step);
     }
@@ -111,7 +115,7 @@ inline void finish(const Product& p, int64_t row, int64_t column, Floats<> sum, 
 template <class W>
 void product(const Product& p, const W* weight, int64_t rows) {
   // A block of x stays in the L2 cache while the panels stream past it.
-  const int64_t most_rows = std::clamp<int64_t>(56 * 1024 / p.depth, 48, kMostRows) / 12 * 12;
+  const int64_t most_rows = std::clamp<int64_t>(kBlockFloats / p.depth, 48, kMostRows) / 12 * 12;
   const int64_t blocks = ceil_div(rows, most_rows);
   const int64_t block_rows = ceil_div(ceil_div(rows, blocks), kTileRows) * kTileRows;
   const int64_t panels = ceil_div(p.width, kPanel), panel_size = p.depth * kPanel;

@@ -26,6 +26,9 @@ TORCH_LIBRARY(volery, m) {
       "Tensor positions, Tensor slots, Tensor query_starts, Tensor kv_lens, "
       "Tensor table_starts, Tensor block_table, Tensor? gaps, Tensor? suffixes, "
       "Tensor? members, Tensor? group_starts, Tensor? shared_lens) -> Tensor");
+  m.def(
+      "penalize(Tensor(a!) logits, Tensor logit_rows, Tensor table_rows, Tensor lengths, "
+      "Tensor ids, Tensor terms) -> ()");
   m.def("score_floor(Tensor scores, Tensor top_k, Tensor top_p) -> Tensor");
   m.def("gumbel_argmax(Tensor scores, Tensor floor, Tensor keys) -> Tensor");
 }
@@ -38,6 +41,7 @@ TORCH_LIBRARY_IMPL(volery, CPU, m) {
   m.impl("silu_mul", volery::silu_mul);
   m.impl("rope_store", volery::rope_store);
   m.impl("attention", volery::attention);
+  m.impl("penalize", volery::penalize);
   m.impl("score_floor", volery::score_floor);
   m.impl("gumbel_argmax", volery::gumbel_argmax);
 }

@@ -1,4 +1,4 @@
-// Top-k, top-p and the Gumbel-max draw, with no sort.
+// Penalties, top-k, top-p and the Gumbel-max draw, with no sort.
 #pragma once
 
 #include <cmath>
@@ -7,6 +7,36 @@
 #include "op.h"
 
 namespace volery {
+
+inline void penalize(const Tensor& logits, const Tensor& logit_rows, const Tensor& table_rows,
+                     const Tensor& lengths, const Tensor& ids, const Tensor& terms) {
+  const int64_t count = logit_rows.numel(), size = logits.size(1), width = ids.size(1);
+  TORCH_CHECK(
+      table_rows.numel() == count && lengths.numel() == count && terms.numel() == 2 * ids.numel(),
+      "volery::penalize: the tensors do not fit each other");
+  const int32_t *to = data<int32_t>(logit_rows), *from = data<int32_t>(table_rows);
+  const int32_t *length = data<int32_t>(lengths), *all_ids = data<int32_t>(ids);
+  const float* all_terms = data(terms);
+  float* out = data(logits);
+  for (int64_t r = 0; r < count; ++r) {
+    TORCH_CHECK(0 <= to[r] && to[r] < logits.size(0) && 0 <= from[r] && from[r] < ids.size(0) &&
+                    length[r] <= width,
+                "volery::penalize: row ", r, " lies outside the logits or the table");
+  }
+  parallel_for(count, 8, [&](int64_t r) {
+    constexpr int kAhead = 32;  // each entry's score is in a cache line of its own
+    float* scores = out + to[r] * size;
+    const int32_t* id = all_ids + from[r] * width;
+    const float* term = all_terms + 2 * from[r] * width;
+    for (int i = 0; i < length[r]; ++i) {
+      if (i + kAhead < length[r]) __builtin_prefetch(scores + id[i + kAhead], 1);
+      if (id[i] < 0 || id[i] >= size) continue;
+      const float score = scores[id[i]], factor = term[2 * i];
+      const float scaled[] = {score * factor, score / factor};  // a branch could not be predicted
+      scores[id[i]] = scaled[score > 0] + term[2 * i + 1];
+    }
+  });
+}
 
 // Maps a float's bits to an integer of the same order, and back: the map is its own inverse.
 inline int32_t ordered(int32_t bits) { return bits < 0 ? bits ^ 0x7fffffff : bits; }

@@ -39,9 +39,19 @@ class CatalogueState(NamedTuple):
     stamp: int
 
 
+class BuildState(NamedTuple):
+    """How far a replica is on its way to the compiled form. The C++ runtime is one of the parts."""
+
+    phase: str = "off"  # or "building", "verifying", "done" or "failed"
+    built: int = 0
+    total: int = 0
+    problem: str = ""
+
+
 class PipelineState(NamedTuple):
     """A worker's replica of a pipeline."""
 
     form: str  # "compiled" or "eager"
     peak_bytes: int
     catalogues: dict[str, CatalogueState]
+    build: BuildState = BuildState()

@@ -14,7 +14,7 @@ MAX_WIDTH = 512
 
 Ref = str
 Count = Annotated[int, Within(1, 1 << 24)]
-Precision = Literal["full", "fp8"]
+Precision = Literal["full", "fp8", "fp8-all"]
 
 
 @dataclass(frozen=True, kw_only=True)

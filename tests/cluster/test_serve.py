@@ -124,7 +124,7 @@ class TestOneCluster:
         assert {"volery.json", "serve_grafana_dashboard.json"} <= names
 
     def test_xquad_paragraphs_get_the_scores_of_transformers(self, served, client, real):
-        assert "recommend (compiled), rerank (compiled)" in served.ready
+        assert re.search(r"rerank \((compiled|eager until it is compiled)\)", served.ready)
         articles = json.loads(data_file("xquad/xquad.en.json").read_text())["data"]
         documents = [article["paragraphs"][0]["context"] for article in articles[:6]]
         query = articles[0]["paragraphs"][0]["qas"][0]["question"]

@@ -99,11 +99,11 @@ def test_the_fp8_product_is_that_of_the_rounded_values():
     torch.manual_seed(0)
     x, weight, add = torch.randn(5, 64), torch.randn(32, 64), torch.randn(5, 32)
     x *= torch.tensor([1e-4, 1, 0, 30, 1e4])[:, None]  # one scale for all would flush the first
-    actual = Kernels(CPU, torch.float32).linear_fp8(x, *to_fp8(weight), None)
+    actual = Kernels(CPU, torch.float32).linear_fp8(to_fp8(x), to_fp8(weight), None)
     expected = rounded(x) @ rounded(weight).T
     assert ((actual - expected).abs().amax(1) <= 1e-5 * expected.abs().amax(1)).all()
     assert torch.equal(
-        Kernels(CPU, torch.float32).linear_fp8(x, *to_fp8(weight), add), actual + add
+        Kernels(CPU, torch.float32).linear_fp8(to_fp8(x), to_fp8(weight), add), actual + add
     )
 
 

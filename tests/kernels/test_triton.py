@@ -35,13 +35,14 @@ def test_the_interpreter_agrees_with_the_reference():
 
 @pytest.mark.parametrize("arch", [80, 90])
 def test_every_launch_compiles_with_no_spills(arch):
-    jobs = [(name, "bfloat16", arch) for name in PUBLISHED]
-    jobs += [("Qwen3-0.6B", dtype, arch) for dtype in ("float16", "float32")]
-    for job, launches in without_gpu("compile", jobs):
-        assert len(launches) == 14
+    from support.triton_without_gpu import COMPILED
+
+    most_shared = {80: 99 << 10, 90: 227 << 10}[arch]  # the least that a card of the family has
+    for job, launches in without_gpu("compile", [(*job, arch) for job in COMPILED]):
+        assert {"prefill", "decode", "merge_beams", "score_floor"} < {x["kernel"] for x in launches}
         for launch in launches:
             assert launch["spilled"] == 0, (job, launch)
-            assert launch["shared"] <= 99 * 1024, (job, launch)  # the least that an sm_8x card has
+            assert launch["shared"] <= most_shared, (job, launch)
             if launch["prefill"] and arch == 90 and job[1] != "float32":
                 assert launch["wgmma"], (job, launch)
 

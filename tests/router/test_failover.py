@@ -117,7 +117,6 @@ def test_a_move_inside_a_reasoning_block(start, tiny, tmp_path):
 
 
 def test_a_pipeline_request_is_retried(start, tmp_path, monkeypatch):
-    monkeypatch.setattr(Pipeline, "compile_or_warn", lambda self: None)
     cluster, client = start(pipelines=[everything(tmp_path)])
     expected, prepare, doomed = (
         dict(client.run("everything", **request())),

@@ -60,10 +60,8 @@ def cluster(tiny, classifier, encoder, tmp_path_factory):
     chosen = Settings(
         model=str(folder), reranker=str(classifier[1]), embedder=str(encoder[1]), pipelines=(file,)
     )
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Pipeline, "compile_or_warn", lambda self: None)
-        with LocalCluster(folder, specs=with_pipelines(chosen)[1]) as cluster:
-            yield cluster
+    with LocalCluster(folder, specs=with_pipelines(chosen)[1]) as cluster:
+        yield cluster
 
 
 @torch.no_grad()

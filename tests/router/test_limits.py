@@ -29,7 +29,6 @@ from volery.router.options import FrontOptions
 from volery.router.prompts import PromptEncoder
 from volery.router.quotas import Quota
 from volery.router.tls import ssl_context
-from volery.workers import Pipeline
 
 from support.desks import Desks
 from support.engines import greedy
@@ -40,13 +39,11 @@ from support.servers import LocalCluster, eventually, idle
 
 @pytest.fixture(scope="module")
 def cluster(tiny, tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Pipeline, "compile_or_warn", lambda self: None)
-        file = everything(tmp_path_factory.mktemp("everything"))
-        with LocalCluster(
-            tiny[1], pipelines=[file], router={"max_queue": 2}, max_context=128
-        ) as cluster:
-            yield cluster
+    file = everything(tmp_path_factory.mktemp("everything"))
+    with LocalCluster(
+        tiny[1], pipelines=[file], router={"max_queue": 2}, max_context=128
+    ) as cluster:
+        yield cluster
 
 
 @pytest.fixture

@@ -32,7 +32,7 @@ def oracle(file, tiny):
 
 @pytest.fixture(scope="module")
 def cluster(file, tiny):
-    with LocalCluster(tiny[1], workers=2, pipelines=[file]) as cluster:
+    with LocalCluster(tiny[1], workers=2, pipelines=[file], compile="wait") as cluster:
         yield cluster
 
 

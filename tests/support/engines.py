@@ -9,7 +9,8 @@ TOKENS = 300  # the ids that the tokenizer has
 
 
 def options(**settings):
-    return EngineOptions(**{"device": DEVICE, "block_size": BLOCK, "kv_tokens": 1024} | settings)
+    usual = {"device": DEVICE, "dtype": "float32", "block_size": BLOCK, "kv_tokens": 1024}
+    return EngineOptions(**usual | settings)
 
 
 def load(folder, **settings):

@@ -1,12 +1,18 @@
 import math
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 import yaml
+from hypothesis import strategies as st
 
+from volery.kernels.reference import Kernels
+from volery.protos.pipeline.spec import read_pipelines
 from volery.workers import Pipeline
+from volery.workers.pipelines.pipeline import Progress
+from volery.workers.pipelines.shelf import ModelShelf
 
 from support.engines import options
 from support.oracle import logits_of
@@ -64,6 +70,12 @@ def request(query="why", documents=("a", "bcd"), **more):
     return {"query": query, "documents": list(documents), "priors": priors} | more
 
 
+TEXT = st.text("abc ", max_size=50)
+REQUEST = st.builds(
+    request, TEXT, st.lists(TEXT, max_size=6), exclude=st.lists(st.sampled_from(WORDS), max_size=9)
+)
+
+
 def write(folder, nodes, outputs, inputs=None, **top):
     inputs = inputs or {"query": "text", "documents": {"type": "texts", "max_items": 8}}
     values = {"name": "test", "inputs": inputs, "nodes": nodes, "outputs": outputs} | top
@@ -75,10 +87,28 @@ def eager(file, model, **settings):
     return Pipeline.load(file, model, options(**settings), compiled=False)
 
 
+def with_triton_kernels(file, model, precision):
+    """Its graphs can be traced. They cannot run, as there is no GPU."""
+    triton_kernels = pytest.importorskip("volery.kernels.gpu").TritonKernels
+    (spec,) = read_pipelines([file])
+    nodes = {
+        name: replace(node, precision=precision) if hasattr(node, "precision") else node
+        for name, node in spec.nodes.items()
+    }
+    shelf = ModelShelf(str(model), options(device="cpu"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("volery.workers.engine.startup.select_kernels", lambda d, t, _: Kernels(d, t))
+        pipeline = Pipeline(replace(spec, nodes=nodes), shelf, emulate_fp8=True)
+    kernels = shelf.get().decoder.kernels
+    kernels.__class__ = triton_kernels
+    kernels.__init__(kernels.device, kernels.dtype)
+    return pipeline
+
+
 def run_together(pipeline, requests):
     """As one batch, which the pipeline packs into as few runs as its buffers allow."""
     jobs = [pipeline.prepare(str(i), inputs) for i, inputs in enumerate(requests)]
-    assert list(pipeline.execute(jobs, lambda: math.inf)) == []
+    assert Progress.PAUSED not in list(pipeline.execute(jobs, lambda: math.inf))
     return [job.error or pipeline.result(job) for job in jobs]
 
 

@@ -50,13 +50,14 @@ class LocalCluster:
         router=None,
         fronts=None,
         ledger=":memory:",
+        compile="off",
         **settings,
     ):
         if LocalCluster._loop is None:
             LocalCluster._loop = asyncio.new_event_loop()
             threading.Thread(target=LocalCluster._loop.run_forever, daemon=True).start()
         self.folder, self.specs = folder, read_pipelines(pipelines) + list(specs)
-        self.ledger = ledger
+        self.ledger, self.compile = ledger, compile
         self.fronts = FrontOptions(grpc_port=0, http_port=0, **fronts or {})
         self.options = RouterOptions(**router or {})
         self.workers, self.endpoints, self.engines = [], [], []
@@ -82,7 +83,11 @@ class LocalCluster:
 
     def add_worker(self, pipelines_only=False, stall_limit_s=120, before_start=id, **settings):
         replica = load_replica(
-            str(self.folder), options(**settings), self.specs, pipelines_only=pipelines_only
+            str(self.folder),
+            options(**settings),
+            self.specs,
+            pipelines_only=pipelines_only,
+            compile=self.compile,
         )
         worker = WorkerServer(f"w{len(self.workers)}", "127.0.0.1", stall_limit_s)
         self.engines.append(replica.engine)

@@ -6,6 +6,7 @@ PUBLISHED = {
     "Qwen2.5-0.5B": KernelShape(896, 4864, 14, 2, 64, False, 151936, 16),
     "Qwen3-0.6B": KernelShape(1024, 3072, 16, 8, 128, True, 151936, 16),
     "Llama-3.1-8B": KernelShape(4096, 14336, 32, 8, 128, False, 128256, 16),
+    "Gemma-3-4B": KernelShape(2560, 10240, 8, 4, 256, True, 262208, 16),
 }
 AWKWARD = {
     "nothing aligned": KernelShape(36, 50, 7, 1, 8, True, 301, 4),

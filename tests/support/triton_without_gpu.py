@@ -15,10 +15,13 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
-from volery.kernels.checks import CASES, check_kernels
+from volery.kernels.checks import CASES, QUANTISING_CASES, check_fp8_kernels, check_kernels
 from volery.kernels.gpu import TritonKernels
 
 from support.shapes import AWKWARD, PUBLISHED
+
+COMPILED = [(name, "bfloat16") for name in PUBLISHED]
+COMPILED += [("Qwen3-0.6B", dtype) for dtype in ("float16", "float32")]
 
 
 class Compiling(TritonKernels):
@@ -47,7 +50,7 @@ class Compiling(TritonKernels):
         self.rows.append(
             {
                 "kernel": kernel.__name__,
-                "prefill": kernel.__name__ == "prefill" and not constants["SUFFIXES"],
+                "prefill": kernel.__name__ == "prefill",
                 "registers": int(usage["REG"]),
                 "spilled": int(usage["STACK"]) + int(usage["LOCAL"]),
                 "shared": compiled.metadata.shared,
@@ -56,15 +59,32 @@ class Compiling(TritonKernels):
         )
 
 
+def round_fp8_as_a_gpu_does():
+    """The interpreter's own cast drops the carry when a value rounds up to a power of two."""
+    from triton.runtime import interpreter
+
+    convert = interpreter._convert_float
+
+    def exact(values, source, target, rounding):
+        if target != triton.language.float8e4nv:
+            return convert(values, source, target, rounding)
+        rounded = torch.tensor(values).clamp(-448, 448).to(torch.float8_e4m3fn)
+        return rounded.view(torch.uint8).numpy()
+
+    interpreter._convert_float = exact
+
+
 def interpret(name, dtype):
+    round_fp8_as_a_gpu_does()
     kernels = TritonKernels(torch.device("cpu"), getattr(torch, dtype))
-    return {r.kernel: r.problem for r in check_kernels(kernels, AWKWARD[name])}
+    results = check_kernels(kernels, AWKWARD[name]) + check_fp8_kernels(kernels, AWKWARD[name])
+    return {r.kernel: r.problem for r in results}
 
 
 def compile(name, dtype, arch):
     kernels = Compiling(getattr(torch, dtype), arch)
-    for case in ("rms_norm", "silu_mul", "rope_store", "attention", "gumbel_argmax"):
-        CASES[case](kernels, PUBLISHED[name])
+    for case in (CASES | (QUANTISING_CASES if arch >= 89 else {})).values():
+        case(kernels, PUBLISHED[name])
     return kernels.rows
 
 

@@ -14,11 +14,11 @@ from unittest import mock
 import torch
 
 from volery.workers import Engine
-from volery.workers.devices import Recording
 from volery.workers.engine.runner import ModelRunner
 from volery.workers.engine.startup import load_model
 from volery.workers.gang import Gang, Meeting
 
+from support.capture import record_call
 from support.engines import greedy, options
 
 HOST = "127.0.0.1"
@@ -34,7 +34,7 @@ def lead(folder, prompt, wrong):
     try:
         model = _load(folder, meeting, 0, listener)
         engine = Engine(model.decoder, model.vocabulary, OPTIONS)
-        engine.runner.use_graphs(lambda run: Recording(run, run()))
+        engine.runner.use_graphs(record_call)
         print(json.dumps(engine.generate([prompt], greedy(8))[0].token_ids))
     finally:
         other.kill()
@@ -49,9 +49,7 @@ def follow(folder, meeting, wrong):
             run()
 
     runner = ModelRunner(decoder, OPTIONS)
-    runner.use_graphs(
-        lambda run: Recording(partial(without_its_part, run) if wrong else run, run())
-    )
+    runner.use_graphs(lambda run: record_call(partial(without_its_part, run) if wrong else run))
     runner.follow()
 
 

@@ -153,7 +153,7 @@ def test_the_reserve_covers_the_worst_step_of_the_hungriest_kernels(vocab, runni
     ("module", "absent"),
     [
         ("volery.client", "torch ray"),
-        ("volery.bench.gpu_parts", "ray grpc"),
+        ("volery.bench.gpu_pipelines", "ray grpc"),
         ("volery.cluster.cli", "torch ray"),
     ],
 )

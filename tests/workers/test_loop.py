@@ -79,6 +79,18 @@ def test_a_run_that_raises_fails_its_requests_and_nothing_else(worker, monkeypat
     assert len(next(replies).unwrap()[0]["items"]) == 3
 
 
+def test_a_failure_that_has_spoilt_the_device_is_not_survived(tiny, tmp_path, monkeypatch):
+    def spoilt(device):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    monkeypatch.setattr("volery.workers.pipelines.queue.check_usable", spoilt)
+    pipeline = eager(everything(tmp_path), tiny[1])
+    (broken := pipeline.prepare("broken", request())).notes.clear()
+    loop = WorkerLoop(lambda: Replica(None, None, 1, {"everything": pipeline}), list)
+    loop.submit(broken)
+    assert loop.ended.result(60) is None  # which the server reports as a crash
+
+
 @pytest.mark.parametrize(("ordered", "runs"), [(False, ["02", "1"]), (True, ["0", "1", "2"])])
 def test_packing_does_not_pass_over_a_request_whose_round_had_bids(tiny, tmp_path, ordered, runs):
     pipelines = {name: eager(everything(tmp_path), tiny[1]) for name in "ab"}

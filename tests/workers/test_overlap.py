@@ -1,7 +1,8 @@
-"""Overlapped steps and padded, replayed ones. On a CPU, a replay calls what was recorded again."""
+"""Overlapped steps and padded, replayed ones. On a CPU, a tape stands in for a CUDA graph."""
 
 import json
 import random
+from functools import partial
 from itertools import product
 
 import pytest
@@ -9,8 +10,10 @@ import torch
 
 from volery.workers import Engine, EngineOptions, Request, SamplingParams
 from volery.workers.devices import Recording
-from volery.workers.engine.inputs import StepShape
+from volery.workers.engine import startup
+from volery.workers.engine.inputs import StepShape, padded_shapes
 
+from support.capture import record_tape
 from support.engines import DEVICE, TOKENS, assert_idle, drain, greedy, ids, load
 from support.models import EOS, FAMILIES, random_model, save, scripted_model
 from support.oracle import assert_greedy
@@ -20,7 +23,7 @@ from support.processes import python
 def fast(folder, **settings):
     engine = load(folder, overlap=True, **settings)
     if DEVICE == "cpu":
-        engine.runner.use_graphs(lambda run: Recording(run, run()))
+        engine.runner.use_graphs(record_tape)
     assert engine.runner._most_recorded, "it has fallen back"
     for cache in engine.runner.caches:
         cache.fill_(torch.nan)
@@ -91,12 +94,35 @@ def test_cancelling_at_any_step_spoils_neither_the_others_nor_the_cache(tiny):
         assert_idle(engine)
 
 
+@pytest.mark.parametrize("shape", [StepShape(6, 6, 0), StepShape(6, 6, 3), StepShape(32, 13, 6)])
+def test_the_launches_of_the_triton_kernels_read_nothing_on_the_host(tiny, monkeypatch, shape):
+    triton_kernels, launched = pytest.importorskip("volery.kernels.gpu").TritonKernels, set()
+    monkeypatch.setattr(triton_kernels, "launch", lambda _, x, *a, **k: launched.add(x.__name__))
+    monkeypatch.setattr(startup, "select_kernels", lambda at, dtype, _: triton_kernels(at, dtype))
+    record_tape(partial(plain(tiny[1], device="cpu").runner._forward, shape))
+    assert {"decode", "merge"} < launched
+    assert ("shared_prefix" in launched, "prefill" in launched) == (
+        shape.groups > 0,
+        shape.tokens > 6,
+    )
+
+
+def test_a_host_read_in_a_step_is_caught(tiny, caplog, monkeypatch):
+    engine = plain(tiny[1], device="cpu")
+    embed = engine.runner.decoder.kernels.embed
+    monkeypatch.setattr(
+        engine.runner.decoder.kernels, "embed", lambda x, y: (x[0].item(), embed(x, y))[1]
+    )
+    engine.runner.use_graphs(record_tape)
+    assert (engine.runner.num_graphs, "during a capture" in caplog.text) == (0, True)
+
+
 def cannot_record(run):
     run()
     raise RuntimeError("out of memory")
 
 
-@pytest.mark.parametrize("record", [cannot_record, lambda run: Recording(list, run())])
+@pytest.mark.parametrize("record", [cannot_record, lambda run: Recording(list)])
 def test_graphs_that_fail_or_replay_wrongly_are_told_of_and_change_no_token(tiny, caplog, record):
     engine = plain(tiny[1])
     engine.runner.use_graphs(record)
@@ -133,11 +159,19 @@ def test_a_padded_shape_holds_the_step_and_fits_the_buffer(most):
             assert padded.tokens < 1.5 * tokens
 
 
-def test_the_shapes_of_a_default_worker_are_few():
+def test_the_shapes_of_a_default_worker_are_few_and_all_known_at_the_start():
     most = StepShape(8192, 256, 128)
-    steps = product(range(1, 2049), [*range(1, 18), 64, 65, 256], [0, 1, 2, 5, 17, 65])
+    steps = product(range(1, 2049), [*range(1, 20), 64, 65, 256], [0, 1, 2, 8, 9, 17, 65])
     shapes = {StepShape(t, s, g).padded(most) for t, s, g in steps if 2 * g <= s <= t}
-    assert len(shapes) < 350
+    assert shapes <= set(known := padded_shapes(most, 2048, grouped=True))
+    assert len(known) < 150
+
+
+def test_nothing_is_recorded_while_serving(tiny):
+    engine = fast(tiny[1], kv_tokens=600, max_step_tokens=99, max_running=13)
+    recorded = engine.runner.num_graphs
+    engine.generate([ids(140) + ids(1 + 9 * i, i) for i in range(12)], greedy(9))
+    assert engine.runner.num_graphs == recorded
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="needs VOLERY_TEST_DEVICE=cuda")

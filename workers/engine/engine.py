@@ -86,7 +86,7 @@ class Engine:
         self.grammars = Grammars(vocabulary, decoder.config.eos_ids)
         self._decoder = decoder
         self._vocabulary = vocabulary
-        self._sampler = Sampler(decoder.kernels, vocabulary)
+        self._sampler = Sampler(decoder.kernels, vocabulary, options.max_running)
         self._requests: dict[str, set[Choice]] = {}  # the unfinished choices of each
         self._choices: dict[Sequence, Choice] = {}
 

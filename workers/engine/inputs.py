@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from volery.kernels.reference import PagedBatch
-from volery.workers.devices import Mark
+from volery.workers.devices import Mark, round_up
 
 T = TypeVar("T")  # a column's values, tensor, length or filler
+
+_FEW_GROUPS = 8  # with room for more, attention splits each shared prefix among fewer programs
 
 
 class Columns(NamedTuple, Generic[T]):
@@ -40,23 +42,26 @@ class StepShape(NamedTuple):
     def padded(self, most: "StepShape") -> "StepShape":
         """The next of a few shapes. A step with no prefill keeps one token for each sequence.
 
-        Spare tokens cost their products, so they come in the finer steps.
+        Spare tokens cost their products, while spare sequences and groups cost next to nothing.
         """
-        tokens = min(_round_up(self.tokens, halves=True), most.tokens)
+        tokens = min(round_up(self.tokens), most.tokens)
         if self.tokens == self.sequences:
             tokens = sequences = min(tokens, most.sequences)
         else:
-            sequences = min(_round_up(self.sequences), most.sequences, tokens - 1)
-        groups = min(_round_up(self.groups), sequences // 2) if self.groups else 0
-        return StepShape(tokens, sequences, groups)
+            sequences = min(most.sequences, tokens - 1)
+        groups = _FEW_GROUPS if self.groups <= _FEW_GROUPS else sequences
+        return StepShape(tokens, sequences, min(groups, sequences // 2) if self.groups else 0)
 
 
-def _round_up(count: int, halves: bool = False) -> int:
-    """To one of 1, 4, 16, 64..., or with `halves` of 1, 2, 3, 4, 6, 8, 12..."""
-    bits = (count - 1).bit_length()
-    if not halves:
-        return 1 << bits + bits % 2
-    return between if count <= (between := 3 << bits >> 2) else 1 << bits
+def padded_shapes(most: StepShape, tokens: int, grouped: bool) -> list[StepShape]:
+    """Every padded shape of a step of up to so many tokens, the largest first."""
+    steps = (
+        StepShape(count, sequences, groups)
+        for count in range(1, tokens + 1)
+        for sequences in {min(count, most.sequences), min(count - 1, most.sequences)} - {0}
+        for groups in ((0, 1, _FEW_GROUPS + 1) if grouped else (0,))
+    )
+    return sorted({step.padded(most) for step in steps}, reverse=True)
 
 
 class StepBuffer:

@@ -29,7 +29,8 @@ def step_bytes(decoder: Decoder, max_running: int, max_step_tokens: int) -> int:
     attention *= not decoder.kernels.own_attention
     # Logits, their copies for logprobs and for the draw, and a sort or the reference's int64 noise.
     sampling = c.vocab_size * max(12 * min(max_running, max_step_tokens), 3 * LOGPROB_ROWS)
-    return 4 * (max_step_tokens * c.hidden + layer + attention + sampling)
+    penalties = 5 * max_running * min(c.vocab_size, 2 * len(decoder.rope))  # while the table grows
+    return 4 * (max_step_tokens * c.hidden + layer + attention + sampling + penalties)
 
 
 def kv_dtype(decoder: Decoder, options: EngineOptions) -> torch.dtype:
@@ -46,6 +47,7 @@ def pool_blocks(
     """`share` is this worker's part of the device, which others may be filling at the same time."""
     device = decoder.kernels.device
     total, free, own = device_memory(device)
+    own += decoder.gang.buffer_bytes if decoder.gang else 0
     reserve = step_bytes(decoder, options.max_running, step_tokens) + spare_bytes
     elements = decoder.kv_bytes_per_token // decoder.kernels.dtype.itemsize * options.block_size
     block_bytes = elements * kv_dtype(decoder, options).itemsize

@@ -5,12 +5,16 @@ from typing import Literal
 
 from volery.protos.options import Options, setting
 
+CompileMode = Literal["background", "wait", "off"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions(Options):
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto takes a GPU if there is one")
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
-        "auto", "arithmetic and KV type; auto is float32 on a CPU and the checkpoint's on a GPU"
+        "auto",
+        "arithmetic and KV type; auto is float32 on a CPU, and on a GPU bfloat16 unless the "
+        "checkpoint is float16",
     )
     kv_dtype: Literal["auto", "float16"] = setting(
         "auto", "on a CPU, float16 halves the KV cache and rounds it; auto is `dtype`"
@@ -34,9 +38,9 @@ class EngineOptions(Options):
     )
     max_wait_s: float = setting(10.0, "how long Feather may pass a request over; 0 is no bound")
     shared_attention: bool = setting(True, "read a prefix once for all the sequences that share it")
-    cuda_graphs: bool = setting(True, "on a GPU, replay small steps from CUDA graphs")
+    cuda_graphs: bool = setting(True, "on a GPU, replay small steps and pipelines from CUDA graphs")
     overlap: bool | None = setting(
-        None, "queue the next step before reading this one's tokens (default: on a GPU)"
+        None, "queue the next step or pipeline batch before this one is read (default: on a GPU)"
     )
 
     def __post_init__(self) -> None:

@@ -1,8 +1,8 @@
 """Runs the decoder over a step's chunks, without waiting for the device.
 
 A small step takes a GPU less time than Python takes to launch its kernels. Such a step is padded
-to one of a few shapes, and replayed from that shape's CUDA graph. The graphs for plain decoding are
-recorded at the start, and the others when their shape first comes up.
+to one of a few shapes, and replayed from that shape's CUDA graph. All the graphs are recorded at
+the start, so no request waits for one.
 """
 
 import logging
@@ -13,8 +13,8 @@ from typing import NoReturn
 import torch
 from torch import Tensor
 
-from volery.workers.devices import Recorder, Recording, cuda_recorder
-from volery.workers.engine.inputs import Columns, StepBuffer, StepShape
+from volery.workers.devices import Recorder, Recording, cuda_recorder, relative_error
+from volery.workers.engine.inputs import Columns, StepBuffer, StepShape, padded_shapes
 from volery.workers.engine.memory import kv_dtype, pool_blocks
 from volery.workers.engine.options import EngineOptions
 from volery.workers.engine.scheduler import Chunk
@@ -27,8 +27,10 @@ logger = logging.getLogger(__name__)
 
 LEAST_SHARED_TOKENS = 128  # a shorter prefix is not worth a pass of its own
 
-# With more tokens, or more multiplications in a layer, launches should keep ahead of a GPU.
-_MOST_RECORDED_TOKENS, _MOST_RECORDED_WORK = 2048, 2**35
+# Graphs go on from the least number of tokens until a layer has so many multiplications that
+# launches should keep ahead of a GPU.
+_LEAST_RECORDED_TOKENS, _MOST_RECORDED_TOKENS, _MOST_RECORDED_WORK = 1024, 2048, 2**35
+_REPLAY_TOLERANCE = 0.05
 _NO_GRAPHS = "FALLING BACK to steps with no CUDA graphs, which are slower"
 
 
@@ -65,15 +67,20 @@ class ModelRunner:
     def use_graphs(self, record: Recorder) -> None:
         k, c, most = self.decoder.kernels, self.decoder.config, self._most
         cheap = min(_MOST_RECORDED_WORK // c.layer_parameters, _MOST_RECORDED_TOKENS)
+        tokens = max(cheap, _LEAST_RECORDED_TOKENS, most.sequences)
         self._record = record
-        self._most_recorded = StepShape(max(cheap, most.sequences), 1, 0).padded(most).tokens
+        self._most_recorded = StepShape(tokens, 1, 0).padded(most).tokens
         self._hidden = torch.empty(self._most_recorded, c.hidden, dtype=k.dtype, device=k.device)
         if self._gang and self._gang.rank:
             return  # it records what rank 0 does
-        shapes = {StepShape(n, n, 0).padded(most) for n in range(1, most.sequences + 1)}
-        for shape in sorted(shapes, reverse=True):  # the small fit in what the large have freed
+        # The small shapes come last, and fit in what the large have freed.
+        for shape in padded_shapes(most, self._most_recorded, self._shared_attention):
             self._execute(shape, self._buffer.write(*self._columns([]), shape))
-        self._check_replay()
+            if not self._most_recorded:
+                return
+        if not all(map(self._replays_right, {1, min(2, most.tokens)})):
+            logger.error("%s: a replay gave another result", _NO_GRAPHS)
+            self._most_recorded = 0
 
     def run(self, chunks: list[Chunk]) -> Tensor:
         """The hidden states of the chunks' tokens, which the next step may overwrite."""
@@ -103,15 +110,13 @@ class ModelRunner:
         """PagedBatch's members, group_starts and shared_lens."""
         return self._finder.columns(chunks if self._shared_attention else [])
 
-    def _check_replay(self) -> None:
-        """One token in the spare block, which no recording has seen, with a graph and without."""
-        (sequence := Sequence([1], max_tokens=1)).block_ids.append(self.num_blocks)
-        replayed = self.run(chunks := [Chunk(sequence, 0, 1)]).clone()
+    def _replays_right(self, tokens: int) -> bool:
+        """A prompt in the spare block, which no recording has seen, with a graph and without."""
+        (sequence := Sequence([1] * tokens, max_tokens=1)).block_ids.append(self.num_blocks)
+        replayed = self.run(chunks := [Chunk(sequence, 0, tokens)]).clone()
         most, self._most_recorded = self._most_recorded, 0
-        if torch.allclose(replayed, self.run(chunks), rtol=0.02, atol=0.02, equal_nan=True):
-            self._most_recorded = most
-        else:
-            logger.error("%s: a replay gave another result", _NO_GRAPHS)
+        expected, self._most_recorded = self.run(chunks), most
+        return relative_error(replayed, expected) <= _REPLAY_TOLERANCE
 
     def _columns(self, chunks: list[Chunk]) -> tuple[Columns["array[int]"], "array[int]"]:
         columns = [array("i") for _ in range(8)]
@@ -146,7 +151,7 @@ class ModelRunner:
         """Run what is in the buffer. In a gang, rank 0's arguments and buffer are the ones."""
         recorded = shape.tokens <= self._most_recorded
         if self._gang:
-            self._gang.share(header := torch.tensor([*shape, used, recorded]))
+            self._gang.announce(header := torch.tensor([*shape, used, recorded]))
             *sizes, used, recorded = header.tolist()
             shape = StepShape(*sizes)
             self._gang.share(self._buffer.on_host(used))
@@ -158,7 +163,7 @@ class ModelRunner:
             return self._hidden
         try:  # a recorder also runs the step
             self._recordings[shape] = self._record(
-                lambda: [self._hidden[: shape.tokens].copy_(self._forward(shape))]
+                lambda: self._hidden[: shape.tokens].copy_(self._forward(shape))
             )
         except RuntimeError:
             if self._gang:  # the ranks would fall out of step

@@ -9,10 +9,10 @@ Nothing here waits for the device. Results are queued for the host, and read whe
 
 import math
 import struct
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from xxhash import xxh3_64_intdigest
@@ -21,7 +21,8 @@ from volery.kernels.reference import Kernels
 from volery.protos.outputs import Logprob
 from volery.protos.sampling import SamplingParams
 from volery.protos.vocabulary import Vocabulary
-from volery.workers.devices import download, upload
+from volery.workers.devices import download, upload, upload_together
+from volery.workers.engine.penalties import Penalties, PenaltyTable
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -39,18 +40,21 @@ class SamplingState:
         self.matcher: LLMatcher | None = None  # its grammar's state
         self._stream = (seed, index)
         self._position = len(prompt_ids)
-        # Kept only if a penalty reads them: tokens in the output, and in the whole sequence.
-        self.counts: Counter[int] = Counter()
-        self.seen = set(prompt_ids) if params.repetition_penalty != 1 else set()
+        self.penalties = Penalties.of(params, prompt_ids)
+        self.settings = struct.pack(  # packed once, as each step needs them all
+            "4d",
+            params.temperature,
+            math.log(params.min_p) if params.min_p else -math.inf,
+            params.top_k if params.top_k > 0 else math.inf,
+            max(params.top_p, 1e-30),  # 0 keeps the best token
+        )
 
     def record(self, token_id: int) -> None:
         self._position += 1
         if self.matcher:
             self.matcher.consume_token(token_id)
-        if self.params.presence_penalty or self.params.frequency_penalty:
-            self.counts[token_id] += 1
-        if self.params.repetition_penalty != 1:
-            self.seen.add(token_id)
+        if self.penalties:
+            self.penalties.record(token_id)
 
     def noise_key(self) -> int:
         return xxh3_64_intdigest(struct.pack("<qqq", *self._stream, self._position)) - 2**63
@@ -67,10 +71,11 @@ class Drawn(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, kernels: Kernels, vocabulary: Vocabulary) -> None:
+    def __init__(self, kernels: Kernels, vocabulary: Vocabulary, max_running: int) -> None:
         self._kernels = kernels
         self._vocabulary = vocabulary
         self._spare_ids = self._tensor(vocabulary.spare_ids, torch.long)
+        self._penalties = PenaltyTable(kernels, max_running, len(vocabulary.pieces))
 
     def sample(self, logits: Tensor, states: list[SamplingState]) -> Drawn:
         """`logits` is float32 [rows, vocab], and is overwritten."""
@@ -78,15 +83,15 @@ class Sampler:
         if wanted:
             unchanged = logits[scored := self._tensor(list(wanted), torch.long)]
 
-        self._penalise(logits, states)
+        self._penalties.apply(logits, [state.penalties for state in states])
         self._constrain(logits, states)
         if len(self._spare_ids):
             logits.index_fill_(1, self._spare_ids, -torch.inf)
         best, tokens = logits.max(dim=1)
         if rows := [i for i, s in enumerate(states) if s.params.temperature >= GREEDY_BELOW]:
-            index = self._tensor(rows, torch.long)
-            scores = logits.index_select(0, index).sub_(best[index, None])
-            tokens[index] = self._draw(scores, [states[i] for i in rows])
+            some = self._tensor(rows, torch.long) if len(rows) < len(states) else slice(None)
+            scores = logits[some].sub_(best[some, None])
+            tokens[some] = self._draw(scores, [states[i] for i in rows])
 
         entries: Callable[[], list[Logprob]] = list
         if wanted:
@@ -125,33 +130,6 @@ class Sampler:
             )
         ]
 
-    def _penalise(self, logits: Tensor, states: list[SamplingState]) -> None:
-        """Apply the penalties and the bias, to only the entries that they touch."""
-        scaled: list[int] = []  # as indices into the flattened logits
-        factors: list[float] = []
-        shifted: list[int] = []
-        amounts: list[float] = []
-        for row, state in enumerate(states):
-            p, base = state.params, row * logits.shape[1]
-            if state.seen:
-                scaled += [base + token for token in state.seen]
-                factors += [p.repetition_penalty] * len(state.seen)
-            if state.counts or p.logit_bias:
-                shifts = dict(p.logit_bias)
-                for token, count in state.counts.items():
-                    penalty = p.presence_penalty + p.frequency_penalty * count
-                    shifts[token] = shifts.get(token, 0) - penalty
-                shifted += [base + token for token in shifts]
-                amounts += shifts.values()
-
-        flat = logits.view(-1)
-        if scaled:
-            index, factor = self._tensor(scaled, torch.long), self._tensor(factors)
-            values = flat[index]
-            flat[index] = torch.where(values > 0, values / factor, values * factor)
-        if shifted:
-            flat.index_add_(0, self._tensor(shifted, torch.long), self._tensor(amounts))
-
     def _constrain(self, logits: Tensor, states: list[SamplingState]) -> None:
         """The masks travel to the device as bits."""
         masks = {i: s.matcher.compute_bitmask() for i, s in enumerate(states) if s.matcher}
@@ -165,19 +143,19 @@ class Sampler:
 
     def _draw(self, scores: Tensor, states: list[SamplingState]) -> Tensor:
         """Each row of `scores` has its best at 0, so min-p's floor is log(min_p)."""
-        params, vocab = [state.params for state in states], scores.shape[1]
-        scores /= self._tensor([p.temperature for p in params])[:, None]
-        floor = self._tensor([math.log(p.min_p) if p.min_p else -math.inf for p in params])
-        top_k = [p.top_k if 0 < p.top_k < vocab else vocab for p in params]
-        top_p = [max(p.top_p, 1e-30) for p in params]  # 0 keeps the best token
-        if rows := [i for i in range(len(params)) if top_k[i] < vocab or top_p[i] < 1]:
-            cut = self._tensor(rows, torch.long) if len(rows) < len(params) else slice(None)
-            limits = self._tensor(top_k, torch.int32)[cut], self._tensor(top_p)[cut]
-            floor[cut] = torch.maximum(floor[cut], self._kernels.score_floor(scores[cut], *limits))
-        keys = self._tensor([state.noise_key() for state in states], torch.long)
+        settings = np.frombuffer(b"".join([state.settings for state in states])).reshape(-1, 4).T
+        floats, vocab = settings[[0, 1, 3]].astype(np.float32), scores.shape[1]
+        counts = settings[2].clip(max=vocab).astype(np.int32)
+        limited = np.flatnonzero((counts < vocab) | (floats[2] < 1))
+        noise = np.array([state.noise_key() for state in states], np.int64)
+        arrays = [floats, counts, limited, noise]
+        (temperature, floor, top_p), top_k, rows, keys = upload_together(arrays, scores.device)
+        scores /= temperature[:, None]
+        if len(rows):
+            cut = rows if len(rows) < len(states) else slice(None)
+            least = self._kernels.score_floor(scores[cut], top_k[cut], top_p[cut])
+            floor[cut] = torch.maximum(floor[cut], least)
         return self._kernels.gumbel_argmax(scores, floor, keys)
 
-    def _tensor(
-        self, values: Sequence[float] | Tensor, dtype: torch.dtype = torch.float32
-    ) -> Tensor:
+    def _tensor(self, values: Sequence[int] | Tensor, dtype: torch.dtype) -> Tensor:
         return upload(values, dtype, self._kernels.device)

@@ -1,5 +1,6 @@
 """Settles the options that depend on the machine and the model, and loads the model."""
 
+import logging
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -21,6 +22,8 @@ from volery.workers.models.weights import WeightSource, build_decoder, checkpoin
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True, eq=False)
 class Model:
@@ -38,8 +41,12 @@ class Model:
         return TokenizerPair(self.tokenizer)
 
     @cached_property
+    def fp8_mlp_decoder(self) -> Decoder:
+        return self.decoder.with_fp8("gate_up", "down")
+
+    @cached_property
     def fp8_decoder(self) -> Decoder:
-        return self.decoder.with_fp8_mlp()
+        return self.fp8_mlp_decoder.with_fp8("qkv", "output")
 
 
 def load_model(name: str, options: EngineOptions, gang: Gang | None = None) -> Model:
@@ -100,6 +107,12 @@ def _dtype(config: ModelConfig, options: EngineOptions, device: torch.device) ->
         return torch.float32
     if options.dtype != "auto":
         return getattr(torch, options.dtype)
-    if config.dtype == torch.bfloat16 and not torch.cuda.is_bf16_supported(False):
+    if config.dtype == torch.float16:
         return torch.float16
-    return config.dtype
+    dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
+    if dtype != config.dtype:
+        logger.warning(
+            "computing in %s, although the checkpoint is %s; the dtype setting overrides this",
+            *(dtype, config.dtype),
+        )
+    return dtype

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from volery.kernels.cpu import CpuKernels
-from volery.kernels.reference import Kernels, PagedBatch, to_fp8
+from volery.kernels.reference import Fp8, Kernels, PagedBatch, to_fp8
 from volery.workers.gang import Gang
 from volery.workers.models.config import LayerShape, ModelConfig
 
@@ -27,7 +27,9 @@ class LayerWeights(NamedTuple):
     gate_up_bias: Tensor | None
     down: Tensor
     down_bias: Tensor | None
-    gate_up_scales: Tensor | None = None  # with these, the MLP's matrices are in FP8
+    qkv_scales: Tensor | None = None  # a matrix that has scales is in FP8
+    output_scales: Tensor | None = None
+    gate_up_scales: Tensor | None = None
     down_scales: Tensor | None = None
 
 
@@ -55,18 +57,28 @@ def decoder_layer(
             gang.add_up(x)
         return x
 
-    normed = k.rms_norm(x, w.attention_norm, config.eps)
-    qkv = k.linear(normed, w.qkv, config.qkv_width, w.qkv_bias)
+    if w.qkv_scales is None:
+        normed = k.rms_norm(x, w.attention_norm, config.eps)
+        qkv = k.linear(normed, w.qkv, config.qkv_width, w.qkv_bias)
+    else:
+        rounded = k.rms_norm_fp8(x, w.attention_norm, config.eps)
+        qkv = k.linear_fp8(rounded, Fp8(w.qkv, w.qkv_scales), w.qkv_bias)
     q = k.rope_store(qkv, cache, batch, rope, w.qk_norm, config.eps)  # [T, heads, head_dim]
     attended = k.attention(q, cache, batch).flatten(1)
     if rows is not None:
         x, attended = x[rows], attended[rows]
-    x = add_projection(x, attended, w.output, w.output_bias)
+    if w.output_scales is None:
+        x = add_projection(x, attended, w.output, w.output_bias)
+    else:
+        weight = Fp8(w.output, w.output_scales)
+        x = k.linear_fp8(k.to_fp8(attended), weight, _plus(x, w.output_bias))
 
-    normed = k.rms_norm(x, w.mlp_norm, config.eps)
     if w.gate_up_scales is not None and w.down_scales is not None:
-        gate_up = k.linear_fp8(normed, w.gate_up, w.gate_up_scales, w.gate_up_bias)
-        return k.linear_fp8(k.silu_mul(gate_up), w.down, w.down_scales, _plus(x, w.down_bias))
+        rounded = k.rms_norm_fp8(x, w.mlp_norm, config.eps)
+        gate_up = k.linear_fp8(rounded, Fp8(w.gate_up, w.gate_up_scales), w.gate_up_bias)
+        weight = Fp8(w.down, w.down_scales)
+        return k.linear_fp8(k.silu_mul_fp8(gate_up), weight, _plus(x, w.down_bias))
+    normed = k.rms_norm(x, w.mlp_norm, config.eps)
     inner = k.gated_linear(normed, w.gate_up, config.intermediate, w.gate_up_bias)
     return add_projection(x, inner, w.down, w.down_bias)
 
@@ -97,6 +109,7 @@ class Decoder:
             gang.share(x)
         elif isinstance(k, CpuKernels) and self.layers[0].down_scales is None:
             return k.layers(x, self._all_weights, caches, batch, self.rope, self.config.eps)
+        batch = k.plan_attention(batch, self.config.kv_heads)
         for weights, cache in zip(self.layers, caches, strict=True):
             x = decoder_layer(k, self.config, x, weights, cache, batch, self.rope, gang=gang)
         return x
@@ -117,24 +130,32 @@ class Decoder:
             for _ in range(layers or len(self.layers))
         ]
 
-    def with_fp8_mlp(self) -> "Decoder":
-        """A decoder with its own MLP matrices, scaled row by row. It shares all other weights."""
+    def with_fp8(self, *matrices: str) -> "Decoder":
+        """A decoder with its own copy of the named matrices of each layer, scaled row by row.
+
+        It shares all other weights.
+        """
         k, c = self.kernels, self.config
+        rows = {
+            "qkv": c.qkv_width,
+            "output": c.hidden,
+            "gate_up": 2 * c.intermediate,
+            "down": c.hidden,
+        }
 
         def quantise(w: LayerWeights) -> LayerWeights:
-            (gate_up, gate_up_scales), (down, down_scales) = (
-                to_fp8(k.embed(torch.arange(rows, device=k.device), packed))
-                for rows, packed in ((2 * c.intermediate, w.gate_up), (c.hidden, w.down))
-            )
-            return w._replace(
-                gate_up=gate_up, gate_up_scales=gate_up_scales, down=down, down_scales=down_scales
-            )
+            changes = {}
+            for name in matrices:
+                matrix = k.embed(torch.arange(rows[name], device=k.device), getattr(w, name))
+                changes[name], changes[f"{name}_scales"] = to_fp8(matrix)
+            return w._replace(**changes)
 
         return replace(self, layers=list(map(quantise, self.layers)))
 
     @cached_property
     def _all_weights(self) -> list[Tensor | None]:
-        return [x for layer in self.layers for x in layer[:-2]]  # but for FP8's scales
+        names = [name for name in LayerWeights._fields if not name.endswith("_scales")]
+        return [getattr(layer, name) for layer in self.layers for name in names]
 
     @property
     def kv_bytes_per_token(self) -> int:

@@ -24,7 +24,7 @@ def fp8_drift(
     scores are compared by rank. A device with no FP8 does the same arithmetic in float32.
     """
     models = {n: x for n, x in spec.nodes.items() if isinstance(x, schema.ModelNode)}
-    refs = {n: n + _PORTS[type(x)] for n, x in models.items() if x.precision == "fp8"}
+    refs = {n: n + _PORTS[type(x)] for n, x in models.items() if x.precision != "full"}
 
     def run(fp8_node: str | None) -> Mapping[str, Any]:
         full = {n: replace(x, precision="full") for n, x in models.items() if n != fp8_node}

@@ -1,35 +1,33 @@
 """A loaded pipeline: it takes packed batches of requests through its stages."""
 
-import hashlib
-import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
+from enum import Enum, auto
 from os import PathLike, fspath
 from typing import Any
 
-from volery.kernels.build import BuildError
-from volery.protos.errors import GenerationFailed, InvalidRequest, SetupError
+from volery.protos.errors import InvalidRequest, SetupError
 from volery.protos.pipeline.catalogue import parse_catalogue
 from volery.protos.pipeline.inputs import check_inputs
 from volery.protos.pipeline.messages import CatalogueFile, PipelineResult, PipelineState
 from volery.protos.pipeline.spec import PipelineSpec, read_pipelines
 from volery.protos.userfiles import read_bytes
-from volery.workers.devices import cuda_recorder
+from volery.workers.devices import Recorder, cuda_recorder
 from volery.workers.engine.memory import device_memory
 from volery.workers.engine.options import EngineOptions
 from volery.workers.pipelines.catalogue import Catalogue
+from volery.workers.pipelines.forms import Forms
 from volery.workers.pipelines.job import Job
-from volery.workers.pipelines.nodes.base import Stage
 from volery.workers.pipelines.nodes.beam import BeamNode
 from volery.workers.pipelines.plan import Planner
-from volery.workers.pipelines.runtime.artefact import Artefact, Compiled
-from volery.workers.pipelines.runtime.eager import EagerRuntime, Runtime
-from volery.workers.pipelines.runtime.native import NativeRuntime
-from volery.workers.pipelines.runtime.vetting import Comparison
-from volery.workers.pipelines.samples import sample_inputs
 from volery.workers.pipelines.shelf import ModelShelf
 
-logger = logging.getLogger(__name__)
+
+class Progress(Enum):
+    """Why a batch has stopped short of its end."""
+
+    PAUSED = auto()  # its time has run out
+    QUEUED = auto()  # the device has all of its work, so another batch may begin
 
 
 class Pipeline:
@@ -38,12 +36,22 @@ class Pipeline:
     Make one with `Pipeline.load`. `run` is public; the constructor and all else are internal.
     """
 
-    def __init__(self, spec: PipelineSpec, shelf: ModelShelf, emulate_fp8: bool = False) -> None:
-        """It starts in the eager form."""
+    def __init__(
+        self,
+        spec: PipelineSpec,
+        shelf: ModelShelf,
+        emulate_fp8: bool = False,
+        record: Recorder | None = None,
+    ) -> None:
+        """It starts in the eager form. On a GPU, `record` is by default CUDA's own."""
         self.spec = spec
-        self._plan = plan = Planner(spec, shelf, emulate_fp8)
-        self.artefact: Artefact | None = None  # set in the compiled form
-        self._runtimes: list[Runtime] = [EagerRuntime(stage.program) for stage in plan.stages]
+        self.plan = plan = Planner(spec, shelf, emulate_fp8)
+        self.device, options = plan.device, shelf.options
+        on_gpu = self.device.type == "cuda"
+        self._overlap = on_gpu if options.overlap is None else options.overlap
+        if on_gpu and options.cuda_graphs and plan.can_be_captured:
+            record = record or cuda_recorder()
+        self.forms = Forms(spec.name, plan, lambda: self.catalogues, record)
         self.catalogues: Mapping[str, Catalogue] = {}
         for name, declared in spec.catalogues.items():
             path = spec.beside(declared.file)
@@ -52,6 +60,7 @@ class Pipeline:
         nodes = [node for stage in plan.stages for node in stage.tensor_nodes]
         self.buffer_bytes = sum(node.buffer_bytes for node in nodes)
         self.scratch_bytes = max((node.scratch_bytes for node in nodes), default=0)
+        self.graph_bytes = self.scratch_bytes if record else 0  # the pool of its CUDA graphs
         self._check_memory()
 
     @classmethod
@@ -71,7 +80,8 @@ class Pipeline:
         shelf = ModelShelf(None if model is None else fspath(model), options or EngineOptions())
         pipeline = cls(spec, shelf)
         if compiled:
-            pipeline.compile_or_warn()
+            pipeline.forms.start_build(background=False)
+        pipeline.forms.finish_chores()
         return pipeline
 
     def run(self, /, **inputs: Any) -> PipelineResult:
@@ -86,48 +96,18 @@ class Pipeline:
     @property
     def state(self) -> PipelineState:
         catalogues = {name: catalogue.state for name, catalogue in self.catalogues.items()}
-        return PipelineState("compiled" if self.artefact else "eager", self.peak_bytes, catalogues)
+        form = "compiled" if self.forms.compiled else "eager"
+        return PipelineState(form, self.peak_bytes, catalogues, self.forms.state)
 
     @property
     def peak_bytes(self) -> int:
         """The most that it can take, beyond the models' weights and the catalogues."""
-        return self.buffer_bytes + self.scratch_bytes
-
-    def compile(self) -> Artefact:
-        """Change to the compiled form. Raises BuildError, and then stays as it is."""
-        stages, decoders, device = (
-            self._plan.stages,
-            self._plan.decoders.values(),
-            self._plan.device,
-        )
-        if slow := {d.kernels.name for d in decoders} - {"c++", "triton"}:
-            raise BuildError(f"its kernels are {slow.pop()}")
-        shapes = sorted({repr((d.config.shape(), d.layers[0].qkv.dtype)) for d in decoders})
-        fingerprint = hashlib.sha256(repr(shapes).encode()).hexdigest()[:16]
-        graphs = {name: x for stage in stages for name, x in stage.program.graphs().items()}
-        artefact = Artefact(self.spec.name, graphs, device, fingerprint)
-        compiled = artefact.load(self._vet)
-        record = cuda_recorder() if device.type == "cuda" else None
-        try:
-            self._runtimes = [NativeRuntime(stage.program, compiled, record) for stage in stages]
-        except RuntimeError as error:
-            raise BuildError(f"its CUDA graphs could not be captured: {error}") from error
-        self.artefact = artefact
-        return artefact
-
-    def compile_or_warn(self) -> None:
-        try:
-            self.compile()
-        except BuildError as error:
-            logger.warning(
-                "FALLING BACK to the eager form of pipeline %s, which is slower: %s",
-                *(self.spec.name, error),
-            )
+        return self.buffer_bytes + self.scratch_bytes + self.graph_bytes
 
     def read_catalogue(self, name: str, file: CatalogueFile) -> Catalogue:
         """Check and index a version of a catalogue, on any thread. Raises SetupError."""
         rows = parse_catalogue(self.spec.catalogues[name], file.name, file.content)
-        beams = [x for x in self._plan.nodes.values() if isinstance(x, BeamNode)]
+        beams = [x for x in self.plan.nodes.values() if isinstance(x, BeamNode)]
         return Catalogue(file, rows, {x.name: x.index(rows) for x in beams if x.catalogue == name})
 
     def swap(self, name: str, catalogue: Catalogue) -> None:
@@ -138,17 +118,19 @@ class Pipeline:
         """Check a request and do the first stage's host work, on any thread."""
         values = check_inputs(inputs, self.spec.inputs, self.spec.types)
         job = Job(job_id, self.spec.name, values, self.catalogues)
-        for stage in self._plan.stages[:1]:
+        for stage in self.plan.stages[:1]:
             stage.prepare(job)
         return job
 
     def first_batch(self, waiting: list[Job]) -> list[Job]:
         """The first job, and those right behind it that can share its run."""
-        return self._plan.stages[0].first_batch(waiting) if self._plan.stages else waiting[:1]
+        return self.plan.stages[0].first_batch(waiting) if self.plan.stages else waiting[:1]
 
-    def execute(self, jobs: list[Job], seconds_left: Callable[[], float]) -> Iterator[None]:
-        """Take a batch to its end. It pauses, by yielding, whenever its time has run out."""
-        for number, stage in enumerate(self._plan.stages):
+    def execute(self, jobs: list[Job], seconds_left: Callable[[], float]) -> Iterator[Progress]:
+        """Take a batch to its end. It goes on in the form that it began in."""
+        runners = self.forms.runners
+        for number, runner in enumerate(runners):
+            stage = runner.stage
             for job in jobs if number else ():
                 try:
                     stage.prepare(job)
@@ -158,7 +140,14 @@ class Pipeline:
             while waiting and stage.tensor_nodes:
                 batch = stage.first_batch(waiting)
                 del waiting[: len(batch)]
-                yield from _run_stage(stage, self._runtimes[number], batch, seconds_left)
+                runner.start(batch)
+                while not (run := runner.advance(batch, seconds_left())):
+                    yield Progress.PAUSED
+                if self._overlap and not waiting and number == self.plan.last_tensor_stage:
+                    yield Progress.QUEUED
+                elif self._overlap and seconds_left() <= 0:  # rather than wait for the device
+                    yield Progress.PAUSED
+                runner.collect(batch, run)
             jobs = [job for job in jobs if not job.error]
 
     def result(self, job: Job) -> PipelineResult:
@@ -169,37 +158,11 @@ class Pipeline:
             tokens=job.tokens,
         )
 
-    def _vet(self, compiled: Compiled) -> None:
-        """Run a sample eagerly, and each new graph beside its first call."""
-        eager, compare = self._runtimes, Comparison(compiled)
-        self._runtimes = [EagerRuntime(stage.program, compare) for stage in self._plan.stages]
-        try:
-            self.run(**sample_inputs(self.spec, self.catalogues, as_ids=True))
-        except (InvalidRequest, GenerationFailed) as error:
-            logger.warning(
-                "the compiled graphs were not all checked, as a sample failed: %s", error
-            )
-        finally:
-            self._runtimes = eager
-
     def _check_memory(self) -> None:
-        on_gpu = self._plan.device.type == "cuda"  # where buffers count as taken before their use
-        needed = self.scratch_bytes if on_gpu else self.peak_bytes
-        if needed > (free := device_memory(self._plan.device)[1]):
+        on_gpu = self.device.type == "cuda"  # where buffers count as taken before their use
+        needed = self.peak_bytes - self.buffer_bytes * on_gpu
+        if needed > (free := device_memory(self.device)[1]):
             raise SetupError(
                 f"{self.spec.file}: its bounds need {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB "
                 "are free; lower max_items, max_tokens, max_total_tokens, width or max_batch"
             )
-
-
-def _run_stage(
-    stage: Stage, runtime: Runtime, jobs: list[Job], seconds_left: Callable[[], float]
-) -> Iterator[None]:
-    runtime.start(stage.feed(jobs))
-    while not runtime.advance(seconds_left()):
-        yield
-    for node in stage.tensor_nodes:
-        node.collect(jobs, runtime.read)
-    for name, seconds in runtime.node_seconds().items():
-        for job in jobs:
-            job.seconds[name] += seconds

@@ -6,6 +6,7 @@ in the first stage that it can: a new stage begins only where the host needs a t
 
 import logging
 
+from volery.kernels.checks import check_fp8_kernels
 from volery.kernels.reference import has_fp8
 from volery.protos.errors import SetupError
 from volery.protos.pipeline import schema
@@ -16,6 +17,7 @@ from volery.workers.models.decoder import Decoder
 from volery.workers.pipelines.nodes.base import Node, Stage, TensorNode
 from volery.workers.pipelines.nodes.beam import BeamNode
 from volery.workers.pipelines.nodes.lists import LookupNode, SumNode, TopKNode
+from volery.workers.pipelines.nodes.prefill import BLOCK
 from volery.workers.pipelines.nodes.scoring import EmbedNode, ScoreNode
 from volery.workers.pipelines.nodes.template import TemplateNode
 from volery.workers.pipelines.runtime.program import Program
@@ -50,6 +52,12 @@ class Planner:
             except SetupError as error:
                 raise SetupError(f"{spec.file}: nodes.{name}.{error}") from error
             self.stages[level].nodes.append(self.nodes[name])
+        busy = [number for number, stage in enumerate(self.stages) if stage.tensor_nodes]
+        self.last_tensor_stage = max(busy, default=None)
+
+    @property
+    def can_be_captured(self) -> bool:
+        return all(decoder.kernels.own_attention for decoder in self.decoders.values())
 
     def _make(self, name: str, node: schema.Node, stage: Stage) -> Node:
         match node:
@@ -87,12 +95,24 @@ class Planner:
             raise SetupError(f"model: {error}") from error
 
     def _decoder(self, name: str, node: schema.ModelNode, model: Model) -> Decoder:
-        if node.precision != "fp8":
+        if node.precision == "full":
             return model.decoder
-        config = model.decoder.config
-        aligned = config.hidden % 16 == config.intermediate % 16 == 0
-        if self._emulate_fp8 or (has_fp8(self.device) and aligned):
-            return model.fp8_decoder
-        lack = "this device has no FP8" if aligned else "FP8 needs sizes that are multiples of 16"
-        logger.warning("node %s of %s runs in full precision: %s", name, self._spec.name, lack)
-        return model.decoder
+        if not self._emulate_fp8 and (lack := _lack_of_fp8(model.decoder)):
+            logger.warning(
+                "FALLING BACK to full precision for node %s of %s: %s", name, self._spec.name, lack
+            )
+            return model.decoder
+        return model.fp8_mlp_decoder if node.precision == "fp8" else model.fp8_decoder
+
+
+def _lack_of_fp8(decoder: Decoder) -> str | None:
+    """torch's form of a failed kernel would be slower than full precision, so none stands in."""
+    kernels, c = decoder.kernels, decoder.config
+    if not has_fp8(kernels.device):
+        return "this device has no FP8"
+    if any(size % 16 for size in (c.hidden, c.intermediate, c.head_dim)):
+        return "FP8 needs sizes that are multiples of 16"
+    for result in check_fp8_kernels(kernels, c.kernel_shape(BLOCK)):
+        if result.problem:
+            return f"the {result.kernel} kernel failed its check ({result.problem})"
+    return None

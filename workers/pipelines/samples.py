@@ -20,16 +20,11 @@ _TEXTS = (
 )
 
 
-def sample_inputs(
-    spec: PipelineSpec, catalogues: Mapping[str, Catalogue], as_ids: bool = False
-) -> dict[str, Any]:
-    """With `as_ids`, each text is one or two token ids, which fit the tightest bounds."""
+def sample_inputs(spec: PipelineSpec, catalogues: Mapping[str, Catalogue]) -> dict[str, Any]:
     inputs = {}
     for name, declared in spec.inputs.items():
         item, axis, bound = spec.types[name]
-        entries: list[Any] = (
-            [[1], *([i] * (1 + i % 2) for i in range(2, 10))] if as_ids else [*_TEXTS]
-        )
+        entries: list[Any] = [*_TEXTS]
         if item == "number":
             entries = [i / 8 for i in range(len(entries))]
         for reader in spec.readers(name).values():

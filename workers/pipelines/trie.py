@@ -41,6 +41,7 @@ class Trie:
         self._by_leaf = np.argsort(self._leaves, kind="stable")
         self._sorted_leaves = self._leaves[self._by_leaf]
         children = np.bincount(self._parents[1:], minlength=num_nodes)
+        self.shortest, self.longest = int(lengths.min()), int(lengths.max())
         self.most_children = int(children.max())
         self.first_edges = np.concatenate([[0], children.cumsum()], dtype=np.int32)
         self.edge_tokens = np.concatenate(labels, dtype=np.int32)

@@ -29,7 +29,7 @@ def register(kinds: Commands) -> None:
     parser = bench_command(kinds, "pipelines", about, _PARTS)
     parser.add_argument("model", nargs="?", help=ANY_MODEL)
     parser.add_argument("--rounds", type=within(int, 1000), default=3, help="reports the median")
-    parser.add_argument("--precision", choices=("full", "fp8"), default="full")
+    parser.add_argument("--precision", choices=("full", "fp8", "fp8-all"), default="full")
     parser.add_argument(
         "--workers",
         type=within(int, 1024),
@@ -75,6 +75,7 @@ def _service_on_cluster(
             model=name,
             pipelines=(str(file),),
             pipelines_only=True,
+            compile="wait",
             workers=args.workers,
             grpc_port=0,
             http_port=0,

@@ -71,7 +71,7 @@ def test_the_opening_and_the_query_are_computed_once_and_nothing_is_padded(
     tiny, tmp_path, monkeypatch
 ):
     pipeline, rows = scorer(tmp_path, tiny[1], labels=["y", "n"]), []
-    embed = (kernels := pipeline._plan.decoders["it"].kernels).embed
+    embed = (kernels := pipeline.plan.decoders["it"].kernels).embed
     monkeypatch.setattr(kernels, "embed", lambda x, w: rows.append(len(x)) or embed(x, w))
     query = "q" * (2 * 16 + 3)
     inputs = {"query": query, "documents": ["a", "bb", "cccc"]}
@@ -196,13 +196,11 @@ def test_nodes_may_name_other_models_and_equal_models_share_weights(family, tmp_
     for name, model in (("a", None), ("b", "alias"), ("c", str(other_folder))):
         nodes |= {f"{name}_text": PAIRS, name: SCORE | {"prompt": f"{name}_text", "model": model}}
     specs = read_pipelines([write(tmp_path, nodes, {name: name for name in "abc"})])
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("volery.workers.Pipeline.compile_or_warn", lambda _: None)
-        replica = load_replica(str(folder), options(), specs)
+    replica = load_replica(str(folder), options(), specs)
     pipeline = replica.pipelines["test"]
     expected = [[yes_probability(x, ids("q", "d"))] for x in (served, served, other)]
     assert_same(list(pipeline.run(query="q", documents=["d"]).values()), expected)
-    decoders = pipeline._plan.decoders
+    decoders = pipeline.plan.decoders
     assert decoders["a"] is decoders["b"] is replica.engine.runner.decoder
 
 
@@ -269,7 +267,9 @@ def test_fp8_drift_is_that_of_transformers_with_its_mlp_rounded(tmp_path, caplog
     file = write(tmp_path, {"pairs": PAIRS, "it": SCORE}, {"it": "it"}, precision="fp8")
     exact = torch.tensor([yes_probability(model, ids("q", x)) for x in DOCUMENTS])
     assert_same(eager(file, folder).run(**inputs)["it"], exact)
-    assert "runs in full precision: this device has no FP8" in caplog.text
+    assert (
+        "FALLING BACK to full precision for node it of test: this device has no FP8" in caplog.text
+    )
 
     def rounded(x):
         scales = x.abs().amax(-1, keepdim=True) / 448

@@ -69,7 +69,7 @@ def beam_step(
     s: Search[Tensor] = Search._make(map(named.pop, Search._fields))
     (requests, width), steps = s.done_scores.shape, s.tokens.shape[1]
     x = x[torch.arange(s.sums.numel(), device=x.device)]  # tells the compiler its length
-    logits = k.linear(k.rms_norm(x, final_norm, eps), head, vocab_size).float()
+    logits = k.logits(k.rms_norm(x, final_norm, eps), head, vocab_size)
     offsets = s.sums.flatten()[:, None] - _log_sum_exp(logits)
     count = extensions_kept(width, len(end_ids))
     if named:

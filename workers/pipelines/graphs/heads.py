@@ -61,12 +61,13 @@ def mean_pooling(
 ) -> tuple[Tensor]:
     """A prompt's sum has three parts: the opening, its request's shared tokens, and its own.
 
-    owners is [T]: a token's prompt p, or P + p if it is shared and p is the request's first.
+    owners is [T]: a token's prompt p, or P + p if it is shared and p is the request's first, or 2P
+    if it is padding.
     prompt_sizes is [P, 3]: that first prompt, the tokens taken from the opening, and the length.
     """
     states = k.rms_norm(x, final_norm, eps).float()
     count = prompt_sizes.shape[0]
-    sums = states.new_zeros(2 * count, states.shape[1]).index_add(0, owners, states)
+    sums = states.new_zeros(2 * count + 1, states.shape[1]).index_add(0, owners, states)
     first, reused, length = prompt_sizes.unbind(1)
     vectors = (opening_sums[reused] + sums[count + first] + sums[:count]) / length[:, None]
     return (F.normalize(vectors) if normalize else vectors,)

@@ -1,19 +1,26 @@
-"""Arithmetic on lists of numbers. `columns` are [R, bound], or [R, 1] for a single number."""
+"""Arithmetic on lists of numbers. All sizes are free, so each function is compiled only once.
+
+A node's own inputs have a row for each request. A list that a model has made may have more.
+"""
 
 import torch
 from torch import Tensor
 
 
-def weighted_sum(*, weights: Tensor, **columns: Tensor) -> tuple[Tensor]:
-    """The last of `weights` is the bias."""
-    total = weights[-1]
-    for i, column in enumerate(columns.values()):
-        total = total + weights[i] * column
-    return (total,)
+def add_term(*, total: Tensor, term: Tensor, places: Tensor, weight: Tensor) -> tuple[Tensor]:
+    """places is [R, bound], like `total`: where each entry's number is in its row of `term`."""
+    return (total + weight * _pick(term, places),)
 
 
-def top_k(count: int, *, scores: Tensor, **columns: Tensor) -> tuple[Tensor, ...]:
-    """Returns the places of the best scores, then each list at those places. Ties keep order."""
+def top_k(*, scores: Tensor, ranks: Tensor, carried: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the places of the scores of these [R, k] ranks, and `carried` at those places.
+
+    Ties keep their order.
+    """
     keys = torch.where(scores.isnan(), -torch.inf, scores)
-    places = keys.sort(dim=1, descending=True, stable=True).indices[:, :count].contiguous()
-    return places, *(column.gather(1, places) for column in (scores, *columns.values()))
+    places = _pick(keys.sort(dim=1, descending=True, stable=True).indices, ranks)
+    return places, _pick(carried, places)
+
+
+def _pick(rows: Tensor, places: Tensor) -> Tensor:
+    return rows[torch.arange(places.shape[0], device=rows.device)[:, None], places]

@@ -3,23 +3,26 @@
 import math
 import time
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from volery.protos.errors import GenerationFailed
 from volery.protos.pipeline.spec import PipelineSpec
+from volery.workers.devices import upload_together
+from volery.workers.pipelines.catalogue import Catalogue
 from volery.workers.pipelines.job import Job
 from volery.workers.pipelines.runtime.program import Program, Register, Size
 
-REQUESTS = Size("requests", 3)
+REQUESTS = Size("requests", 3, most=256)
 
-Feed = Mapping[Register, ArrayLike | Tensor]
-Read = Callable[[Register], Tensor]
+Feed = dict[Register, ArrayLike | Tensor]  # a tensor is taken as it is, and the rest is uploaded
+Results = Mapping[Register, Tensor]
 
 
 class Node:
@@ -46,11 +49,23 @@ class TensorNode(Node):
         """What a prepared job counts against the stage's `pack_tokens`."""
         return 0
 
-    def feed(self, jobs: list[Job]) -> Feed:
+    def sample(self, job: Job) -> None:
+        """Prepare a job that has no inputs, with made-up ones that are within any bounds."""
+
+    def resident(self, catalogues: Mapping[str, Catalogue]) -> dict[Register, Tensor]:
+        """The inputs that stay on the device for as long as the catalogues do."""
         return {}
 
     @abstractmethod
-    def collect(self, jobs: list[Job], read: Read) -> None:
+    def feed(self, jobs: list[Job], padded: bool) -> Feed:
+        """The other inputs. If `padded`, they have one of its spans' shapes where one fits."""
+
+    @abstractmethod
+    def results(self, jobs: list[Job]) -> dict[Register, int]:
+        """How many rows of which registers `collect` needs."""
+
+    @abstractmethod
+    def collect(self, jobs: list[Job], results: Results) -> None:
         """Give each job its values, after the run."""
 
     def check_finite(self, job: Job, finite: bool) -> None:
@@ -102,26 +117,48 @@ class Stage:
                 return jobs[:count]
         return jobs
 
-    def feed(self, jobs: list[Job]) -> dict[Register, Tensor]:
-        """The program's inputs, on its device."""
-        feed = {r: x for node in self.tensor_nodes for r, x in node.feed(jobs).items()}
+    def samples(self, catalogues: Mapping[str, Catalogue]) -> list[Job]:
+        """A small batch that is ready for this stage, whatever the stages before it would give."""
+        jobs = [Job("", self.spec.name, {}, catalogues) for _ in range(2)]
         for job in jobs:
-            job.tokens += sum(node.tokens(job) for node in self.tensor_nodes)
+            for ref in self._imported:
+                _, axis, bound = self.spec.types[ref]
+                job.give(ref, [0.25, 0.5][:bound], axis is not None)
+            for node in self.tensor_nodes:
+                node.sample(job)
+        return self.first_batch(jobs)
+
+    def resident(self, catalogues: Mapping[str, Catalogue]) -> dict[Register, Tensor]:
+        return {r: x for node in self.tensor_nodes for r, x in node.resident(catalogues).items()}
+
+    def feed(self, jobs: list[Job], padded: bool = False) -> dict[Register, Tensor]:
+        """The program's inputs. Jobs share a run only if they share their catalogues."""
+        feed = {r: x for node in self.tensor_nodes for r, x in node.feed(jobs, padded).items()}
         for ref in self._imported:
             _, axis, bound = self.spec.types[ref]
             rows = [job.entries(ref, axis is not None) for job in jobs]
-            feed[self._numbers[ref]] = padded(rows, math.nan, bound)
-        device = self.program.device
-        return {
-            r: torch.as_tensor(x, dtype=r.layout.dtype).contiguous().to(device, non_blocking=True)
-            for r, x in feed.items()
-        }
+            feed[self._numbers[ref]] = as_table(rows, math.nan, bound)
+        inputs = {r: x for r, x in feed.items() if isinstance(x, Tensor)}
+        rest = [register for register in feed if register not in inputs]
+        arrays = [torch.as_tensor(feed[r], dtype=r.layout.dtype).numpy() for r in rest]
+        inputs |= zip(rest, upload_together(arrays, self.program.device), strict=True)
+        return inputs | self.resident(jobs[0].catalogues)
 
 
-def padded(rows: Iterable[list[float] | list[int]], filler: float, width: int = 1) -> ArrayLike:
+def as_table(
+    rows: Iterable[list[float] | list[int]], filler: float, width: int = 1
+) -> NDArray[Any]:
     """At least `width` wide, as a graph takes no empty dimension."""
     rows = list(rows)
     table = np.full((len(rows), max(width, *map(len, rows))), filler)
     for target, row in zip(table, rows, strict=True):
         target[: len(row)] = row
     return table
+
+
+def extended(column: NDArray[Any], rows: int, filler: int | None = None) -> NDArray[Any]:
+    """With so many rows. The new ones hold `filler`, or else repeat the last."""
+    result = np.empty((rows, *column.shape[1:]), column.dtype)
+    result[: len(column)] = column
+    result[len(column) :] = column[-1] if filler is None else filler
+    return result

@@ -1,27 +1,41 @@
 """The `beam` node: prefill once, then a loop of selection and one decoder step for all beams."""
 
 import math
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from volery.protos.errors import SetupError
 from volery.protos.pipeline import schema
 from volery.protos.pipeline.catalogue import Rows
+from volery.workers.devices import round_up
 from volery.workers.engine.startup import Model
 from volery.workers.models.decoder import Decoder
-from volery.workers.pipelines.catalogue import Index
+from volery.workers.pipelines.catalogue import Catalogue, Index
 from volery.workers.pipelines.graphs.beam import Search, beam_step, extensions_kept
 from volery.workers.pipelines.job import Job
-from volery.workers.pipelines.nodes.base import REQUESTS, Feed, Read, Stage, TensorNode, padded
+from volery.workers.pipelines.nodes.base import (
+    REQUESTS,
+    Feed,
+    Results,
+    Stage,
+    TensorNode,
+    as_table,
+    extended,
+)
 from volery.workers.pipelines.nodes.prefill import STARTS, TOKENS, Packed, Prefill
 from volery.workers.pipelines.nodes.spelling import build_trie
 from volery.workers.pipelines.nodes.template import TemplateNode
-from volery.workers.pipelines.runtime.program import Program, Register, Repeated, Size
+from volery.workers.pipelines.runtime.program import Program, Register, Size
 
 _STEPS = Size("steps", 6)
+_BEAMS = Size("beams", 5, most=schema.MAX_WIDTH)  # of a request
+_ALL_BEAMS = Size("all_beams", 15, most=REQUESTS.most * schema.MAX_WIDTH)
+_CLOSED, _UNLISTED = Size("closed", 8), Size("unlisted", 9)
 
 
 class BeamNotes(NamedTuple):
@@ -47,11 +61,17 @@ class BeamNode(TensorNode):
             raise SetupError(f"model: a {c.architecture} cannot generate")
         self.catalogue = node.catalogue
         self._node, self._model, self._device = node, model, k.device
+        self._template = template
         requests = min(stage.spec.max_batch, max(1, stage.pack_tokens // width))
         beams = requests * width
+        counts = sorted({min(round_up(n), requests) for n in range(1, requests + 1)}, reverse=True)
         prefill = Prefill(
-            name, stage, decoder, template, steps=node.steps, beam_slots=beams * (node.steps - 1)
+            *(name, stage, decoder, template),
+            steps=node.steps,
+            beam_slots=beams * (node.steps - 1),
+            request_counts=counts,
         )
+        prefill.end_span()
         self._prefill = prefill
         self.buffer_bytes = prefill.buffer_bytes
         # Logits, and in a catalogue as many children's ids and scores, at 4 to 8 bytes each.
@@ -61,22 +81,17 @@ class BeamNode(TensorNode):
         self._search = _search_registers(program, width)
         self._trie = _trie_registers(program, width) if node.catalogue else {}
         self._query_starts = program.register(torch.int32, STARTS)
-        with program.skipped_at_first(name) as step:
-            suffixes = self._search.suffixes.seen_as(TOKENS, _STEPS)
-            prefill.call_decoder(query_starts=self._query_starts, suffixes=suffixes)
-        counts = range(1, requests + 1) if node.steps > 1 else ()
-        shapes = [
-            {REQUESTS: n, STARTS: n + 1, TOKENS: n * width, _STEPS: node.steps} for n in counts
-        ]
-        program.repeated.append(Repeated(step, len(program.instructions), shapes))
+        self._turns = program.register(torch.int64, 2)
+        self._end_ids = () if node.ignore_eos or node.catalogue else tuple(sorted(c.eos_ids))
+        self._most_excluded = stage.spec.types[node.exclude].bound if node.exclude else 1
 
-        end_ids = () if node.ignore_eos or node.catalogue else tuple(sorted(c.eos_ids))
         divisors = torch.tensor([(i + 1) ** node.length_penalty for i in range(node.steps)])
         more = program.register(torch.bool)
         following = prefill.token_ids, prefill.positions, prefill.slots
-        program.call(
+        select = partial(
+            program.call,
             name,
-            partial(beam_step, k, c.eps, c.vocab_size, end_ids),
+            partial(beam_step, k, c.eps, c.vocab_size, self._end_ids),
             [*self._search, *following, stage.make_numbers(f"{name}.scores"), more],
             x=prefill.x,
             final_norm=prefill.final_norm,
@@ -87,7 +102,31 @@ class BeamNode(TensorNode):
             **self._search._asdict(),
             **self._trie,
         )
-        program.jump(name, step, more)
+        first = len(program.instructions)
+        select()
+        program.end_span(first, [self._sizes(count, 1) for count in counts])
+        if node.steps > 1:
+            with program.loop(name, more, self._turns):
+                first = len(program.instructions)
+                prefill.call_decoder(
+                    k.for_few_rows(),
+                    query_starts=self._query_starts,
+                    suffixes=self._search.suffixes.seen_as(TOKENS, _STEPS),
+                )
+                select()
+                program.end_span(first, [self._sizes(count, width) for count in counts])
+
+    def _sizes(self, requests: int, beams: int) -> dict[Size, int]:
+        return {
+            REQUESTS: requests,
+            STARTS: requests + 1,
+            TOKENS: requests * beams,
+            _ALL_BEAMS: requests * beams,
+            _BEAMS: beams,
+            _STEPS: self._node.steps,
+            _CLOSED: self._most_excluded,
+            _UNLISTED: self._most_excluded,
+        }
 
     def index(self, rows: Rows) -> Index:
         """May run on any thread."""
@@ -110,13 +149,24 @@ class BeamNode(TensorNode):
             notes = BeamNotes(notes.packed, rows, *trie.without(rows))
         job.notes[self.name] = notes
 
+    def sample(self, job: Job) -> None:
+        self._template.sample(job)
+        packed = self._prefill.pack([job.values[self._node.prompt]])
+        job.notes[self.name] = BeamNotes(packed, set(), [], [])
+
     def tokens(self, job: Job) -> int:
         return max(len(job.notes[self.name].packed.token_ids), self._node.width)
 
-    def feed(self, jobs: list[Job]) -> Feed:
+    def resident(self, catalogues: Mapping[str, Catalogue]) -> dict[Register, Tensor]:
+        tensors = catalogues[self.catalogue].indexes[self.name].tensors if self.catalogue else {}
+        return {self._trie[name]: tensor for name, tensor in tensors.items()}
+
+    def feed(self, jobs: list[Job], padded: bool) -> Feed:
+        """A spare request searches as the last does, but is closed from the start."""
         notes: list[BeamNotes] = [job.notes[self.name] for job in jobs]
         batch = [note.packed for note in notes]
-        count, width, steps = len(jobs), self._node.width, self._node.steps
+        shape = self._prefill.shape(batch, padded)
+        count, width, steps = shape.requests, self._node.width, self._node.steps
         start: Search[Any] = Search(
             step=[0],
             sums=np.zeros((count, 1)),
@@ -126,24 +176,30 @@ class BeamNode(TensorNode):
             done_scores=np.full((count, width), -math.inf),
             done_tokens=np.full((count, width, steps), -1),
             done_nodes=np.zeros((count, width)),
-            open=np.ones(count),
+            open=np.arange(count) < len(jobs),
         )
-        feed = {self._query_starts: np.arange(count + 1) * width, **self._prefill.feed(batch)}
+        feed = self._prefill.feed(batch, shape)
         feed |= zip(self._search, start, strict=True)
-        if self.catalogue:  # jobs share a run only if they share their catalogues
-            named = jobs[0].catalogues[self.catalogue].indexes[self.name].tensors | {
-                "closed": padded((note.closed for note in notes), 0),
-                "unlisted": padded((note.unlisted for note in notes), 0),
-            }
-            feed |= {register: named[name] for name, register in self._trie.items()}
+        feed[self._query_starts] = np.arange(count + 1) * width
+        shortest, longest = 1 if self._end_ids else steps, steps
+        if self.catalogue:
+            trie = jobs[0].catalogues[self.catalogue].indexes[self.name].trie
+            shortest, longest = trie.shortest, trie.longest
+            for name in ("closed", "unlisted"):
+                nodes = [getattr(note, name) for note in notes]
+                table = as_table(nodes, 0, self._most_excluded if padded else 1)
+                feed[self._trie[name]] = extended(table, count)
+        feed[self._turns] = torch.tensor([shortest - 1, longest - 1])
         return feed
 
-    def collect(self, jobs: list[Job], read: Read) -> None:
-        s, pieces = self._search, self._model.vocabulary.pieces
-        results = (
-            read(register).tolist() for register in (s.done_scores, s.done_tokens, s.done_nodes)
-        )
-        for job, scores, sequences, nodes in zip(jobs, *results, strict=True):
+    def results(self, jobs: list[Job]) -> dict[Register, int]:
+        s = self._search
+        return dict.fromkeys((s.done_scores, s.done_tokens, s.done_nodes), len(jobs))
+
+    def collect(self, jobs: list[Job], results: Results) -> None:
+        pieces = self._model.vocabulary.pieces
+        columns = (results[register].tolist() for register in self.results(jobs))
+        for job, scores, sequences, nodes in zip(jobs, *columns, strict=True):
             scores = [score for score in scores if score != -math.inf]
             self.check_finite(job, all(map(math.isfinite, scores)))
             ids = [[token for token in row if token >= 0] for row in sequences[: len(scores)]]
@@ -156,13 +212,12 @@ class BeamNode(TensorNode):
 
 def _search_registers(program: Program, width: int) -> Search[Register]:
     ints, floats = partial(program.register, torch.int32), partial(program.register, torch.float32)
-    beams, all_beams = Size("beams", 5), Size("all_beams", 15)
     return Search(
         step=ints(1),
-        sums=floats(REQUESTS, beams),
-        tokens=ints(all_beams, _STEPS),
-        suffixes=ints(all_beams, _STEPS),
-        nodes=ints(REQUESTS, beams),
+        sums=floats(REQUESTS, _BEAMS),
+        tokens=ints(_ALL_BEAMS, _STEPS),
+        suffixes=ints(_ALL_BEAMS, _STEPS),
+        nodes=ints(REQUESTS, _BEAMS),
         done_scores=floats(REQUESTS, width),
         done_tokens=ints(REQUESTS, width, _STEPS),
         done_nodes=ints(REQUESTS, width),
@@ -173,10 +228,10 @@ def _search_registers(program: Program, width: int) -> Search[Register]:
 def _trie_registers(program: Program, width: int) -> dict[str, Register]:
     ints, least = partial(program.register, torch.int32), extensions_kept(width, 0)
     return {
-        "first_edges": ints(Size("nodes_and_one", 12)),
-        "edge_tokens": ints(Size("edges", 10)),
-        "is_item": program.register(torch.bool, Size("nodes", 11)),
+        "first_edges": ints(Size("nodes_and_one", 12, most=2**31)),
+        "edge_tokens": ints(Size("edges", 10, most=2**31)),
+        "is_item": program.register(torch.bool, Size("nodes", 11, most=2**31)),
         "fan": ints(Size("fan", 2000, least)),
-        "closed": ints(REQUESTS, Size("closed", 8)),
-        "unlisted": ints(REQUESTS, Size("unlisted", 9)),
+        "closed": ints(REQUESTS, _CLOSED),
+        "unlisted": ints(REQUESTS, _UNLISTED),
     }

@@ -4,6 +4,7 @@ import math
 import reprlib
 from functools import partial
 
+import numpy as np
 import torch
 
 from volery.protos.errors import InvalidRequest
@@ -12,7 +13,10 @@ from volery.protos.pipeline.spec import PipelineSpec
 from volery.workers.pipelines.catalogue import Catalogue
 from volery.workers.pipelines.graphs import lists
 from volery.workers.pipelines.job import Job
-from volery.workers.pipelines.nodes.base import REQUESTS, Node, Read, Stage, TensorNode
+from volery.workers.pipelines.nodes.base import REQUESTS, Feed, Node, Results, Stage, TensorNode
+from volery.workers.pipelines.runtime.program import Register, Size
+
+_ENTRIES = Size("entries", 6)
 
 
 class LookupNode(Node):
@@ -56,16 +60,33 @@ class SumNode(TensorNode):
     def __init__(self, name: str, stage: Stage, node: schema.Sum) -> None:
         super().__init__(name, stage.spec)
         self._list = next((ref for ref in node.weights if self.is_list(ref)), None)
-        terms = {f"term{i}": stage.use_numbers(ref) for i, ref in enumerate(node.weights)}
-        factors = torch.tensor([*node.weights.values(), node.bias], dtype=torch.float64)
-        weights = stage.program.constant(factors)
+        program, self._bias = stage.program, node.bias
+        self._bound = stage.spec.types[name].bound
+        terms = {ref: stage.use_numbers(ref) for ref in node.weights}
         self._sums = stage.make_numbers(name)
-        stage.program.call(
-            name, partial(lists.weighted_sum), [self._sums], weights=weights, **terms
-        )
+        # A list gives each entry its own number, and a single number goes to all.
+        self._own = program.register(torch.int64, REQUESTS, _ENTRIES)
+        self._first = program.register(torch.int64, REQUESTS, _ENTRIES)
+        for ref, weight in node.weights.items():
+            program.call(
+                name,
+                partial(lists.add_term),
+                [self._sums],
+                total=self._sums.seen_as(REQUESTS, _ENTRIES),
+                term=_of_any_size(terms[ref], "term"),
+                places=self._own if self.is_list(ref) else self._first,
+                weight=program.constant(torch.tensor([weight], dtype=torch.float64)),
+            )
 
-    def collect(self, jobs: list[Job], read: Read) -> None:
-        for job, row in zip(jobs, read(self._sums).tolist(), strict=True):
+    def feed(self, jobs: list[Job], padded: bool) -> Feed:
+        own = np.tile(np.arange(self._bound), (len(jobs), 1))
+        return {self._sums: np.full(own.shape, self._bias), self._own: own, self._first: 0 * own}
+
+    def results(self, jobs: list[Job]) -> dict[Register, int]:
+        return {self._sums: len(jobs)}
+
+    def collect(self, jobs: list[Job], results: Results) -> None:
+        for job, row in zip(jobs, results[self._sums].tolist(), strict=True):
             if not job.error:
                 sums = row[: len(job.values[self._list]) if self._list else 1]
                 self.check_finite(job, all(map(math.isfinite, sums)))
@@ -76,23 +97,36 @@ class TopKNode(TensorNode):
     def __init__(self, name: str, stage: Stage, node: schema.TopK) -> None:
         super().__init__(name, stage.spec)
         self._carried = {"scores": node.scores} | node.carry
-        types, count = stage.spec.types, stage.spec.types[f"{name}.scores"].bound
-        numbers = {port: ref for port, ref in self._carried.items() if types[ref].item == "number"}
-        scores, *others = map(stage.use_numbers, numbers.values())
-        self._places = stage.program.register(torch.int64, REQUESTS, count)
-        stage.program.call(
-            name,
-            partial(lists.top_k, count),
-            [self._places, *(stage.make_numbers(f"{name}.{port}") for port in numbers)],
-            scores=scores,
-            **{f"carried{i}": register for i, register in enumerate(others)},
-        )
+        program, types = stage.program, stage.spec.types
+        self._count = types[f"{name}.scores"].bound
+        self._ranks = program.register(torch.int64, REQUESTS, _ENTRIES)
+        self._places = program.register(torch.int64, REQUESTS, _ENTRIES)
+        for port, ref in self._carried.items():
+            if types[ref].item == "number":
+                program.call(
+                    name,
+                    partial(lists.top_k),
+                    [self._places, stage.make_numbers(f"{name}.{port}")],
+                    scores=_of_any_size(stage.use_numbers(node.scores), "scores"),
+                    ranks=self._ranks,
+                    carried=_of_any_size(stage.use_numbers(ref), "carried"),
+                )
 
-    def collect(self, jobs: list[Job], read: Read) -> None:
+    def feed(self, jobs: list[Job], padded: bool) -> Feed:
+        return {self._ranks: np.tile(np.arange(self._count), (len(jobs), 1))}
+
+    def results(self, jobs: list[Job]) -> dict[Register, int]:
+        return {self._places: len(jobs)}
+
+    def collect(self, jobs: list[Job], results: Results) -> None:
         """Values are picked from the job's own lists, so a number keeps all its digits."""
-        for job, row in zip(jobs, read(self._places).tolist(), strict=True):
+        for job, row in zip(jobs, results[self._places].tolist(), strict=True):
             if not job.error:
                 places = row[: len(job.values[self._carried["scores"]])]
                 job.values[f"{self.name}.indices"] = places
                 for port, ref in self._carried.items():
                     job.values[f"{self.name}.{port}"] = [job.values[ref][i] for i in places]
+
+
+def _of_any_size(numbers: Register, name: str) -> Register:
+    return numbers.seen_as(REQUESTS._replace(name=f"{name}_rows"), Size(f"{name}_entries", 7))

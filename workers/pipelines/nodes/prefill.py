@@ -4,6 +4,10 @@ A request is one sequence in the KV cache, with no padding:
 
     [ opening | shared | prompt 0's own | prompt 1's own | ... ]
       at load   once     each sees the shared tokens and itself: the rest is its gap
+
+For a CUDA graph, a batch is padded to one of a few shapes. Spare tokens belong to no request, and
+write to a spare block. Spare requests have no tokens, and otherwise repeat the last, as do spare
+prompts.
 """
 
 from collections.abc import Sequence
@@ -13,22 +17,33 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from torch import Tensor
 
-from volery.kernels.reference import QUERY_SLICE, PagedBatch
+from volery.kernels.reference import QUERY_SLICE, Kernels, PagedBatch
 from volery.protos.errors import InvalidRequest
+from volery.workers.devices import round_up
 from volery.workers.models.decoder import Decoder
 from volery.workers.models.rope import rope_table
 from volery.workers.pipelines.graphs import layers
-from volery.workers.pipelines.nodes.base import REQUESTS, Stage
+from volery.workers.pipelines.nodes.base import REQUESTS, Feed, Stage, extended
 from volery.workers.pipelines.nodes.template import TemplateNode, common_length, shared_length
 from volery.workers.pipelines.runtime.program import Register, Size
 
 BLOCK = 16
 
 TOKENS, PROMPTS, STARTS = Size("tokens", 500), Size("prompts", 13), Size("starts", 4, least=2)
+ENTRIES = Size("entries", 7)  # of a request's list of prompts
 _BLOCKS, _OPENING_BLOCKS, _POSITIONS = Size("blocks", 40), Size("opening", 2), Size("positions", 99)
+
+_LEAST_PADDED_TOKENS = 32
+_MOST_PADDED_TOKENS = 4096  # with more, launches keep ahead of a GPU
+
+
+class BatchShape(NamedTuple):
+    tokens: int
+    requests: int
+    prompts: int
 
 
 class Packed(NamedTuple):
@@ -54,10 +69,12 @@ class Prefill:
         every_state: bool = False,
         steps: int = 0,
         beam_slots: int = 0,
+        request_counts: Sequence[int] = (1, 8, 64, 256),
     ) -> None:
         """It leaves in `x` the final state of each prompt's last token, or else of every token.
 
         With no `steps` to follow, no layer's KV is needed again, and one cache serves them all.
+        A batch is padded to one of the `request_counts`.
         """
         self._node, self._program, self.decoder = node, stage.program, decoder
         self._opening, self._bound = template.opening, template.max_total_tokens
@@ -68,14 +85,16 @@ class Prefill:
 
         requests, alone = stage.spec.max_batch, template.max_total_tokens
         self.max_tokens = max(alone, min(stage.pack_tokens, requests * alone))
-        blocks = _blocks(self.max_tokens) + requests * (self._opening_blocks + 1)
-        self.first_beam_slot = blocks * BLOCK
+        self._request_counts = sorted({min(count, requests) for count in request_counts})
+        self._most_prompts = stage.spec.types[template.name].bound  # of one request
+        blocks = _blocks(self.max_tokens) + requests * (self._opening_blocks + 1) + 1
+        self._spare_slot, self.first_beam_slot = (blocks - 1) * BLOCK, blocks * BLOCK
         caches = decoder.new_caches(blocks + _blocks(beam_slots), BLOCK, c.layers if steps else 1)
         self.buffer_bytes = sum(x.nbytes for x in (*caches, *openings, rope, self.opening_states))
 
         self._caches = [program.constant(cache, {1: _BLOCKS}) for cache in caches]
         self._rope = program.constant(rope, {0: _POSITIONS})
-        self._embedding = program.constant(decoder.embedding)
+        self._embedding = program.constant(decoder.embedding, {0: Size("vocabulary", 99)})
         self._weights = [
             {name: program.constant(x) for name, x in w._asdict().items() if x is not None}
             for w in decoder.layers
@@ -91,6 +110,7 @@ class Prefill:
         table = torch.arange(blocks, dtype=torch.int32)  # a request's blocks lie side by side
         self._block_table = program.constant(table, {0: Size("table", 40)})
 
+        self._first_call = len(program.instructions)
         self._call_embed()
         for i, opening in enumerate(openings):
             rows = {} if every_state or opening is not openings[-1] else {"rows": self._last_rows}
@@ -106,10 +126,25 @@ class Prefill:
                 **rows,
             )
 
-    def call_decoder(self, **batch: Register) -> None:
+    def end_span(self) -> None:
+        """The prefill, with the calls that its node has added since, becomes one CUDA graph."""
+        shapes = set()
+        for requests in self._request_counts:
+            tokens = 0
+            while tokens < min(_MOST_PADDED_TOKENS, self.max_tokens, requests * self._bound):
+                shapes.add(shape := self._padded(BatchShape(tokens + 1, requests, 0)))
+                tokens = shape.tokens
+        fixed = {_OPENING_BLOCKS: self._opening_blocks, ENTRIES: self._most_prompts}
+        sizes = [
+            {TOKENS: t, REQUESTS: r, STARTS: r + 1, PROMPTS: p} | fixed
+            for t, r, p in sorted(shapes, reverse=True)
+        ]
+        self._program.end_span(self._first_call, sizes)
+
+    def call_decoder(self, kernels: Kernels, **batch: Register) -> None:
         """Add calls that run the decoder again, on what `token_ids` and the like hold by then."""
         self._call_embed()
-        function = partial(layers.layer, self.decoder.kernels, self.decoder.config.shape())
+        function = partial(layers.layer, kernels, self.decoder.config.shape())
         for i in range(len(self._weights)):
             self._program.call(self._node, function, [self.x], **self._layer_inputs(i), **batch)
 
@@ -144,7 +179,12 @@ class Prefill:
             last_rows=ends[1:] - 1,
         )
 
-    def feed(self, batch: list[Packed]) -> dict[Register, ArrayLike]:
+    def shape(self, batch: list[Packed], padded: bool) -> BatchShape:
+        tokens, prompts = sum(len(p.token_ids) for p in batch), sum(len(p.lengths) for p in batch)
+        exact = BatchShape(tokens, len(batch), prompts)
+        return self._padded(exact) if padded else exact
+
+    def feed(self, batch: list[Packed], shape: BatchShape) -> Feed:
         starts = np.cumsum([0, *(len(p.token_ids) for p in batch)])
         kv_lens = np.array([p.reused + len(p.token_ids) for p in batch])
         blocks = np.maximum(-(-kv_lens // BLOCK), self._opening_blocks)
@@ -153,17 +193,28 @@ class Prefill:
             start * BLOCK + np.arange(p.reused, length)
             for p, start, length in zip(batch, table_starts, kv_lens, strict=True)
         ]
+        last_rows = [p.last_rows + start for p, start in zip(batch, starts, strict=False)]
+        tokens, requests, prompts = shape
+        table_starts = extended(table_starts, requests)
         return {
-            self.token_ids: np.concatenate([p.token_ids for p in batch]),
-            self.positions: np.concatenate([p.positions for p in batch]),
-            self.slots: np.concatenate(slots),
-            self.kv_lens: kv_lens,
-            self._gaps: np.concatenate([p.gaps for p in batch]),
-            self._query_starts: starts,
-            self._last_rows: np.concatenate([p.last_rows + starts[i] for i, p in enumerate(batch)]),
+            self.token_ids: extended(np.concatenate([p.token_ids for p in batch]), tokens),
+            self.positions: extended(np.concatenate([p.positions for p in batch]), tokens),
+            self.slots: extended(np.concatenate(slots), tokens, self._spare_slot),
+            self._gaps: extended(np.concatenate([p.gaps for p in batch]), tokens),
+            self._last_rows: extended(np.concatenate(last_rows), prompts),
+            self._query_starts: extended(starts, requests + 1),
+            self.kv_lens: extended(kv_lens, requests),
             self._table_starts: table_starts,
             self._opening_targets: table_starts[:, None] + np.arange(self._opening_blocks),
         }
+
+    def _padded(self, exact: BatchShape) -> BatchShape:
+        """Beyond the largest graph only requests are added, for the sake of a search's steps."""
+        requests = next(count for count in self._request_counts if count >= exact.requests)
+        if exact.tokens > _MOST_PADDED_TOKENS:
+            return BatchShape(exact.tokens, requests, exact.prompts + requests - exact.requests)
+        tokens = min(round_up(max(exact.tokens, _LEAST_PADDED_TOKENS, requests)), self.max_tokens)
+        return BatchShape(tokens, requests, min(requests * self._most_prompts, tokens))
 
     def _call_embed(self) -> None:
         function = partial(layers.embed, self.decoder.kernels)
@@ -193,6 +244,7 @@ def _compute_opening(decoder: Decoder, ids: list[int], rope: Tensor) -> tuple[li
     ids = ids or [0]
     count, blocks = len(ids), _blocks(len(ids))
     caches = decoder.new_caches(blocks, BLOCK)
-    columns = ids, range(count), range(count), [0, count], [count], [0], range(blocks)
-    token_ids, *batch = (torch.tensor(x, dtype=torch.int32, device=rope.device) for x in columns)
-    return caches, replace(decoder, rope=rope).forward(token_ids, PagedBatch(*batch), caches)
+    columns = range(count), range(count), [0, count], [count], [0], range(blocks)
+    token_ids = torch.tensor(ids, dtype=torch.int32, device=rope.device)
+    batch = PagedBatch.of(columns, rope.device)
+    return caches, replace(decoder, rope=rope).forward(token_ids, batch, caches)

@@ -13,19 +13,29 @@ from volery.workers.engine.startup import Model
 from volery.workers.models.decoder import Decoder
 from volery.workers.pipelines.graphs import heads
 from volery.workers.pipelines.job import Job
-from volery.workers.pipelines.nodes.base import REQUESTS, Feed, Read, Stage, TensorNode, padded
+from volery.workers.pipelines.nodes.base import (
+    REQUESTS,
+    Feed,
+    Results,
+    Stage,
+    TensorNode,
+    as_table,
+    extended,
+)
 from volery.workers.pipelines.nodes.heads import load_head
-from volery.workers.pipelines.nodes.prefill import PROMPTS, TOKENS, Packed, Prefill
+from volery.workers.pipelines.nodes.prefill import ENTRIES, PROMPTS, TOKENS, Packed, Prefill
 from volery.workers.pipelines.nodes.template import TemplateNode
-from volery.workers.pipelines.runtime.program import Size
+from volery.workers.pipelines.runtime.program import Register, Size
 
 
 class _PrefillNode(TensorNode):
+    _rows: Register  # its result, with a row for each prompt
+
     def __init__(
         self, name: str, stage: Stage, decoder: Decoder, template: TemplateNode, mean: bool = False
     ) -> None:
         super().__init__(name, stage.spec)
-        self._prompts = template.name
+        self._template, self._prompts = template, template.name
         self._many = self.is_list(template.name)
         self._prefill = Prefill(name, stage, decoder, template, every_state=mean)
         self.buffer_bytes = self._prefill.buffer_bytes
@@ -34,14 +44,21 @@ class _PrefillNode(TensorNode):
     def prepare(self, job: Job) -> None:
         job.notes[self.name] = self._prefill.pack(job.entries(self._prompts, self._many))
 
+    def sample(self, job: Job) -> None:
+        self._template.sample(job)
+        self.prepare(job)
+
+    def results(self, jobs: list[Job]) -> dict[Register, int]:
+        return {self._rows: sum(len(packed.lengths) for packed in self._batch(jobs))}
+
     def tokens(self, job: Job) -> int:
         return len(job.notes[self.name].token_ids)
 
     def _batch(self, jobs: list[Job]) -> list[Packed]:
         return [job.notes[self.name] for job in jobs]
 
-    def _rows_by_job(self, jobs: list[Job], rows: Tensor) -> Iterator[tuple[Job, Tensor]]:
-        parts = rows.cpu().split([len(packed.lengths) for packed in self._batch(jobs)])
+    def _rows_by_job(self, jobs: list[Job], results: Results) -> Iterator[tuple[Job, Tensor]]:
+        parts = results[self._rows].split([len(packed.lengths) for packed in self._batch(jobs)])
         for job, part in zip(jobs, parts, strict=True):
             self.check_finite(job, bool(part.isfinite().all()))
             yield job, part[: len(job.entries(self._prompts, self._many))]
@@ -63,9 +80,9 @@ class ScoreNode(_PrefillNode):
         self._pad_id = decoder.config.pad_id if node.head == "classifier" else None
         super().__init__(name, stage, decoder, template)
 
-        self._bound = stage.spec.types[name].bound
-        self._places = program.register(torch.int32, REQUESTS, Size("bound", 7))
-        self._all = program.register(torch.float32, PROMPTS, len(head.labels))
+        self._bound = stage.spec.types[template.name].bound
+        self._places = program.register(torch.int32, REQUESTS, ENTRIES)
+        self._rows = program.register(torch.float32, PROMPTS, len(head.labels))
         weights = {
             f"{kind}{i}": program.constant(tensor)
             for i, layer in enumerate(head.layers)
@@ -75,12 +92,13 @@ class ScoreNode(_PrefillNode):
         program.call(
             name,
             partial(heads.score_head, decoder.kernels, *settings),
-            [self._all, stage.make_numbers(name)],
+            [self._rows, stage.make_numbers(name)],
             x=self._prefill.x,
             final_norm=self._prefill.final_norm,
             places=self._places,
             **weights,
         )
+        self._prefill.end_span()
 
     def _choose_label(self, name: str, node: schema.Score, stage: Stage) -> int:
         """A checkpoint's first label is often its negative one, so there is no default for it."""
@@ -103,15 +121,17 @@ class ScoreNode(_PrefillNode):
                 prompts[i] = prompt[: max(real, default=0) + 1]
         job.notes[self.name] = self._prefill.pack(prompts)
 
-    def feed(self, jobs: list[Job]) -> Feed:
+    def feed(self, jobs: list[Job], padded: bool) -> Feed:
         batch, first, places = self._batch(jobs), 0, []
         for job, packed in zip(jobs, batch, strict=True):
             places.append(list(range(first, first + len(job.entries(self._prompts, self._many)))))
             first += len(packed.lengths)
-        return self._prefill.feed(batch) | {self._places: padded(places, -1, self._bound)}
+        shape = self._prefill.shape(batch, padded)
+        table = extended(as_table(places, -1, self._bound), shape.requests)
+        return self._prefill.feed(batch, shape) | {self._places: table}
 
-    def collect(self, jobs: list[Job], read: Read) -> None:
-        for job, rows in self._rows_by_job(jobs, read(self._all)):
+    def collect(self, jobs: list[Job], results: Results) -> None:
+        for job, rows in self._rows_by_job(jobs, results):
             best = [self._labels[i] for i in rows.argmax(1).tolist()]
             job.give(self.name, rows[:, self._label].tolist(), self._many)
             job.give(f"{self.name}.all", rows.tolist(), self._many)
@@ -124,7 +144,7 @@ class EmbedNode(_PrefillNode):
     ) -> None:
         super().__init__(name, stage, decoder, template, mean=node.pooling == "mean")
         k, c, program, prefill = decoder.kernels, decoder.config, stage.program, self._prefill
-        self._vectors = program.register(torch.float32, PROMPTS, c.hidden)
+        self._rows = program.register(torch.float32, PROMPTS, c.hidden)
         self._owners = program.register(torch.int32, TOKENS)
         self._prompt_sizes = program.register(torch.int32, PROMPTS, 3)
         inputs = {"x": prefill.x, "final_norm": prefill.final_norm}
@@ -136,21 +156,22 @@ class EmbedNode(_PrefillNode):
         pool: Callable[..., object] = (
             heads.mean_pooling if node.pooling == "mean" else heads.last_pooling
         )
-        program.call(name, partial(pool, k, c.eps, node.normalize), [self._vectors], **inputs)
+        program.call(name, partial(pool, k, c.eps, node.normalize), [self._rows], **inputs)
+        prefill.end_span()
 
-    def feed(self, jobs: list[Job]) -> Feed:
+    def feed(self, jobs: list[Job], padded: bool) -> Feed:
         batch, owners = self._batch(jobs), []
         sizes: list[tuple[int, int, int]] = []
-        total = sum(len(packed.lengths) for packed in batch)
+        shape = self._prefill.shape(batch, padded)
         for packed in batch:
             first = len(sizes)
-            owners.append(first + np.where(packed.owners < 0, total, packed.owners))
+            owners.append(first + np.where(packed.owners < 0, shape.prompts, packed.owners))
             sizes += [(first, packed.reused, length) for length in packed.lengths]
-        return self._prefill.feed(batch) | {
-            self._owners: np.concatenate(owners),
-            self._prompt_sizes: sizes,
+        return self._prefill.feed(batch, shape) | {
+            self._owners: extended(np.concatenate(owners), shape.tokens, 2 * shape.prompts),
+            self._prompt_sizes: extended(np.array(sizes), shape.prompts),
         }
 
-    def collect(self, jobs: list[Job], read: Read) -> None:
-        for job, rows in self._rows_by_job(jobs, read(self._vectors)):
+    def collect(self, jobs: list[Job], results: Results) -> None:
+        for job, rows in self._rows_by_job(jobs, results):
             job.give(self.name, rows.tolist(), self._many)

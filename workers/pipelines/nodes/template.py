@@ -49,6 +49,12 @@ class TemplateNode(Node):
         if len(fixed) > node.max_tokens:
             raise SetupError(f"max_tokens: the fixed text alone is {len(fixed)} tokens")
 
+    def sample(self, job: Job) -> None:
+        """Give a job one or two short prompts that are within the bounds."""
+        first = [*self.opening, 1, 2][: min(self.max_tokens, self.max_total_tokens)]
+        two = self.spec.types[self.name].bound > 1 and len(first) < self.max_total_tokens
+        job.give(self.name, [first, [*first[:-1], 3]][: 1 + two], self._list is not None)
+
     def prepare(self, job: Job) -> None:
         values = {ref: self._checked(ref, job) for ref in self._node.refs()}
         cut_later = self._node.truncate

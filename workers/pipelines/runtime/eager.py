@@ -1,15 +1,33 @@
-"""Runs a program in Python. It is the C++ runtime's oracle, and its stand-in with no compiler."""
+"""Runs a program in Python: a pipeline's first form, and the C++ runtime's oracle."""
 
 import math
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from itertools import pairwise
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from volery.workers.pipelines.runtime.program import Graph, Jump, Program, Register
+from volery.workers.devices import Mark, Recording
+from volery.workers.pipelines.runtime.program import Call, Graph, LoopTest, Program, Register, Span
+
+_CALLS_AHEAD = 4  # how far the host may run ahead of a GPU in a run that has to pause in time
+
+
+class Replay(NamedTuple):
+    """A CUDA graph that stands for a span's calls, for one shape of their inputs.
+
+    Inputs are copied into its buffers, unless they are there already. The `resident` ones are too
+    large for that: it is used only while their registers hold the very tensors that it recorded.
+    """
+
+    span: Span
+    resident: dict[Register, Tensor]
+    inputs: dict[Register, Tensor]
+    outputs: dict[Register, Tensor]
+    recording: Recording
 
 
 class Runtime(Protocol):
@@ -17,12 +35,18 @@ class Runtime(Protocol):
         """Begin a run."""
 
     def advance(self, seconds: float) -> bool:
-        """Go on to the end and return True, or pause between two calls when the time is up."""
+        """Queue the rest and return True, or pause between two calls when the time is up."""
 
     def read(self, register: Register) -> Tensor: ...
 
-    def node_seconds(self) -> dict[str, float]:
-        """The time that each node has taken in this run, pauses left out."""
+    def stopwatch(self) -> Callable[[], dict[str, float]]:
+        """Gives each node's time in this run, pauses left out, once the device has caught up."""
+
+    def run_span(self, span: Span, inputs: Mapping[Register, Tensor]) -> None:
+        """Make a span's calls and nothing else, as a capture requires."""
+
+    def use_replays(self, replays: Sequence[Replay]) -> None:
+        """These take the place of any that it had."""
 
 
 class EagerRuntime:
@@ -33,38 +57,86 @@ class EagerRuntime:
     ) -> None:
         self._program = program
         self._invoke = invoke
-        self.start({})
+        self._registers: dict[int, Tensor] = {}
+        self.use_replays([])
+        self.start(program.constants)
 
     def start(self, inputs: Mapping[Register, Tensor]) -> None:
-        self._registers = {r.number: x for r, x in {**self._program.constants, **inputs}.items()}
-        self._seconds: dict[str, float] = defaultdict(float)
+        self._assign(inputs)
+        self._laps: list[tuple[str | None, Mark]] = []  # whose time each mark ends
+        self._turns: Counter[str] = Counter()
         self._next = 0
 
     @torch.inference_mode()
     def advance(self, seconds: float) -> bool:
-        instructions, registers = self._program.instructions, self._registers
-        deadline = (before := time.perf_counter()) + seconds
-        while self._next < len(instructions):
-            step = instructions[self._next]
-            self._next += 1
-            if not isinstance(step, Jump):
-                results = self._invoke(step.graph, [registers[r.number] for r in step.inputs])
-                registers.update(zip((r.number for r in step.outputs), results, strict=True))
-            elif step.condition is None or registers[step.condition.number]:
-                self._next = step.target
-
-            ended = self._next == len(instructions)
-            timed = ended or seconds < math.inf or instructions[self._next].node != step.node
-            if timed and self._program.device.type == "cuda":  # else only launches would count
-                torch.cuda.current_stream().synchronize()
-            now = time.perf_counter()
-            self._seconds[step.node] += now - before
-            if (before := now) > deadline:
+        instructions, device = self._program.instructions, self._program.device
+        deadline, calls = time.perf_counter() + seconds, 0
+        self._laps.append((None, Mark(device)))
+        while True:
+            step, calls = instructions[self._next], calls + 1
+            self._next = self._test(step) if isinstance(step, LoopTest) else self._execute(step)
+            if seconds < math.inf and calls % _CALLS_AHEAD == 0:
+                Mark(device).wait()
+            ended, late = self._next == len(instructions), time.perf_counter() > deadline
+            if ended or late or instructions[self._next].node != step.node:
+                self._laps.append((step.node, Mark(device)))
+            if ended or late:
                 return ended
-        return True
 
     def read(self, register: Register) -> Tensor:
         return self._registers[register.number]
 
-    def node_seconds(self) -> dict[str, float]:
-        return dict(self._seconds)
+    def stopwatch(self) -> Callable[[], dict[str, float]]:
+        laps = self._laps
+
+        def node_seconds() -> dict[str, float]:
+            seconds: dict[str, float] = defaultdict(float)
+            for (_, began), (node, ended) in pairwise(laps):
+                if node:
+                    seconds[node] += ended.seconds_since(began)
+            return seconds
+
+        return node_seconds
+
+    def run_span(self, span: Span, inputs: Mapping[Register, Tensor]) -> None:
+        self._assign(inputs)
+        for call in self._program.calls(span):
+            self._call(call)
+
+    def use_replays(self, replays: Sequence[Replay]) -> None:
+        self._replays: dict[int, list[Replay]] = defaultdict(list)
+        for replay in replays:
+            self._replays[replay.span.first].append(replay)
+
+    def _test(self, loop: LoopTest) -> int:
+        least, most = self.read(loop.turns).tolist()
+        taken = self._turns[loop.node]
+        if taken < least or (taken < most and self.read(loop.condition)):
+            self._turns[loop.node] += 1
+            return loop.body
+        return loop.after
+
+    def _execute(self, call: Call) -> int:
+        """Returns the instruction to go on with."""
+        replay = next(filter(self._fits, self._replays.get(self._next, ())), None)
+        if not replay:
+            self._call(call)
+            return self._next + 1
+        for register, buffer in replay.inputs.items():
+            if (value := self.read(register)).data_ptr() != buffer.data_ptr():
+                buffer.copy_(value)
+        replay.recording.replay()
+        self._assign(replay.outputs)
+        return replay.span.end
+
+    def _fits(self, replay: Replay) -> bool:
+        return all(self.read(r).shape == x.shape for r, x in replay.inputs.items()) and all(
+            self.read(r) is x for r, x in replay.resident.items()
+        )
+
+    def _call(self, call: Call) -> None:
+        results = self._invoke(call.graph, [self._registers[r.number] for r in call.inputs])
+        self._assign(dict(zip(call.outputs, results, strict=True)))
+
+    def _assign(self, values: Mapping[Register, Tensor]) -> None:
+        self._registers.update((register.number, x) for register, x in values.items())

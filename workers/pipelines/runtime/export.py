@@ -1,17 +1,25 @@
-"""Takes graphs through torch.export and AOTInductor, as a child process of compilers.py."""
+"""Takes a graph through torch.export and AOTInductor."""
 
-import os
-import pickle
-import sys
+from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from volery.workers.pipelines.runtime.cache import publish
 from volery.workers.pipelines.runtime.program import Graph, Size
 
 _INDUCTOR = {
     "cpp.dynamic_threads": True,  # a worker's threads are not known yet
     "compile_threads": 1,  # the children are the pool
+}
+_INDUCTOR_FOR_CUDA = {
+    "cpp.vec_isa_ok": False,  # no kernel runs on the host, and each probe of it takes seconds
+    # Nothing runs at the graph's own sizes, as the GPU is full: Triton's kernels are tuned alone,
+    # products are not timed with padding, and constants are not folded on the device.
+    "triton.autotune_at_compile_time": True,
+    "shape_padding": False,
+    "joint_graph_constant_folding": False,
 }
 
 
@@ -25,27 +33,26 @@ class _Module(torch.nn.Module):
 
 
 def export_graph(graph: Graph, device: torch.device) -> torch.export.ExportedProgram:
+    """Its example inputs take no memory."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
     layouts = list(graph.inputs.values())
     sizes = {size for layout in layouts for size in layout.shape if isinstance(size, Size)}
-    dims = {size: torch.export.Dim(size.name, min=size.least) for size in sizes}
+    dims = {size: torch.export.Dim(size.name, min=size.least, max=size.most) for size in sizes}
     shapes = [{i: dims[x] for i, x in enumerate(y.shape) if isinstance(x, Size)} for y in layouts]
-    example = [layout.zeros(device) for layout in layouts]
+    typical = {size: size.typical for size in sizes}
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        example = [torch.empty(x.sized(typical), dtype=x.dtype, device=device) for x in layouts]
     return torch.export.export(_Module(graph), (example,), dynamic_shapes=(shapes,))
 
 
-def _serve() -> None:
-    """Compile each job on standard input, and answer with a line. A failure ends the process."""
+def compile_graph(graph: Graph, device: torch.device, folder: Path) -> None:
+    """Into a GraphCache's folder. The caller holds the graph's lock."""
     from torch._inductor import aoti_compile_and_package
 
-    answers = os.dup(1)
-    os.dup2(2, 1)  # whatever the compiler prints
-    while sys.stdin.buffer.peek():  # type: ignore[union-attr]
-        graph, device, package = pickle.load(sys.stdin.buffer)
-        with torch.no_grad():
-            exported, settings = export_graph(graph, device), dict(_INDUCTOR)
-            aoti_compile_and_package(exported, package_path=str(package), inductor_configs=settings)
-        os.write(answers, b"\n")
-
-
-if __name__ == "__main__":
-    _serve()
+    settings: dict[str, Any] = _INDUCTOR | (_INDUCTOR_FOR_CUDA if device.type == "cuda" else {})
+    package = folder / f"unfinished-{graph.name}.pt2"
+    with torch.no_grad():
+        exported = export_graph(graph, device)
+        aoti_compile_and_package(exported, package_path=str(package), inductor_configs=settings)
+    publish(package, graph.name)

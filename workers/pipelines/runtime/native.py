@@ -1,7 +1,7 @@
-"""Hands a program to the C++ runtime, and records its repeated calls as CUDA graphs."""
+"""Hands a program to the C++ runtime."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from volery.kernels.build import load_library
-from volery.workers.devices import Recorder, Recording
-from volery.workers.pipelines.runtime.program import Call, Program, Register, Repeated
+from volery.workers.pipelines.runtime.eager import Replay
+from volery.workers.pipelines.runtime.program import Call, Program, Register, Span
+
+SOURCE = Path(__file__).parent / "csrc" / "runtime.cpp"
 
 CompiledGraph = Any  # csrc/runtime.cpp's Graph
 
@@ -18,17 +20,14 @@ CompiledGraph = Any  # csrc/runtime.cpp's Graph
 @functools.cache
 def native_classes() -> Any:
     """Raises BuildError if the C++ can be neither found in the cache nor built."""
-    load_library(Path(__file__).parent / "csrc" / "runtime.cpp")
+    load_library(SOURCE)
     return torch.classes.volery_runtime
 
 
 class NativeRuntime:
     """See `Runtime` in eager.py."""
 
-    def __init__(
-        self, program: Program, graphs: Mapping[str, CompiledGraph], record: Recorder | None
-    ) -> None:
-        self._program = program
+    def __init__(self, program: Program, graphs: Mapping[str, CompiledGraph]) -> None:
         self._on_gpu = program.device.type == "cuda"
         self._nodes = list(dict.fromkeys(step.node for step in program.instructions))
         device = torch.empty(0, device=program.device).device  # with its index
@@ -39,12 +38,13 @@ class NativeRuntime:
                 registers = _numbers(step.inputs), _numbers(step.outputs)
                 self._native.add_call(node, graphs[step.graph.name], *registers)
             else:
-                self._native.add_jump(node, step.target, _numbers(filter(None, [step.condition])))
+                test = _numbers([step.condition, step.turns])
+                self._native.add_loop_test(node, *test, step.body, step.after)
+        self._replays: Sequence[Replay] = ()
         self.start(program.constants)
-        self._recordings = [self._record(span, record) for span in program.repeated if record]
 
     def start(self, inputs: Mapping[Register, Tensor]) -> None:
-        self._native.start(_numbers(inputs), list(inputs.values()))
+        self._native.start(*_columns(inputs))
 
     def advance(self, seconds: float) -> bool:
         stream = torch.cuda.current_stream().cuda_stream if self._on_gpu else 0
@@ -53,26 +53,27 @@ class NativeRuntime:
     def read(self, register: Register) -> Tensor:
         return self._native.read(register.number)
 
-    def node_seconds(self) -> dict[str, float]:
-        return dict(zip(self._nodes, self._native.seconds(), strict=True))
+    def stopwatch(self) -> Callable[[], dict[str, float]]:
+        stopwatch = self._native.stopwatch()
+        return lambda: dict(zip(self._nodes, stopwatch.seconds(), strict=True))
 
-    def _record(self, span: Repeated, record: Recorder) -> list[Recording]:
-        inputs, outputs = self._program.interface(span)
+    def run_span(self, span: Span, inputs: Mapping[Register, Tensor]) -> None:
+        self._native.run_span(span.first, span.end, *_columns(inputs))
 
-        def run(buffers: list[Tensor]) -> list[Tensor]:
-            self._native.run_calls(span.first, span.end, _numbers(inputs), buffers)
-            return list(map(self.read, outputs))
-
-        recordings = []
-        for sizes in reversed(span.shapes):  # the small fit in what the large have freed
-            buffers = [register.layout.zeros(self._program.device, sizes) for register in inputs]
-            recordings.append(made := record(functools.partial(run, buffers)))
-            self._native.add_recording(
-                *(span.first, span.end, _numbers(inputs), buffers),
-                *(_numbers(outputs), made.outputs, made.launch, made.graph),
+    def use_replays(self, replays: Sequence[Replay]) -> None:
+        self._native.clear_replays()
+        self._replays = list(replays)  # C++ has only the addresses of their graphs
+        for span, resident, inputs, outputs, recording in replays:
+            self._native.add_replay(
+                *(span.first, span.end),
+                *(*_columns(resident), *_columns(inputs), *_columns(outputs)),
+                *(recording.launch, recording.graph),
             )
-        return recordings
 
 
 def _numbers(registers: Iterable[Register]) -> list[int]:
     return [register.number for register in registers]
+
+
+def _columns(values: Mapping[Register, Tensor]) -> tuple[list[int], list[Tensor]]:
+    return _numbers(values), list(values.values())

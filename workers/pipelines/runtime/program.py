@@ -17,20 +17,23 @@ from torch import Tensor
 
 
 class Size(NamedTuple):
-    """A dimension that differs from run to run. The compiler tunes for `typical`."""
+    """A dimension that differs from run to run. The compiler tunes for `typical`.
+
+    It indexes with 64 bits wherever the `most` of its sizes could overflow 32.
+    """
 
     name: str
     typical: int
     least: int = 1
+    most: int = 2**26
 
 
 class Layout(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int | Size, ...]
 
-    def zeros(self, device: torch.device, sizes: Mapping[Size, int] | None = None) -> Tensor:
-        shape = [x if isinstance(x, int) else (sizes or {}).get(x, x.typical) for x in self.shape]
-        return torch.zeros(shape, dtype=self.dtype, device=device)
+    def sized(self, sizes: Mapping[Size, int]) -> list[int]:
+        return [x if isinstance(x, int) else sizes[x] for x in self.shape]
 
 
 class Register(NamedTuple):
@@ -68,26 +71,36 @@ class Call(NamedTuple):
     outputs: list[Register]
 
 
-class Jump(NamedTuple):
+class LoopTest(NamedTuple):
+    """Stands before a loop's body and after it, and decides on each turn.
+
+    The host knows the least and the most turns. Only between those must it wait for the condition.
+    """
+
     node: str
-    target: int
-    condition: Register | None  # one boolean; None jumps always
+    condition: Register  # one boolean
+    turns: Register  # the least and the most, on the host
+    body: int
+    after: int
 
 
-class Repeated(NamedTuple):
-    """Calls that run again and again with one of a few shapes: a GPU replays them as a graph."""
+class Span(NamedTuple):
+    """Calls that a GPU replays as one graph, when their inputs have one of a few shapes.
+
+    Of what they write, only the last call's outputs and the constants are read afterwards.
+    """
 
     first: int
     end: int
-    shapes: list[dict[Size, int]]
+    shapes: list[dict[Size, int]]  # the largest first, so that the rest fit in its memory
 
 
 @dataclass
 class Program:
     device: torch.device
-    instructions: list[Call | Jump] = field(default_factory=list)
+    instructions: list[Call | LoopTest] = field(default_factory=list)
     constants: dict[Register, Tensor] = field(default_factory=dict)
-    repeated: list[Repeated] = field(default_factory=list)
+    spans: list[Span] = field(default_factory=list)
     num_registers: int = 0
 
     def register(self, dtype: torch.dtype, *shape: int | Size) -> Register:
@@ -107,25 +120,30 @@ class Program:
         graph = Graph(function, {name: register.layout for name, register in inputs.items()})
         self.instructions.append(Call(node, graph, list(inputs.values()), outputs))
 
-    def jump(self, node: str, target: int, condition: Register | None = None) -> None:
-        self.instructions.append(Jump(node, target, condition))
-
     @contextmanager
-    def skipped_at_first(self, node: str) -> Iterator[int]:
-        """Jumps over the calls made inside the block, and yields where a loop can enter them."""
-        self.jump(node, -1)
-        yield (entry := len(self.instructions))
-        self.instructions[entry - 1] = Jump(node, len(self.instructions), None)
+    def loop(self, node: str, condition: Register, turns: Register) -> Iterator[None]:
+        """The calls made inside the block are its body. A node has one loop at most."""
+        body = len(self.instructions) + 1
+        self.instructions.append(test := LoopTest(node, condition, turns, body, -1))
+        yield
+        self.instructions.append(test := test._replace(after=len(self.instructions) + 1))
+        self.instructions[body - 1] = test
+
+    def end_span(self, first: int, shapes: list[dict[Size, int]]) -> None:
+        """Make a span of the calls from `first` on."""
+        self.spans.append(Span(first, len(self.instructions), shapes))
 
     def graphs(self) -> dict[str, Graph]:
         return {x.graph.name: x.graph for x in self.instructions if isinstance(x, Call)}
 
-    def interface(self, span: Repeated) -> tuple[list[Register], list[Register]]:
-        """The registers that a span of calls takes from outside, and those that it writes."""
-        taken: dict[Register, None] = {}
-        written: dict[Register, None] = {}
-        for call in self.instructions[span.first : span.end]:
-            assert isinstance(call, Call)
-            taken |= {r: None for r in call.inputs if r not in written and r not in self.constants}
-            written |= dict.fromkeys(call.outputs)
-        return list(taken), list(written)
+    def calls(self, span: Span) -> list[Call]:
+        return [x for x in self.instructions[span.first : span.end] if isinstance(x, Call)]
+
+    def interface(self, span: Span) -> tuple[list[Register], list[Register]]:
+        """The registers that a span takes from outside, and those that it gives."""
+        taken: dict[int, Register] = {}
+        inside = {register.number for register in self.constants}
+        for call in (calls := self.calls(span)):
+            taken |= {r.number: r for r in call.inputs if r.number not in inside}
+            inside.update(r.number for r in (*call.inputs, *call.outputs))
+        return list(taken.values()), calls[-1].outputs

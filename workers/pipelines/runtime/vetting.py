@@ -1,5 +1,6 @@
-"""Holds newly compiled graphs to their eager form before they are trusted."""
+"""Holds compiled graphs to their eager form before they are trusted."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
@@ -8,34 +9,45 @@ from torch import Tensor
 
 from volery.kernels.build import BuildError
 from volery.protos.errors import first_line
+from volery.workers.pipelines.runtime.eager import EagerRuntime
 from volery.workers.pipelines.runtime.native import CompiledGraph
-from volery.workers.pipelines.runtime.program import Graph
+from volery.workers.pipelines.runtime.program import Graph, LoopTest, Program, Register
 
 _CALLS_CHECKED = 2  # a beam search's second step has other shapes than its first
 
 
-class Comparison:
-    """An eager runtime's `invoke`. A graph may run twice, as it writes the same KV both times."""
+def verify(
+    program: Program, inputs: Mapping[Register, Tensor], compiled: Mapping[str, CompiledGraph]
+) -> None:
+    """Run the program eagerly, and each graph beside its first calls. Raises BuildError.
 
-    def __init__(self, compiled: Mapping[str, CompiledGraph]) -> None:
-        self._compiled = compiled
-        self._calls: Counter[str] = Counter()
+    Every loop takes one turn, so every graph is reached.
+    """
+    calls: Counter[str] = Counter()
+    constants = set(map(id, program.constants.values()))
 
-    def __call__(self, graph: Graph, inputs: list[Tensor]) -> Sequence[Tensor]:
-        name = graph.name
-        self._calls[name] += 1
-        if self._calls[name] > _CALLS_CHECKED:
-            return graph(*inputs)
+    def compare(graph: Graph, tensors: list[Tensor]) -> Sequence[Tensor]:
+        calls[graph.name] += 1
+        if calls[graph.name] > _CALLS_CHECKED:
+            return graph(*tensors)
+        own = [
+            x.clone() if x.is_floating_point() and id(x) not in constants else x for x in tensors
+        ]
         try:
-            actual = self._compiled[name].run(inputs)  # first, so that it must write its own KV
+            actual = compiled[graph.name].run(own)  # first, so that it must write its own KV
         except RuntimeError as error:
-            raise BuildError(f"compiled, {name} fails: {first_line(error)}") from error
-        expected = graph(*inputs)
-        rough = any(x.is_cuda or x.dtype == torch.float8_e4m3fn for x in inputs)
+            raise BuildError(f"compiled, {graph.name} fails: {first_line(error)}") from error
+        expected = graph(*tensors)
+        rough = any(x.is_cuda or x.dtype == torch.float8_e4m3fn for x in tensors)
         for ours, theirs in zip(actual, expected, strict=True):
             if not _agree(ours, theirs, 5e-2 if rough else 1e-4):
-                raise BuildError(f"compiled, {name} disagrees with its eager form")
+                raise BuildError(f"compiled, {graph.name} disagrees with its eager form")
         return expected
+
+    loops = (step for step in program.instructions if isinstance(step, LoopTest))
+    runtime = EagerRuntime(program, compare)
+    runtime.start({**inputs, **{loop.turns: torch.tensor([1, 1]) for loop in loops}})
+    runtime.advance(math.inf)
 
 
 def _agree(actual: Tensor, expected: Tensor, tolerance: float) -> bool:

@@ -1,8 +1,9 @@
-// Runs a tensor program: AOTInductor graphs called in order on a file of registers, with jumps for
-// the beam loop. program.py defines the instructions, and eager.py is the same machine in Python.
+// Runs a tensor program: AOTInductor graphs called in order on a file of registers, with a loop for
+// beam search. program.py defines the instructions, and eager.py is the same machine in Python.
 //
 // The classes are registered with torch rather than pybind11. That needs no Python headers, and
 // torch lets go of the GIL around each method.
+#include <c10/core/Event.h>
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/inductor/aoti_package/model_package_loader.h>
@@ -11,6 +12,7 @@
 
 #include <chrono>
 #include <cmath>
+#include <optional>
 #include <vector>
 
 namespace volery {
@@ -33,74 +35,133 @@ class Graph : public torch::CustomClassHolder {
   torch::inductor::AOTIModelPackageLoader loader_;
 };
 
-// A CUDA graph that stands for the calls from one instruction up to `end`, for one shape of their
-// inputs. It reads and writes fixed buffers.
-struct Recording {
+static double now() {
+  const auto since = std::chrono::steady_clock::now().time_since_epoch();
+  return std::chrono::duration<double>(since).count();
+}
+
+static c10::Stream current_stream(c10::Device device) {
+  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+}
+
+// Times one run's nodes. On a GPU it queues events, so that the host need not wait.
+class Stopwatch : public torch::CustomClassHolder {
+ public:
+  static constexpr int64_t kPause = -1;
+
+  Stopwatch(int64_t nodes, c10::Device device) : nodes_(nodes), device_(device) {}
+
+  // The time since the last lap was this node's.
+  void lap(int64_t node) {
+    Lap& lap = laps_.emplace_back(Lap{node, now(), std::nullopt});
+    if (device_.is_cpu()) return;
+    lap.event.emplace(device_.type(), c10::EventFlag::BACKEND_DEFAULT);  // the kind with a clock
+    lap.event->record(current_stream(device_));
+  }
+
+  // The device must have caught up.
+  std::vector<double> seconds() {
+    std::vector<double> sums(nodes_);
+    for (size_t i = 1; i < laps_.size(); ++i) {
+      const Lap &began = laps_[i - 1], &ended = laps_[i];
+      if (ended.node == kPause) continue;
+      sums[ended.node] +=
+          ended.event ? began.event->elapsedTime(*ended.event) / 1e3 : ended.time - began.time;
+    }
+    return sums;
+  }
+
+ private:
+  struct Lap {
+    int64_t node;
+    double time;
+    std::optional<c10::Event> event;
+  };
+
+  int64_t nodes_;
+  c10::Device device_;
+  std::vector<Lap> laps_;
+};
+
+struct Buffers {
+  Registers registers;
+  Tensors tensors;
+};
+
+// eager.py's Replay, from the instruction that holds it up to `end`.
+struct Replay {
   using Launch = int (*)(void* graph, void* stream);  // cuGraphLaunch, found at run time
 
-  int64_t end;
-  Registers inputs, outputs;
-  Tensors input_buffers, output_buffers;
+  size_t end;
+  Buffers resident, inputs, outputs;
   Launch launch;
   void* graph;
 };
 
 struct Instruction {
   int64_t node;
-  c10::intrusive_ptr<Graph> graph;  // null in a jump
-  Registers inputs, outputs;        // a jump's input, if it has one, is its condition
-  int64_t target = 0;
-  std::vector<Recording> recordings = {};
+  c10::intrusive_ptr<Graph> graph;  // null in a loop's test
+  Registers inputs, outputs;        // a test's inputs are its condition and its turns
+  size_t body = 0, after = 0;
+  std::vector<Replay> replays = {};
 };
 
 class Runtime : public torch::CustomClassHolder {
  public:
   Runtime(int64_t registers, int64_t nodes, c10::Device device)
-      : registers_(registers), seconds_(nodes), device_(device) {}
+      : registers_(registers), turns_(nodes), device_(device) {}
 
   void add_call(int64_t node, c10::intrusive_ptr<Graph> graph, Registers inputs,
                 Registers outputs) {
     program_.push_back({node, std::move(graph), std::move(inputs), std::move(outputs)});
   }
 
-  void add_jump(int64_t node, int64_t target, Registers condition) {
-    program_.push_back({node, {}, std::move(condition), {}, target});
+  void add_loop_test(int64_t node, int64_t condition, int64_t turns, int64_t body, int64_t after) {
+    program_.push_back({node, {}, {condition, turns}, {}, size_t(body), size_t(after)});
   }
 
-  void add_recording(int64_t first, int64_t end, Registers inputs, Tensors input_buffers,
-                     Registers outputs, Tensors output_buffers, int64_t launch, int64_t graph) {
-    program_.at(first).recordings.push_back({end, std::move(inputs), std::move(outputs),
-                                             std::move(input_buffers), std::move(output_buffers),
-                                             reinterpret_cast<Recording::Launch>(launch),
-                                             reinterpret_cast<void*>(graph)});
+  void add_replay(int64_t first, int64_t end, Registers resident, Tensors resident_tensors,
+                  Registers inputs, Tensors input_buffers, Registers outputs,
+                  Tensors output_buffers, int64_t launch, int64_t graph) {
+    program_.at(first).replays.push_back({size_t(end),
+                                          {std::move(resident), std::move(resident_tensors)},
+                                          {std::move(inputs), std::move(input_buffers)},
+                                          {std::move(outputs), std::move(output_buffers)},
+                                          reinterpret_cast<Replay::Launch>(launch),
+                                          reinterpret_cast<void*>(graph)});
+  }
+
+  void clear_replays() {
+    for (Instruction& step : program_) step.replays.clear();
   }
 
   // Fills registers, and goes back to the first instruction.
   void start(Registers registers, Tensors values) {
     assign(registers, std::move(values));
-    std::fill(seconds_.begin(), seconds_.end(), 0);
+    std::fill(turns_.begin(), turns_.end(), 0);
+    stopwatch_ = c10::make_intrusive<Stopwatch>(turns_.size(), device_);
     next_ = 0;
   }
 
   // Returns true at the program's end, or false between two calls once `seconds` have passed.
   bool advance(double seconds, int64_t stream) {
     c10::InferenceMode inference;
-    double before = now();
-    const double deadline = before + seconds;
-    for (int64_t calls = 1; next_ < program_.size(); ++calls) {
-      const Instruction& step = program_[next_];
-      next_ = execute(step, reinterpret_cast<void*>(stream));
-      const bool node_ends = next_ == program_.size() || program_[next_].node != step.node;
-      if (node_ends || (std::isfinite(seconds) && calls % kCallsAhead == 0)) wait_for_device();
-      const double after = now();
-      seconds_[step.node] += after - before;
-      if ((before = after) > deadline) break;
+    const double deadline = now() + seconds;
+    stopwatch_->lap(Stopwatch::kPause);
+    for (int64_t calls = 1;; ++calls) {
+      const Instruction& step = program_.at(next_);
+      next_ = step.graph ? execute(step, reinterpret_cast<void*>(stream)) : test(step);
+      if (std::isfinite(seconds) && calls % kCallsAhead == 0 && !device_.is_cpu()) {
+        current_stream(device_).synchronize();
+      }
+      const bool ended = next_ == program_.size(), late = now() > deadline;
+      if (ended || late || program_[next_].node != step.node) stopwatch_->lap(step.node);
+      if (ended || late) return ended;
     }
-    return next_ == program_.size();
   }
 
-  // Runs a span of calls and never waits for the device, as a capture requires.
-  void run_calls(int64_t first, int64_t end, Registers registers, Tensors values) {
+  // Makes a span's calls and never waits for the device, as a capture requires.
+  void run_span(int64_t first, int64_t end, Registers registers, Tensors values) {
     c10::InferenceMode inference;
     assign(registers, std::move(values));
     for (int64_t i = first; i < end; ++i) call(program_.at(i));
@@ -108,17 +169,23 @@ class Runtime : public torch::CustomClassHolder {
 
   at::Tensor read(int64_t index) { return registers_.at(index); }
 
-  std::vector<double> seconds() { return seconds_; }
+  c10::intrusive_ptr<Stopwatch> stopwatch() { return stopwatch_; }
 
  private:
-  // Returns the instruction to go on with.
-  size_t execute(const Instruction& step, void* stream) {
-    if (!step.graph) {
-      const bool taken = step.inputs.empty() || registers_[step.inputs[0]].item<bool>();
-      return taken ? step.target : next_ + 1;
+  // These two return the instruction to go on with.
+  size_t test(const Instruction& loop) {
+    const int64_t* bounds = registers_[loop.inputs[1]].const_data_ptr<int64_t>();
+    int64_t& taken = turns_[loop.node];
+    if (taken < bounds[0] || (taken < bounds[1] && registers_[loop.inputs[0]].item<bool>())) {
+      ++taken;
+      return loop.body;
     }
-    for (const Recording& recording : step.recordings) {
-      if (fits(recording)) return replay(recording, stream);
+    return loop.after;
+  }
+
+  size_t execute(const Instruction& step, void* stream) {
+    for (const Replay& replay : step.replays) {
+      if (fits(replay)) return launch(replay, stream);
     }
     call(step);
     return next_ + 1;
@@ -134,23 +201,27 @@ class Runtime : public torch::CustomClassHolder {
     assign(step.outputs, step.graph->run(std::move(inputs)));
   }
 
-  bool fits(const Recording& recording) const {
-    for (size_t i = 0; i < recording.inputs.size(); ++i) {
-      if (registers_[recording.inputs[i]].sizes() != recording.input_buffers[i].sizes()) {
-        return false;
-      }
+  bool fits(const Replay& replay) const {
+    const Buffers &inputs = replay.inputs, &resident = replay.resident;
+    for (size_t i = 0; i < inputs.registers.size(); ++i) {
+      if (registers_[inputs.registers[i]].sizes() != inputs.tensors[i].sizes()) return false;
+    }
+    for (size_t i = 0; i < resident.registers.size(); ++i) {
+      if (!registers_[resident.registers[i]].is_same(resident.tensors[i])) return false;
     }
     return true;
   }
 
-  size_t replay(const Recording& recording, void* stream) {
-    for (size_t i = 0; i < recording.inputs.size(); ++i) {
-      recording.input_buffers[i].copy_(registers_[recording.inputs[i]]);
+  size_t launch(const Replay& replay, void* stream) {
+    for (size_t i = 0; i < replay.inputs.registers.size(); ++i) {
+      const at::Tensor &buffer = replay.inputs.tensors[i],
+                       &value = registers_[replay.inputs.registers[i]];
+      if (value.const_data_ptr() != buffer.const_data_ptr()) buffer.copy_(value);
     }
-    const int status = recording.launch(recording.graph, stream);
+    const int status = replay.launch(replay.graph, stream);
     TORCH_CHECK(status == 0, "volery: a CUDA graph failed to launch, with status ", status);
-    assign(recording.outputs, recording.output_buffers);
-    return recording.end;
+    assign(replay.outputs.registers, replay.outputs.tensors);
+    return replay.end;
   }
 
   void assign(const Registers& registers, Tensors values) {
@@ -158,21 +229,10 @@ class Runtime : public torch::CustomClassHolder {
     for (size_t i = 0; i < values.size(); ++i) registers_.at(registers[i]) = std::move(values[i]);
   }
 
-  // Without it, a node's time on a GPU would be that of its launches.
-  void wait_for_device() const {
-    if (device_.is_cpu()) return;
-    c10::impl::VirtualGuardImpl backend(device_.type());
-    backend.synchronizeStream(backend.getStream(device_));
-  }
-
-  static double now() {
-    const auto since = std::chrono::steady_clock::now().time_since_epoch();
-    return std::chrono::duration<double>(since).count();
-  }
-
   std::vector<Instruction> program_;
   Tensors registers_;
-  std::vector<double> seconds_;
+  std::vector<int64_t> turns_;  // that each node's loop has taken
+  c10::intrusive_ptr<Stopwatch> stopwatch_;
   c10::Device device_;
   size_t next_ = 0;
 };
@@ -180,16 +240,25 @@ class Runtime : public torch::CustomClassHolder {
 }  // namespace volery
 
 TORCH_LIBRARY(volery_runtime, m) {
-  using volery::Graph, volery::Runtime;
+  using volery::Graph, volery::Runtime, volery::Stopwatch;
   m.class_<Graph>("Graph").def(torch::init<std::string>()).def("run", &Graph::run);
+  m.class_<Stopwatch>("Stopwatch").def("seconds", &Stopwatch::seconds);
   m.class_<Runtime>("Runtime")
       .def(torch::init<int64_t, int64_t, c10::Device>())
       .def("add_call", &Runtime::add_call)
-      .def("add_jump", &Runtime::add_jump)
-      .def("add_recording", &Runtime::add_recording)
+      .def("add_loop_test", &Runtime::add_loop_test)
+      .def("add_replay", &Runtime::add_replay)
+      .def("clear_replays", &Runtime::clear_replays)
       .def("start", &Runtime::start)
       .def("advance", &Runtime::advance)
-      .def("run_calls", &Runtime::run_calls)
+      .def("run_span", &Runtime::run_span)
       .def("read", &Runtime::read)
-      .def("seconds", &Runtime::seconds);
+      .def("stopwatch", &Runtime::stopwatch);
+}
+
+// kernels/gpu.py declares it.
+TORCH_LIBRARY_IMPL(volery_gpu, CompositeExplicitAutograd, m) {
+  m.impl("add_product", [](const at::Tensor& sums, const at::Tensor& x, const at::Tensor& weight) {
+    sums.addmm_(x, weight.t());
+  });
 }

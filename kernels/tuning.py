@@ -1,0 +1,37 @@
+"""The constants of the C++ product that depend on the CPU, as compiler flags. Internal."""
+
+import os
+import platform
+from pathlib import Path
+from typing import NamedTuple
+
+_LEAST_L2_BYTES = 512 << 10  # also taken where the system does not say
+_SC_LEVEL2_CACHE_SIZE = 191  # glibc's number, for which Python has no name
+
+
+class Cpu(NamedTuple):
+    vendor: str
+    features: str  # differs between CPUs whose native code may differ
+    l2_bytes: int  # of one core
+
+
+def this_cpu() -> Cpu:
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        return Cpu("", platform.platform(), 0)
+    facts = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
+    features = platform.machine() + facts.get("flags", facts.get("Features", ""))
+    l2_bytes = os.sysconf(_SC_LEVEL2_CACHE_SIZE) if platform.libc_ver()[0] == "glibc" else 0
+    return Cpu(facts.get("vendor_id", ""), features, l2_bytes)
+
+
+def tuning_flags(cpu: Cpu) -> list[str]:
+    """csrc/linear.h says what each constant does.
+
+    Non-temporal prefetches suit AMD's cores. On Intel's Ice Lake they make one stream take 1.7
+    times as long, so every other vendor gets the ordinary kind.
+    """
+    locality = 0 if cpu.vendor == "AuthenticAMD" else 3
+    block_bytes = max(cpu.l2_bytes, _LEAST_L2_BYTES) * 7 // 16
+    return [f"-DVOLERY_STREAM_LOCALITY={locality}", f"-DVOLERY_BLOCK_BYTES={block_bytes}"]

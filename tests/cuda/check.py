@@ -1,0 +1,133 @@
+"""`make check-cuda`: all that can be built for a GPU, on a machine that has none.
+
+It shows that the code compiles, and that no kernel spills. It says nothing of results or of speed.
+"""
+
+import inspect
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+import traceback
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from unittest import mock
+
+import absent_gpu
+import torch
+from triton.runtime.jit import JITFunction
+
+from volery.bench.models import QWEN3_0_6B, random_weights
+from volery.kernels.build import build_library
+from volery.kernels.gpu import TritonKernels
+from volery.protos.pipeline.spec import read_pipelines
+from volery.protos.vocabulary import Vocabulary
+from volery.workers import EngineOptions, Pipeline
+from volery.workers.engine.startup import Model
+from volery.workers.models.config import parse_config
+from volery.workers.models.weights import build_decoder
+from volery.workers.pipelines.runtime import native
+from volery.workers.pipelines.runtime.export import compile_graph
+from volery.workers.pipelines.shelf import ModelShelf
+
+from support import triton_without_gpu
+
+ROOT = Path(__file__).parents[2]
+CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
+
+
+def pipeline_graphs():
+    """As an H100 would plan them, at Qwen3-0.6B's shape. Two layers give all that 28 would."""
+    config = parse_config(QWEN3_0_6B | {"num_hidden_layers": 2, "eos_token_id": 9})
+    weights, kernels = random_weights(CPU), TritonKernels(CPU, torch.bfloat16)
+    decoder = build_decoder(config, weights, kernels, max_context=64)
+    model = Model(decoder, weights, Vocabulary.without_text(config.vocab_size))
+    shelf = ModelShelf("model", EngineOptions(device="cpu"), {"model": model})
+    (spec,) = read_pipelines([Path(__file__).with_name("every_graph.yaml")])
+    with mock.patch.object(TritonKernels, "launch"):
+        stages = Pipeline(spec, shelf, emulate_fp8=True).plan.stages
+    graphs = {name: x for stage in stages for name, x in stage.program.graphs().items()}
+    for graph in graphs.values():
+        for setting in graph.function.args:
+            if isinstance(setting, TritonKernels):
+                setting.device, setting.hopper = CUDA, True
+    return graphs
+
+
+def public_names(pattern, is_wanted):
+    paths = (x.relative_to(ROOT).with_suffix("") for x in ROOT.glob(pattern))
+    modules = [import_module(".".join(("volery", *path.parts))) for path in paths]
+    return {
+        name
+        for module in modules
+        for name, value in vars(module).items()
+        if not name.startswith("_") and is_wanted(value) and value.__module__ == module.__name__
+    }
+
+
+def takes_tensors_by_keyword(value):
+    return inspect.isfunction(value) and bool(inspect.getfullargspec(value).kwonlyargs)
+
+
+def check_graph(graph, folder):
+    compile_graph(graph, CUDA, folder)
+    return {graph.function.func.__name__}
+
+
+def check_kernels(name, dtype, arch):
+    launches = triton_without_gpu.compile(name, dtype, arch)
+    assert not [x for x in launches if x["spilled"]], [x for x in launches if x["spilled"]]
+    return {launch["kernel"] for launch in launches}
+
+
+def check_runtime():
+    build_library(native.SOURCE)
+    return set()
+
+
+def attempt(check):
+    start = time.process_time() + sum(os.times()[2:4])
+    try:
+        built, problem = check(), None
+    except Exception:
+        built, problem = set(), traceback.format_exc()
+    return built, problem, time.process_time() + sum(os.times()[2:4]) - start
+
+
+def main(folder):
+    absent_gpu.set_up_toolkit(folder)
+    os.environ |= dict.fromkeys(("VOLERY_CACHE", "TORCHINDUCTOR_CACHE_DIR"), str(folder))
+    os.environ["PYTHONWARNINGS"] = "ignore"  # torch's own, in the pool's processes
+    checks = {f"{n}, sm_90": partial(check_graph, x, folder) for n, x in pipeline_graphs().items()}
+    checks["runtime.cpp"] = check_runtime
+    for arch in (80, 90):
+        for name, dtype in triton_without_gpu.COMPILED:
+            checks[f"kernels of {name}, {dtype}, sm_{arch}"] = partial(
+                check_kernels, name, dtype, arch
+            )
+
+    unbuilt = public_names("kernels/triton_*.py", lambda x: isinstance(x, JITFunction))
+    unbuilt |= public_names("workers/pipelines/graphs/[!_]*.py", takes_tensors_by_keyword)
+    failures, context = 0, multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(min(os.cpu_count(), 8), context, absent_gpu.pretend) as pool:
+        for name, (built, problem, seconds) in zip(
+            checks, pool.map(attempt, checks.values()), strict=True
+        ):
+            print(
+                f"FAILED {name}\n{problem}" if problem else f"ok {seconds:3.0f} s  {name}",
+                flush=True,
+            )
+            failures += bool(problem)
+            unbuilt -= built
+    if unbuilt:
+        print(f"FAILED: nothing built {', '.join(sorted(unbuilt))}")
+    print(f"{len(checks) - failures} of {len(checks)} passed, with torch {torch.__version__}")
+    return bool(failures or unbuilt)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        sys.exit(main(Path(scratch)))

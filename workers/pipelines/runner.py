@@ -1,0 +1,87 @@
+"""Takes batches through one stage's program, in one runtime, with its CUDA graphs."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from volery.workers.devices import Mark, Recorder, download, relative_error
+from volery.workers.pipelines.catalogue import Catalogue
+from volery.workers.pipelines.job import Job
+from volery.workers.pipelines.nodes.base import Stage
+from volery.workers.pipelines.runtime.capture import SpanRecorder
+from volery.workers.pipelines.runtime.eager import Replay, Runtime
+from volery.workers.pipelines.runtime.program import Register
+
+_REPLAY_TOLERANCE = 0.02
+
+
+class Queued(NamedTuple):
+    """A run that is all in the device's queue. The runtime is free for the next."""
+
+    done: Mark
+    results: dict[Register, Tensor]  # on the host, once `done` is reached
+    node_seconds: Callable[[], dict[str, float]]
+
+
+class StageRunner:
+    def __init__(self, stage: Stage, runtime: Runtime) -> None:
+        self.stage = stage
+        self._runtime = runtime
+        self.replays: list[Replay] = []
+
+    def start(self, jobs: list[Job]) -> None:
+        self._runtime.start(self.stage.feed(jobs, padded=bool(self.replays)))
+
+    def advance(self, jobs: list[Job], seconds: float) -> Queued | None:
+        """None if the time has run out first."""
+        if not self._runtime.advance(seconds):
+            return None
+        wanted = {r: n for node in self.stage.tensor_nodes for r, n in node.results(jobs).items()}
+        results = {r: download(self._runtime.read(r)[:rows]) for r, rows in wanted.items()}
+        return Queued(Mark(self.stage.program.device), results, self._runtime.stopwatch())
+
+    def collect(self, jobs: list[Job], run: Queued) -> None:
+        run.done.wait()
+        for node in self.stage.tensor_nodes:
+            node.collect(jobs, run.results)
+        seconds = run.node_seconds()
+        for job in jobs:
+            job.tokens += sum(node.tokens(job) for node in self.stage.tensor_nodes)
+            for name, own in seconds.items():
+                job.seconds[name] += own
+
+    def record(self, record: Recorder, catalogues: Mapping[str, Catalogue]) -> Iterator[None]:
+        """Capture the graphs that it lacks for these catalogues, and yield after each.
+
+        No run may be under way when it goes on. Raises if a capture or its check fails.
+        """
+        program, resident = self.stage.program, self.stage.resident(catalogues)
+        sound = [x for x in self.replays if all(resident[r] is y for r, y in x.resident.items())]
+        kept = {replay.span.first for replay in sound}
+        self.use(sound)
+        recorder, replays = SpanRecorder(program, self._runtime, record), list(sound)
+        for span in (span for span in program.spans if span.first not in kept):
+            for sizes in span.shapes:
+                replays.append(recorder.record(span, sizes, resident))
+                yield
+        if len(replays) > len(sound):
+            jobs = self.stage.samples(catalogues)
+            replayed, plain = self._numbers(jobs, replays), self._numbers(jobs, [])
+            if max(map(relative_error, replayed, plain)) > _REPLAY_TOLERANCE:
+                raise RuntimeError("a replay gave another result")
+            self.use(replays)
+
+    def use(self, replays: list[Replay]) -> None:
+        self._runtime.use_replays(replays)
+        self.replays = replays
+
+    def _numbers(self, jobs: list[Job], replays: list[Replay]) -> list[Tensor]:
+        self._runtime.use_replays(replays)
+        self._runtime.start(self.stage.feed(jobs, padded=True))
+        run = self.advance(jobs, math.inf)
+        assert run
+        run.done.wait()
+        return list(filter(torch.is_floating_point, run.results.values()))
