@@ -50,9 +50,9 @@ def run_benchmark(model: str, names: Sequence[str], rounds: int, scale: float) -
 
         static = partial(on_engine.static_batches, work=work, slots=BATCHING_SLOTS)
         return {
-            "volery": lambda: on_engine.run(fresh(), work),
-            "static, padded": lambda: static(fresh(), padded=True),
-            "static, finished rows dropped": lambda: static(fresh(), padded=False),
+            "volery": partial(on_engine.run, fresh(), work),
+            "static, padded": partial(static, fresh(), padded=True),
+            "static, finished rows dropped": partial(static, fresh(), padded=False),
         }
 
     def entrants(name: str, seed: int, scale: float = scale) -> Contenders:

@@ -33,11 +33,11 @@ _UNTIMED = dict.fromkeys(
 _RANKING_AND_BEAMS = "service", "search_256", "search_50", "service_fp8_all", "service_fp8", "beams"
 _GENERATION = "throughput", "sampled", "throughput_8b", "graphs", "chat", "single", "feather"
 PARTS = (
-    {"replayed": 90}
+    {"replayed": 90, "machine": 30}
     | _UNTIMED
     | dict.fromkeys(_RANKING_AND_BEAMS, 45)
     | dict.fromkeys(_GENERATION, 90)
-    | dict.fromkeys(["attention", "gated_product", "machine"], 30)
+    | dict.fromkeys(["attention", "gated_product"], 30)
 )
 
 
@@ -55,7 +55,9 @@ def run(args: argparse.Namespace) -> int:
     if not args.tiny and not _has_gpu():
         print("volery: torch finds no GPU; --tiny tries the script on the CPU", file=sys.stderr)
         return 1
-    limits = {name: PARTS[name] for name in PARTS if name in (args.only or PARTS)}
+    wanted = {*(args.only or PARTS)}
+    wanted |= {f"build_{name.removeprefix('service_')}" for name in wanted}
+    limits = {name: limit for name, limit in PARTS.items() if name in wanted}
     try:
         report = run_parts(limits, args.tiny, args.output)
     except OSError as error:
@@ -72,8 +74,9 @@ def run_parts(limits: Mapping[str, float], tiny: bool, output: Path) -> dict[str
     deadline = time.monotonic() + TOTAL_LIMIT_S
 
     def timed(name: str) -> dict[str, Any]:
-        start = time.monotonic()
-        part = _run_part(name, tiny, max(0, min(limits[name], deadline - start)))
+        if (start := time.monotonic()) >= deadline:
+            return {"ok": False, "error": "no time was left; run it with --only", "wall_seconds": 0}
+        part = _run_part(name, tiny, min(limits[name], deadline - start))
         return part | {"wall_seconds": time.monotonic() - start}
 
     for _, group in groupby(limits, lambda name: name in _UNTIMED or name):

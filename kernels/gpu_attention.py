@@ -14,7 +14,7 @@ from volery.kernels.reference import PagedBatch
 
 _PROGRAMS_TO_FILL = 512  # on an H100, 256 is faster for even lengths, but leaves no slack
 _BEAM_PROGRAMS = 256  # fewer, as every split adds a part for each of hundreds of beams
-_MOST_SHARED_SPLITS = 32
+_LEAST_SHARED_SPLITS, _MOST_SHARED_SPLITS = 8, 32  # a padded step has fewer tiles than it seems to
 _LEAST_PART_KEYS = 64
 
 # Rows, keys, warps and stages. 64 rows is what `wgmma` needs. With full batches on an H100, these
@@ -153,8 +153,9 @@ class Attention:
         )
         tiles = self._tiles(count, groups, tile)
         programs = _BEAM_PROGRAMS if members is None else _PROGRAMS_TO_FILL
+        least = 1 if members is None else _LEAST_SHARED_SPLITS
         splits = torch.sym_max(
-            1, torch.sym_min(programs // (tiles * kv_heads), _MOST_SHARED_SPLITS)
+            least, torch.sym_min(programs // (tiles * kv_heads), _MOST_SHARED_SPLITS)
         )
         parts = self._new_parts((self._q if members is None else b.kv_lens).shape[0] * splits)
         self._launch(

@@ -1,12 +1,14 @@
 """Chooses the fastest kernels that work on a device, and says so when it falls back. Internal."""
 
 import logging
+import re
 from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
+from filelock import FileLock
 
-from volery.kernels.build import BuildError
+from volery.kernels.build import BuildError, cache_folder
 from volery.kernels.checks import KernelShape, check_kernels
 from volery.kernels.cpu import CpuKernels
 from volery.kernels.reference import Kernels
@@ -31,14 +33,26 @@ def select_kernels(device: torch.device, dtype: torch.dtype, shape: KernelShape)
 
 
 def _fusing_pays(kernels: "TritonKernels", shape: KernelShape) -> bool:
+    """The verdict is kept, as compiled graphs depend on it and a close trial may go either way."""
+    facts = torch.cuda.get_device_name(kernels.device), torch.__version__, kernels.dtype
+    name = re.sub(r"\W+", "-", " ".join(map(str, (*facts, shape.hidden, shape.intermediate))))
+    verdict = cache_folder() / "trials" / f"gated-{name}"
     try:
-        seconds = gated_linear_seconds(kernels, shape)
-    except RuntimeError as error:
+        if not verdict.exists():
+            verdict.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(verdict.with_suffix(".lock")):
+                if not verdict.exists():
+                    seconds = gated_linear_seconds(kernels, shape)
+                    (draft := verdict.with_suffix(".new")).write_text(
+                        min(seconds, key=seconds.__getitem__)
+                    )
+                    draft.replace(verdict)
+        return verdict.read_text() == "fused"
+    except Exception as error:  # Triton's compiler has errors of its own
         logger.warning(
             "FALLING BACK to cuBLAS for the gated product, as its trial failed: %s", error
         )
         return False
-    return seconds["fused"] < seconds["cublas"]
 
 
 def gated_linear_seconds(kernels: "TritonKernels", shape: KernelShape) -> dict[str, float]:

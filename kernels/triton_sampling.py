@@ -71,7 +71,7 @@ def _threshold(
     return _ordered(low.to(tl.int32)).to(tl.float32, bitcast=True)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["top_k", "top_p"])
 def score_floor(
     scores: tl.tensor,
     top_k: tl.tensor,
@@ -111,7 +111,7 @@ def _mix(x: tl.tensor) -> tl.tensor:
     return x ^ (x >> 16)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["floor", "keys"])
 def gumbel_argmax(
     scores: tl.tensor,
     floor: tl.tensor,

@@ -1,12 +1,12 @@
 """The constants of the C++ product that depend on the CPU, as compiler flags. Internal."""
 
-import os
 import platform
 from pathlib import Path
 from typing import NamedTuple
 
 _LEAST_L2_BYTES = 512 << 10  # also taken where the system does not say
-_SC_LEVEL2_CACHE_SIZE = 191  # glibc's number, for which Python has no name
+# Cores may differ, so it is always the first one's.
+_L2_SIZE = Path("/sys/devices/system/cpu/cpu0/cache/index2/size")
 
 
 class Cpu(NamedTuple):
@@ -22,7 +22,7 @@ def this_cpu() -> Cpu:
         return Cpu("", platform.platform(), 0)
     facts = {key.strip(): value.strip() for key, _, value in (x.partition(":") for x in lines)}
     features = platform.machine() + facts.get("flags", facts.get("Features", ""))
-    l2_bytes = os.sysconf(_SC_LEVEL2_CACHE_SIZE) if platform.libc_ver()[0] == "glibc" else 0
+    l2_bytes = int(_L2_SIZE.read_text().rstrip("K\n")) << 10 if _L2_SIZE.exists() else 0
     return Cpu(facts.get("vendor_id", ""), features, l2_bytes)
 
 

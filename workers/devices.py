@@ -3,6 +3,7 @@
 On a CPU, work is done by the time that its call returns, and the same names do no more than that.
 """
 
+import contextlib
 import ctypes
 import math
 import time
@@ -109,16 +110,21 @@ def cuda_recorder() -> Recorder:
     launch = ctypes.cast(ctypes.CDLL("libcuda.so.1").cuGraphLaunch, ctypes.c_void_p).value or 0
 
     def record(run: Callable[[], object]) -> Recording:
+        # Kernels load at their first launch, which a capture forbids. On the capture's stream, this
+        # run would put cuBLAS's workspace outside the pool, where the end of any graph frees it.
+        run()
         graph = torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         try:
             with torch.cuda.stream(stream):  # unlike torch.cuda.graph, this does not wait
-                run()  # kernels load at their first launch, which a capture forbids
                 graph.capture_begin(pool, capture_error_mode="thread_local")
                 try:
                     run()
-                finally:
-                    graph.capture_end()
+                except BaseException:
+                    with contextlib.suppress(RuntimeError):  # it would hide the cause
+                        graph.capture_end()
+                    raise
+                graph.capture_end()
         finally:
             torch.cuda.current_stream().wait_stream(stream)
         return Recording(graph.replay, launch, graph.raw_cuda_graph_exec())

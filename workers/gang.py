@@ -49,7 +49,10 @@ class Gang:
         if interface := _interface_of(host):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         store = dist.TCPStore(
-            *meeting, is_master=not rank, master_listen_fd=listener.detach() if listener else None
+            *meeting,
+            is_master=not rank,
+            timeout=_TIMEOUT,
+            master_listen_fd=listener.detach() if listener else None,
         )
         if on_gpu:
             share_visible_gpus(store, rank, self.size, host)

@@ -53,7 +53,6 @@ class _Queued(NamedTuple):
     num_tokens: int
     start: Mark
     end: Mark
-    timed: bool = True  # recording a graph takes many times as long as the step
 
 
 class Engine:
@@ -156,12 +155,10 @@ class Engine:
         """
         if not (chunks := self.scheduler.schedule()):
             return self._update()
-        start, graphs = Mark(self._device), self.runner.num_graphs
+        start = Mark(self._device)
         hidden = self.runner.run(chunks)
         outputs = self._update()
-        self._queued = self._draw(chunks, hidden, start)._replace(
-            timed=self.runner.num_graphs == graphs
-        )
+        self._queued = self._draw(chunks, hidden, start)
         return outputs if self._overlap else self._update()
 
     def generate(
@@ -236,9 +233,8 @@ class Engine:
         if not step:
             return []
         step.end.wait()
-        if step.timed:
-            seconds = step.end.seconds_since(step.start)
-            self.scheduler.observe(step.num_chunks, step.num_tokens, seconds)
+        seconds = step.end.seconds_since(step.start)
+        self.scheduler.observe(step.num_chunks, step.num_tokens, seconds)
         for choice, logprobs in step.prompt_logprobs:
             choice.prompt_logprobs += logprobs()
         outputs = []

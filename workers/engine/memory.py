@@ -7,6 +7,7 @@ import torch
 
 from volery.kernels.reference import QUERY_SLICE
 from volery.protos.errors import SetupError
+from volery.protos.sampling import MAX_LISTED_IDS
 from volery.workers.engine.options import EngineOptions
 from volery.workers.models.decoder import Decoder
 
@@ -29,7 +30,8 @@ def step_bytes(decoder: Decoder, max_running: int, max_step_tokens: int) -> int:
     attention *= not decoder.kernels.own_attention
     # Logits, their copies for logprobs and for the draw, and a sort or the reference's int64 noise.
     sampling = c.vocab_size * max(12 * min(max_running, max_step_tokens), 3 * LOGPROB_ROWS)
-    penalties = 5 * max_running * min(c.vocab_size, 2 * len(decoder.rope))  # while the table grows
+    entries = min(c.vocab_size, 2 * (len(decoder.rope) + MAX_LISTED_IDS))
+    penalties = 5 * max_running * entries  # while the table grows
     return 4 * (max_step_tokens * c.hidden + layer + attention + sampling + penalties)
 
 

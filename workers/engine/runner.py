@@ -80,7 +80,7 @@ class ModelRunner:
                 return
         if not all(map(self._replays_right, {1, min(2, most.tokens)})):
             logger.error("%s: a replay gave another result", _NO_GRAPHS)
-            self._most_recorded = 0
+            self._most_recorded, self._recordings = 0, {}
 
     def run(self, chunks: list[Chunk]) -> Tensor:
         """The hidden states of the chunks' tokens, which the next step may overwrite."""
@@ -169,6 +169,6 @@ class ModelRunner:
             if self._gang:  # the ranks would fall out of step
                 raise
             logger.exception(_NO_GRAPHS)
-            self._most_recorded = 0
+            self._most_recorded, self._recordings = 0, {}
             return self._forward(shape)
         return self._hidden

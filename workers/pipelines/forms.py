@@ -48,8 +48,8 @@ class Forms:
         """May be read on any thread."""
         if not (build := self.build):
             return BuildState("failed", problem=str(self.error)) if self.error else BuildState()
-        if self.error:
-            return BuildState("failed", build.built, build.total, str(self.error))
+        if error := self.error or build.error:
+            return BuildState("failed", build.built, build.total, str(error))
         phase = "done" if self.compiled else "verifying" if build.ended else "building"
         return BuildState(phase, build.built, build.total)
 
@@ -57,8 +57,8 @@ class Forms:
         if slow := {d.kernels.name for d in self._plan.decoders.values()} - {"c++", "triton"}:
             self._stay_eager(BuildError(f"its kernels are {slow.pop()}"))
             return
-        self.build = Build(self._name, self._graphs.values(), self._plan.device)
-        self.build.start(background)
+        self.build = Build(self._name, self._graphs.values(), self._plan.device, background)
+        self.build.start()
         if not background:
             self.build.wait()
         if self.build.ended:
@@ -103,13 +103,14 @@ class Forms:
 
     def _take_over(self, build: Build) -> Iterator[None]:
         """The compiled form has its CUDA graphs before it replaces an eager one that has them."""
+        if build.error:
+            self._stay_eager(build.error)
+            return
         try:
-            if build.error:
-                raise build.error
             graphs: dict[str, CompiledGraph] = {}
             for name, graph in self._graphs.items():
                 if not (package := build.cache.find(graph)):
-                    raise BuildError(f"{name} has gone from {build.cache.folder}")
+                    raise BuildError(f"{name} has gone from the cache")
                 graphs[name] = native_classes().Graph(str(package))
                 yield
             runners = []
@@ -117,14 +118,15 @@ class Forms:
                 if not (stage := runner.stage).tensor_nodes:
                     runners.append(runner)
                     continue
-                verify(stage.program, stage.feed(stage.samples(self._catalogues())), graphs)
+                inputs = stage.feed(stage.samples(self._catalogues()))
+                yield from verify(stage.program, inputs, graphs)
                 runners.append(StageRunner(stage, NativeRuntime(stage.program, graphs)))
                 yield
                 if self._record and self._recorded_for is not None:
                     yield from runners[-1].record(self._record, self._recorded_for)
         except Exception as error:
             check_usable(self._plan.device)
-            self._stay_eager(BuildError(first_line(error)))
+            self._stay_eager(BuildError(f"{first_line(error)} (in {build.cache.folder})"))
         else:
             self.runners, self.compiled = runners, True
             logger.info("pipeline %s now runs compiled", self._name)

@@ -1,5 +1,6 @@
 """A loaded pipeline: it takes packed batches of requests through its stages."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum, auto
@@ -21,6 +22,8 @@ from volery.workers.pipelines.job import Job
 from volery.workers.pipelines.nodes.beam import BeamNode
 from volery.workers.pipelines.plan import Planner
 from volery.workers.pipelines.shelf import ModelShelf
+
+logger = logging.getLogger(__name__)
 
 
 class Progress(Enum):
@@ -49,19 +52,24 @@ class Pipeline:
         self.device, options = plan.device, shelf.options
         on_gpu = self.device.type == "cuda"
         self._overlap = on_gpu if options.overlap is None else options.overlap
+        nodes = [node for stage in plan.stages for node in stage.tensor_nodes]
+        self.buffer_bytes = sum(node.buffer_bytes for node in nodes)
+        self.scratch_bytes = max((node.scratch_bytes for node in nodes), default=0)
+        room = self._spare_memory()
         if on_gpu and options.cuda_graphs and plan.can_be_captured:
-            record = record or cuda_recorder()
+            if room >= self.scratch_bytes:
+                record = record or cuda_recorder()
+            else:
+                logger.warning(
+                    "FALLING BACK to no CUDA graphs for pipeline %s, as they need %.1f GB more",
+                    *(spec.name, (self.scratch_bytes - room) / 1e9),
+                )
+        self.graph_bytes = self.scratch_bytes if record else 0  # the pool of its CUDA graphs
         self.forms = Forms(spec.name, plan, lambda: self.catalogues, record)
         self.catalogues: Mapping[str, Catalogue] = {}
         for name, declared in spec.catalogues.items():
             path = spec.beside(declared.file)
             self.swap(name, self.read_catalogue(name, CatalogueFile(str(path), read_bytes(path))))
-
-        nodes = [node for stage in plan.stages for node in stage.tensor_nodes]
-        self.buffer_bytes = sum(node.buffer_bytes for node in nodes)
-        self.scratch_bytes = max((node.scratch_bytes for node in nodes), default=0)
-        self.graph_bytes = self.scratch_bytes if record else 0  # the pool of its CUDA graphs
-        self._check_memory()
 
     @classmethod
     def load(
@@ -158,11 +166,13 @@ class Pipeline:
             tokens=job.tokens,
         )
 
-    def _check_memory(self) -> None:
+    def _spare_memory(self) -> int:
+        """What a run at its bounds leaves free. Raises SetupError if it does not fit."""
         on_gpu = self.device.type == "cuda"  # where buffers count as taken before their use
-        needed = self.peak_bytes - self.buffer_bytes * on_gpu
+        needed = self.scratch_bytes + (0 if on_gpu else self.buffer_bytes)
         if needed > (free := device_memory(self.device)[1]):
             raise SetupError(
                 f"{self.spec.file}: its bounds need {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB "
                 "are free; lower max_items, max_tokens, max_total_tokens, width or max_batch"
             )
+        return free - needed

@@ -246,7 +246,7 @@ class TestCache:
     def test_a_model_of_another_shape_does_not_get_these_graphs(self, folder, file, family):
         state = Pipeline.load(file, family("qwen3")[1], options()).state
         assert (state.form, state.build.phase) == ("eager", "failed")
-        assert state.build.problem.endswith("is unknown")
+        assert "is unknown" in state.build.problem
 
     @pytest.mark.parametrize("graph", ["last_pooling", "layer"])
     def test_a_cached_graph_that_is_wrong_is_never_used(
@@ -267,9 +267,9 @@ class TestCache:
     def test_workers_that_start_together_build_each_graph_once(self, folder, oracle):
         self.empty(folder)
         graphs = graphs_of(oracle)
-        builds = [build.Build("x", graphs.values(), oracle.device) for _ in range(4)]
+        builds = [build.Build("x", graphs.values(), oracle.device, False) for _ in range(4)]
         for each in builds:
-            each.start(background=False)
+            each.start()
         for each in builds:
             each.wait()
             assert (each.error, each.built) == (None, len(graphs) + 1)
@@ -277,13 +277,12 @@ class TestCache:
 
     def test_a_wait_for_another_process_has_a_limit(self, folder, oracle, monkeypatch):
         self.empty(folder)
-        monkeypatch.setattr(build, "TIME_LIMIT_S", 1)
-        held, *others = graphs = graphs_of(oracle)
+        monkeypatch.setattr(build, "PATIENCE_S", 1)
+        held, *_ = graphs = graphs_of(oracle)
         with FileLock(folder / f"{held}.lock"):
-            (waiting := build.Build("x", graphs.values(), oracle.device)).start(background=False)
+            (waiting := build.Build("x", graphs.values(), oracle.device, False)).start()
             waiting.wait()
-        assert str(waiting.error) == f"another process has held {held} for 1 s"
-        assert sorted(self.built) == sorted(others)
+        assert (waiting.error, sorted(self.built)) == (None, sorted(graphs))
 
     def test_requests_succeed_before_during_and_after_the_change(self, folder, file, tiny, oracle):
         self.empty(folder)
@@ -318,7 +317,7 @@ class TestCache:
 
 def test_a_graph_that_does_not_compile_leaves_its_cause_in_a_log(compiled):
     graph = Graph(partial(lists.top_k), {"scores": Layout(torch.float32, (2, 3))})
-    (broken := build.Build("x", [graph], compiled.device)).start(background=False)
+    (broken := build.Build("x", [graph], compiled.device, False)).start()
     broken.wait()
     assert f"{graph.name} did not compile" in str(broken.error)
     assert "'ranks'" in (broken.cache.folder / f"{graph.name}.log").read_text()

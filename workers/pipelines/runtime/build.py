@@ -10,7 +10,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -27,6 +27,7 @@ from volery.workers.pipelines.runtime.program import Graph
 logger = logging.getLogger(__name__)
 
 TIME_LIMIT_S = 600.0  # for one graph; the slowest takes about a tenth of it
+PATIENCE_S = 120.0  # with another process's locks, while someone waits for the build
 CHILD_BYTES = 1_500_000_000  # of a GPU, for a child's CUDA context and its kernels' trials
 
 _MOST_CHILDREN = 6
@@ -41,10 +42,16 @@ class _Target(NamedTuple):
 
 
 class Build:
-    def __init__(self, pipeline: str, graphs: Iterable[Graph], device: torch.device) -> None:
-        """It looks in the cache, which may be read-only if it has everything."""
+    def __init__(
+        self, pipeline: str, graphs: Iterable[Graph], device: torch.device, background: bool
+    ) -> None:
+        """It looks in the cache, which may be read-only if it has everything.
+
+        In the `background` it takes one graph at a time, and only CPU time that is to spare.
+        """
         self.cache = cache = GraphCache(device)
-        self._pipeline = pipeline
+        self._pipeline, self._background = pipeline, background
+        self._began = self._progress_at = time.monotonic()
         runtime = _Target(
             "runtime", library_path(native.SOURCE).exists, partial(build_library, native.SOURCE)
         )
@@ -69,9 +76,7 @@ class Build:
     def ended(self) -> bool:
         return bool(self.error) or not self._missing
 
-    def start(self, background: bool) -> None:
-        """In the `background` it takes one graph at a time, and only CPU time that is to spare."""
-        self._background, self._began = background, time.monotonic()
+    def start(self) -> None:
         if self._missing:
             logger.info("compiling %d part(s) of pipeline %s", len(self._missing), self._pipeline)
             self._thread.start()
@@ -99,7 +104,7 @@ class Build:
 
     def _work(self, waiting: deque[_Target]) -> None:
         with ExitStack() as stack:
-            child, progress_at = None, time.monotonic()
+            child = None
             while not self.error:
                 try:
                     target = waiting.popleft()
@@ -107,7 +112,7 @@ class Build:
                     return
                 try:
                     self.cache.folder.mkdir(parents=True, exist_ok=True)
-                    with FileLock(self.cache.folder / f"{target.name}.lock", timeout=0):
+                    with self._lock(target):
                         if not target.is_built():
                             child = child or stack.enter_context(closing(self._new_child()))
                             log = self.cache.folder / f"{target.name}.log"
@@ -116,20 +121,24 @@ class Build:
                 except Timeout:
                     waiting.append(target)
                     time.sleep(_RETRY_S / max(len(waiting), 1))
-                    if not self._background and time.monotonic() > progress_at + TIME_LIMIT_S:
-                        self._fail(f"another process has held {target.name} for {TIME_LIMIT_S:g} s")
                 except JobFailed as error:
                     self._fail(f"{target.name} {error}")
                 except Exception as error:  # a lane that ended unseen would leave the build hanging
                     self._fail(f"{target.name} cannot be built in {self.cache.folder}: {error}")
                 else:
-                    progress_at = time.monotonic()
+                    self._progress_at = time.monotonic()
                     self._missing.discard(target.name)
                     logger.info(
                         "  %s: %d of %d after %.0f s (%s)",
                         *(self._pipeline, self.built, self.total),
-                        *(progress_at - self._began, target.name),
+                        *(self._progress_at - self._began, target.name),
                     )
+
+    def _lock(self, target: _Target) -> AbstractContextManager[object]:
+        """Its holder may be a background build that gets no time on a busy machine."""
+        if not self._background and time.monotonic() > self._progress_at + PATIENCE_S:
+            return nullcontext()
+        return FileLock(self.cache.folder / f"{target.name}.lock", timeout=0)
 
     def _new_child(self) -> Child:
         self._children.append(child := Child(idle=self._background))

@@ -19,7 +19,7 @@ from queue import SimpleQueue
 
 import psutil
 
-_POLL_S = 0.25
+_POLLS = 200  # within a job's limit; each reads the whole table of processes
 
 
 class JobFailed(Exception):
@@ -54,11 +54,11 @@ class Child:
             pickle.dump(pickle.dumps(job), jobs)
             jobs.flush()
         (before, _), asleep_s, problem = self._activity(), 0.0, ""
-        answered = select.poll()
+        answered, period_s = select.poll(), max(limit_s / _POLLS, 0.1)
         answered.register(answers, select.POLLIN)
-        while not (problem or answered.poll(1000 * _POLL_S)):
+        while not (problem or answered.poll(1000 * period_s)):
             cpu_s, runnable = self._activity()
-            asleep_s += 0 if runnable else _POLL_S
+            asleep_s += 0 if runnable else period_s
             if cpu_s - before + asleep_s > limit_s:
                 problem = f"took over {limit_s:g} s"
         if problem or not answers.readline():

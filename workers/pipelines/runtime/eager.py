@@ -73,11 +73,14 @@ class EagerRuntime:
         deadline, calls = time.perf_counter() + seconds, 0
         self._laps.append((None, Mark(device)))
         while True:
-            step, calls = instructions[self._next], calls + 1
+            step = instructions[self._next]
             self._next = self._test(step) if isinstance(step, LoopTest) else self._execute(step)
-            if seconds < math.inf and calls % _CALLS_AHEAD == 0:
-                Mark(device).wait()
-            ended, late = self._next == len(instructions), time.perf_counter() > deadline
+            ended = self._next == len(instructions)
+            if isinstance(step, Call) and seconds < math.inf and not ended:
+                calls += 1
+                if calls % _CALLS_AHEAD == 0:
+                    Mark(device).wait()
+            late = time.perf_counter() > deadline
             if ended or late or instructions[self._next].node != step.node:
                 self._laps.append((step.node, Mark(device)))
             if ended or late:

@@ -1,5 +1,6 @@
 """Takes a graph through torch.export and AOTInductor."""
 
+import secrets
 from pathlib import Path
 from typing import Any
 
@@ -47,11 +48,11 @@ def export_graph(graph: Graph, device: torch.device) -> torch.export.ExportedPro
 
 
 def compile_graph(graph: Graph, device: torch.device, folder: Path) -> None:
-    """Into a GraphCache's folder. The caller holds the graph's lock."""
+    """Into a GraphCache's folder."""
     from torch._inductor import aoti_compile_and_package
 
     settings: dict[str, Any] = _INDUCTOR | (_INDUCTOR_FOR_CUDA if device.type == "cuda" else {})
-    package = folder / f"unfinished-{graph.name}.pt2"
+    package = folder / f"unfinished-{graph.name}-{secrets.token_hex(4)}.pt2"
     with torch.no_grad():
         exported = export_graph(graph, device)
         aoti_compile_and_package(exported, package_path=str(package), inductor_configs=settings)

@@ -1,8 +1,7 @@
 """Holds compiled graphs to their eager form before they are trusted."""
 
-import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -14,14 +13,16 @@ from volery.workers.pipelines.runtime.native import CompiledGraph
 from volery.workers.pipelines.runtime.program import Graph, LoopTest, Program, Register
 
 _CALLS_CHECKED = 2  # a beam search's second step has other shapes than its first
+_TURN_S = 0.05
 
 
 def verify(
     program: Program, inputs: Mapping[Register, Tensor], compiled: Mapping[str, CompiledGraph]
-) -> None:
+) -> Iterator[None]:
     """Run the program eagerly, and each graph beside its first calls. Raises BuildError.
 
-    Every loop takes one turn, so every graph is reached.
+    Every loop takes one turn, so every graph is reached. It yields often. A batch may run
+    meanwhile and overwrite its KV, since both forms of a call still read the same.
     """
     calls: Counter[str] = Counter()
     constants = set(map(id, program.constants.values()))
@@ -47,7 +48,8 @@ def verify(
     loops = (step for step in program.instructions if isinstance(step, LoopTest))
     runtime = EagerRuntime(program, compare)
     runtime.start({**inputs, **{loop.turns: torch.tensor([1, 1]) for loop in loops}})
-    runtime.advance(math.inf)
+    while not runtime.advance(_TURN_S):
+        yield
 
 
 def _agree(actual: Tensor, expected: Tensor, tolerance: float) -> bool:

@@ -148,13 +148,15 @@ class Runtime : public torch::CustomClassHolder {
     c10::InferenceMode inference;
     const double deadline = now() + seconds;
     stopwatch_->lap(Stopwatch::kPause);
-    for (int64_t calls = 1;; ++calls) {
+    const bool may_pause_gpu = std::isfinite(seconds) && !device_.is_cpu();
+    for (int64_t calls = 0;;) {
       const Instruction& step = program_.at(next_);
       next_ = step.graph ? execute(step, reinterpret_cast<void*>(stream)) : test(step);
-      if (std::isfinite(seconds) && calls % kCallsAhead == 0 && !device_.is_cpu()) {
+      const bool ended = next_ == program_.size();
+      if (may_pause_gpu && step.graph && !ended && ++calls % kCallsAhead == 0) {
         current_stream(device_).synchronize();
       }
-      const bool ended = next_ == program_.size(), late = now() > deadline;
+      const bool late = now() > deadline;
       if (ended || late || program_[next_].node != step.node) stopwatch_->lap(step.node);
       if (ended || late) return ended;
     }
