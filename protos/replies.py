@@ -27,6 +27,7 @@ class ReplyForm(NamedTuple):
     tagged: bool = True
     must_call: bool = False
     many_calls: bool = True
+    prefill: str = ""  # the answer so far, which the prompt ends with; it has no reasoning in it
 
     @property
     def call_format(self) -> CallFormat:
