@@ -188,6 +188,6 @@ class Attention:
         elif dim > 128:  # a row's sums alone take half of a thread's registers in 4 warps
             keys, warps, stages = 32, 8, 2
         elif rows >= 64 and dim > 64 and not self._hopper:
-            keys, stages = 32, 2 if kind == "shared" else stages  # no `wgmma`: keys take registers
+            keys = 16 if kind == "shared" else 32  # with no `wgmma`, keys take registers
         rows = max(rows, next_power_of_2(self._sizes["GROUP"]))
         return {"ROWS": rows, "KEYS": keys, "num_warps": warps, "num_stages": stages}
