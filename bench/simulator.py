@@ -21,6 +21,7 @@ from volery.workers.engine.batching import make_queue
 from volery.workers.engine.blocks import BlockManager
 from volery.workers.engine.options import EngineOptions
 from volery.workers.engine.scheduler import Chunk, Scheduler
+from volery.workers.engine.shares import FairShares
 
 JITTER = 0.05  # a step's time varies by up to this share
 _ANSWER = -(2**31)  # every generated token; no prompt has it
@@ -61,7 +62,8 @@ class _Worker:
         options, size = hardware.options, hardware.block_size
         blocks = BlockManager(hardware.num_blocks, size)
         queue = make_queue(options, blocks, clock)
-        self.scheduler = Scheduler(blocks, queue, options.max_running, hardware.step_tokens)
+        shares = FairShares(clock, options.share_wait_s)
+        self.scheduler = Scheduler(blocks, queue, options.max_running, hardware.step_tokens, shares)
         limits = ModelLimits(0, 2**31, blocks.num_blocks * size)
         about = Welcome(0, "", "", size, hardware.step_tokens, options.batching, limits, {})
         self.desk, self.speed = Desk(name, about, index), speed
@@ -129,6 +131,7 @@ class Simulation:
             return
         outcome.worker = ticket.desk.id
         sequence.ordered, sequence.pinned_blocks = ticket.ordered, ticket.pinned_blocks
+        sequence.owner, sequence.has_tenant = ticket.tenant, bool(ticket.tenant)
         self._woken.append(worker := self.workers[ticket.desk.id])
         worker.inbox.append(sequence)
 

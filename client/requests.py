@@ -44,6 +44,7 @@ class Options(TypedDict, total=False):
     json_object: bool | None
     regex: str | None
     choice: Sequence[str] | None
+    skip_special_tokens: bool | None
     model: str | None
     request_id: str | None
     cache_salt: str | None

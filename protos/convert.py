@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from volery.protos import volery_pb2 as pb
+from volery.protos.frames import unpack_logprobs
 from volery.protos.outputs import FinishReason, Logprob, Output
 from volery.protos.sampling import SamplingParams
 
@@ -24,22 +25,23 @@ def params_from_proto(message: pb.SamplingParams) -> SamplingParams:
     return SamplingParams(**given)
 
 
-def choice_to_proto(output: Output) -> pb.Choice:
-    return pb.Choice(
+def add_choice(reply: pb.GenerateResponse, output: Output) -> None:
+    choice = reply.choices.add(
         index=output.index,
         text=output.text,
         reasoning=output.reasoning,
         token_ids=output.token_ids,
         finish_reason=_FINISH_CODES.get(output.finish_reason),
-        logprobs=logprobs_to_proto(output.logprobs),
     )
+    add_logprobs(choice.logprobs, output.packed_logprobs)
 
 
-def logprobs_to_proto(entries: Iterable[Logprob]) -> list[pb.Logprob]:
-    return [
-        pb.Logprob(token_id=token_id, logprob=logprob, text=text, top=logprobs_to_proto(top))
-        for token_id, logprob, text, top in entries
-    ]
+def add_logprobs(entries: Any, packed: bytes) -> None:
+    """To a repeated field, one at a time, so that no call of C holds the GIL for long."""
+    for token_id, logprob, text, top in unpack_logprobs(packed):
+        others = entries.add(token_id=token_id, logprob=logprob, text=text).top
+        for other in top:
+            others.add(token_id=other.token_id, logprob=other.logprob, text=other.text)
 
 
 def logprobs_from_proto(entries: Iterable[pb.Logprob]) -> list[Logprob]:

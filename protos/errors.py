@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Iterable
 
 MAX_MESSAGE = 500  # gRPC sends it in a trailer, and a long one loses the status with it
+CONTEXT_OVERFLOW = "This model's maximum context length is"  # OpenAI's words, which clients match
 
 
 class InvalidRequest(ValueError):
@@ -16,6 +17,11 @@ class InvalidRequest(ValueError):
 
     def __str__(self) -> str:
         return f"{self.field}: {self.problem}"
+
+    @property
+    def is_overflow(self) -> bool:
+        """Internal: whether a shorter input, or a model with a longer context, would do."""
+        return CONTEXT_OVERFLOW in self.problem
 
 
 class NotFound(LookupError):
@@ -36,6 +42,10 @@ class Exhausted(RuntimeError):
     def __init__(self, cause: str, retry_after_s: int = 1) -> None:
         super().__init__(f"{cause}; retry in {retry_after_s} s")
         self.retry_after_s = retry_after_s
+
+
+class TooSlow(RuntimeError):
+    """A client took too long to send its request. gRPC reports DEADLINE_EXCEEDED."""
 
 
 class SetupError(RuntimeError):

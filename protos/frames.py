@@ -5,7 +5,8 @@ one frame an engine step, whatever the number of requests. Empty ones are the he
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import io
+from collections.abc import Callable, Iterator, Sequence
 from types import NoneType
 from typing import Any, Literal, NamedTuple
 
@@ -17,7 +18,7 @@ from volery.protos.pipeline.messages import BuildState, CatalogueFile, Catalogue
 from volery.protos.replies import ReplyForm
 from volery.protos.sampling import ModelLimits, SamplingParams, check_params
 
-VERSION = 6
+VERSION = 7
 
 
 class Endpoint(NamedTuple):
@@ -39,6 +40,9 @@ class Request(NamedTuple):
     form: ReplyForm | None = None  # internal: set for a chat
     # Internal: each choice's tokens from a worker that was lost, or None if it has ended.
     resumed: Sequence[Sequence[int] | None] = ()
+    # Internal: whose share of the batch it counts in. With neither, it has a share of its own.
+    tenant: str = ""
+    batch: str = ""
 
     def unfinished(self) -> dict[int, Sequence[int]]:
         """Internal: the choices to run, each with the tokens that it has."""
@@ -98,6 +102,7 @@ class Load(NamedTuple):
     stop_share: float = 0
     tokens_per_s: float = 0  # in large steps; 0 until there have been some
     prefilled_tokens: int = 0  # computed so far, of the prompt that is part done
+    contested_share: int = 0  # the most sequences of one owner, while others wait at a full batch
 
 
 class CacheChanges(NamedTuple):
@@ -182,6 +187,13 @@ def decode(data: bytes) -> Frame:
         raise BadFrame(f"malformed frame: {type(error).__name__}") from error
 
 
+def unpack_logprobs(packed: bytes) -> Iterator[Logprob]:
+    """A decoded Output keeps its logprobs packed, since one prompt may have a million. Packed ones
+    can be joined as bytes."""
+    for token_id, logprob, text, top in msgpack.Unpacker(io.BytesIO(packed)) if packed else ():
+        yield Logprob(token_id, logprob, text, tuple(Logprob(*other[:3]) for other in top))
+
+
 _ANY_VOCABULARY = 2**31
 _REQUEST_TYPES = {
     "id": str,
@@ -189,12 +201,22 @@ _REQUEST_TYPES = {
     "namespace": bytes,
     "ordered": bool,
     "pinned_blocks": int,
+    "tenant": str,
+    "batch": str,
 }
 _PARAM_NAMES = [field.name for field in dataclasses.fields(SamplingParams)]
 _OUTPUT_NAMES = [field.name for field in dataclasses.fields(Output)]
 
 
 def _plain(value: Output | SamplingParams) -> list[Any]:
+    if isinstance(value, Output) and (value.logprobs or value.prompt_logprobs):
+        value = dataclasses.replace(
+            value,
+            logprobs=[],
+            prompt_logprobs=[],
+            packed_logprobs=_pack_logprobs(value.logprobs),
+            packed_prompt_logprobs=_pack_logprobs(value.prompt_logprobs),
+        )
     names = _OUTPUT_NAMES if isinstance(value, Output) else _PARAM_NAMES
     return [getattr(value, name) for name in names]
 
@@ -223,18 +245,9 @@ def _expect(value: Any, *kinds: type) -> Any:
     return value
 
 
-def _logprobs(entries: list[Any]) -> list[Logprob]:
-    return [
-        Logprob(token, value, text, tuple(_logprobs(top))) for token, value, text, top in entries
-    ]
-
-
-def _output(fields: list[Any]) -> Output:
-    output = Output(*fields)
-    if output.logprobs or output.prompt_logprobs:
-        output.logprobs = _logprobs(output.logprobs)
-        output.prompt_logprobs = _logprobs(output.prompt_logprobs)
-    return output
+def _pack_logprobs(entries: list[Logprob]) -> bytes:
+    pack = msgpack.Packer().pack
+    return b"".join([pack(entry) for entry in entries])
 
 
 def _welcome(*fields: Any) -> Welcome:
@@ -278,7 +291,7 @@ def _step(
     state: Any,
     pipelines: Any,
 ) -> Step:
-    lists = list(map(_output, outputs)), Load(*load), list(map(Reply._make, replies))
+    lists = [Output(*fields) for fields in outputs], Load(*load), list(map(Reply._make, replies))
     return Step(
         *lists,
         cache and CacheChanges(*cache),

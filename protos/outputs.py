@@ -32,6 +32,15 @@ class Output:
     error_field: str | None = None  # internal: set if the error is the caller's
     reasoning: str = ""  # a chat reply's <think> block, which `text` then leaves out
     waited_s: float = field(default=0, compare=False, repr=False)  # internal: in the engine's queue
+    # Internal: the form that both kinds of logprobs have in a router; see frames.unpack_logprobs.
+    packed_logprobs: bytes = field(default=b"", repr=False)
+    packed_prompt_logprobs: bytes = field(default=b"", repr=False)
+
+    @property
+    def size(self) -> int:
+        """Internal: about how many bytes it takes in a router."""
+        packed = len(self.packed_logprobs) + len(self.packed_prompt_logprobs)
+        return 4 * len(self.token_ids) + len(self.text) + len(self.reasoning) + packed
 
 
 def join_outputs(outputs: Iterable[Output]) -> list[Output]:

@@ -8,7 +8,7 @@ from itertools import compress
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
-from volery.protos.errors import InvalidRequest
+from volery.protos.errors import CONTEXT_OVERFLOW, InvalidRequest
 from volery.protos.schemas import MAX_SCHEMA_CHARACTERS, check_schema
 
 MAX_CHOICES = 128
@@ -42,6 +42,7 @@ class SamplingParams:
     json_object: bool = False
     regex: str | None = None
     choice: Sequence[str] = ()
+    skip_special_tokens: bool = True
 
     def __post_init__(self) -> None:
         if isinstance(self.stop, str):  # one string, not one for each of its characters
@@ -51,6 +52,14 @@ class SamplingParams:
             object.__setattr__(self, "logit_bias", dict(sorted(self.logit_bias.items())))
         if isinstance(self.json_schema, Mapping):
             object.__setattr__(self, "json_schema", json.dumps(self.json_schema))
+
+    @property
+    def size(self) -> int:
+        """Internal: about how many bytes they take, found with no walk of them."""
+        entries = (
+            len(self.logit_bias) + len(self.stop_token_ids) + len(self.stop) + len(self.choice)
+        )
+        return 16 * entries + len(self.json_schema or "") + len(self.regex or "")
 
     @property
     def constraint(self) -> str:
@@ -71,10 +80,13 @@ class ModelLimits(NamedTuple):
         """The most tokens in a sequence, prompt and output together."""
         return min(self.max_context, self.kv_tokens)
 
-    def describe_length(self) -> str:
-        if self.kv_tokens < self.max_context:
-            return f"a worker's KV pool of {self.kv_tokens} tokens (kv_tokens)"
-        return f"the context limit of {self.max_context} tokens (max_context)"
+    def overflow(self, name: str, problem: str) -> InvalidRequest:
+        """Internal: the error for a request that is too long."""
+        cause = (
+            "a worker's KV pool, kv_tokens" if self.kv_tokens < self.max_context else "max_context"
+        )
+        limit = f"{CONTEXT_OVERFLOW} {self.max_length} tokens ({cause})"
+        return InvalidRequest(name, f"{problem}. {limit}")
 
 
 # name: (type, lowest, highest). A field whose default is None may also be None.
@@ -113,6 +125,8 @@ def check_params(params: SamplingParams, vocab_size: int) -> None:
     for stop in params.stop:
         if not isinstance(stop, str) or not 0 < len(stop) <= MAX_STOP_CHARACTERS:
             raise InvalidRequest("stop", f"each must be 1 to {MAX_STOP_CHARACTERS} characters")
+    if not isinstance(params.skip_special_tokens, bool):
+        raise InvalidRequest("skip_special_tokens", "must be true or false")
     if name := params.constraint:
         _check_constraint(name, params)
 
@@ -128,13 +142,10 @@ def check_prompt(prompt_ids: Sequence[int], params: SamplingParams, limits: Mode
     if not length:
         raise InvalidRequest("prompt", "is empty; at least 1 token is needed")
     if length >= limits.max_length:
-        raise InvalidRequest(
-            "prompt", f"{length} tokens leave no room for output within {limits.describe_length()}"
-        )
+        raise limits.overflow("prompt", f"{length} tokens leave no room for output")
     if params.max_tokens and length + params.max_tokens > limits.max_length:
-        raise InvalidRequest(
-            "max_tokens",
-            f"{params.max_tokens} after a prompt of {length} exceed {limits.describe_length()}",
+        raise limits.overflow(
+            "max_tokens", f"{params.max_tokens} cannot follow a prompt of {length}"
         )
     check_token_ids("prompt", prompt_ids, limits.vocab_size)
 

@@ -29,6 +29,8 @@ class Vocabulary:
         self.pieces = pieces
         self.spare_ids = spare  # rows of the model that the tokenizer has no token for
         self._special = special
+        self.special_ids = {name: i for i, name in special.items()}
+        self.special_names = {i: name.encode() for i, name in special.items()}
         self.special_markers = {i: x.encode() for i, x in special.items() if x in MARKERS}
         self.tokenizer_json = ""
 

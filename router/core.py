@@ -4,8 +4,8 @@ import asyncio
 import itertools
 import secrets
 import time
+from array import array
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -19,23 +19,29 @@ from volery.protos.outputs import Output
 from volery.protos.pipeline.inputs import check_inputs
 from volery.protos.pipeline.messages import CatalogueState, PipelineResult
 from volery.protos.pipeline.spec import PipelineSpec
-from volery.protos.sampling import SamplingParams, check_params, check_prompt
+from volery.protos.sampling import ModelLimits, SamplingParams, check_params, check_prompt
 from volery.router.accounts.bank import Bank
 from volery.router.accounts.records import Usage
 from volery.router.accounts.tab import Offer, Tab
+from volery.router.buffers import Buffers
+from volery.router.chats import Chat
 from volery.router.desk import Ticket
 from volery.router.failover import Failover
 from volery.router.fleet import Fleet
 from volery.router.link import WorkerLink
-from volery.router.prompts import Chat, PromptEncoder
+from volery.router.offload import Offload
+from volery.router.prompts import PromptEncoder
 from volery.router.quotas import MAX_OPEN_REQUESTS, MAX_UNTOKENISED_CHARACTERS, Quota
-from volery.router.streams import FlushTimer, Stream
+from volery.router.streams import MAX_UNREAD, FlushTimer, Stream
 
-MAX_REQUEST_BYTES = 32 << 20
 MAX_SALT_CHARACTERS = 1024
 _CHARACTERS_PER_TOKEN = 4
-# A short prompt costs less than a change of thread. Long ones take turns on a thread of their own.
-_SHORT_CHARACTERS, _LONG_CHARACTERS = 400, 100_000
+_BYTES_PER_TOKEN = 4  # a token costs about as much to check as so many bytes do to parse
+
+
+class CheckedIds(array):  # type: ignore[type-arg]
+    """A prompt that `Router.prepare` has found sound, with the parameters that it was given."""
+
 
 Prompt = str | Sequence[int] | Chat
 
@@ -96,8 +102,8 @@ class Router:
         share = fleet.dispatcher.options.tenant_share
         self.open = Quota("open requests", MAX_OPEN_REQUESTS, share)
         self._untokenised = Quota("characters to tokenise", MAX_UNTOKENISED_CHARACTERS, share)
-        self._long_prompts = ThreadPoolExecutor(1, "long-prompts")
-        self._checked: SamplingParams | None = None
+        self._tokenising = Offload("tokenising", small=400, large=100_000, threads=None)
+        self.buffers = Buffers(share)
         self._timer = FlushTimer()
         self.on_end: Callable[[Call], object] = id
         prefix = secrets.token_hex(6)  # a worker may serve two routers at once
@@ -123,15 +129,29 @@ class Router:
             if isinstance(prompt, str | Chat):  # spare a full router the tokenising
                 guess = len(prompt) // _CHARACTERS_PER_TOKEN
                 self.fleet.dispatcher.check_room(tab.tenant, tab.highest_bid, guess)
-            prompt_ids = await self.prepare(prompt, params, tab.tenant)
+            if isinstance(prompt, CheckedIds):
+                prompt_ids = prompt.tolist()
+            else:
+                prompt_ids = (await self.prepare([prompt], params, tab.tenant))[0].tolist()
             form = self.encoder.form(prompt, prompt_ids) if isinstance(prompt, Chat) else None
 
             namespace = cache_namespace(self.model, tab.cache_owner, cache_salt)
-            ticket = self._ticket(prompt_ids, params, namespace)
+            ticket = await self.buffers.offload.run(
+                len(prompt_ids), partial(self._ticket, prompt_ids, params, namespace)
+            )
             tab.place_bid(ticket, (prompt_ids, params))
-            call.stream = stream = Stream(params.n, self._timer if streaming else None)
+            timer = self._timer if streaming else None
+            call.stream = stream = Stream(params.n, timer, params.logprobs or 0)
             generation = Generation(call.id, prompt_ids, stream, tab)
-            request = Request(call.id, prompt_ids, params, namespace, form=form)
+            request = Request(
+                call.id,
+                prompt_ids,
+                params,
+                namespace,
+                form=form,
+                tenant=tab.tenant,
+                batch=ticket.batch,
+            )
             serving = asyncio.create_task(self._serve(request, ticket, generation))
             try:
                 yield generation
@@ -156,40 +176,49 @@ class Router:
         if name and name != self.model:
             raise NotFound(f"model: this cluster serves {self.model!r}, not {name[:200]!r}")
 
-    async def prepare(self, prompt: Prompt, params: SamplingParams, tenant: str = "") -> list[int]:
-        """The prompt's ids, if a worker can serve it. The cheap refusals come first."""
-        with self._untokenised.holding(tenant, len(prompt)):
+    async def prepare(
+        self, prompts: Sequence[Prompt], params: SamplingParams, tenant: str = ""
+    ) -> list[CheckedIds]:
+        """Their ids, if a worker can serve every one. The cheap refusals come first."""
+        with self._untokenised.holding(tenant, sum(map(len, prompts))):
             limits = await self.fleet.limits()
         if not limits.kv_tokens:
             raise InvalidRequest("model", "the workers run pipelines only (pipelines_only)")
-        if params is not self._checked:  # a batch shares them
-            check_params(params, limits.vocab_size)
-            self._checked = params
-        ids = await self.tokenise(prompt, tenant) if isinstance(prompt, str | Chat) else prompt
-        check_prompt(ids, params, limits)
-        return list(ids)
+        offload, checked = self.buffers.offload, []
+        await offload.run(params.size, partial(check_params, params, limits.vocab_size))
+        for ids in prompts:
+            if checked:
+                await asyncio.sleep(0)
+            if isinstance(ids, str | Chat):
+                ids = await self.tokenise(ids, limits, tenant)
+            check = partial(_checked, ids, params, limits)
+            checked.append(await offload.run(_BYTES_PER_TOKEN * len(ids), check))
+        return checked
 
     async def tokenise(
-        self, prompt: str | Chat, tenant: str = "", add_special_tokens: bool = True
+        self, prompt: str | Chat, limits: ModelLimits, tenant: str, add_special_tokens: bool = True
     ) -> list[int]:
         if isinstance(prompt, str):
-            work = partial(self.encoder.text, prompt, add_special_tokens)
+            work = partial(self.encoder.text, prompt, add_special_tokens, limits)
         else:
-            work = partial(self.encoder.chat, prompt)
-        if (limits := await self.fleet.limits()).kv_tokens:
-            self.encoder.check_size(len(prompt), limits)
-        if len(prompt) <= _SHORT_CHARACTERS:
-            return work()
-        threads = self._long_prompts if len(prompt) > _LONG_CHARACTERS else None
+            work = partial(self.encoder.chat, prompt, limits)
+        self.encoder.check_size(len(prompt), limits)
         with self._untokenised.holding(tenant, len(prompt)):
-            return await asyncio.get_running_loop().run_in_executor(threads, work)
+            return await self._tokenising.run(len(prompt), work)
 
-    async def run(self, pipeline: str, inputs: Mapping[str, Any], offer: Offer) -> PipelineResult:
-        """Names, types and list lengths are checked here. The worker counts the tokens."""
+    async def run(
+        self, pipeline: str, inputs: Mapping[str, Any], offer: Offer, size: int
+    ) -> PipelineResult:
+        """Names, types and list lengths are checked here. The worker counts the tokens.
+
+        `size` is about how many bytes the inputs came in.
+        """
         with self._opened(offer) as (tab, call):
             spec, call.pipeline = self.spec(pipeline), pipeline
-            checked = check_inputs(inputs, spec.inputs, spec.types)
-            ticket = Ticket(prompt_tokens=_guess_tokens(list(checked.values())), pipeline=pipeline)
+            checked, tokens = await self.buffers.offload.run(
+                size, partial(_checked_inputs, inputs, spec)
+            )
+            ticket = Ticket(prompt_tokens=tokens, pipeline=pipeline)
             tab.place_bid(ticket, content := (pipeline, checked))
 
             async def send(link: WorkerLink, ticket: Ticket) -> PipelineResult:
@@ -276,6 +305,19 @@ class Router:
             ticket.block_size = self.fleet.block_size
             ticket.hashes = reusable_hashes(namespace, ids, ticket.block_size)
         return ticket
+
+
+def _checked(ids: Sequence[int], params: SamplingParams, limits: ModelLimits) -> CheckedIds:
+    check_prompt(ids, params, limits)
+    if (top := params.prompt_logprobs) is not None and len(ids) * (1 + top) > MAX_UNREAD:
+        size = f"{len(ids)} tokens and their top logprobs"
+        raise InvalidRequest("prompt_logprobs", f"{size} are over the limit of {MAX_UNREAD:,}")
+    return CheckedIds("i", ids)
+
+
+def _checked_inputs(inputs: Mapping[str, Any], spec: PipelineSpec) -> tuple[dict[str, Any], int]:
+    checked = check_inputs(inputs, spec.inputs, spec.types)
+    return checked, _guess_tokens(list(checked.values()))
 
 
 def _guess_tokens(value: Any) -> int:

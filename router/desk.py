@@ -30,6 +30,7 @@ class Ticket:
     block_size: int = 1
     pipeline: str = ""  # empty for generation
     tenant: str = ""
+    batch: str = ""  # names the HTTP request that it is one prompt of
     bid: int = 0  # in micro-credits
     notify: Callable[["Ticket"], object] = id  # told when it is sent, or refused
     on_start: Callable[[], object] = int  # told of its first token
@@ -57,6 +58,8 @@ class Ticket:
             hashes=self.hashes,
             block_size=self.block_size,
             pipeline=self.pipeline,
+            tenant=self.tenant,
+            batch=self.batch,
             urgent=True,
         )
 
@@ -65,6 +68,11 @@ class Ticket:
             return [desk for desk in desks if self.pipeline in desk.about.pipelines]
         length = self.prompt_tokens + (self.max_tokens or 1)
         return [desk for desk in desks if length <= desk.max_length]
+
+    @property
+    def owner(self) -> str:
+        """Owners take places in a round in turn. Lone requests with no tenant count as one."""
+        return self.tenant or self.batch
 
     @property
     def output_tokens(self) -> int:
@@ -135,6 +143,8 @@ class Desk:
     def drop(self, ticket: Ticket) -> None:
         if ticket.stage is Stage.QUEUED:
             self.recent_tokens = max(self.recent_tokens - ticket.work_tokens, 0)
+        else:
+            self.lane(ticket).count_at_worker(ticket, -1)
         if ticket.stage is not Stage.RUNNING:
             self.start(ticket)
         ticket.stage = Stage.ENDED

@@ -112,6 +112,9 @@ class Dispatcher:
             if may_take_over and not lane and desk.wants_round(lane):
                 self._take_over(desk, lane)
             self._send(desk, lane)
+        lane = desk.generation
+        if load.contested_share and (members := lane.close_extra_round(load.contested_share)):
+            self._send_round(members, desk, lane)
 
     def order(self, members: list[Ticket], desk: Desk) -> list[Ticket]:
         """Benchmarks override it."""
@@ -144,13 +147,16 @@ class Dispatcher:
     def _send(self, desk: Desk, lane: Lane) -> None:
         while lane and desk.wants_round(lane):
             members = lane.close_round(self.options.round_size, self.options.admission != "fcfs")
-            number, ordered = next(self._rounds), any(ticket.bid for ticket in members)
-            members = self.order(members, desk)
-            lane.latest += members
-            for place, ticket in enumerate(members, 1):
-                ticket.round, ticket.round_size, ticket.place = number, len(members), place
-                ticket.stage, ticket.ordered = Stage.SENT, ordered
-                ticket.notify(ticket)
+            self._send_round(members, desk, lane)
+
+    def _send_round(self, members: list[Ticket], desk: Desk, lane: Lane) -> None:
+        number, ordered = next(self._rounds), any(ticket.bid for ticket in members)
+        members = self.order(members, desk)
+        lane.latest += members
+        for place, ticket in enumerate(members, 1):
+            ticket.round, ticket.round_size, ticket.place = number, len(members), place
+            ticket.stage, ticket.ordered = Stage.SENT, ordered
+            ticket.notify(ticket)
 
     def _take_over(self, idle: Desk, lane: Lane) -> None:
         """Look at the ends of the longest queues, a round's worth of each."""

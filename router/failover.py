@@ -67,7 +67,8 @@ class Failover:
                 return result
             except NoWorker:  # there was none, or its own went while it was queued
                 ticket.refusal = None
-                with self._parked.holding(ticket.tenant, ticket.prompt_tokens * (ticket is first)):
+                held = (ticket.tenant, ticket.prompt_tokens) if ticket is first else ("", 0)
+                with self._parked.holding(*held):
                     async with self._fleet.patience():
                         await self._fleet.wait_for(ticket)
             except WorkerLost as lost:

@@ -1,7 +1,9 @@
 """The volery.v1 service, with health and reflection: a thin translation onto the router."""
 
+import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
+from functools import partial
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -11,18 +13,22 @@ from volery.protos import admin_pb2
 from volery.protos import volery_pb2 as pb
 from volery.protos.address import join_address
 from volery.protos.admin_pb2_grpc import add_AdminServicer_to_server
-from volery.protos.convert import choice_to_proto, logprobs_to_proto, params_from_proto
+from volery.protos.convert import add_choice, add_logprobs, params_from_proto
 from volery.protos.errors import InvalidRequest, SetupError
 from volery.protos.money import Charge
 from volery.protos.outputs import Output
 from volery.protos.pipeline.values import value_from_proto, value_to_proto
+from volery.protos.sampling import SamplingParams
 from volery.protos.volery_pb2_grpc import add_VoleryServicer_to_server
 from volery.router.accounts.tab import Offer
-from volery.router.core import MAX_REQUEST_BYTES, Generation, Prompt, Router
+from volery.router.buffers import SILENCE_S, SMALL_BYTES
+from volery.router.chats import Chat, check_messages
+from volery.router.core import Generation, Prompt, Router
 from volery.router.grpc_admin import AdminService
 from volery.router.grpc_calls import Context, as_status, bearer_key
+from volery.router.grpc_reading import GuardedReading
 from volery.router.options import FrontOptions
-from volery.router.prompts import Chat, check_messages
+from volery.router.sizes import MAX_REQUEST_BYTES
 from volery.router.status import status_of
 from volery.router.tls import grpc_credentials
 
@@ -35,17 +41,25 @@ class VoleryService:
     """grpc.aio cancels a handler when its client hangs up or its deadline passes."""
 
     def __init__(self, router: Router) -> None:
-        self._router = router
+        self._router, self._buffers = router, router.buffers
 
-    async def Generate(self, request: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> bytes:
         async with self._start(request, context, streaming=False) as generation:
             (piece,) = [piece async for piece in generation.pieces()]
-            return self._reply(request, generation, *piece)
+            reply = await self._reply(request, generation, *piece)
+        if len(reply) > SMALL_BYTES:
+            unread = self._buffers.held.keep(generation.tab.tenant, len(reply))
+            context.add_done_callback(lambda _: unread.close())
+        return reply
 
     async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:
         async with self._start(request, context, streaming=True) as generation:
             async for piece in generation.pieces():
-                await context.write(self._reply(request, generation, *piece))
+                if len(reply := await self._reply(request, generation, *piece)) <= SMALL_BYTES:
+                    await context.write(reply)
+                    continue
+                with self._buffers.held.keep(generation.tab.tenant, len(reply)):
+                    await context.write(reply)
 
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.StatusResponse:
         async with as_status(context):
@@ -54,8 +68,9 @@ class VoleryService:
 
     async def Run(self, request: pb.RunRequest, context: Context) -> pb.RunResponse:
         async with as_status(context):
-            inputs = {name: value_from_proto(value) for name, value in request.inputs.items()}
-            result = await self._router.run(request.pipeline, inputs, _offer(request, context))
+            size, offer = request.ByteSize(), _offer(request, context)
+            inputs = await self._buffers.offload.run(size, partial(_inputs, request))
+            result = await self._router.run(request.pipeline, inputs, offer, size)
         return pb.RunResponse(
             outputs=[pb.Output(name=name, value=value_to_proto(x)) for name, x in result.items()],
             timings=[pb.Timing(node=node, seconds=x) for node, x in result.timings.items()],
@@ -71,21 +86,35 @@ class VoleryService:
         async with as_status(context):
             if not self._router.bank.open_to_all:  # the catalogue is every tenant's
                 self._router.bank.authenticate_admin(bearer_key(context))
-        first, content = None, bytearray()
+        with ExitStack() as held:
+            async with as_status(context):
+                first, content = await self._receive_file(parts, context, held)
+                name, state = await self._router.replace_catalogue(
+                    first.pipeline, first.catalogue, first.file_name[-255:], content
+                )
+        return pb.Catalogue(name=name, version=state.version, items=state.items)
+
+    async def _receive_file(
+        self, parts: AsyncIterator[pb.ReplaceCatalogueRequest], context: Context, held: ExitStack
+    ) -> tuple[pb.ReplaceCatalogueRequest, bytes]:
+        first, pieces, size = None, [], 0
         async for part in parts:
-            first = first or part
-            content += part.content
-            if len(content) > MAX_CATALOGUE_BYTES:
+            if not first:
+                first = part
+                held.enter_context(
+                    self._buffers.held.holding("", min(max(first.size, 0), MAX_CATALOGUE_BYTES))
+                )
+            size += len(piece := part.content)
+            if max(size, first.size) > MAX_CATALOGUE_BYTES:
                 details = f"content: is over {MAX_CATALOGUE_BYTES >> 20} MiB"
                 await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, details)
+            if size > first.size:
+                break
+            pieces += [piece] if piece else []
         first = first or pb.ReplaceCatalogueRequest()
-        async with as_status(context):
-            if first.size != len(content):  # a client that is cut off looks like one that is done
-                raise InvalidRequest("size", f"is {first.size}, and {len(content)} bytes came")
-            name, state = await self._router.replace_catalogue(
-                first.pipeline, first.catalogue, first.file_name[-255:], bytes(content)
-            )
-        return pb.Catalogue(name=name, version=state.version, items=state.items)
+        if first.size != size:  # a client that is cut off looks like one that is done
+            raise InvalidRequest("size", f"is {first.size}, and {size} bytes came")
+        return first, await asyncio.to_thread(b"".join, pieces)  # which lets go of the GIL
 
     @asynccontextmanager
     async def _start(
@@ -93,7 +122,11 @@ class VoleryService:
     ) -> AsyncIterator[Generation]:
         async with as_status(context):
             self._router.check_model(request.model)
-            prompt, params = _prompt(request), params_from_proto(request.params)
+            prompt, params = await self._buffers.offload.run(
+                request.ByteSize(), partial(_asked, request)
+            )
+            if params.logprobs is not None or params.prompt_logprobs is not None:
+                self._buffers.held.check(self._router.tenant(bearer_key(context)), SMALL_BYTES)
             async with self._router.generate(
                 prompt,
                 params,
@@ -103,23 +136,38 @@ class VoleryService:
             ) as generation:
                 yield generation
 
-    def _reply(
+    async def _reply(
         self,
         request: pb.GenerateRequest,
         generation: Generation,
         outputs: list[Output],
         charge: Charge | None,
-    ) -> pb.GenerateResponse:
-        return pb.GenerateResponse(
+    ) -> bytes:
+        reply = pb.GenerateResponse(
             request_id=request.request_id or generation.id,
             model=self._router.model,
             worker=generation.worker,
-            choices=[choice_to_proto(output) for output in outputs],
             prompt_tokens=len(generation.prompt_ids),
             cached_tokens=generation.outputs.cached_tokens,
-            prompt_logprobs=logprobs_to_proto(outputs[0].prompt_logprobs),
             charge=vars(charge) if charge else None,
         )
+        size = sum(x.size for x in outputs)
+        return await self._buffers.offload.run(size, partial(_with_outputs, reply, outputs))
+
+
+def _with_outputs(reply: pb.GenerateResponse, outputs: list[Output]) -> bytes:
+    for output in outputs:
+        add_choice(reply, output)
+    add_logprobs(reply.prompt_logprobs, outputs[0].packed_prompt_logprobs)
+    return reply.SerializeToString()
+
+
+def _inputs(request: pb.RunRequest) -> dict[str, object]:
+    return {name: value_from_proto(value) for name, value in request.inputs.items()}
+
+
+def _asked(request: pb.GenerateRequest) -> tuple[Prompt, SamplingParams]:
+    return _prompt(request), params_from_proto(request.params)
 
 
 def _offer(request: pb.GenerateRequest | pb.RunRequest, context: Context) -> Offer:
@@ -140,7 +188,13 @@ def _prompt(request: pb.GenerateRequest) -> Prompt:
 
 async def start_grpc(router: Router, options: FrontOptions) -> tuple[grpc.aio.Server, int]:
     """Returns the server and its port. Health is SERVING while at least one worker is linked."""
-    server = grpc.aio.server(options=[("grpc.max_receive_message_length", MAX_REQUEST_BYTES)])
+    server = grpc.aio.server(
+        interceptors=[GuardedReading(router)],
+        options=[
+            ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+            ("grpc.server_handshake_timeout_ms", int(1000 * SILENCE_S)),
+        ],
+    )
     add_VoleryServicer_to_server(VoleryService(router), server)
     add_AdminServicer_to_server(AdminService(router.bank), server)
     checker = health.aio.HealthServicer()

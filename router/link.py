@@ -29,6 +29,9 @@ from volery.router.dispatch import Dispatcher
 from volery.router.streams import Stream
 
 _CONNECT_TIMEOUT_S = 5
+_FRAME_BYTES = 4 << 20  # about: packing a frame holds up the event loop
+
+Item = Request | Run | CatalogueCall | str  # a string cancels the call with that id
 
 
 class WorkerLost(Unavailable):
@@ -48,7 +51,7 @@ class WorkerLink:
         self._channel = channel
         self._streams: dict[str, tuple[Stream, Ticket]] = {}
         self._calls: dict[str, tuple[asyncio.Future[Reply], Ticket | None]] = {}
-        self._unsent: list[Request | Run | CatalogueCall | str] = []  # a string cancels its id
+        self._unsent: deque[tuple[Item, int]] = deque()  # each with its size
         self._broken = False
         self._heard_at = time.monotonic()
         self._state: WorkerState = "serving"
@@ -77,12 +80,12 @@ class WorkerLink:
         """Returns when the stream has ended. Raises WorkerLost."""
         self._streams[request.id] = stream, ticket
         try:
-            await self._call(request)
+            await self._call(request, _size(request))
         finally:
             self._streams.pop(request.id, None)
 
     async def run(self, run: Run, ticket: Ticket) -> PipelineResult:
-        outputs, timings, versions, tokens = await self._call(run, ticket)
+        outputs, timings, versions, tokens = await self._call(run, 8 * ticket.prompt_tokens, ticket)
         return PipelineResult(
             outputs, timings=timings, catalogues=versions, tokens=tokens, worker=self.id
         )
@@ -152,12 +155,14 @@ class WorkerLink:
         entry = self._streams.get(output.request_id)
         return bool(entry and entry[1].stage is Stage.RUNNING)
 
-    async def _call(self, call: Request | Run | CatalogueCall, ticket: Ticket | None = None) -> Any:
+    async def _call(
+        self, call: Request | Run | CatalogueCall, size: int = 0, ticket: Ticket | None = None
+    ) -> Any:
         if self._broken:
             raise self._lost()
         waiter = asyncio.get_running_loop().create_future()
         self._calls[call.id] = waiter, ticket
-        self._send_soon(call)
+        self._send_soon(call, size)
         try:
             return (await waiter).unwrap()
         except asyncio.CancelledError:
@@ -177,14 +182,20 @@ class WorkerLink:
         if not (waiter := self._calls[request_id][0]).done():
             waiter.set_result(Reply(request_id, None))
 
-    def _send_soon(self, item: Request | Run | CatalogueCall | str) -> None:
-        """All that one turn of the event loop brings goes out as one frame."""
+    def _send_soon(self, item: Item, size: int = 0) -> None:
+        """All that one turn of the event loop brings goes out as one frame, unless it is large."""
         if not self._unsent:
             asyncio.get_running_loop().call_soon(self._send)
-        self._unsent.append(item)
+        self._unsent.append((item, size))
 
     def _send(self) -> None:
-        unsent, self._unsent = self._unsent, []
+        unsent, room = [], _FRAME_BYTES
+        while self._unsent and room > 0:
+            item, size = self._unsent.popleft()
+            unsent.append(item)
+            room -= size
+        if self._unsent:
+            asyncio.get_running_loop().call_soon(self._send)
         kinds = Request, str, Run, CatalogueCall  # Work's fields
         lists: list[Any] = [[x for x in unsent if type(x) is kind] for kind in kinds]
         self._channel.send(Work(*lists)._replace(backlog=self.desk.num_queued))
@@ -193,3 +204,8 @@ class WorkerLink:
         while True:
             await asyncio.sleep(HEARTBEAT_S)
             self._send()
+
+
+def _size(request: Request) -> int:
+    tools = request.form.tools if request.form else ()
+    return 4 * len(request.prompt_ids) + request.params.size + sum(len(x) for _, x in tools)

@@ -6,13 +6,14 @@ from typing import Literal
 from volery.protos.address import DEFAULT_GRPC_PORT, DEFAULT_HOST, DEFAULT_HTTP_PORT
 from volery.protos.errors import SetupError
 from volery.protos.options import Options, setting
+from volery.router.chats import ReasoningSetting
 from volery.router.placement import PlacementName
 
 
 @dataclass(frozen=True, kw_only=True)
 class RouterOptions(Options):
     placement: PlacementName = setting("prefix", "how a request's worker is chosen")
-    round_size: int = setting(128, "most requests that a worker is handed at once")
+    round_size: int = setting(128, "how many sequences a worker is handed at once")
     admission: Literal["auction", "prefix", "fcfs"] = setting(
         "auction", "a round's order: by prefix and bid, by prefix alone, or by arrival"
     )
@@ -27,6 +28,9 @@ class RouterOptions(Options):
     worker_wait_s: float = setting(120.0, "how long a request waits while no worker can take it")
     heartbeat_limit_s: float = setting(10.0, "a worker that is silent for so long is lost")
     require_keys: bool = setting(False, "refuse calls with no key even while there are no tenants")
+    reasoning: ReasoningSetting = setting(
+        "auto", "whether a reply may open with a <think> block; auto goes by the chat template"
+    )
     log_requests: bool = setting(True, "write a line for each request to the router's log")
 
     def __post_init__(self) -> None:

@@ -1,167 +1,118 @@
 """Turns text and chat messages into token ids, the same way for every interface."""
 
-import inspect
 import re
 import secrets
-from collections.abc import Callable, Mapping, Sequence, Sized
-from dataclasses import dataclass, field
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
-from volery.protos.errors import InvalidRequest, first_line
-from volery.protos.replies import BARE_CALL, END_THINK, TAGGED_CALLS, THINK, CallFormat, ReplyForm
+from tokenizers import AddedToken, Tokenizer
+
+from volery.protos.errors import InvalidRequest
+from volery.protos.replies import MARKERS, ReplyForm
 from volery.protos.sampling import ModelLimits
 from volery.protos.tokenizing import TokenizerPair, encode
 from volery.protos.vocabulary import Vocabulary
+from volery.router.chats import Chat, ChatTemplate, ReasoningSetting, map_text
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
-ROLES = ("system", "developer", "user", "assistant", "tool")
-MAX_MESSAGES = 16_384
-MAX_DEPTH = 80  # of what a template is given; it leaves room for the deepest schema
+# The tokenizer needs about a hundred bytes for each byte of text.
+MAX_PROMPT_CHARACTERS = 8 << 20
+_UNCOUNTED_CHARACTERS = 512 << 10  # a longer text has its tokens counted in slices first
+_SLICE_CHARACTERS = 64 << 10
+_TOKENS_PER_CUT = 64  # far more than a cut between two slices adds
 
 _TAIL_TOKENS = 12  # enough to hold a marker that is spelt byte by byte
 
 
-@dataclass(frozen=True)
-class Chat:
-    """Messages and tools are as a chat template takes them."""
-
-    messages: Sequence[Mapping[str, Any]]
-    tools: Sequence[Mapping[str, Any]] = ()
-    variables: Mapping[str, Any] = field(default_factory=dict)  # for the template
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    form: ReplyForm = field(default_factory=ReplyForm)
-
-    def __len__(self) -> int:
-        return self._characters
-
-    @cached_property
-    def _characters(self) -> int:
-        lengths: list[int] = []
-        _map_text([self.messages, self.tools, self.variables], lambda x: lengths.append(len(x)))
-        return sum(lengths)
-
-
-def check_messages(messages: Sized) -> None:
-    if len(messages) > MAX_MESSAGES:
-        raise InvalidRequest("messages", f"there are {len(messages)}; the limit is {MAX_MESSAGES}")
-
-
 class PromptEncoder:
-    """Safe to call from several threads; tokenising lets go of the GIL."""
+    """Safe to call from several threads; tokenising lets go of the GIL.
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerFast") -> None:
-        self._tokenizer = tokenizer
-        self._pair = TokenizerPair(tokenizer)
-        self._vocabulary = Vocabulary.of(tokenizer, max(self._pair.marked.get_vocab().values()) + 1)
-        templates = tokenizer.chat_template or ""
-        self._template = "".join(templates.values()) if isinstance(templates, dict) else templates
-        self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters}
-        self._reserved |= {*tokenizer.special_tokens_map, "self", "messages", "conversations"}
+    Given `limits`, a text that is far too long for them is refused at little cost.
+    """
 
-    @property
-    def call_format(self) -> CallFormat | None:
-        """How the model calls a tool, if its template has tools in a form that is known."""
-        if "tools" not in self._template or "<function=" in self._template:
-            return None
-        if TAGGED_CALLS.opening in self._template:
-            return TAGGED_CALLS
-        return BARE_CALL if '"parameters"' in self._template else None
+    def __init__(
+        self, tokenizer: "PreTrainedTokenizerFast", reasoning: ReasoningSetting = "auto"
+    ) -> None:
+        self.template = ChatTemplate(tokenizer, reasoning)
+        self._bos = tokenizer.bos_token
+        self._pair = pair = TokenizerPair(tokenizer, self.template.sample())
+        self._vocabulary = Vocabulary.of(tokenizer, max(pair.marked.get_vocab().values()) + 1)
+        self._tag = secrets.token_hex(8)
+        # The plain tokenizer learns a secret alias for each marker, which no message can spell.
+        added = pair.marked.get_added_tokens_decoder()
+        aliases = {i: _renamed(added[i], f"[{self._tag}.{i}]") for i in pair.markers}
+        pair.plain.add_tokens(list(aliases.values()))
+        self._aliases = {pair.markers[i]: x.content for i, x in aliases.items()}
+        self._real_ids = {pair.plain.token_to_id(x.content): i for i, x in aliases.items()}
 
     def check_size(self, characters: int, limits: ModelLimits) -> None:
         """Refuse, without tokenising it, a text that even the longest tokens could not make fit."""
         if characters > limits.max_length * self._pair.longest_token:
-            raise InvalidRequest(
-                "prompt", f"{characters} characters cannot fit {limits.describe_length()}"
-            )
+            raise limits.overflow("prompt", f"{characters} characters cannot fit")
+        if characters > MAX_PROMPT_CHARACTERS:
+            raise InvalidRequest("prompt", f"is over {MAX_PROMPT_CHARACTERS:,} characters")
 
-    def text(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def text(
+        self, text: str, add_special_tokens: bool = True, limits: ModelLimits | None = None
+    ) -> list[int]:
         """BOS is added if the tokenizer adds one, unless the text already opens with it."""
         if not text:
             return []  # BOS alone is no prompt
-        bos = self._tokenizer.bos_token
-        wrap = add_special_tokens and not (bos and text.startswith(bos))
-        return self._pair.marked.encode_batch_fast([text], add_special_tokens=wrap)[0].ids
+        wrap = add_special_tokens and not (self._bos and text.startswith(self._bos))
+        return self._encode(self._pair.marked, text, limits, wrap)
 
-    def chat(self, chat: Chat) -> list[int]:
-        """The template alone writes special tokens, BOS included. A message cannot forge one."""
-        # Special tokens' names cross the template in disguise, and are tokenised as text after it.
-        tag, names = secrets.token_hex(8), self._pair.special_name
-        text = self._render(chat, lambda x: names.sub(lambda m: f"{tag}{m[0].encode().hex()}-", x))
-        if tag not in text:
-            return encode(self._pair.marked, [text])[0]
-
-        def as_text(part: str) -> list[int]:
-            part = re.sub(f"{tag}([0-9a-f]+)-", lambda m: bytes.fromhex(m[1]).decode(), part)
-            return encode(self._pair.plain, [part])[0]
-
-        encoding = self._pair.marked.encode_batch([text], add_special_tokens=False)[0]
-        ids: list[int] = []
-        done = 0
-        for token, (start, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            if token in self._pair.special:
-                ids += [*as_text(text[done:start]), token]
-                done = end
-        return ids + as_text(text[done:])
+    def chat(self, chat: Chat, limits: ModelLimits | None = None) -> list[int]:
+        """The template alone writes markers, BOS included. A message cannot forge one."""
+        text = self.template.render(self._disguised(chat))
+        if self._tag not in text:
+            return self._encode(self._pair.marked, text, limits)
+        text = self._pair.replace_markers(text, self._aliases.__getitem__)
+        text = re.sub(f"{self._tag}([0-9a-f]+)-", lambda x: bytes.fromhex(x[1]).decode(), text)
+        return [self._real_ids.get(x, x) for x in self._encode(self._pair.plain, text, limits)]
 
     def form(self, chat: Chat, prompt_ids: Sequence[int]) -> ReplyForm:
-        """The chat's, with whether the model may still reason after this prompt."""
-        if THINK not in self._template or chat.continue_final_message:
-            return chat.form
-        tail = self.decode(prompt_ids[-_TAIL_TOKENS:]).rstrip()
-        if tail.endswith(END_THINK):
-            return chat.form
-        return chat.form._replace(reasoning="begun" if tail.endswith(THINK) else "allowed")
+        return self.template.reply_form(chat, lambda: self.decode(prompt_ids[-_TAIL_TOKENS:]))
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """With special tokens' names."""
-        return self._pair.marked.decode(token_ids, skip_special_tokens=False)
+        return self._pair.marked.decode_batch([token_ids], skip_special_tokens=False)[0]
 
     def spelling(self, token_id: int) -> bytes:
         known = token_id < len(self._vocabulary.pieces)  # a model may have spare rows
         return self._vocabulary.spelling(token_id) if known else b""
 
-    def _render(self, chat: Chat, disguise: Callable[[str], str]) -> str:
-        if not self._template:
-            raise InvalidRequest("messages", "the model has no chat template; send a prompt")
-        if not chat.messages:
-            raise InvalidRequest("messages", "there are none; at least 1 is needed")
-        if reserved := self._reserved & chat.variables.keys():
-            raise InvalidRequest("chat_template_kwargs", f"cannot set {min(reserved)}")
-        messages, tools, variables = _map_text(
-            [chat.messages, chat.tools, chat.variables], disguise
+    def _disguised(self, chat: Chat) -> Chat:
+        """Markers' names cross the template in disguise. Those that the model writes itself stay in
+        its own replies, where templates look for them."""
+
+        def disguise(name: str) -> str:
+            return f"{self._tag}{name.encode().hex()}-"
+
+        messages, tools, variables = map_text(
+            [chat.messages, chat.tools, chat.variables],
+            lambda text: self._pair.replace_markers(text, disguise),
         )
-        for i, message in enumerate(messages):
-            if message["role"] not in ROLES:
-                raise InvalidRequest(f"messages[{i}].role", f"must be one of {', '.join(ROLES)}")
-            if message["role"] == "developer" and "developer" not in self._template:
-                message["role"] = "system"  # its older name
-        try:  # transformers renders in Jinja's sandbox
-            text = self._tokenizer.apply_chat_template(
-                messages,
-                tools or None,
-                add_generation_prompt=chat.add_generation_prompt,
-                continue_final_message=chat.continue_final_message,
-                tokenize=False,
-                **variables,
-            )
-        except Exception as error:  # a template fails in any way on values that it does not expect
-            problem = f"the model's template refused it: {first_line(error)}"
-            raise InvalidRequest("messages", problem) from error
-        return str(text)
+        for message in messages:
+            if message["role"] == "assistant":
+                for name in MARKERS:
+                    message["content"] = message["content"].replace(disguise(name), name)
+        return replace(chat, messages=messages, tools=tools, variables=variables)
+
+    def _encode(
+        self, tokenizer: Tokenizer, text: str, limits: ModelLimits | None, wrap: bool = False
+    ) -> list[int]:
+        if limits and len(text) > _UNCOUNTED_CHARACTERS:
+            self.check_size(len(text), limits)  # a template may have made it longer
+            least = 0
+            for at in range(0, len(text), _SLICE_CHARACTERS):
+                (ids,) = encode(tokenizer, [text[at : at + _SLICE_CHARACTERS]])
+                if (least := least + len(ids) - _TOKENS_PER_CUT) > limits.max_length:
+                    raise limits.overflow("prompt", f"over {least} tokens cannot fit")
+        return tokenizer.encode_batch_fast([text], add_special_tokens=wrap)[0].ids
 
 
-def _map_text(value: Any, change: Callable[[str], object], depth: int = 0) -> Any:
-    """A copy in which every string, keys included, is changed."""
-    if isinstance(value, str):
-        return change(value)
-    if depth > MAX_DEPTH:
-        raise InvalidRequest("messages", f"something is nested more than {MAX_DEPTH} deep")
-    if isinstance(value, Mapping):
-        return {change(key): _map_text(x, change, depth + 1) for key, x in value.items()}
-    if isinstance(value, list | tuple):
-        return [_map_text(x, change, depth + 1) for x in value]
-    return value
+def _renamed(token: AddedToken, name: str) -> AddedToken:
+    return AddedToken(name, lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized)

@@ -1,8 +1,7 @@
 """Bounds on what the router holds outside the workers' queues, in all and for each tenant."""
 
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 
 from volery.protos.errors import Exhausted
 
@@ -16,22 +15,24 @@ class Quota:
         self._what, self._most, self._share = what, most, tenant_share
         self._held: Counter[str] = Counter()
 
-    @contextmanager
-    def holding(self, tenant: str, amount: int) -> Iterator[None]:
+    def holding(self, tenant: str, amount: int) -> ExitStack:
+        """Until the result is closed. Raises Exhausted."""
+        self.check(tenant, amount)
+        return self.keep(tenant, amount)
+
+    def check(self, tenant: str, amount: int) -> None:
         """Raises Exhausted. A tenant that holds nothing may go past its share."""
         if self.total + amount > self._most:
             raise Exhausted(f"the router is at its limit of {self._most:,} {self._what}")
-        if (
-            tenant
-            and tenant in self._held
-            and self._held[tenant] + amount > self._most * self._share
-        ):
+        held = self._held[tenant] if tenant else 0
+        if held and held + amount > self._most * self._share:
             raise Exhausted(f"the tenant has its share of the router's {self._what} (tenant_share)")
+
+    def keep(self, tenant: str, amount: int) -> ExitStack:
+        """As `holding`, for what exists already and cannot be refused."""
         self._add(tenant, amount)
-        try:
-            yield
-        finally:
-            self._add(tenant, -amount)
+        (release := ExitStack()).callback(self._add, tenant, -amount)
+        return release
 
     def _add(self, tenant: str, amount: int) -> None:
         self.total += amount

@@ -1,8 +1,11 @@
 """A whole router: its bank, its links to workers and both fronts. It needs no Ray."""
 
 import asyncio
+import contextlib
 import gc
 import os
+import resource
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -30,6 +33,15 @@ def tune_process() -> None:
     gc.collect()
     gc.freeze()
     gc.set_threshold(50_000, 10, 10)
+    sys.setswitchinterval(0.001)  # the loop waits so long for a busy thread, at each system call
+    allow_many_connections()
+
+
+def allow_many_connections() -> None:
+    """The usual soft limit of 1,024 files would let idle clients shut out the rest."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):  # macOS reports a hard limit that it does not grant
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 class RouterService:
@@ -45,7 +57,8 @@ class RouterService:
     ) -> None:
         self.fleet = Fleet(discover, Dispatcher(options))
         self.bank = Bank(Database(ledger), admin_digest, options.require_keys)
-        self.router = Router(model, PromptEncoder(tokenizer), self.fleet, self.bank, pipelines)
+        encoder = PromptEncoder(tokenizer, options.reasoning)
+        self.router = Router(model, encoder, self.fleet, self.bank, pipelines)
 
     async def start(self, options: FrontOptions, await_worker: bool = False) -> None:
         """With `await_worker`, the ports open only once it can answer."""

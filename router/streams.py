@@ -8,9 +8,10 @@ import asyncio
 import time
 from array import array
 from collections.abc import AsyncIterator
+from dataclasses import dataclass, field
 
 from volery.protos.errors import Exhausted, InvalidRequest, failure
-from volery.protos.outputs import FinishReason, Logprob, Output, join_outputs
+from volery.protos.outputs import FinishReason, Output
 
 MAX_UNREAD = 1 << 20  # for one request, streamed or not
 MIN_FLUSH_S = 0.02
@@ -39,29 +40,37 @@ class FlushTimer:
         self._due.clear()
 
 
-class Stream:
-    """One request's outputs. A slow reader holds up nobody: its outputs merge while they wait."""
+@dataclass(slots=True)
+class _Choice:
+    """All of its tokens, and what is unread of the rest. No object is kept for each token, as the
+    garbage collector would have to walk them."""
 
-    def __init__(self, choices: int, timer: FlushTimer | None) -> None:
+    token_ids: "array[int]" = field(default_factory=lambda: array("i"))
+    num_read: int = 0
+    texts: list[str] = field(default_factory=list)
+    reasonings: list[str] = field(default_factory=list)
+    logprobs: bytearray = field(default_factory=bytearray)
+
+
+class Stream:
+    """One request's outputs. A slow reader holds up nobody: its outputs merge while they wait.
+
+    Logprobs stay packed, for the reader to unpack where it holds up nobody either.
+    """
+
+    def __init__(self, choices: int, timer: FlushTimer | None, top_logprobs: int = 0) -> None:
         """With no timer, the reader wakes only at the end."""
         self.choices_left = choices
+        self.output_tokens = 0
         self.cached_tokens = 0  # the first choice's hit: the others also hit what it computes
-        self._history = [array("i") for _ in range(choices)]  # but for `_token_ids`
+        self.packed_prompt_logprobs = b""
         self.finished: dict[int, FinishReason] = {}  # by choice
         self.first_token_at = self.waited_s = 0.0  # on the monotonic clock; in the worker's queue
-        self._unread = 0  # tokens and logprobs in `_outputs`
-        self.prompt_logprobs: list[Logprob] = []
-        self._timer = timer
-        self._outputs: list[Output] = []
-        self._token_ids: list[int] = []  # of the first choice, after those in `_outputs`
-        self._texts: list[str] = []
-        self._started = False
         self.error: Exception | None = None
+        self._choices = [_Choice() for _ in range(choices)]
+        self._unread_tokens, self._most_unread_tokens = 0, MAX_UNREAD // (1 + top_logprobs)
+        self._timer = timer
         self._ready = asyncio.Event()
-
-    @property
-    def output_tokens(self) -> int:
-        return sum(map(len, self._history)) + len(self._token_ids)
 
     @property
     def ended(self) -> bool:
@@ -69,73 +78,85 @@ class Stream:
 
     def longest(self) -> int:
         """Of the choices that go on."""
-        self._gather()
-        return max(
-            (len(x) for i, x in enumerate(self._history) if i not in self.finished), default=0
-        )
+        going_on = (x for i, x in enumerate(self._choices) if i not in self.finished)
+        return max((len(x.token_ids) for x in going_on), default=0)
 
     def so_far(self) -> list[list[int] | None]:
         """For Request.resumed."""
-        self._gather()
         if not self.output_tokens:
             return []
-        return [None if i in self.finished else x.tolist() for i, x in enumerate(self._history)]
+        numbered = enumerate(self._choices)
+        return [None if i in self.finished else x.token_ids.tolist() for i, x in numbered]
 
     def put_token(self, token_id: int, text: str) -> None:
         """The first choice goes on."""
-        if self._timer and not self._texts:
+        if self._timer and not self._unread_tokens:
             self._timer.wake_soon(self._ready)
-        self._token_ids.append(token_id)
-        self._texts.append(text)
+        choice = self._choices[0]
+        choice.token_ids.append(token_id)
+        choice.texts.append(text)
+        self.output_tokens += 1
+        self._unread_tokens += 1
 
     def put(self, output: Output) -> None:
-        self._gather()
         if output.error:
             self.fail(failure(output.error, output.error_field))
             return
-        if not (output.index or self._history[0]):
-            self.cached_tokens, self.prompt_logprobs = output.cached_tokens, output.prompt_logprobs
-        if not self.first_token_at:
+        choice, is_first = self._choices[output.index], not self.first_token_at
+        if not (output.index or choice.token_ids):
+            self.cached_tokens = output.cached_tokens
+            self.packed_prompt_logprobs = output.packed_prompt_logprobs
+        if is_first:
             self.first_token_at, self.waited_s = time.monotonic(), output.waited_s
-        self._keep(output)
+        choice.token_ids.extend(output.token_ids)
+        choice.texts.append(output.text)
+        choice.reasonings.append(output.reasoning)
+        choice.logprobs += output.packed_logprobs
+        self.output_tokens += len(output.token_ids)
+        self._unread_tokens += len(output.token_ids)
         if output.finish_reason:
             self.finished[output.index] = output.finish_reason
             self.choices_left -= 1
-        if self._unread > MAX_UNREAD and self.choices_left:
-            self._outputs = []
-            size = f"over {MAX_UNREAD:,} tokens and logprobs"
-            whole = InvalidRequest("max_tokens", f"the answer has {size}; stream it")
-            self.fail(Exhausted(f"{size} wait to be read") if self._timer else whole)
-        elif self.ended or (self._timer and not self._started):
-            self._started = True
+        if self._unread_tokens > self._most_unread_tokens and self.choices_left:
+            self._overflow()
+        elif self.ended or (self._timer and is_first):
             self._ready.set()
         elif self._timer:
             self._timer.wake_soon(self._ready)
 
     def fail(self, error: Exception) -> None:
-        self._gather()
         self.error = error
         self._ready.set()
 
     async def __aiter__(self) -> AsyncIterator[list[Output]]:
         """What is new, joined by choice. A failure is raised after the output that came before."""
-        while self._outputs or not self.ended:
+        while self._unread_tokens or not self.ended:
             await self._ready.wait()
             if not self.ended:
                 self._ready.clear()
-            self._gather()
-            outputs, self._outputs, self._unread = self._outputs, [], 0
-            if outputs:
-                yield join_outputs(outputs)
+            if self._unread_tokens:
+                self._unread_tokens = 0
+                yield [self._read(i) for i, choice in enumerate(self._choices) if choice.texts]
         if self.error:
             raise self.error
 
-    def _gather(self) -> None:
-        if self._texts:
-            self._keep(Output("", 0, "".join(self._texts), self._token_ids))
-            self._token_ids, self._texts = [], []
+    def _read(self, index: int) -> Output:
+        choice = self._choices[index]
+        self._choices[index] = _Choice(choice.token_ids, len(choice.token_ids))
+        opens = not (index or choice.num_read)
+        return Output(
+            "",
+            index,
+            "".join(choice.texts),
+            choice.token_ids[choice.num_read :].tolist(),
+            self.finished.get(index),
+            reasoning="".join(choice.reasonings),
+            packed_logprobs=bytes(choice.logprobs),
+            packed_prompt_logprobs=self.packed_prompt_logprobs if opens else b"",
+        )
 
-    def _keep(self, output: Output) -> None:
-        self._history[output.index].extend(output.token_ids)
-        self._outputs.append(output)
-        self._unread += len(output.token_ids) + sum(len(x.top) for x in output.logprobs)
+    def _overflow(self) -> None:
+        self._choices, self._unread_tokens = [_Choice(x.token_ids) for x in self._choices], 0
+        size = f"over {MAX_UNREAD:,} tokens and logprobs"
+        whole = InvalidRequest("max_tokens", f"the answer has {size}; stream it")
+        self.fail(Exhausted(f"{size} wait to be read") if self._timer else whole)

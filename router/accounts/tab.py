@@ -1,11 +1,13 @@
 """One request's account, from its key to its charge.
 
 The payment is fixed when the round closes, and debited when the request ends. So one that the
-cluster fails costs nothing, even if it is the router that dies.
+cluster fails costs nothing, even if it is the router that dies. The parts of a reply that is sent
+whole are debited together, when all of it is ready.
 """
 
 import asyncio
 import hashlib
+import secrets
 import time
 from typing import NamedTuple, Self
 
@@ -27,10 +29,32 @@ class Offer(NamedTuple):
     request_id: str = ""
     idempotency_key: str = ""
     number: int = 0  # in its batch
-    batch_failed: asyncio.Event | None = None  # set before the rest of its batch is cancelled
+    batch: "Batch | None" = None
 
-    def part(self, number: int, batch_failed: asyncio.Event) -> "Offer":
-        return self._replace(number=number, batch_failed=batch_failed)
+
+class Batch:
+    """The parts of one HTTP request, each a request of its own. Leaving its block with an error
+    frees the parts that are unpaid, and leaving it by a cancellation charges them."""
+
+    def __init__(self, size: int, *, pays_at_end: bool) -> None:
+        self.size = size
+        self.name = f"#{secrets.token_hex(6)}" if size > 1 else ""  # no tenant's starts with #
+        self.pays_at_end, self.failed = pays_at_end, False
+        self.served: dict[int, Tab] = {}  # by number, while they are unpaid
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self.pays_at_end, self.failed = False, self.failed or isinstance(error, Exception)
+        for tab in self.served.values():
+            tab.give_up(failed=self.failed)
+
+    async def settle(self) -> list[Charge]:
+        """All parts have been served. Their payments go into one transaction."""
+        tabs, self.served = [self.served[number] for number in range(self.size)], {}
+        payments = [tab.pay() for tab in tabs]
+        return [await tab.receipt(paying) for tab, paying in zip(tabs, payments, strict=True)]
 
 
 class Tab:
@@ -61,6 +85,7 @@ class Tab:
         self._open_bid: int | None = None  # None before it bids, and after its round has closed
         self._placed_at = self.queued_s = 0.0
         self._unpriced = self._closed = False
+        self._debit: Debit | None = None  # from when it is closed until it is paid or freed
 
     def __enter__(self) -> Self:
         if self._account:
@@ -68,13 +93,14 @@ class Tab:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        failed = isinstance(error, Unavailable | GenerationFailed | InvalidRequest)
-        failed |= bool(self._offer.batch_failed and self._offer.batch_failed.is_set())
-        self._close(pays=not (failed or self.failed or self._bank.closing))
+        if not self._closed:
+            self._close()
+            self.give_up(failed=isinstance(error, Unavailable | GenerationFailed | InvalidRequest))
 
     def place_bid(self, ticket: Ticket, content: object) -> None:
         """A retry has the same idempotency key, bid and `content`. Raises Exhausted."""
         self._placed_at, now = time.monotonic(), time.time()
+        ticket.batch = self._offer.batch.name if self._offer.batch else ""
         if not (account := self._account):
             self.ticket, ticket.bid = ticket, self._bid or self._value or 0
             return
@@ -93,19 +119,42 @@ class Tab:
             self._open_bid = None
 
     async def settle(self) -> Charge:
-        """The request has been served. Returns once any payment is committed."""
-        ticket, paying = self.ticket, self._close(pays=True)
-        paid = await asyncio.shield(paying) if paying else 0
+        """The request has been served. Returns once any payment is committed, unless its batch pays
+        at the end, and has the true charge then."""
+        self._close()
+        if (batch := self._offer.batch) and batch.pays_at_end:
+            batch.served[self._offer.number] = self
+        elif batch and batch.failed:
+            self.give_up(failed=True)
+        else:
+            return await self.receipt(self.pay())
+        return await self.receipt(None)
+
+    def pay(self) -> Paid | None:
+        debit, self._debit = self._debit, None
+        return debit and self._bank.charge(debit)
+
+    async def receipt(self, paying: Paid | None) -> Charge:
+        ticket, paid = self.ticket, await asyncio.shield(paying) if paying else 0
         amounts = ticket.bid / MICRO, (paid or 0) / MICRO
         unpriced = self._unpriced or paid is None
         return Charge(
             ticket.round, ticket.place, ticket.round_size, *amounts, self.queued_s, unpriced
         )
 
-    def _close(self, pays: bool) -> Paid | None:
-        if self._closed or not (account := self._account):
-            return None
-        self._closed, ticket, used = True, self.ticket, self.used
+    def give_up(self, failed: bool) -> None:
+        """It will not be delivered. It pays only if that is its client's doing."""
+        batch = self._offer.batch
+        if not (failed or self.failed or self._bank.closing or (batch and batch.failed)):
+            self.pay()
+        elif self._account and self._debit:
+            self._account.owed -= self._debit.amount
+            self._debit = None
+
+    def _close(self) -> None:
+        closed, self._closed, ticket, used = self._closed, True, self.ticket, self.used
+        if closed or not (account := self._account):
+            return
         if self._open_bid is not None:
             self.leave_queue()
         account.running -= 1
@@ -114,13 +163,14 @@ class Tab:
             account.count_tokens(uncounted, time.time())
         if used.requests:
             self._bank.record(account.tenant.name, self._model, used)
-        if not (pays and ticket.payment):
-            account.owed -= ticket.payment
+        if ticket.payment:
+            label, once = self._offer.request_id or self._attempt, self._retry_digest()
+            self._debit = Debit(
+                ticket.tenant, ticket.payment, self._attempt, once, self._model, label
+            )
+
+    def _retry_digest(self) -> str | None:
+        if not (key := self._offer.idempotency_key):
             return None
-        label = self._offer.request_id or self._attempt
-        once = None
-        if key := self._offer.idempotency_key:
-            same = ticket.tenant, key, self._offer.number, self._bid, self._value, self._content
-            once = hashlib.sha256(repr(same).encode()).hexdigest()
-        debit = Debit(ticket.tenant, ticket.payment, self._attempt, once, self._model, label)
-        return self._bank.charge(debit)
+        same = self.tenant, key, self._offer.number, self._bid, self._value, self._content
+        return hashlib.sha256(repr(same).encode()).hexdigest()

@@ -1,58 +1,57 @@
 """The routes."""
 
 import time
+from functools import partial
 from importlib.metadata import version
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from volery.protos.errors import InvalidRequest, NotFound
-from volery.protos.sampling import check_token_ids
 from volery.router.accounts.tab import Offer
 from volery.router.core import Router
-from volery.router.http import bodies, pipelines
-from volery.router.http.chat import ChatWriter, chat_of
+from volery.router.http import bodies, pipelines, tokens
+from volery.router.http.answers import Answer, json_response
+from volery.router.http.chat import ChatWriter
 from volery.router.http.completions import CompletionWriter
-from volery.router.http.transport import (
-    Answer,
-    GuardedRoute,
-    Json,
-    api_key,
-    error_response,
-    json_response,
-)
+from volery.router.http.errors import Json, error_response
+from volery.router.http.routes import GuardedRoute, api_key
 
 _ERRORS: dict[int | str, Json] = {"4XX": {"description": "An error, in OpenAI's shape"}}
 
 
 def build_app(router: Router) -> FastAPI:
     app = FastAPI(title="Volery", version=version("volery"), redoc_url=None)
-    app.state.bank = router.bank
+    app.state.router, offload = router, router.buffers.offload
     app.add_exception_handler(HTTPException, lambda _, error: error_response(error))
     api, started = APIRouter(route_class=GuardedRoute, responses=_ERRORS), int(time.time())
 
     @api.post("/v1/chat/completions")
     async def chat(body: bodies.ChatBody, request: Request) -> Response:
-        return ChatWriter(router, body).answer(_offer(body, request))
+        writer = await offload.run(request.state.size, partial(ChatWriter, router, body))
+        return writer.answer(_offer(body, request))
 
     @api.post("/v1/completions")
     async def completions(body: bodies.CompletionBody, request: Request) -> Response:
-        return CompletionWriter(router, body).answer(_offer(body, request))
+        writer = await offload.run(request.state.size, partial(CompletionWriter, router, body))
+        return writer.answer(_offer(body, request))
 
     @api.post("/v1/rerank")
     @api.post("/v2/rerank", include_in_schema=False)
     @api.post("/rerank", include_in_schema=False)
     async def rerank(body: bodies.RerankBody, request: Request) -> Response:
-        return Answer.whole(lambda: pipelines.rerank(router, body, _offer(body, request)))
+        offer, size = _offer(body, request), request.state.size
+        return Answer.whole(partial(pipelines.rerank, router, body, offer, size))
 
     @api.post("/v1/embeddings")
     async def embeddings(body: bodies.EmbeddingBody, request: Request) -> Response:
-        return Answer.whole(lambda: pipelines.embed(router, body, _offer(body, request)))
+        offer, size = _offer(body, request), request.state.size
+        return Answer.whole(partial(pipelines.embed, router, body, offer, size))
 
     @api.post("/v1/pipelines/{name}")
     async def run_pipeline(name: str, body: bodies.PipelineBody, request: Request) -> Response:
-        offer = _offer(body, request)
-        return Answer.whole(lambda: pipelines.run_pipeline(router, name, body.inputs, offer))
+        offer, size = _offer(body, request), request.state.size
+        return Answer.whole(partial(pipelines.run_pipeline, router, name, body, offer, size))
 
     async def cards() -> dict[str, Json]:
         card = {"object": "model", "created": started, "owned_by": "volery"}
@@ -75,33 +74,12 @@ def build_app(router: Router) -> FastAPI:
     @api.post("/tokenize")
     async def tokenize(body: bodies.TokenizeBody, request: Request) -> Response:
         """The ids that a completion's `prompt`, or a chat's `messages`, would be given."""
-        router.check_model(body.model)
-        if (body.prompt is None) != bool(body.messages):
-            raise InvalidRequest("prompt", "give either a prompt or messages")
-        if (
-            body.messages
-            and body.add_special_tokens
-            and "add_special_tokens" in body.model_fields_set
-        ):
-            raise InvalidRequest("add_special_tokens", "a chat's template adds its own")
-        prompt = chat_of(body, router.encoder.call_format) if body.prompt is None else body.prompt
-        ids = await router.tokenise(
-            prompt, router.tenant(api_key(request)), body.add_special_tokens
-        )
-        reply: Json = {
-            "count": len(ids),
-            "max_model_len": (await router.fleet.limits()).max_length,
-            "tokens": ids,
-        }
-        if body.return_token_strs:
-            reply["token_strs"] = [router.encoder.spelling(x).decode(errors="replace") for x in ids]
-        return json_response(reply)
+        tenant, size = router.tenant(api_key(request)), request.state.size
+        return Answer.whole(partial(tokens.tokenize, router, body, tenant, size))
 
     @api.post("/detokenize")
     async def detokenize(body: bodies.DetokenizeBody) -> Response:
-        router.check_model(body.model)
-        check_token_ids("tokens", body.tokens, (await router.fleet.limits()).vocab_size)
-        return json_response({"prompt": router.encoder.decode(body.tokens)})
+        return Answer.whole(partial(tokens.detokenize, router, body))
 
     @app.get("/health", responses={503: {"description": "No worker is ready"}})
     async def health() -> Response:

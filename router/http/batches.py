@@ -5,22 +5,29 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from typing import TypeVar
 
-from volery.router.accounts.tab import Offer
+from volery.router.accounts.tab import Batch, Offer
 from volery.router.core import Router
 
 T = TypeVar("T")
 
+_PARTS_IN_A_TURN = 16  # of the event loop, that start or are cancelled
+
 
 async def merged(
-    router: Router, offer: Offer, count: int, part: Callable[[int, Offer], AsyncGenerator[T, None]]
+    router: Router,
+    offer: Offer,
+    batch: Batch,
+    part: Callable[[int, Offer], AsyncGenerator[T, None]],
 ) -> AsyncGenerator[T, None]:
-    """What each numbered part yields, as it comes. One that fails ends the others, unpaid."""
-    places, failed = router.places(offer), asyncio.Event()
+    """What each numbered part yields, as it comes. One that fails ends the others."""
+    places, loop = router.places(offer), asyncio.get_running_loop()
     ready: asyncio.Queue[T | Exception | None] = asyncio.Queue(1)  # the rest merge as they wait
+    feeders: list[asyncio.Task[None]] = []
 
     async def feed(number: int) -> None:
         try:
-            async with places, aclosing(part(number, offer.part(number, failed))) as pieces:
+            own = offer._replace(number=number, batch=batch)
+            async with places, aclosing(part(number, own)) as pieces:
                 async for piece in pieces:
                     await ready.put(piece)
         except Exception as error:
@@ -28,14 +35,27 @@ async def merged(
         else:
             await ready.put(None)
 
-    feeders = [asyncio.create_task(feed(number)) for number in range(count)]
+    async def start() -> None:
+        for number in range(batch.size):
+            feeders.append(asyncio.create_task(feed(number)))
+            if not len(feeders) % _PARTS_IN_A_TURN:
+                await asyncio.sleep(0)
+
+    def cancel() -> None:
+        """The newest go first, so that none is sent into the room that the others leave."""
+        for feeder in feeders[-_PARTS_IN_A_TURN:]:
+            feeder.cancel()
+        del feeders[-_PARTS_IN_A_TURN:]
+        if feeders:
+            loop.call_soon(cancel)
+
+    starting = asyncio.create_task(start())
     try:
-        for _ in feeders:
+        for _ in range(batch.size):
             while (piece := await ready.get()) is not None:
                 if isinstance(piece, Exception):
-                    failed.set()
                     raise piece
                 yield piece
     finally:
-        for feeder in feeders:
-            feeder.cancel()
+        starting.cancel()
+        cancel()

@@ -1,15 +1,19 @@
-"""The request bodies. A key that is not here is refused by name, and null means the default.
+"""The request bodies. Null means the default, and open_keys.py judges a key that is not here.
 
 Only types are checked here. Ranges are checked where gRPC's are.
 """
 
-from typing import Annotated, Any, Literal, TypeVar
+from functools import cache
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic_core import PydanticCustomError
 
-from volery.router.prompts import MAX_MESSAGES
+from volery.router.chats import MAX_MESSAGES
+from volery.router.http.open_keys import Unsupported, never, objection
 
 MAX_BATCH = 2048  # prompts, documents or inputs in one request
+MAX_TOKENIZED = 1 << 20  # tokens from /tokenize, or to /detokenize
 _MOST_KEYS = 256
 
 # An error for each entry of a long list would hold the router up for seconds.
@@ -18,44 +22,59 @@ Many = Annotated[list[T], Field(fail_fast=True)]
 
 
 class Body(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
+    model_config = ConfigDict(strict=True)
+
+    unsupported: ClassVar[Unsupported] = {}
 
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
+    def _checked(cls, given: Any) -> Any:
         if type(given) is not dict:
             return given
         if len(given) > _MOST_KEYS:
             raise ValueError(f"has over {_MOST_KEYS} keys")
-        return {key: value for key, value in given.items() if value is not None}
+        given, (keys, known) = {k: x for k, x in given.items() if x is not None}, _keys_of(cls)
+        for key in sorted(given.keys() - keys):
+            if problem := objection(key, given[key], known, cls.unsupported):
+                raise PydanticCustomError("unknown_key", problem, {"key": key})
+        return given
+
+
+@cache
+def _keys_of(model: type[Body]) -> tuple[frozenset[str], frozenset[str]]:
+    """Those that it takes, and all that it has heard of."""
+    keys = frozenset(field.alias or name for name, field in model.model_fields.items())
+    return keys, keys.union(model.unsupported)
 
 
 class Call(Body):
     model: str = ""
     bid: float | None = Field(None, description="In credits. Or the header X-Volery-Bid")
     value: float | None = Field(None, description="A paced bid. Or the header X-Volery-Value")
-    user: str = Field("", description="Has no effect")
 
 
 class StreamOptions(Body):
     include_usage: bool = False
     continuous_usage_stats: bool = False
-    include_obfuscation: bool = Field(False, description="Has no effect")
 
 
 class NamedSchema(Body):
-    name: str = ""
-    description: str = ""
-    strict: bool = Field(True, description="A schema is always enforced")
-    schema_: dict[str, Any] = Field(alias="schema")
+    schema_: dict[str, Any] = Field(alias="schema", description="It is always enforced")
 
 
 class ResponseFormat(Body):
+    unsupported = never("schema regex grammar")
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
 
 class StructuredOutputs(Body):
+    unsupported = {
+        **never("grammar structural_tag whitespace_pattern"),
+        "disable_additional_properties": (False,),
+    }
+
     json_: dict[str, Any] | str | None = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
@@ -63,6 +82,22 @@ class StructuredOutputs(Body):
 
 
 class Generate(Call):
+    unsupported = {  # OpenAI's, vLLM's, SGLang's, llama.cpp's, Ollama's, TGI's and OpenRouter's
+        **never("max_new_tokens max_output_tokens max_length n_predict num_predict options"),
+        **never("stop_sequences stop_regex bad_words allowed_token_ids logits_processors"),
+        **never("guided_grammar guided_whitespace_pattern structural_tag grammar ebnf regex"),
+        **never("json_schema format truncate_prompt_tokens truncate prompt_embeds lora_path lora"),
+        **never("prompt_logprobs samplers sampling_params extra_body custom_logit_processor"),
+        **dict.fromkeys(["min_tokens", "min_new_tokens", "mirostat", "top_a"], (0,)),
+        **dict.fromkeys(["no_repeat_ngram_size", "dry_multiplier", "xtc_probability"], (0,)),
+        **dict.fromkeys(["dynatemp_range", "epsilon_cutoff", "eta_cutoff"], (0,)),
+        **dict.fromkeys(["typical_p", "tfs_z", "repeat_penalty", "length_penalty"], (1,)),
+        **dict.fromkeys(["num_beams", "num_return_sequences", "guidance_scale"], (1,)),
+        **dict.fromkeys(["use_beam_search", "include_stop_str_in_output"], (False,)),
+        **dict.fromkeys(["no_stop_trim", "return_tokens_as_token_ids", "watermark"], (False,)),
+        "do_sample": (True,),
+    }
+
     max_tokens: int | None = None
     temperature: float = 1
     top_k: int = 0
@@ -86,20 +121,22 @@ class Generate(Call):
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
     guided_choice: Many[str] | None = Field(None, min_length=1)
-    # Supported only at the value that changes nothing.
-    min_tokens: Literal[0] = 0
-    use_beam_search: Literal[False] = False
-    skip_special_tokens: Literal[True] = True
-    include_stop_str_in_output: Literal[False] = False
+    skip_special_tokens: bool = True
 
 
 class CompletionBody(Generate):
+    unsupported = {
+        **Generate.unsupported,
+        **never("suffix messages system tools max_completion_tokens images"),
+        "top_logprobs": (0,),
+        "add_special_tokens": (True,),
+    }
+
     prompt: str | Many[int] | Many[str] | Many[Many[int]]
     max_tokens: int = 16
     echo: bool = False
     logprobs: int | None = None
     best_of: int | None = Field(None, description="Must equal n")
-    suffix: Literal[""] = ""
 
 
 class TextPart(Body):
@@ -110,17 +147,20 @@ class TextPart(Body):
 class FunctionCall(Body):
     name: str
     arguments: str
-    parsed_arguments: Any = Field(None, description="Has no effect")
 
 
 class ToolCall(Body):
     id: str = ""
     type: Literal["function"] = "function"
-    index: int = 0
     function: FunctionCall
 
 
 class Message(Body):
+    unsupported = {
+        **never("function_call audio images parts"),
+        **dict.fromkeys(["prefix", "partial"], (False,)),  # others' continue_final_message
+    }
+
     role: str
     content: str | Many[TextPart] = ""
     name: str | None = None
@@ -128,9 +168,6 @@ class Message(Body):
     tool_calls: Many[ToolCall] = Field(default_factory=list)
     reasoning: str | None = None
     reasoning_content: str | None = None
-    # The SDK's own reply objects have these, and clients send those back as they are.
-    annotations: Many[Any] = Field(default_factory=list, description="Has no effect")
-    parsed: Any = Field(None, description="Has no effect")
 
 
 class FunctionName(Body):
@@ -138,9 +175,11 @@ class FunctionName(Body):
 
 
 class Function(FunctionName):
+    unsupported = never("input_schema inputSchema")
+
     description: str = ""
     parameters: dict[str, Any] = Field(
-        default_factory=lambda: {"type": "object", "additionalProperties": False}
+        default_factory=lambda: {"type": "object", "properties": {}, "additionalProperties": False}
     )
     strict: bool = False
 
@@ -156,6 +195,12 @@ class NamedTool(Body):
 
 
 class Conversation(Body):
+    unsupported = {
+        **never("chat_template documents functions system reasoning_effort reasoning thinking"),
+        **never("enable_thinking"),
+        "function_call": ("none", "auto"),
+    }
+
     messages: Many[Message] = Field(max_length=MAX_MESSAGES)
     tools: Many[Tool] = Field(default_factory=list, max_length=128)
     tool_choice: NamedTool | Literal["none", "auto", "required"] = "auto"
@@ -166,15 +211,21 @@ class Conversation(Body):
 
 
 class ChatBody(Generate, Conversation):
+    unsupported = {
+        **Generate.unsupported,
+        **Conversation.unsupported,
+        **never("prompt audio"),
+        **dict.fromkeys(["echo", "add_special_tokens"], (False,)),
+        **dict.fromkeys(["include_reasoning", "separate_reasoning"], (True,)),
+        "web_search_options": (),
+        "best_of": (1,),
+        "modalities": ([], ["text"]),
+        "verbosity": ("medium",),
+    }
+
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
-    modalities: Many[Literal["text"]] = Field(default_factory=list)
-    store: bool = Field(False, description="Has no effect: nothing is stored")
-    metadata: dict[str, Any] = Field(default_factory=dict, description="Has no effect")
-    service_tier: Literal["auto", "default"] = "auto"
-    safety_identifier: str = Field("", description="Has no effect")
-    prompt_cache_key: str = Field("", description="Has no effect; cache_salt keeps caches apart")
 
 
 class TokenizeBody(Conversation):
@@ -186,15 +237,26 @@ class TokenizeBody(Conversation):
 
 
 class DetokenizeBody(Body):
+    unsupported = {"skip_special_tokens": (False,)}
+
     model: str = ""
-    tokens: Many[int]
+    tokens: Many[int] = Field(max_length=MAX_TOKENIZED)
 
 
 class Document(Body):
+    unsupported = never("image")
+
     text: str
 
 
 class RerankBody(Call):
+    unsupported = {
+        **never("top_k max_tokens_per_doc max_chunks_per_doc truncate_prompt_tokens instruct"),
+        **dict.fromkeys(["raw_scores", "return_embeddings"], (False,)),
+        **dict.fromkeys(["use_activation", "activation"], (True,)),
+        "rank_fields": ([], ["text"]),
+    }
+
     query: str
     documents: Many[str | Document] = Field(max_length=MAX_BATCH)
     top_n: int = Field(0, ge=0, description="0 is all")
@@ -203,11 +265,21 @@ class RerankBody(Call):
 
 
 class EmbeddingBody(Call):
+    unsupported = {
+        **never("dimensions output_dimension truncate_prompt_tokens messages normalize"),
+        **never("input_type task prompt_name instruction"),
+        **dict.fromkeys(["output_dtype", "embedding_type", "embed_dtype"], ("float", "float32")),
+        **dict.fromkeys(["truncate", "truncation", "late_chunking"], (False, "NONE")),
+        "add_special_tokens": (True,),
+    }
+
     input: str | Many[int] | Many[str] | Many[Many[int]]
     encoding_format: Literal["float", "base64"] = "float"
 
 
 class PipelineBody(Body):
+    model_config = ConfigDict(extra="allow")  # so that an input beside `inputs` can be noticed
+
     inputs: dict[str, Any] = Field(default_factory=dict)
     bid: float | None = None
     value: float | None = None

@@ -6,15 +6,18 @@ import re
 import orjson
 
 from volery.protos.errors import InvalidRequest
+from volery.protos.frames import unpack_logprobs
 from volery.protos.outputs import Logprob, Output
 from volery.protos.replies import TAGGED_CALLS, CallFormat, ReplyForm
 from volery.protos.schemas import ANY_OBJECT, check_schema
+from volery.router.chats import Chat
 from volery.router.core import Generation, Router
-from volery.router.http.bodies import ChatBody, Conversation, Message, NamedTool
+from volery.router.http.answers import json_array
+from volery.router.http.bodies import ChatBody, Conversation, Function, Message, NamedTool
+from volery.router.http.errors import Json
 from volery.router.http.generation import Writer, sampling_params
 from volery.router.http.tool_calls import CallParser
-from volery.router.http.transport import Json
-from volery.router.prompts import Chat
+from volery.router.sizes import NodeCount
 
 
 class ChatWriter(Writer):
@@ -29,18 +32,18 @@ class ChatWriter(Writer):
             max_tokens=body.max_tokens if newer is None else newer,
             logprobs=body.top_logprobs if body.logprobs else None,
         )
-        self._call_format = call_format = router.encoder.call_format
+        self._call_format = call_format = router.encoder.template.call_format
         chat = chat_of(body, call_format, constrained=bool(params.constraint))
         super().__init__(router, body, [chat], params)
         self._tools = {x.function.name for x in body.tools if body.tool_choice != "none"}
+        self._chat = chat
         self._parsers: dict[int, CallParser | None] = {}  # for each choice that has begun
 
     def choice(self, number: int, generation: Generation, output: Output) -> Json:
         message: Json = {"content": output.text}
         if output.index not in self._parsers:
             message["role"] = "assistant"
-            call_format = self._call_format if self._tools else None
-            self._parsers[output.index] = call_format and CallParser(call_format, self._tools)
+            self._parsers[output.index] = self._parser(generation)
         if output.reasoning:  # clients know it by either name
             message["reasoning"] = message["reasoning_content"] = output.reasoning
         finish_reason: str | None = output.finish_reason
@@ -51,15 +54,28 @@ class ChatWriter(Writer):
                 message["tool_calls"] = calls
             if parser.calls and parser.whole and finish_reason == "stop":
                 finish_reason = "tool_calls"
-        entries = [
-            self._logprob(x) | {"top_logprobs": list(map(self._logprob, x.top))}
-            for x in output.logprobs
-        ]
+        logprobs = None
+        if self._params.logprobs is not None:
+            entries = (
+                self._logprob(x) | {"top_logprobs": list(map(self._logprob, x.top))}
+                for x in unpack_logprobs(output.packed_logprobs)
+            )
+            logprobs = {"content": json_array(entries)}
         return {
             "delta" if self._body.stream else "message": message,
-            "logprobs": None if self._params.logprobs is None else {"content": entries},
+            "logprobs": logprobs,
             "finish_reason": finish_reason,
         }
+
+    def work_bytes(self, generation: Generation, output: Output) -> int:
+        prefill = 0 if output.index in self._parsers else len(self._chat.prefill)
+        return super().work_bytes(generation, output) + prefill
+
+    def _parser(self, generation: Generation) -> CallParser | None:
+        if not (self._call_format and self._tools):
+            return None
+        prefill = self._router.encoder.form(self._chat, generation.prompt_ids).prefill
+        return CallParser(self._call_format, self._tools, prefill)
 
     def _logprob(self, entry: Logprob) -> Json:
         spelling = list(self._router.encoder.spelling(entry.token_id))
@@ -70,10 +86,10 @@ def chat_of(body: Conversation, call_format: CallFormat | None, constrained: boo
     """`constrained` says that a reply which is no call has a grammar of its own."""
     if body.tools and body.tool_choice != "none" and not call_format:
         raise InvalidRequest("tools", "the model's chat template has no known form of tool calls")
-    opens = body.add_generation_prompt
+    opens, nodes = body.add_generation_prompt, NodeCount()
     return Chat(
-        list(map(_message, body.messages)),
-        [x.model_dump(exclude_unset=True, exclude={"function": {"strict"}}) for x in body.tools],
+        [_message(message, nodes) for message in body.messages],
+        [{"type": "function", "function": _function(tool.function)} for tool in body.tools],
         body.chat_template_kwargs,
         not body.continue_final_message if opens is None else opens,
         body.continue_final_message,
@@ -110,7 +126,16 @@ def _form(body: Conversation, call_format: CallFormat | None, constrained: bool)
     return ReplyForm("none", tools, call_format == TAGGED_CALLS, must_call, many)
 
 
-def _message(message: Message) -> Json:
+def _function(function: Function) -> Json:
+    """Templates read all of these without asking whether they are there."""
+    given, usual = function.parameters, {"type": "object", "properties": {}}
+    if "parameters" not in function.model_fields_set:
+        given = {}
+    parameters = given if "properties" in given else usual | given
+    return {"name": function.name, "description": function.description, "parameters": parameters}
+
+
+def _message(message: Message, nodes: NodeCount) -> Json:
     """A template tests for keys, so those that were not given stay out."""
     content = message.content
     fields: Json = {
@@ -123,7 +148,7 @@ def _message(message: Message) -> Json:
                 "type": "function",
                 "function": {
                     "name": call.function.name,
-                    "arguments": _parsed(call.function.arguments),
+                    "arguments": _parsed(call.function.arguments, nodes),
                 },
             }
             for call in message.tool_calls
@@ -133,9 +158,9 @@ def _message(message: Message) -> Json:
     return {"role": message.role, "content": text} | {k: x for k, x in fields.items() if x}
 
 
-def _parsed(arguments: str) -> object:
+def _parsed(arguments: str, nodes: NodeCount) -> object:
     """Templates write them as JSON themselves. A call that was cut short stays as it is."""
     try:
-        return orjson.loads(arguments or "{}")
+        return nodes.loads(arguments.encode() or b"{}")
     except orjson.JSONDecodeError:
         return arguments

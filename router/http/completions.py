@@ -2,12 +2,15 @@
 
 import codecs
 
+import orjson
+
 from volery.protos.errors import InvalidRequest
+from volery.protos.frames import unpack_logprobs
 from volery.protos.outputs import Logprob, Output
 from volery.router.core import Generation, Router
 from volery.router.http.bodies import CompletionBody
+from volery.router.http.errors import Json
 from volery.router.http.generation import Writer, as_batch, sampling_params
-from volery.router.http.transport import Json
 
 
 class CompletionWriter(Writer):
@@ -27,33 +30,41 @@ class CompletionWriter(Writer):
         super().__init__(router, body, as_batch("prompt", body.prompt), params)
         self._offsets: dict[tuple[int, int], _Offsets] = {}  # for each choice that has begun
 
+    def work_bytes(self, generation: Generation, output: Output) -> int:
+        echoed = 8 * len(generation.prompt_ids) + len(generation.outputs.packed_prompt_logprobs)
+        return super().work_bytes(generation, output) + self._echo * echoed
+
     def choice(self, number: int, generation: Generation, output: Output) -> Json:
         if self._echo_only:
-            output.text, output.token_ids, output.logprobs = "", [], []
+            output.text, output.token_ids, output.packed_logprobs = "", [], b""
             output.finish_reason = "length"
-        text, entries = output.text, output.logprobs
+        text, packed = output.text, output.packed_logprobs
         if (key := (number, output.index)) not in self._offsets:
             self._offsets[key] = _Offsets()
             if self._echo:
                 if not isinstance(prompt := self._prompts[number], str):
                     prompt = self._router.encoder.decode(generation.prompt_ids)
-                text, entries = prompt + text, [*generation.outputs.prompt_logprobs, *entries]
-                if entries and not prompt.startswith(entries[0].text):
+                text, packed = prompt + text, generation.outputs.packed_prompt_logprobs + packed
+                first = next(unpack_logprobs(packed), None)
+                if first and not prompt.startswith(first.text):
                     self._offsets[key].skips_first = isinstance(self._prompts[number], str)
         wanted = self._params.logprobs is not None
-        logprobs = self._logprobs(entries, self._offsets[key]) if wanted else None
+        logprobs = self._logprobs(packed, self._offsets[key]) if wanted else None
+        if output.finish_reason:
+            del self._offsets[key]
         return {"text": text, "logprobs": logprobs, "finish_reason": output.finish_reason}
 
-    def _logprobs(self, entries: list[Logprob], offsets: "_Offsets") -> Json:
-        spelling = self._router.encoder.spelling
-        return {
-            "tokens": [_name(spelling(x.token_id)) for x in entries],
-            "token_logprobs": [x.logprob for x in entries],
-            "top_logprobs": [
-                None if x.logprob is None else self._top([*x.top, x]) for x in entries
-            ],
-            "text_offset": [offsets.of(spelling(x.token_id)) for x in entries],
-        }
+    def _logprobs(self, packed: bytes, offsets: "_Offsets") -> Json:
+        tokens, logprobs, tops, starts = [], [], [], []
+        for entry in unpack_logprobs(packed):
+            spelling = self._router.encoder.spelling(entry.token_id)
+            top = None if entry.logprob is None else self._top([*entry.top, entry])
+            tokens.append(_name(spelling))
+            logprobs.append(entry.logprob)
+            tops.append(orjson.Fragment(orjson.dumps(top)))
+            starts.append(offsets.of(spelling))
+        columns = "tokens", "token_logprobs", "top_logprobs", "text_offset"
+        return dict(zip(columns, (tokens, logprobs, tops, starts), strict=True))
 
     def _top(self, best_first: list[Logprob]) -> Json:
         top: Json = {}

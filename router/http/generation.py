@@ -1,29 +1,33 @@
 """What completions and chat share: parameters, a batch of prompts, usage, and the two replies."""
 
-import asyncio
 import re
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
+from functools import partial
 from typing import Any
+
+import orjson
 
 from volery.protos.errors import InvalidRequest
 from volery.protos.money import Charge
 from volery.protos.outputs import Output
 from volery.protos.sampling import SamplingParams
-from volery.router.accounts.tab import Offer
+from volery.router.accounts.tab import Batch, Offer
 from volery.router.core import Generation, Prompt, Router
+from volery.router.http.answers import Answer, Parts, as_event, check_reply_size, json_parts
 from volery.router.http.batches import merged
 from volery.router.http.bodies import MAX_BATCH, Generate, StructuredOutputs
-from volery.router.http.transport import Answer, Json
+from volery.router.http.errors import Json
 
 Piece = tuple[int, Generation, list[Output], Charge | None]  # the first is the prompt's number
 
 _SAME_NAMES = (
     *("temperature", "top_k", "top_p", "min_p", "seed", "n", "stop", "stop_token_ids"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "ignore_eos"),
+    "skip_special_tokens",
 )
 
 
@@ -50,7 +54,10 @@ def charges_json(charges: Sequence[Charge | None]) -> Json:
 
 
 class Writer(ABC):
-    """Answers one HTTP request. A subclass writes the choices."""
+    """Answers one HTTP request. A subclass writes the choices.
+
+    Both the constructor and `choice` may run on another thread than the event loop's.
+    """
 
     ID_PREFIX: str
     OBJECT: str
@@ -69,7 +76,8 @@ class Writer(ABC):
         }
         self._charges: list[Charge | None] = [None] * len(prompts)
         self._counted: set[int] = set()
-        self._prompt_tokens = self._cached_tokens = self._output_tokens = 0
+        self._prompt_tokens = self._cached_tokens = self._output_tokens = self._reply_bytes = 0
+        self._offload = router.buffers.offload
 
     def answer(self, offer: Offer) -> Answer:
         offer = offer._replace(request_id=offer.request_id or str(self._head["id"]))
@@ -81,43 +89,65 @@ class Writer(ABC):
     def choice(self, number: int, generation: Generation, output: Output) -> Json:
         """What is new of one choice of the prompt with this number. It may change `output`."""
 
-    async def _whole(self, offer: Offer) -> Json:
-        async with aclosing(self._pieces(offer)) as pieces:
-            choices = [choice async for piece in pieces for choice in self._choices(*piece)]
-        choices.sort(key=lambda choice: choice["index"])
-        return self._head | {"choices": choices, "usage": self._usage()} | self._charged()
+    def work_bytes(self, generation: Generation, output: Output) -> int:
+        """About how much `choice` has to go through."""
+        return output.size
 
-    async def _events(self, offer: Offer) -> AsyncGenerator[list[Json], None]:
+    async def _whole(self, offer: Offer) -> Parts:
+        choices: dict[int, bytes] = {}
+        with Batch(len(self._prompts), pays_at_end=True) as batch:
+            async with aclosing(self._pieces(offer, batch)) as pieces:
+                async for piece in pieces:
+                    choices |= await self._choices(*piece)
+            charges = charges_json(await batch.settle())
+        fields = self._head | {"usage": self._usage()} | charges
+        return json_parts(fields, "choices", map(choices.__getitem__, range(len(choices))))
+
+    async def _events(self, offer: Offer) -> AsyncGenerator[Parts, None]:
         options, unpaid = self._body.stream_options, len(self._prompts)
-        async with aclosing(self._pieces(offer)) as pieces:
-            async for piece in pieces:
-                events = [self._head | {"choices": [choice]} for choice in self._choices(*piece)]
-                if options.include_usage:
-                    for event in events:
-                        event["usage"] = self._usage() if options.continuous_usage_stats else None
-                if not (unpaid := unpaid - bool(piece[-1])):
+        with Batch(len(self._prompts), pays_at_end=False) as batch:
+            async with aclosing(self._pieces(offer, batch)) as pieces:
+                async for piece in pieces:
+                    self._reply_bytes = 0
+                    choices = (await self._choices(*piece)).values()
+                    events = [self._head | {"choices": [orjson.Fragment(x)]} for x in choices]
                     if options.include_usage:
-                        events.append(self._head | {"choices": [], "usage": self._usage()})
-                    events[-1] |= self._charged()
-                yield events
+                        usage = self._usage() if options.continuous_usage_stats else None
+                        events = [event | {"usage": usage} for event in events]
+                    if not (unpaid := unpaid - bool(piece[-1])):
+                        if options.include_usage:
+                            events.append(self._head | {"choices": [], "usage": self._usage()})
+                        events[-1] |= charges_json(self._charges)
+                    yield await self._offload.run(
+                        self._reply_bytes, partial(list, map(as_event, events))
+                    )
 
-    def _choices(
+    async def _choices(
         self, number: int, generation: Generation, outputs: list[Output], charge: Charge | None
-    ) -> list[Json]:
+    ) -> dict[int, bytes]:
+        """Serialised, by index."""
         if number not in self._counted:
             self._counted.add(number)
             self._prompt_tokens += len(generation.prompt_ids)
         if charge:
             self._charges[number] = charge
             self._cached_tokens += generation.outputs.cached_tokens
-        choices = []
+        size = sum(self.work_bytes(generation, output) for output in outputs)
+        return await self._offload.run(size, partial(self._serialised, number, generation, outputs))
+
+    def _serialised(
+        self, number: int, generation: Generation, outputs: list[Output]
+    ) -> dict[int, bytes]:
+        choices = {}
         for output in outputs:
             choice = self.choice(number, generation, output)
-            choice["index"] = number * self._params.n + output.index
+            choice["index"] = index = number * self._params.n + output.index
             if self._body.return_token_ids:
                 choice["token_ids"] = output.token_ids
             self._output_tokens += len(output.token_ids)
-            choices.append(choice)
+            choices[index] = orjson.dumps(choice)
+            self._reply_bytes += len(choices[index])
+            check_reply_size(self._reply_bytes)
         return choices
 
     def _usage(self) -> Json:
@@ -128,13 +158,10 @@ class Writer(ABC):
             "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
         }
 
-    def _charged(self) -> Json:
-        return charges_json(self._charges)
-
-    def _pieces(self, offer: Offer) -> AsyncGenerator[Piece, None]:
+    def _pieces(self, offer: Offer, batch: Batch) -> AsyncGenerator[Piece, None]:
         if len(self._prompts) == 1:
-            return self._pieces_of(0, self._prompts[0], offer)
-        return self._merged(offer)
+            return self._pieces_of(0, self._prompts[0], offer._replace(batch=batch))
+        return self._merged(offer, batch)
 
     async def _pieces_of(
         self, number: int, prompt: Prompt, offer: Offer
@@ -146,17 +173,15 @@ class Writer(ABC):
             async for outputs, charge in generation.pieces():
                 yield number, generation, outputs, charge
 
-    async def _merged(self, offer: Offer) -> AsyncGenerator[Piece, None]:
+    async def _merged(self, offer: Offer, batch: Batch) -> AsyncGenerator[Piece, None]:
         """Every prompt is checked before any starts."""
-        prompts, tenant = [], self._router.tenant(offer.api_key)
-        for prompt in self._prompts:
-            prompts.append(await self._router.prepare(prompt, self._params, tenant))
-            await asyncio.sleep(0)
+        tenant = self._router.tenant(offer.api_key)
+        prompts = await self._router.prepare(self._prompts, self._params, tenant)
 
         def part(number: int, own: Offer) -> AsyncGenerator[Piece, None]:
             return self._pieces_of(number, prompts[number], own)
 
-        async with aclosing(merged(self._router, offer, len(prompts), part)) as pieces:
+        async with aclosing(merged(self._router, offer, batch, part)) as pieces:
             async for piece in pieces:
                 yield piece
 

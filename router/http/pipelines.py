@@ -3,24 +3,30 @@
 Any pipeline of the right shape serves the first two. A list that is past its bounds goes in parts.
 """
 
+import asyncio
 import base64
 import re
 import secrets
 import struct
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
+from contextlib import aclosing
+from itertools import accumulate
 from typing import Any, NamedTuple
+
+import orjson
 
 from volery.protos.errors import InvalidRequest, NotFound
 from volery.protos.pipeline.inputs import Text
 from volery.protos.pipeline.messages import PipelineResult
 from volery.protos.pipeline.schema import Template
 from volery.protos.pipeline.spec import PipelineSpec
-from volery.router.accounts.tab import Offer
+from volery.router.accounts.tab import Batch, Offer
 from volery.router.core import Router
+from volery.router.http.answers import Parts, check_reply_size, json_parts
 from volery.router.http.batches import merged
-from volery.router.http.bodies import EmbeddingBody, RerankBody
+from volery.router.http.bodies import EmbeddingBody, PipelineBody, RerankBody
+from volery.router.http.errors import Json
 from volery.router.http.generation import as_batch, charges_json
-from volery.router.http.transport import Json
 
 
 class _Shape(NamedTuple):
@@ -39,60 +45,90 @@ class _Shape(NamedTuple):
         return bool(axis) and spec.types[spec.outputs[self.output]].axis == axis
 
 
+class _Call(NamedTuple):
+    shape: _Shape
+    model: str
+    entries: list[Any]
+    others: Json  # the single inputs
+    size: int  # of the body
+
+
 _RERANK = _Shape("reranker", ("query",), "documents", "scores")
 _EMBED = _Shape("embedder", (), "input", "embeddings")
 
 
-async def rerank(router: Router, body: RerankBody, offer: Offer) -> Json:
+async def rerank(router: Router, body: RerankBody, offer: Offer, size: int) -> Parts:
     texts = [x if isinstance(x, str) else x.text for x in body.documents]
     others = body.model_dump(include={"query", "instruction"}, exclude_none=True)
-    scores, reply = await _run_in_parts(router, _RERANK, body.model, texts, others, offer)
-    results: list[Json] = [
-        {"index": i, "relevance_score": scores[i]}
-        | ({"document": {"text": texts[i]}} if body.return_documents else {})
-        for i in sorted(range(len(texts)), key=lambda i: -scores[i])[: body.top_n or None]
-    ]
-    return {"id": f"rerank-{secrets.token_hex(12)}", "results": results} | reply
+    scores = [0.0] * len(texts)
+
+    def result(index: int, score: float) -> Json:
+        scores[index] = score
+        document = {"document": {"text": texts[index]}} if body.return_documents else {}
+        return {"index": index, "relevance_score": score} | document
+
+    call = _Call(_RERANK, body.model, texts, others, size)
+    results, fields = await _run_in_parts(router, call, offer, result)
+    best = sorted(range(len(texts)), key=lambda i: -scores[i])[: body.top_n or None]
+    fields = {"id": f"rerank-{secrets.token_hex(12)}"} | fields
+    return json_parts(fields, "results", [results[i] for i in best])
 
 
-async def embed(router: Router, body: EmbeddingBody, offer: Offer) -> Json:
+async def embed(router: Router, body: EmbeddingBody, offer: Offer, size: int) -> Parts:
     if not all(inputs := as_batch("input", body.input)):
         raise InvalidRequest("input", "is empty, or has an empty entry")
-    vectors, reply = await _run_in_parts(router, _EMBED, body.model, inputs, {}, offer)
-    if body.encoding_format == "base64":
-        vectors = [base64.b64encode(struct.pack(f"<{len(x)}f", *x)).decode() for x in vectors]
-    data = [{"object": "embedding", "index": i, "embedding": x} for i, x in enumerate(vectors)]
-    return {"object": "list", "data": data} | reply
+
+    def result(index: int, vector: Any) -> Json:
+        if body.encoding_format == "base64":
+            vector = base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
+        return {"object": "embedding", "index": index, "embedding": vector}
+
+    call = _Call(_EMBED, body.model, inputs, {}, size)
+    data, fields = await _run_in_parts(router, call, offer, result)
+    return json_parts({"object": "list"} | fields, "data", data)
 
 
-async def run_pipeline(router: Router, name: str, inputs: Json, offer: Offer) -> Json:
-    result = await router.run(name, inputs, offer)
-    return {"outputs": dict(result), **vars(result)}
+async def run_pipeline(
+    router: Router, name: str, body: PipelineBody, offer: Offer, size: int
+) -> Parts:
+    if misplaced := router.spec(name).inputs.keys() & (body.model_extra or {}).keys():
+        raise InvalidRequest(min(misplaced), "belongs inside `inputs`")
+    result = await router.run(name, body.inputs, offer, size)
+    return [orjson.dumps({"outputs": dict(result), **vars(result)})]
 
 
 async def _run_in_parts(
-    router: Router, shape: _Shape, model: str, entries: list[Any], others: Json, offer: Offer
-) -> tuple[list[Any], Json]:
-    spec = _choose(router, shape, model)
-    parts = list(_parts(spec, shape, entries, sum(map(_most_tokens, others.values()))))
+    router: Router, call: _Call, offer: Offer, write: Callable[[int, Any], Json]
+) -> tuple[list[bytes], Json]:
+    """What `write` makes of each entry's index and output, serialised; and the reply's other fields."""
+    spec, shape, offload = (
+        _choose(router, call.shape, call.model),
+        call.shape,
+        router.buffers.offload,
+    )
+    parts = await offload.run(call.size, lambda: list(_parts(spec, call)))
+    starts = [0, *accumulate(map(len, parts))]
+    written, tokens, reply_bytes = [b""] * len(call.entries), 0, 0
 
     async def run_part(number: int, own: Offer) -> AsyncGenerator[tuple[int, PipelineResult], None]:
+        inputs, start = call.others | {shape.entries: parts[number]}, starts[number]
         try:
-            yield number, await router.run(spec.name, others | {shape.entries: parts[number]}, own)
+            yield start, await router.run(spec.name, inputs, own, call.size)
         except InvalidRequest as error:
-            start = sum(map(len, parts[:number]))
             field = re.sub(r"(?<=\[)\d+", lambda index: str(start + int(index[0])), error.field)
             raise InvalidRequest(field, error.problem) from None
 
-    done = {number: result async for number, result in merged(router, offer, len(parts), run_part)}
-    results = [done[number] for number in range(len(parts))]
-    tokens = sum(result.tokens for result in results)
-    reply = {
-        "model": model or spec.name,
-        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
-    }
-    outputs = [x for result in results for x in result[shape.output]]
-    return outputs, reply | charges_json([result.charge for result in results])
+    with Batch(len(parts), pays_at_end=True) as batch:
+        async with aclosing(merged(router, offer, batch, run_part)) as results:
+            async for start, result in results:
+                for index, output in enumerate(result[shape.output], start):
+                    written[index] = orjson.dumps(write(index, output))
+                    check_reply_size(reply_bytes := reply_bytes + len(written[index]))
+                tokens += result.tokens
+                await asyncio.sleep(0)
+        charges = charges_json(await batch.settle())
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return written, {"model": call.model or spec.name, "usage": usage} | charges
 
 
 def _choose(router: Router, shape: _Shape, model: str) -> PipelineSpec:
@@ -105,16 +141,15 @@ def _choose(router: Router, shape: _Shape, model: str) -> PipelineSpec:
     raise NotFound(f"model: no {shape.setting} is called {model[:100]!r}; the cluster has {names}")
 
 
-def _parts(
-    spec: PipelineSpec, shape: _Shape, entries: list[Any], shared: int
-) -> Iterator[list[Any]]:
+def _parts(spec: PipelineSpec, call: _Call) -> Iterator[list[Any]]:
     """The router does not tokenise these, so it goes by the most tokens that each could have."""
     limited = [x for x in spec.nodes.values() if isinstance(x, Template) and x.max_total_tokens]
     defaults = sum(_most_tokens(x.default) for x in spec.inputs.values() if type(x.default) is str)
+    shared = sum(map(_most_tokens, call.others.values()))
     fixed = [shared + defaults + sum(map(_most_tokens, node.text)) for node in limited]
     part: list[Any] = []
     used = 0.0  # the share of the tightest bound
-    for entry in entries:
+    for entry in call.entries:
         share = max(
             (
                 min(extra + _most_tokens(entry), node.max_tokens) / (node.max_total_tokens or 1)
@@ -122,7 +157,7 @@ def _parts(
             ),
             default=0,
         )
-        if part and (used + share > 1 or len(part) == spec.types[shape.entries].bound):
+        if part and (used + share > 1 or len(part) == spec.types[call.shape.entries].bound):
             yield part
             part, used = [], 0
         part.append(entry)

@@ -6,49 +6,19 @@ Serve's HTTP proxy costs several times as much for each call, and queues without
 import asyncio
 import contextlib
 import socket
-from typing import Any
+from functools import partial
 
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from volery.protos.address import join_address
 from volery.protos.errors import SetupError
 from volery.router.core import Router
 from volery.router.http.app import build_app
+from volery.router.http.connection import Connection
 from volery.router.options import FrontOptions
 from volery.router.tls import ssl_context
 
 _KEEP_ALIVE_S = 75  # longer than load balancers keep an idle connection
-
-
-class _Corked:
-    """A transport that sends all of one turn's writes together, such as a reply's head and body."""
-
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport = transport
-        self._parts: list[bytes] = []
-
-    def write(self, data: bytes) -> None:
-        if not self._parts:
-            asyncio.get_running_loop().call_soon(self._flush)
-        self._parts.append(data)
-
-    def close(self) -> None:
-        self._flush()
-        self._transport.close()
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
-
-    def _flush(self) -> None:
-        data, self._parts = b"".join(self._parts), []
-        if data and not self._transport.is_closing():
-            self._transport.write(data)
-
-
-class _Protocol(HttpToolsProtocol):
-    def connection_made(self, transport: Any) -> None:
-        super().connection_made(_Corked(transport))  # type: ignore[arg-type]
 
 
 class HttpServer(uvicorn.Server):
@@ -57,7 +27,7 @@ class HttpServer(uvicorn.Server):
         super().__init__(
             uvicorn.Config(
                 build_app(router),
-                http=_Protocol,
+                http=partial(Connection, router.buffers),  # type: ignore[arg-type]
                 lifespan="off",
                 ws="none",
                 log_config=None,

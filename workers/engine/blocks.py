@@ -79,11 +79,13 @@ class BlockManager:
         """What `admit` would find now."""
         return len(self._find_prefix(sequence)) * self.block_size
 
+    def can_admit(self, sequence: Sequence) -> bool:
+        return self._fits(sequence, self._find_prefix(sequence))
+
     def admit(self, sequence: Sequence) -> bool:
         """Give a sequence its longest cached prefix and room for its other tokens, or nothing."""
         hits = self._find_prefix(sequence)
-        revived = sum(not self._holders[block] for block in hits)
-        if self._blocks_for(sequence.num_tokens) - len(hits) + revived > self._num_free:
+        if not self._fits(sequence, hits):
             return False
         self._hold(hits)
         sequence.block_ids.extend(hits)
@@ -146,6 +148,10 @@ class BlockManager:
                 self._cached[block] = None
             else:  # partly filled, or a copy of a block that is still in use
                 self._blank.append(self._forget(block))
+
+    def _fits(self, sequence: Sequence, hits: list[int]) -> bool:
+        revived = sum(not self._holders[block] for block in hits)
+        return self._blocks_for(sequence.num_tokens) - len(hits) + revived <= self._num_free
 
     def _hold(self, blocks: list[int]) -> None:
         for block in blocks:

@@ -34,16 +34,21 @@ class Choice:
         self.waited_s: float | None = None  # from then to its first step
         self.sequence = Sequence(prompt, max_tokens, request.namespace, scores_prompt)
         self.sequence.ordered, self.sequence.pinned_blocks = request.ordered, request.pinned_blocks
+        self.sequence.owner = request.tenant or request.batch or request.id
+        self.sequence.has_tenant = bool(request.tenant)
         self.sampling = SamplingState(params, prompt, seed, index)
         first = self.sequence.token_ids[0]
         self.prompt_logprobs = [Logprob(first, None, vocabulary.label(first))] * scores_prompt
         self._stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else eos_ids)}
+        self._stop_ids |= {
+            vocabulary.special_ids[x] for x in params.stop if x in vocabulary.special_ids
+        }
         self._pieces = vocabulary.pieces
         self._text = TextStream(b"".join(self._pieces[t] for t in prompt[-3:]), params.stop)
         form = request.form
-        self._markers = (
-            vocabulary.special_markers if form else {}
-        )  # a chat reply needs them as text
+        self._shown = vocabulary.special_markers if form else {}  # a chat reply is parsed by these
+        if not params.skip_special_tokens:
+            self._shown = vocabulary.special_names
         thinks = form and form.reasoning != "none"
         self._splitter = ReasoningSplitter(form.reasoning == "begun") if form and thinks else None
 
@@ -71,7 +76,7 @@ class Choice:
         self.sampling.record(token)
         stop_id = token in self._stop_ids
         full = len(sequence.token_ids) == sequence.max_length
-        piece = b"" if stop_id else self._pieces[token] or self._markers.get(token, b"")
+        piece = b"" if stop_id else self._pieces[token] or self._shown.get(token, b"")
         text, reasoning = self._text.push(piece, last=stop_id or full), ""
         if self._splitter:
             reasoning, text = self._splitter.push(text, stop_id or full or self._text.stopped)

@@ -36,6 +36,7 @@ from volery.workers.engine.runner import ModelRunner
 from volery.workers.engine.sampler import Draw, Sampler
 from volery.workers.engine.scheduler import Chunk, Scheduler
 from volery.workers.engine.sequence import Sequence
+from volery.workers.engine.shares import FairShares
 from volery.workers.engine.startup import check_generates, load_model
 from volery.workers.models.decoder import Decoder
 
@@ -77,7 +78,10 @@ class Engine:
         self.runner = runner = ModelRunner(decoder, options, share, spare_bytes)
         blocks = BlockManager(runner.num_blocks, options.block_size)
         queue = make_queue(options, blocks, time.monotonic, device.type == "cuda")
-        self.scheduler = Scheduler(blocks, queue, options.max_running, runner.max_step_tokens)
+        shares = FairShares(time.monotonic, options.share_wait_s)
+        self.scheduler = Scheduler(
+            blocks, queue, options.max_running, runner.max_step_tokens, shares
+        )
         self._overlap = device.type == "cuda" if options.overlap is None else options.overlap
         self._queued: _Queued | None = None
         kv_tokens = blocks.num_blocks * blocks.block_size
@@ -179,7 +183,7 @@ class Engine:
         wholes: dict[str, dict[int, Output]] = {str(i): {} for i in range(len(prompts))}
         try:
             for request_id, prompt, own in zip(wholes, prompts, params, strict=True):
-                self.add(Request(request_id, prompt, own))
+                self.add(Request(request_id, prompt, own, batch="generate"))
             while self.busy:
                 for output in self.step():
                     if output.error:

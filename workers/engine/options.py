@@ -37,6 +37,9 @@ class EngineOptions(Options):
         "bandit", "who runs together: one of Feather's stop policies, or first come, first served"
     )
     max_wait_s: float = setting(10.0, "how long Feather may pass a request over; 0 is no bound")
+    share_wait_s: float = setting(
+        2.0, "how long a sequence waits at a full batch before a larger owner's gives way to it"
+    )
     shared_attention: bool = setting(True, "read a prefix once for all the sequences that share it")
     cuda_graphs: bool = setting(True, "on a GPU, replay small steps and pipelines from CUDA graphs")
     overlap: bool | None = setting(
@@ -49,4 +52,4 @@ class EngineOptions(Options):
         self._require("block_size", self.block_size in sizes, "a power of two from 4 to 256")
         self._at_least(max_context=2, kv_tokens=self.block_size, max_running=1, max_step_tokens=1)
         self._fraction("memory_fraction")
-        self._at_least(max_wait_s=0)
+        self._at_least(max_wait_s=0, share_wait_s=0)

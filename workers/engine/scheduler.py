@@ -5,6 +5,8 @@ share steps with other sequences' decoding. When the pool runs out, the youngest
 goes back to the head of the queue, and later recomputes what the cache has not kept. The oldest is
 never preempted, so every sequence that fits the pool finishes.
 
+While the batch is full, shares.py may overrule both the queue and the choice of whom to preempt.
+
 A step counts as done once it is scheduled. The next one may therefore be scheduled before its
 sampled tokens are known. The caller must run every step that it is given, in order.
 """
@@ -15,6 +17,7 @@ from volery.protos.frames import Load
 from volery.workers.engine.blocks import BlockManager
 from volery.workers.engine.queue import Queue
 from volery.workers.engine.sequence import Sequence
+from volery.workers.engine.shares import FairShares
 from volery.workers.engine.speed import Speedometer
 
 
@@ -36,7 +39,12 @@ class Chunk:
 
 class Scheduler:
     def __init__(
-        self, blocks: BlockManager, queue: Queue, max_running: int, max_step_tokens: int
+        self,
+        blocks: BlockManager,
+        queue: Queue,
+        max_running: int,
+        max_step_tokens: int,
+        shares: FairShares | None = None,
     ) -> None:
         self.blocks = blocks
         self.queue = queue
@@ -46,6 +54,9 @@ class Scheduler:
         self._running: dict[Sequence, Chunk] = {}  # oldest first
         self._no_room_for: Sequence | None = None  # not worth trying until the batch changes
         self._pins: dict[Sequence, list[int]] = {}  # blocks held for waiting sequences
+        self._shares = shares or FairShares()
+        self._full = False  # the last step had no place or no blocks for one more sequence
+        self._claimant: Sequence | None = None  # it starts before anyone in the queue
         self.num_preemptions = 0
 
     @property
@@ -69,18 +80,23 @@ class Scheduler:
             stop_share=self.queue.stop_share,
             tokens_per_s=self._speed.tokens_per_s,
             prefilled_tokens=_prefilled(part_done) if part_done else 0,
+            contested_share=self._shares.contested_share() if self._full else 0,
         )
 
     def add(self, sequence: Sequence) -> None:
         if sequence.max_length > self.blocks.num_blocks * self.blocks.block_size:
             raise ValueError("the sequence can never fit the pool")
         self.queue.add(sequence)
+        self._shares.wait(sequence)
         if sequence.pinned_blocks:
             self._pins[sequence] = self.blocks.pin(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """End a sequence in any state. Its full blocks stay in the cache."""
         self.queue.remove(sequence)
+        self._shares.remove(sequence)
+        if sequence is self._claimant:
+            self._claimant = None
         self._no_room_for = None
         self._running.pop(sequence, None)
         self.blocks.release(sequence)
@@ -100,39 +116,81 @@ class Scheduler:
         self.queue.observe(seconds, decoding=num_tokens == num_chunks >= len(self._running))
 
     def schedule(self) -> list[Chunk]:
+        preemptions = self.num_preemptions
+        self._grow_running()
+        pool_ran_out = self.num_preemptions > preemptions
+        if self._full:
+            self._make_way()
+
         chunks: list[Chunk] = []
         spare = self.max_step_tokens  # not counting one token for each of `chunks`
-        preemptions = self.num_preemptions
-
         # Only the youngest can still be in its prompt, so decoding never waits for a prefill.
-        for chunk in list(self._running.values()):
-            sequence = chunk.sequence
+        for sequence, chunk in self._running.items():
             if chunk.end < chunk.coasts_to:
                 chunk.start = chunk.end
                 chunk.end = sequence.num_computed = chunk.end + 1
                 sequence.num_pending += 1
-            elif sequence not in self._running:
-                break  # it and all after it were preempted
-            elif sequence.num_tokens < sequence.max_length and self._make_room(sequence):
+            elif sequence.num_tokens < sequence.max_length:
                 spare -= self._advance(chunk, spare - len(chunks)) - 1
             else:
                 continue
             chunks.append(chunk)
-        if self.num_preemptions > preemptions:
-            return chunks  # the pool is full
 
         budget = spare - len(chunks)
         while budget and len(self._running) < self._max_running and self.queue:
-            if not (candidate := self.queue.next()) or not self._admit(sequence := candidate):
+            candidate = self._claimant or (None if pool_ran_out else self.queue.next())
+            if not candidate or not self._admit(candidate):
                 break
-            self.queue.start(sequence)
-            self.blocks.let_go(self._pins.pop(sequence, ()))
-            self._running[sequence] = chunk = Chunk(sequence)
-            if sequence.num_cached_tokens is None:
-                sequence.num_cached_tokens = sequence.num_computed
+            chunks.append(chunk := self._start(candidate))
             budget -= self._advance(chunk, budget)
-            chunks.append(chunk)
+        no_blocks = pool_ran_out or self._no_room_for is not None
+        self._full = no_blocks or len(self._running) == self._max_running
         return chunks
+
+    def _grow_running(self) -> None:
+        """Give each sequence the block that its next token needs, preempting if there is none."""
+        for sequence in [x for x, chunk in self._running.items() if chunk.end >= chunk.coasts_to]:
+            while (
+                sequence in self._running
+                and sequence.num_tokens < sequence.max_length
+                and not self.blocks.grow(sequence)
+            ):
+                if not self._drop_pins():
+                    youngest = next(reversed(self._running))
+                    self._preempt(self._shares.gives_way_to(youngest) or youngest)
+
+    def _make_way(self) -> None:
+        """Preempt for a sequence that is owed a place. If nobody can give way yet, it stays first
+        in line."""
+        self._claimant = claimant = self._claimant or self._shares.claimant()
+        while claimant and not self._has_room_for(claimant):
+            victim = self._shares.gives_way_to(claimant)
+            if not victim or not self._shares.has_had_its_turn(victim):
+                break
+            self._preempt(victim)
+
+    def _has_room_for(self, sequence: Sequence) -> bool:
+        if len(self._running) == self._max_running or sequence is self._no_room_for:
+            return False
+        return self.blocks.can_admit(sequence)
+
+    def _start(self, sequence: Sequence) -> Chunk:
+        self._claimant = None
+        self.queue.start(sequence)
+        self._shares.start(sequence)
+        self.blocks.let_go(self._pins.pop(sequence, ()))
+        if sequence.num_cached_tokens is None:
+            sequence.num_cached_tokens = sequence.num_computed
+        self._running[sequence] = chunk = Chunk(sequence)
+        return chunk
+
+    def _preempt(self, sequence: Sequence) -> None:
+        del self._running[sequence]
+        self.blocks.release(sequence)
+        self.queue.put_back(sequence)
+        self._shares.wait(sequence)
+        self._no_room_for = None
+        self.num_preemptions += 1
 
     def _admit(self, sequence: Sequence) -> bool:
         if sequence.num_pending or sequence is self._no_room_for:
@@ -149,20 +207,6 @@ class Scheduler:
         for blocks in reversed(pins.values()):
             self.blocks.let_go(blocks)
         return bool(pins)
-
-    def _make_room(self, sequence: Sequence) -> bool:
-        """Preempt the youngest until the sequence can grow. False if that took the sequence too."""
-        while not self.blocks.grow(sequence):
-            if self._drop_pins():
-                continue
-            youngest, chunk = self._running.popitem()
-            chunk.coasts_to = 0
-            self.blocks.release(youngest)
-            self.queue.put_back(youngest)
-            self.num_preemptions += 1
-            if youngest is sequence:
-                return False
-        return True
 
     def _advance(self, chunk: Chunk, budget: int) -> int:
         """Returns the number of tokens in the chunk."""

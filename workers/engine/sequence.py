@@ -16,6 +16,7 @@ class Sequence:
     __slots__ = (
         "block_hashes",
         "block_ids",
+        "has_tenant",
         "max_length",
         "namespace",
         "num_cached_tokens",
@@ -25,6 +26,7 @@ class Sequence:
         "num_published",
         "num_scored",
         "ordered",
+        "owner",
         "pinned_blocks",
         "token_ids",
     )
@@ -47,6 +49,7 @@ class Sequence:
         self.num_scored = 0 if score_prompt else self.num_prompt_tokens - 1
         self.num_cached_tokens: int | None = None  # the cache hit at its first admission
 
+        self.owner, self.has_tenant = "", False  # see shares.py
         self.ordered = False  # it must start in its order of arrival
         self.pinned_blocks = 0  # of its cached prefix, to be kept for it while it waits
 

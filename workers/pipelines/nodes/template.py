@@ -1,21 +1,22 @@
 """Fills a template and tokenises it, giving the ids that the whole text would have.
 
 Tokenising apart at a placeholder changes ids, so the text is cut only where the tokenizer itself
-would cut. Only the template can write special tokens: until the last moment they are marks that no
-value can hold, and any special token's name found beside them is a user's text.
+would cut. Only the template can write markers: until the last moment they are marks that no
+value can hold, and any marker's name found beside them is a user's text.
 """
 
 import re
 import secrets
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 
-from volery.protos.errors import InvalidRequest, SetupError
+from volery.protos.errors import CONTEXT_OVERFLOW, InvalidRequest, SetupError
 from volery.protos.pipeline import schema
 from volery.protos.pipeline.inputs import Text
 from volery.protos.pipeline.schema import Placeholder
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.protos.sampling import check_token_ids
-from volery.protos.tokenizing import encode
+from volery.protos.tokenizing import TokenizerPair, encode
 from volery.workers.engine.startup import Model
 from volery.workers.pipelines.job import Job
 from volery.workers.pipelines.nodes.base import Node
@@ -48,6 +49,10 @@ class TemplateNode(Node):
         )
         if len(fixed) > node.max_tokens:
             raise SetupError(f"max_tokens: the fixed text alone is {len(fixed)} tokens")
+
+    @cached_property
+    def _tokenizers(self) -> TokenizerPair:
+        return self._model.tokenizers.guarding("".join(self._node.text))
 
     def sample(self, job: Job) -> None:
         """Give a job one or two short prompts that are within the bounds."""
@@ -89,7 +94,7 @@ class TemplateNode(Node):
         for i, entry in enumerate(entries):
             most = self.max_tokens
             if isinstance(entry, str):
-                most *= self._model.tokenizers.longest_token
+                most *= self._tokenizers.longest_token
             if len(entry) > most and ref != self._node.truncate:
                 raise self._too_long(self._label(ref, i), f"over {self.max_tokens}")
             entries[i] = entry = entry[: most + 1]
@@ -105,7 +110,7 @@ class TemplateNode(Node):
             return pieces
         head, tail = text[: match.end()], text[match.end() :]
         left, right = self._unmark(head)[-_CUT_CONTEXT:], self._unmark(tail)[:_CUT_CONTEXT]
-        marked = self._model.tokenizers.marked
+        marked = self._tokenizers.marked
         whole, *halves = marked.encode_batch([left + right, left, right], add_special_tokens=False)
         cut = len(halves[0].ids)
         same = whole.ids == halves[0].ids + halves[1].ids and 0 < cut < len(whole.ids)
@@ -134,8 +139,8 @@ class TemplateNode(Node):
         strings = list({piece for run in runs for piece in run if isinstance(piece, str)})
         known: dict[str, list[int]] = {}
         if strings:
-            pair = self._model.tokenizers
-            known = {x: self._encode_guarded(x) for x in strings if pair.special_name.search(x)}
+            pair = self._tokenizers
+            known = {x: self._encode_guarded(x) for x in strings if pair.has_marker(x)}
             strings = [x for x in strings if x not in known]
             known |= zip(
                 strings, encode(pair.marked, list(map(self._unmark, strings))), strict=True
@@ -149,23 +154,22 @@ class TemplateNode(Node):
 
     def _encode_guarded(self, text: str) -> list[int]:
         parts = re.split(rf"{self._tag}(\d+)-", text)
-        plain = encode(self._model.tokenizers.plain, parts[::2])
+        plain = encode(self._tokenizers.plain, parts[::2])
         ids = plain[0]
         for special, following in zip(parts[1::2], plain[1:], strict=True):
             ids += [int(special), *following]
         return ids
 
     def _mark(self, text: str) -> str:
-        pair = self._model.tokenizers
-        return pair.special_name.sub(lambda m: f"{self._tag}{pair.marked.token_to_id(m[0])}-", text)
+        pair = self._tokenizers
+        return pair.replace_markers(text, lambda x: f"{self._tag}{pair.marked.token_to_id(x)}-")
 
     def _unmark(self, text: str) -> str:
-        special = self._model.tokenizers.special
-        return re.sub(rf"{self._tag}(\d+)-", lambda m: special[int(m[1])], text)
+        return re.sub(rf"{self._tag}(\d+)-", lambda m: self._tokenizers.markers[int(m[1])], text)
 
     def _wrap(self) -> None:
         """Add the tokens that the tokenizer puts around a text, unless the template has them."""
-        pair = self._model.tokenizers
+        pair = self._tokenizers
         probe = pair.marked.encode("a")
         text_at = [i for i, added in enumerate(probe.special_tokens_mask) if not added]
         leading, trailing = probe.ids[: text_at[0]], probe.ids[text_at[-1] + 1 :]
@@ -178,7 +182,7 @@ class TemplateNode(Node):
         return InvalidRequest(
             culprit,
             f"makes the prompt of {self.name} {length} tokens long; "
-            f"the bound is {self.max_tokens} (max_tokens)",
+            f"the bound is {self.max_tokens} (max_tokens). {CONTEXT_OVERFLOW} {self.max_tokens} tokens",
         )
 
     def _culprit(self, entry: dict[str, Text], i: int) -> str:

@@ -1,0 +1,28 @@
+"""Keeps work whose cost grows with a request off the event loop, which every stream needs.
+
+A thread hands the GIL back between two bytecodes, but not inside a call of C. sizes.py bounds
+those calls.
+"""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class Offload:
+    """Small work costs less than a change of thread, and runs at once. Large work takes turns on a
+    thread of its own, so that it neither multiplies its memory nor holds up the rest."""
+
+    def __init__(self, name: str, *, small: int, large: int, threads: int | None) -> None:
+        self._small, self._large = small, large
+        self._pool = ThreadPoolExecutor(threads, name)
+        self._one_at_a_time = ThreadPoolExecutor(1, f"{name}-large")
+
+    async def run(self, size: int, work: Callable[[], T]) -> T:
+        if size <= self._small:
+            return work()
+        threads = self._one_at_a_time if size > self._large else self._pool
+        return await asyncio.get_running_loop().run_in_executor(threads, work)
