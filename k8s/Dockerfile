@@ -11,7 +11,8 @@ RUN apt-get update -q \
         ca-certificates g++ python3-dev python3-venv wget \
     && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv /opt/volery \
-    && useradd --create-home --uid 10001 volery
+    && useradd --create-home --uid 10001 volery \
+    && install --directory --owner 10001 --group 0 --mode 775 /cache
 ENV PATH=/opt/volery/bin:$PATH PIP_NO_CACHE_DIR=1
 
 # Ray's version is the manifest's.

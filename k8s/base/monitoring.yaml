@@ -1,7 +1,10 @@
+# kube-prometheus-stack reads only what has the name of its Helm release as the label `release`.
+# KubeRay's installer calls it `prometheus`. If `helm list -A` shows another, change both labels.
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
   name: volery
+  labels: {release: prometheus}
 spec:
   selector:
     matchLabels: {app: volery}
@@ -18,6 +21,7 @@ apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
   name: volery
+  labels: {release: prometheus}
 spec:
   groups:
     - name: volery

@@ -15,8 +15,8 @@ spec:
     - ports: [{port: grpc}, {port: http}]
     - from:
         - namespaceSelector: {}
-          podSelector:
-            matchLabels: {app.kubernetes.io/name: kuberay-operator}
+          podSelector:  # its `name` label differs between Helm and kustomize
+            matchLabels: {app.kubernetes.io/component: kuberay-operator}
       ports: [{port: dashboard}]
     - from:
         - namespaceSelector: {}

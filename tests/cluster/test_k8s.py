@@ -129,3 +129,56 @@ def test_the_example_secret_has_every_key_that_is_read(kubectl, tmp_path):
     text = yaml.safe_dump_all(render(ROOT / "k8s/overlays/gpu"))
     assert set(re.findall(r"key: (\w+)\n *name: volery\n", text)) == set(secret["data"])
     assert kubectl(*DRY_RUN, objects=[secret]).returncode == 0
+
+
+# The labels that the operators' own files give their pods.
+KUBERAY_BY_KUSTOMIZE = {"name": "kuberay", "component": "kuberay-operator"}  # manager/manager.yaml
+KUBERAY_BY_HELM = dict.fromkeys(["name", "instance", "component"], "kuberay-operator")
+PROMETHEUS = {"name": "prometheus", "managed-by": "prometheus-operator"}
+ANOTHER_RAY_CLUSTER = {"name": "kuberay", "created-by": "kuberay-operator"}
+
+
+def is_selected(kubectl, selector, labels):
+    """As kubectl decides it."""
+    thing = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "x", "labels": labels}}
+    query = ",".join(f"{key}={value}" for key, value in selector["matchLabels"].items())
+    return kubectl(*DRY_RUN, "--selector", query, objects=[thing]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("pod", "own_ports"),
+    [
+        (KUBERAY_BY_KUSTOMIZE, {"dashboard"}),
+        (KUBERAY_BY_HELM, {"dashboard"}),
+        (PROMETHEUS, {"metrics"}),
+        (ANOTHER_RAY_CLUSTER, set()),
+    ],
+)
+def test_each_operator_reaches_its_port_from_another_namespace(kubectl, pod, own_ports):
+    labels = {f"app.kubernetes.io/{key}": value for key, value in pod.items()}
+
+    def admits(peer):
+        anywhere = peer.get("namespaceSelector") == {}
+        return anywhere and is_selected(kubectl, peer["podSelector"], labels)
+
+    rules = only(render(ROOT / "k8s/overlays/cpu"), "NetworkPolicy")["spec"]["ingress"]
+    met = [rule for rule in rules if "from" not in rule or any(map(admits, rule["from"]))]
+    assert {x["port"] for rule in met for x in rule["ports"]} == {"grpc", "http"} | own_ports
+
+
+@pytest.mark.parametrize("kind", ["PodMonitor", "PrometheusRule"])
+def test_kube_prometheus_stack_selects_it_by_default(kubectl, objects, kind):
+    """The chart selects on its release's name, which is `prometheus` in KubeRay's installer."""
+    labels = only(objects, kind)["metadata"].get("labels", {})
+    assert is_selected(kubectl, {"matchLabels": {"release": "prometheus"}}, labels)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a folder away, as a build does")
+def test_the_images_user_owns_the_folders_that_its_environment_names(tmp_path):
+    """With no volume there, as in `docker run`. The Dockerfile's commands run under tmp_path."""
+    text = (ROOT / "k8s/Dockerfile").read_text()
+    for command, folder in re.findall(r"&& ((?:install|mkdir|chown) .*) /(\S+)", text):
+        subprocess.run([*command.split(), tmp_path / folder], check=True)
+    user = int(re.search(r"^USER (\d+)", text, re.MULTILINE)[1])
+    folders = re.findall(r"(?:_HOME|_CACHE|_CACHE_DIR)=/(\S+)", text)
+    assert [(tmp_path / x).parent.stat().st_uid for x in folders] == [user] * 3
