@@ -22,6 +22,8 @@ from typing import Any
 
 import psutil
 
+from volery.workers.host import usable_cores
+
 TOTAL_LIMIT_S = 460
 
 # The functions of gpu_pipelines.py and gpu_parts.py, the most telling first, and the seconds that
@@ -81,7 +83,7 @@ def run_parts(limits: Mapping[str, float], tiny: bool, output: Path) -> dict[str
 
     for _, group in groupby(limits, lambda name: name in _UNTIMED or name):
         names = list(group)
-        with ThreadPoolExecutor(os.cpu_count()) as threads:
+        with ThreadPoolExecutor(usable_cores()) as threads:
             for name, part in zip(names, threads.map(timed, names), strict=True):
                 report["parts"][name] = part
                 output.write_text(json.dumps(report, indent=2) + "\n")

@@ -23,6 +23,7 @@ from volery.router.deployment import RouterReplica
 from volery.router.options import FrontOptions, RouterOptions
 from volery.workers.deployment import Worker, WorkerPlan
 from volery.workers.engine.options import EngineOptions
+from volery.workers.host import usable_cores
 
 
 def build(args: Mapping[str, Any]) -> serve.Application:
@@ -45,7 +46,7 @@ def ray_nodes() -> list[Node]:
     if not ray.is_initialized():
         import torch
 
-        return [Node(os.cpu_count() or 1, torch.cuda.device_count())]
+        return [Node(usable_cores(), torch.cuda.device_count())]
     resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     return [Node(x.get("CPU", 0), x.get("GPU", 0)) for x in resources]
 

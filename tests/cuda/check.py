@@ -27,6 +27,7 @@ from volery.protos.pipeline.spec import read_pipelines
 from volery.protos.vocabulary import Vocabulary
 from volery.workers import EngineOptions, Pipeline
 from volery.workers.engine.startup import Model
+from volery.workers.host import usable_cores
 from volery.workers.models.config import parse_config
 from volery.workers.models.weights import build_decoder
 from volery.workers.pipelines.runtime import native
@@ -112,7 +113,7 @@ def main(folder):
     unbuilt = public_names("kernels/triton_*.py", lambda x: isinstance(x, JITFunction))
     unbuilt |= public_names("workers/pipelines/graphs/[!_]*.py", takes_tensors_by_keyword)
     failures, context = 0, multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(min(os.cpu_count(), 8), context, absent_gpu.pretend) as pool:
+    with ProcessPoolExecutor(min(usable_cores(), 8), context, absent_gpu.pretend) as pool:
         for name, (built, problem, seconds) in zip(
             checks, pool.map(attempt, checks.values()), strict=True
         ):

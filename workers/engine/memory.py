@@ -1,7 +1,5 @@
 """Sizes the KV pool from a worker's share of memory, less the weights and a worst-case step."""
 
-from pathlib import Path
-
 import psutil
 import torch
 
@@ -9,6 +7,7 @@ from volery.kernels.reference import QUERY_SLICE
 from volery.protos.errors import SetupError
 from volery.protos.sampling import MAX_LISTED_IDS
 from volery.workers.engine.options import EngineOptions
+from volery.workers.host import usable_memory
 from volery.workers.models.decoder import Decoder
 
 # Prompt logprobs go through the head this many rows at a time: a step's worth would take gigabytes.
@@ -83,15 +82,4 @@ def device_memory(device: torch.device) -> tuple[int, int, int]:
         free, total = torch.cuda.mem_get_info(device)
         context = int(0.7 * _GB)  # CUDA's and cuBLAS's own, which torch does not count
         return total, free, torch.cuda.memory_reserved(device) + context
-    system, own = psutil.virtual_memory(), psutil.Process().memory_info().rss
-    total = min(system.total, _container_limit() or system.total)
-    return total, min(system.available, total - own), own
-
-
-def _container_limit() -> int | None:
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # cgroup v2, v1
-        try:
-            return int((Path("/sys/fs/cgroup") / name).read_text())
-        except (OSError, ValueError):  # absent, or "max"
-            continue
-    return None
+    return *usable_memory(), psutil.Process().memory_info().rss

@@ -5,7 +5,6 @@ share the work out, and build nothing twice. A lock ends with its process.
 """
 
 import logging
-import os
 import threading
 import time
 from collections import deque
@@ -18,6 +17,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from volery.kernels.build import BuildError, build_library, library_path
+from volery.workers.host import usable_cores
 from volery.workers.pipelines.runtime import native
 from volery.workers.pipelines.runtime.cache import GraphCache
 from volery.workers.pipelines.runtime.child import Child, JobFailed
@@ -93,7 +93,7 @@ class Build:
         self._fail("the build was called off")
 
     def _run(self) -> None:
-        count = 1 if self._background else min(os.cpu_count() or 1, _MOST_CHILDREN)
+        count = 1 if self._background else min(usable_cores(), _MOST_CHILDREN)
         queues = [self._runtime, *[self._graphs] * count]
         lanes = [threading.Thread(target=self._work, args=(x,), daemon=True) for x in queues]
         with _background_turn if self._background else nullcontext():
