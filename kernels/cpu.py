@@ -1,6 +1,8 @@
 """The kernels in C++, for CPUs: float32 arithmetic on weights kept as stored. Internal."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -102,6 +104,20 @@ class CpuKernels(Kernels):
 
     def gumbel_argmax(self, scores: Tensor, floor: Tensor, keys: Tensor) -> Tensor:
         return _ops.gumbel_argmax.default(scores, floor, keys)
+
+
+@contextlib.contextmanager
+def torch_on_kernel_threads(cores: int) -> Iterator[None]:
+    """Within it, this thread's torch operators use only as many threads as the kernels, which shed
+    theirs on a busy machine (csrc/team_size.h). Neither uses more than `cores`."""
+    if not _load_operators.cache_info().currsize:  # other kernels are in use
+        yield
+        return
+    _ops.fit_torch.default(cores)
+    try:
+        yield
+    finally:
+        _ops.restore_torch.default()
 
 
 def _attention_arguments(b: PagedBatch) -> tuple[Tensor | None, ...]:

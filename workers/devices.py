@@ -7,7 +7,7 @@ import contextlib
 import ctypes
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -15,6 +15,9 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
+
+from volery.kernels.cpu import torch_on_kernel_threads
+from volery.workers.host import usable_cores
 
 _TORCH_TYPES = {
     np.bool_: torch.bool,
@@ -71,6 +74,13 @@ def check_usable(device: torch.device) -> None:
     """Raises after the kind of CUDA error that only the end of the process clears."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+@contextlib.contextmanager
+def on_free_cores() -> Iterator[None]:
+    """Compute with no more threads than there are cores that this process may use, and gets."""
+    with torch_on_kernel_threads(usable_cores()):
+        yield
 
 
 class Mark:

@@ -1,7 +1,6 @@
 // What every operator needs from torch: tensors, argument checks and threads.
 #pragma once
 
-#include <ATen/Parallel.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
 #include <c10/util/accumulate.h>
@@ -11,6 +10,7 @@
 #include <vector>
 
 #include "simd.h"
+#include "team.h"
 
 namespace volery {
 
@@ -56,11 +56,11 @@ inline Tensor new_result(at::IntArrayRef sizes) {
   return result;
 }
 
-// Runs body(i) for i in [0, count) on torch's threads, which take `grain` items at a time as they
-// come free. Work of a single grain stays on the calling thread.
+// Runs body(i) for i in [0, count) on the team's threads, which take `grain` items at a time as
+// they come free. Work of a single grain stays on the calling thread.
 template <class Body>
 inline void parallel_for(int64_t count, int64_t grain, Body&& body) {
-  [[maybe_unused]] const int threads = count > grain ? at::get_num_threads() : 1;
+  [[maybe_unused]] const int threads = count > grain ? Team::own().size() : 1;
 #pragma omp parallel for schedule(dynamic, grain) num_threads(threads) if (threads > 1)
   for (int64_t i = 0; i < count; ++i) body(i);
 }
@@ -72,9 +72,9 @@ inline void parallel_ranges(int64_t count, Body&& body) {
   struct alignas(64) Cursor {
     std::atomic<int64_t> taken = 0;
   };
-  const int ranges = std::min<int64_t>(count, at::get_num_threads());
+  const int threads = Team::own().size(), ranges = std::min<int64_t>(count, threads);
   std::vector<Cursor> cursors(ranges);
-#pragma omp parallel for schedule(static, 1) num_threads(at::get_num_threads()) if (ranges > 1)
+#pragma omp parallel for schedule(static, 1) num_threads(threads) if (ranges > 1)
   for (int own = 0; own < ranges; ++own) {
     for (int turn = 0; turn < ranges; ++turn) {
       const int range = (own + turn) % ranges;

@@ -10,6 +10,8 @@
 
 TORCH_LIBRARY(volery, m) {
   m.def("panel_width() -> int", []() -> int64_t { return volery::kPanel; });
+  m.def("fit_torch(int cores) -> ()", [](int64_t cores) { volery::Team::own().fit_torch(cores); });
+  m.def("restore_torch() -> ()", [] { volery::Team::own().restore_torch(); });
   m.def("linear(Tensor x, Tensor weight, int width, Tensor? add) -> Tensor");
   m.def("gated_linear(Tensor x, Tensor weight, int width, Tensor? bias) -> Tensor");
   m.def("rms_norm(Tensor x, Tensor weight, float eps) -> Tensor");

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from volery.workers.devices import Mark, Recording
+from volery.workers.devices import Mark, Recording, on_free_cores
 from volery.workers.pipelines.runtime.program import Call, Graph, LoopTest, Program, Register, Span
 
 _CALLS_AHEAD = 4  # how far the host may run ahead of a GPU in a run that has to pause in time
@@ -68,6 +68,7 @@ class EagerRuntime:
         self._next = 0
 
     @torch.inference_mode()
+    @on_free_cores()
     def advance(self, seconds: float) -> bool:
         instructions, device = self._program.instructions, self._program.device
         deadline, calls = time.perf_counter() + seconds, 0

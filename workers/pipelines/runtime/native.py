@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from volery.kernels.build import load_library
+from volery.workers.devices import on_free_cores
 from volery.workers.pipelines.runtime.eager import Replay
 from volery.workers.pipelines.runtime.program import Call, Program, Register, Span
 
@@ -46,6 +47,7 @@ class NativeRuntime:
     def start(self, inputs: Mapping[Register, Tensor]) -> None:
         self._native.start(*_columns(inputs))
 
+    @on_free_cores()
     def advance(self, seconds: float) -> bool:
         stream = torch.cuda.current_stream().cuda_stream if self._on_gpu else 0
         return self._native.advance(float(seconds), stream)
