@@ -6,9 +6,9 @@
 import asyncio
 from collections.abc import AsyncIterator
 
-import grpc
 import orjson
 
+from volery.client.connection import open_aio_channel, open_channel
 from volery.protos import volery_pb2 as pb
 from volery.protos.channel import Channel
 from volery.protos.frames import VERSION, Endpoint, Hello, Request, Step, Welcome, Work
@@ -18,8 +18,8 @@ from volery.protos.volery_pb2_grpc import VoleryStub
 
 class GrpcCaller:
     def __init__(self, port: int) -> None:
-        self._stub = VoleryStub(grpc.aio.insecure_channel(f"127.0.0.1:{port}"))
-        self._blocking = VoleryStub(grpc.insecure_channel(f"127.0.0.1:{port}"))
+        self._stub = VoleryStub(open_aio_channel(f"127.0.0.1:{port}"))
+        self._blocking = VoleryStub(open_channel(f"127.0.0.1:{port}"))
 
     async def call(self, prompt: str) -> None:
         """It blocks, since grpc.aio's change of thread would count as the router's time."""

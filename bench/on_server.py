@@ -6,9 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 from urllib.error import HTTPError
-from urllib.request import Request, urlopen
+from urllib.request import ProxyHandler, Request, build_opener
 
 from volery.bench.workloads import LABELS, BeamSearch, Generation, Ranking, Workload
+from volery.client.proxies import is_local
 from volery.protos.errors import SetupError
 
 Answer = list[int] | str  # text, from a server that does not give its tokens
@@ -19,6 +20,7 @@ _TIMEOUT_S = 900
 class Server:
     def __init__(self, name: str, url: str) -> None:
         self._name, self._url = name, url.rstrip("/").removesuffix("/v1")
+        self._opener = build_opener(ProxyHandler({} if is_local(url) else None))
         self._model = self._call("/v1/models")["data"][0]["id"]
         try:
             self._slots: int = self._call("/props")["total_slots"]
@@ -70,7 +72,7 @@ class Server:
         data = None if body is None else json.dumps(body).encode()
         try:
             request = Request(self._url + path, data, {"Content-Type": "application/json"})
-            with urlopen(request, timeout=_TIMEOUT_S) as reply:
+            with self._opener.open(request, timeout=_TIMEOUT_S) as reply:
                 return json.load(reply)
         except (OSError, ValueError) as error:
             detail = (

@@ -15,6 +15,7 @@ from rich.table import Table
 
 from volery.bench.chaos import becomes_idle
 from volery.client import AsyncClient
+from volery.client.connection import open_aio_channel
 from volery.protos import volery_pb2 as pb
 from volery.protos.volery_pb2_grpc import VoleryStub
 
@@ -32,7 +33,7 @@ class Overload:
 
     def __init__(self, address: str, cluster: psutil.Process, concurrency: int) -> None:
         self._address, self._cluster, self._concurrency = address, cluster, concurrency
-        self._stub = VoleryStub(grpc.aio.insecure_channel(address))  # cheaper than the client
+        self._stub = VoleryStub(open_aio_channel(address))  # cheaper than the client
         self._draws = random.Random(0)
         self._done: list[tuple[float, int]] = []  # when, and how many tokens
         self._refusals_ms: list[float] = []

@@ -9,7 +9,7 @@ from typing import Any, Self, Unpack
 import grpc
 
 from volery.client import requests, results
-from volery.client.connection import CHANNEL_OPTIONS, DEFAULT_RETRY_S, Attempts, Tls
+from volery.client.connection import DEFAULT_RETRY_S, Attempts, Tls, open_aio_channel
 from volery.client.errors import VoleryError, as_volery_error
 from volery.client.requests import Messages, Options, Prompt
 from volery.client.results import Catalogue, Completion, Status
@@ -88,9 +88,7 @@ class AsyncClient:
 
     @cached_property
     def _channel(self) -> grpc.aio.Channel:
-        if self._credentials:
-            return grpc.aio.secure_channel(self._address, self._credentials, CHANNEL_OPTIONS)
-        return grpc.aio.insecure_channel(self._address, CHANNEL_OPTIONS)
+        return open_aio_channel(self._address, self._credentials)
 
     @cached_property
     def _stub(self) -> VoleryStub:

@@ -10,6 +10,7 @@ from pathlib import Path
 import grpc
 
 from volery.client.errors import VoleryError
+from volery.client.proxies import is_local
 from volery.protos import volery_pb2 as pb
 
 DEFAULT_RETRY_S = 30.0  # longer than Serve takes to restart a router
@@ -39,10 +40,22 @@ class Tls:
         return grpc.ssl_channel_credentials(*(Path(x).read_bytes() if x else None for x in files))
 
 
-def open_channel(address: str, tls: Tls | None) -> grpc.Channel:
+def open_channel(address: str, tls: Tls | None = None) -> grpc.Channel:
     if tls:
-        return grpc.secure_channel(address, tls.credentials(), CHANNEL_OPTIONS)
-    return grpc.insecure_channel(address, CHANNEL_OPTIONS)
+        return grpc.secure_channel(address, tls.credentials(), _options(address))
+    return grpc.insecure_channel(address, _options(address))
+
+
+def open_aio_channel(
+    address: str, credentials: grpc.ChannelCredentials | None = None
+) -> grpc.aio.Channel:
+    if credentials:
+        return grpc.aio.secure_channel(address, credentials, _options(address))
+    return grpc.aio.insecure_channel(address, _options(address))
+
+
+def _options(address: str) -> list[tuple[str, int]]:
+    return [*CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not is_local(address)))]
 
 
 class Attempts:

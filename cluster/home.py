@@ -1,5 +1,6 @@
 """What a cluster keeps from run to run: by default its ledger, the admin key and Ray's token."""
 
+import contextlib
 import os
 import secrets
 from pathlib import Path
@@ -17,7 +18,14 @@ _LEAST_KEY_CHARACTERS = 16
 def home() -> Path:
     if chosen := os.environ.get("VOLERY_HOME"):
         return Path(chosen).expanduser().resolve()
-    return Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share") / "volery"
+    return Path(os.environ.get("XDG_DATA_HOME") or user_home() / ".local/share") / "volery"
+
+
+def user_home() -> Path:
+    try:
+        return Path.home()
+    except RuntimeError as error:
+        raise SetupError("this user has no home folder; set HOME") from error
 
 
 def ledger_location(chosen: str | None, cluster_name: str) -> str:
@@ -33,14 +41,22 @@ def is_file(location: str) -> bool:
 
 def find_admin_key() -> str | None:
     """From VOLERY_ADMIN_KEY, or else from a file that only this user can read."""
-    source, file = "VOLERY_ADMIN_KEY", home() / "admin.key"
+    source = "VOLERY_ADMIN_KEY"
     if not (key := os.environ.get(source, "").strip()):
-        if not file.exists():
+        if not (file := _admin_key_file()):
             return None
         source, key = str(file), read_text(file).strip()
     if len(key) < _LEAST_KEY_CHARACTERS or not (key.isascii() and key.isprintable()):
         raise SetupError(f"{source} must be at least {_LEAST_KEY_CHARACTERS} ASCII characters")
     return key
+
+
+def _admin_key_file() -> Path | None:
+    """A client needs no home of its own, and may have been given another user's."""
+    with contextlib.suppress(SetupError, OSError):
+        if (file := home() / "admin.key").exists():
+            return file
+    return None
 
 
 def admin_key(create: bool = False) -> str:
@@ -63,13 +79,17 @@ def ray_token() -> tuple[str, str]:
 
 def _create(file: Path, variable: str) -> None:
     try:
+        if file.exists():  # the folder may be read-only
+            return
         with FileLock(file.with_suffix(".lock")):
             if not file.exists():
                 (draft := file.with_suffix(".new")).touch(0o600)
                 draft.write_text(f"va-{secrets.token_hex(28)}\n")
                 draft.rename(file)
     except OSError as error:
-        raise SetupError(f"cannot write {file}: {error.strerror}; set {variable}") from error
+        raise SetupError(
+            f"cannot write {file}: {error.strerror}; set VOLERY_HOME or {variable}"
+        ) from error
 
 
 def _made_home() -> Path:

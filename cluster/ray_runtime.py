@@ -4,19 +4,27 @@ import atexit
 import contextlib
 import logging
 import os
+import secrets
 import sys
 import tempfile
 from collections.abc import Iterator
 from importlib.resources import files
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
 
-from volery.cluster.home import ray_token
+from volery.client.proxies import exempt_loopback
+from volery.cluster.home import ray_token, user_home
 from volery.protos.errors import SetupError, first_line
+from volery.workers.host import usable_cores
 
 Ports = tuple[int | None, int | None]  # of the dashboard and of the metrics; None is any
+
+# A Unix socket's path has at most 103 bytes, and Ray adds up to 80 to that of its temporary folder.
+_LONGEST_TEMP_BYTES = 23
+_SHORT_TEMP_FOLDERS = "/tmp", "/var/tmp", "/dev/shm"
 
 
 class Monitoring(NamedTuple):
@@ -41,6 +49,7 @@ def ray_runtime(
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the kernels'
+    exempt_loopback()  # Ray's processes call the agents of their own node
     if address is None:
         if "ray" in sys.modules:
             raise RuntimeError("Ray was imported before it could be confined to this machine")
@@ -49,15 +58,19 @@ def ray_runtime(
         os.environ.setdefault("RAY_worker_niceness", "0")  # or the router waits for Ray's daemons
         os.environ["RAY_AUTH_MODE"] = "token"  # each replica has a port on every interface
         os.environ["RAY_AUTH_TOKEN"], token_source = ray_token()
-    import ray
+    failure = f"cannot join the Ray cluster at {address}" if address else "cannot start Ray"
+    with _as_setup_error(failure):
+        import ray
 
     try:
-        if address is None:
-            context = _start_embedded(dashboard, node)
-            yield _monitoring(context, token_source) if context.dashboard_url else None
-        else:
-            _join(address)
-            yield None
+        with _as_setup_error(failure):
+            if address is None:
+                context = _start_embedded(dashboard, node)
+                monitoring = _monitoring(context, token_source) if context.dashboard_url else None
+            else:
+                ray.init(address=address, logging_level=logging.ERROR)
+                monitoring = None
+        yield monitoring
     finally:
         started = psutil.Process().children(recursive=True)
         ray.shutdown()
@@ -67,15 +80,17 @@ def ray_runtime(
 def _start_embedded(dashboard: Ports | None, node: dict[str, Any]) -> Any:
     """Ray probes cloud metadata addresses unless ~/ray_bootstrap_config.yaml names a provider.
 
-    So its daemons get a private home with that file, and the actors get the real one back.
+    So its daemons get a private home with that file, and a temporary folder that their sockets fit
+    in. The actors get the real ones back.
     """
     import ray
 
-    home = os.environ.get("HOME") or str(Path.home())
+    real = {"HOME": str(user_home()), "TMPDIR": tempfile.gettempdir()}
     private = tempfile.TemporaryDirectory(prefix="volery-ray-")
     atexit.register(private.cleanup)
     (Path(private.name) / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    os.environ["HOME"] = private.name
+    os.environ["RAY_TMPDIR"] = _short_path(os.environ.get("RAY_TMPDIR") or real["TMPDIR"])
+    os.environ.update(HOME=private.name, TMPDIR=_short_path(real["TMPDIR"]))
     dashboard_port, metrics_port = dashboard or (None, None)
     try:
         return ray.init(
@@ -84,12 +99,26 @@ def _start_embedded(dashboard: Ports | None, node: dict[str, Any]) -> Any:
             dashboard_port=dashboard_port,
             _metrics_export_port=metrics_port or None,
             object_store_memory=128 << 20,  # tokens do not pass through it
-            runtime_env={"env_vars": {"HOME": home}},
+            runtime_env={"env_vars": real},
             logging_level=logging.ERROR,
-            **node,
+            **{"num_cpus": usable_cores()} | node,
         )
     finally:
-        os.environ["HOME"] = home
+        os.environ.update(real)
+
+
+def _short_path(name: str) -> str:
+    """The folder itself, or a link to it if its path is too long for a socket's."""
+    folder = Path(name).absolute()
+    if len(bytes(folder)) <= _LONGEST_TEMP_BYTES:
+        return str(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    for parent in _SHORT_TEMP_FOLDERS:
+        with contextlib.suppress(OSError):
+            (link := Path(parent, f"volery-{secrets.token_urlsafe(5)}")).symlink_to(folder)
+            atexit.register(link.unlink, missing_ok=True)
+            return str(link)
+    raise SetupError(f"{folder} is over {_LONGEST_TEMP_BYTES} bytes long; set a shorter TMPDIR")
 
 
 def _monitoring(context: Any, token_source: str) -> Monitoring:
@@ -101,15 +130,21 @@ def _monitoring(context: Any, token_source: str) -> Monitoring:
     )
 
 
-def _join(address: str) -> None:
-    import ray
-
+@contextlib.contextmanager
+def _as_setup_error(failure: str) -> Iterator[None]:
+    """Ray may log a cause, with its traceback, before it raises. So its log is held back."""
+    log, held = logging.getLogger("ray"), BufferingHandler(sys.maxsize)
+    own, log.handlers = log.handlers, [held]
     try:
-        ray.init(address=address, logging_level=logging.ERROR)
+        yield
     except Exception as error:  # Ray raises several types, by where the attempt ended
-        raise SetupError(
-            f"cannot join the Ray cluster at {address}: {first_line(error)}"
-        ) from error
+        logged = [x.getMessage().strip() for x in held.buffer if x.levelno >= logging.ERROR]
+        cause = [x.partition("\n")[0] for x in logged[:1]]
+        raise SetupError(": ".join([failure, *cause, first_line(error)])) from error
+    finally:
+        log.handlers = [*own, *(x for x in log.handlers if x is not held)]  # its import adds one
+    for record in held.buffer:
+        log.handle(record)
 
 
 def _reap(processes: list[psutil.Process]) -> None:

@@ -22,14 +22,17 @@ logger = logging.getLogger(__name__)
 
 
 class BuildError(RuntimeError):
-    """There is no compiler, or it failed."""
+    """There is no compiler, or it failed, or there is nowhere to put its output."""
 
 
 def cache_folder() -> Path:
     """Where Volery keeps what it can rebuild."""
     if chosen := os.environ.get("VOLERY_CACHE"):
         return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "volery"
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "volery"
+    except RuntimeError as error:
+        raise BuildError("this user has no home folder; set VOLERY_CACHE") from error
 
 
 def library_path(source: Path) -> Path:
@@ -43,15 +46,17 @@ def library_path(source: Path) -> Path:
 def build_library(source: Path) -> Path:
     """Compile it, unless it is cached."""
     library = library_path(source)
-    if library.exists():
-        return library
     try:
+        if library.exists():
+            return library
         library.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(library.with_suffix(".lock")):
             if not library.exists():
                 _compile(source, library)
     except OSError as error:
-        raise BuildError(str(error)) from error
+        raise BuildError(
+            f"cannot write to {library.parent}: {error.strerror}; set VOLERY_CACHE"
+        ) from error
     return library
 
 
@@ -83,7 +88,10 @@ def _compile(source: Path, library: Path) -> None:
         *("-isystem", str(root / "include"), str(source), "-o", str(unfinished)),
         *(f"-L{root / 'lib'}", "-ltorch_cpu", "-lc10"),
     ]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+    except OSError as error:
+        raise BuildError(f"cannot run {command[0]}: {error.strerror}; set CXX") from error
     if result.returncode:
         log = library.with_suffix(".log")
         log.write_text(f"{shlex.join(command)}\n{result.stdout}{result.stderr}")

@@ -36,8 +36,8 @@ def _fusing_pays(kernels: "TritonKernels", shape: KernelShape) -> bool:
     """The verdict is kept, as compiled graphs depend on it and a close trial may go either way."""
     facts = torch.cuda.get_device_name(kernels.device), torch.__version__, kernels.dtype
     name = re.sub(r"\W+", "-", " ".join(map(str, (*facts, shape.hidden, shape.intermediate))))
-    verdict = cache_folder() / "trials" / f"gated-{name}"
     try:
+        verdict = cache_folder() / "trials" / f"gated-{name}"
         if not verdict.exists():
             verdict.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(verdict.with_suffix(".lock")):
