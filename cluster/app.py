@@ -14,10 +14,9 @@ from ray import serve
 
 from volery.cluster.home import admin_key, ledger_location
 from volery.cluster.layout import Layout, Node, plan_layout
-from volery.cluster.preflight import preflight
+from volery.cluster.preflight import Checked, preflight
 from volery.cluster.settings import TLS_FILES, Settings, parse_settings
 from volery.protos.errors import SetupError
-from volery.protos.pipeline.spec import PipelineSpec
 from volery.router.accounts.records import key_digest
 from volery.router.deployment import RouterReplica
 from volery.router.options import FrontOptions, RouterOptions
@@ -37,8 +36,7 @@ def build(args: Mapping[str, Any]) -> serve.Application:
         raise SetupError(  # they would be made as files, on whichever node this runs on
             "with router_label, set VOLERY_ADMIN_KEY and VOLERY_LEDGER on every node"
         )
-    settings, pipelines = preflight(settings)
-    return build_application(settings, pipelines, plan_layout(settings, ray_nodes()))
+    return build_application(preflight(settings), plan_layout(settings, ray_nodes()))
 
 
 def ray_nodes() -> list[Node]:
@@ -51,13 +49,16 @@ def ray_nodes() -> list[Node]:
     return [Node(x.get("CPU", 0), x.get("GPU", 0)) for x in resources]
 
 
-def build_application(
-    settings: Settings, pipelines: list[PipelineSpec], layout: Layout, router_node: str = ""
-) -> serve.Application:
-    """The router goes on a node with its label, or else on `router_node`, or else on the head."""
-    folder = Path(settings.model).expanduser()
+def build_application(checked: Checked, layout: Layout, router_node: str = "") -> serve.Application:
+    """The router goes on a node with its label, or else on `router_node`, or else on the head.
+
+    Serve keeps these arguments, so a replica that starts later gets the same commits and template.
+    """
+    settings, pipelines = checked.settings, checked.pipelines
+    settings.check_device(on_gpu=bool(layout.gpus))
     plan = WorkerPlan(
-        model=str(folder.resolve()) if folder.is_dir() else settings.model,
+        model=checked.pins[settings.model],
+        pins=checked.pins,
         options=replace(settings.part(EngineOptions), device="cuda" if layout.gpus else "cpu"),
         pipelines=pipelines,
         pipelines_only=settings.pipelines_only,
@@ -94,6 +95,8 @@ def build_application(
         workers.bind(plan),
         settings.served_model_name or settings.model,
         plan.model,
+        plan.pins,
+        checked.chat_template,
         settings.part(RouterOptions),
         ledger_location(settings.ledger, settings.name),
         key_digest(admin_key()),

@@ -11,13 +11,11 @@ from typing import Any, NamedTuple
 
 from volery.client import Status, results
 from volery.cluster.layout import plan_layout
-from volery.cluster.preflight import preflight
+from volery.cluster.preflight import Checked, preflight
 from volery.cluster.ray_runtime import Monitoring, ray_runtime
 from volery.cluster.settings import Settings
-from volery.protos.address import join_address
-from volery.protos.checkpoint import find_model
+from volery.protos.address import join_address, reachable_host
 from volery.protos.errors import SetupError
-from volery.protos.pipeline.spec import PipelineSpec
 from volery.protos.volery_pb2 import StatusResponse
 from volery.router.tls import ssl_context
 
@@ -40,17 +38,17 @@ def launch(settings: Settings) -> Iterator[Cluster]:
     Leaving the block without an exception drains the cluster.
     """
     ssl_context(settings)
-    settings, pipelines = preflight(with_ports(settings))
-    _fetch_weights(settings.model)
+    checked = preflight(with_ports(settings), weights=True)
+    settings = checked.settings
     logger.info("joining Ray" if settings.ray_address else "starting Ray")
     ports = settings.dashboard_port, settings.metrics_port
     with (
         ray_runtime(settings.ray_address, ports if settings.dashboard else None) as monitoring,
-        _deployed(settings, pipelines) as status,
+        _deployed(checked) as status,
     ):
         if monitoring:
             monitoring.add_grafana_dashboard()
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
+        host = reachable_host(settings.host)
         address = join_address(host, settings.grpc_port)
         url = f"http{'s' * bool(settings.tls_cert)}://{join_address(host, settings.http_port)}"
         yield Cluster(address, url, status, monitoring)
@@ -79,24 +77,16 @@ def _probe(settings: Settings, name: str) -> socket.socket:
         ) from error
 
 
-def _fetch_weights(model: str) -> None:
-    """Once, for all the workers on this machine."""
-    from volery.workers.models.weights import checkpoint_weights
-
-    checkpoint_weights(find_model(model))
-
-
 @contextlib.contextmanager
-def _deployed(settings: Settings, pipelines: list[PipelineSpec]) -> Iterator[Status]:
+def _deployed(checked: Checked) -> Iterator[Status]:
     import ray
     from ray import serve
 
     from volery.cluster.app import build_application, ray_nodes
 
+    settings = checked.settings
     layout = plan_layout(settings, ray_nodes())
-    application = build_application(
-        settings, pipelines, layout, ray.get_runtime_context().get_node_id()
-    )
+    application = build_application(checked, layout, ray.get_runtime_context().get_node_id())
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     serve.start(proxy_location="Disabled", logging_config={"log_level": "CRITICAL"})
     if settings.name in serve.status().applications:

@@ -2,21 +2,61 @@
 
 import contextlib
 import ipaddress
+import logging
+from typing import NamedTuple
 
 from volery.cluster.home import admin_key, ledger_location
+from volery.cluster.layout import Node, plan_layout
 from volery.cluster.pipelines import with_pipelines
 from volery.cluster.settings import Settings
-from volery.protos.checkpoint import find_model
 from volery.protos.errors import SetupError, Unavailable
 from volery.protos.pipeline.spec import PipelineSpec
 
+logger = logging.getLogger(__name__)
 
-def preflight(settings: Settings) -> tuple[Settings, list[PipelineSpec]]:
-    """Returns what `with_pipelines` does. Raises SetupError. It reads no weights."""
+
+class Checked(NamedTuple):
+    settings: Settings  # with what the served model's task implies
+    pipelines: list[PipelineSpec]
+    pins: dict[str, str]  # for each model's name, its folder or its hub name with a commit
+    chat_template: str | None  # the text of the setting's file
+
+
+def preflight(settings: Settings, weights: bool = False) -> Checked:
+    """Raises SetupError. `weights` adds the large files, catalogues among them. They come last, as
+    they may need fetching, which is then done once for all the workers on this machine."""
     _check_ledger(settings)
-    settings, pipelines = with_pipelines(settings)
-    _check_model(settings)
-    return settings, pipelines
+    _check_device(settings)
+
+    from volery.cluster.models import ClusterModels, check_catalogues
+
+    models = ClusterModels(settings)
+    settings, pipelines = with_pipelines(settings, models.pins, models.chat_template)
+    models.check_uses(settings, pipelines)
+    if weights:
+        for spec in pipelines:
+            check_catalogues(spec)
+        models.check_weights()
+        models.check_uses(settings, pipelines)  # a head may have turned out to be missing
+    for name, pin in models.pins.items():
+        if not pin.startswith("/"):
+            logger.info("%s is at commit %s", name, pin.partition("@")[2])
+    return Checked(settings, pipelines, models.pins, models.chat_template)
+
+
+def _check_device(settings: Settings) -> None:
+    """A private Ray has this machine's GPUs. Those of another are known once it is joined."""
+    if settings.ray_address:
+        if settings.device != "auto":
+            settings.check_device(on_gpu=settings.device == "cuda")
+        return
+
+    import torch
+
+    from volery.workers.engine.startup import choose_device
+
+    settings.check_device(on_gpu=choose_device(settings).type == "cuda")
+    plan_layout(settings, [Node(1, torch.cuda.device_count())])
 
 
 def _check_ledger(settings: Settings) -> None:
@@ -45,16 +85,3 @@ def _is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
-
-
-def _check_model(settings: Settings) -> None:
-    folder = find_model(settings.model, weights=False)
-
-    from volery.workers.engine.startup import check_generates, context_limit
-    from volery.workers.models.config import read_config
-    from volery.workers.models.shards import check_ranks
-
-    context_limit(config := read_config(folder), settings)
-    if not settings.pipelines_only:
-        check_generates(config)
-    check_ranks(config, settings.tensor_parallel)

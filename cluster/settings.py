@@ -1,6 +1,7 @@
 """A cluster's settings: one definition for the flags and for the YAML file."""
 
 import argparse
+import re
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -12,6 +13,7 @@ from pydantic import TypeAdapter, ValidationError
 from volery.cluster.home import is_file
 from volery.protos.errors import SetupError, did_you_mean
 from volery.protos.options import Options, setting
+from volery.protos.pipeline.builtin import RerankPrompt
 from volery.protos.userfiles import read_yaml
 from volery.router.options import FrontOptions, RouterOptions
 from volery.workers.engine.options import CompileMode, EngineOptions
@@ -24,11 +26,18 @@ TLS_FILES = "tls_cert", "tls_key", "tls_client_ca"
 @dataclass(frozen=True, kw_only=True)
 class Settings(FrontOptions, RouterOptions, EngineOptions):
     model: str = setting("", "a Hugging Face hub name, or a folder")
+    revision: str | None = setting(
+        None, "MODEL's branch, tag or commit on the hub; any hub name may also be NAME@REVISION"
+    )
+    chat_template: str | None = setting(None, "a Jinja file, in place of MODEL's own template")
     served_model_name: str | None = setting(None, "the name that clients use (default: MODEL)")
     task: Literal["auto", "generate", "rerank", "embed"] = setting(
-        "auto", "what MODEL is for; auto goes by its architecture, files and name"
+        "auto", "what MODEL is for; auto goes by its architecture and files"
     )
     reranker: str | None = setting(None, "a further model, or MODEL itself, for /v1/rerank")
+    rerank_prompt: RerankPrompt = setting(
+        "auto", "how the reranker is given a query and a document; auto goes by its files"
+    )
     embedder: str | None = setting(None, "a further model, or MODEL itself, for /v1/embeddings")
     pipelines: tuple[str, ...] = setting((), "a pipeline file for every worker; may be repeated")
     pipelines_only: bool = setting(False, "hold no KV pool, and do not generate")
@@ -67,6 +76,9 @@ class Settings(FrontOptions, RouterOptions, EngineOptions):
             raise SetupError("no model is named: give MODEL, or `model` in the config file")
         if self.pipelines_only and not (self.pipelines or self.reranker or self.embedder):
             raise SetupError("pipelines_only needs a pipeline: give --pipeline FILE")
+        if self.revision is not None:
+            plain = re.fullmatch(r"\w[\w.+/-]{0,254}", self.revision) and ".." not in self.revision
+            self._require("revision", bool(plain), "the name of a branch, a tag or a commit")
         self._at_least(workers=1, cpus_per_worker=1, stall_limit_s=1)
         self._fraction("gpus_per_worker")
         self._require("name", bool(self.name), "a name")
@@ -87,6 +99,11 @@ class Settings(FrontOptions, RouterOptions, EngineOptions):
                     "serve them from a cluster with no tensor_parallel"
                 )
 
+    def flag_of(self, model: str) -> str:
+        """How a message about a further model starts. One about MODEL needs no introduction."""
+        flag = "--reranker" if model == self.reranker else "--embedder"
+        return "" if model == self.model else f"{flag} {model}: "
+
     def part(self, kind: type[P]) -> P:
         """The engine's settings, the router's or its fronts'."""
         return kind(**{f.name: getattr(self, f.name) for f in fields(kind)})
@@ -96,10 +113,13 @@ def parse_settings(values: Mapping[Any, Any]) -> Settings:
     """Check keys, types and ranges. A key may be spelt with dashes, and null means its default."""
     names = [field.name for field in fields(Settings)]
     given: dict[str, Any] = {}
+    spellings: dict[str, object] = {}
     for key, value in values.items():
         name = str(key).replace("-", "_")
         if name not in names:
             raise SetupError(f"unknown setting {key!r}{did_you_mean(name, names)}")
+        if (other := spellings.setdefault(name, key)) != key:
+            raise SetupError(f"{other} and {key} are the same setting; give one of them")
         if value is not None:
             given[name] = [value] if name == "pipelines" and isinstance(value, str) else value
     try:
@@ -126,23 +146,21 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
         else:
             literal = typing.get_origin(field.type) is typing.Literal
-            choices, noun = (
-                "|".join(typing.get_args(field.type) * literal),
-                field.name.split("_")[-1],
-            )
+            choices = "|".join(typing.get_args(field.type) * literal)
+            noun = "file" if field.name == "chat_template" else field.name.split("_")[-1]
             parser.add_argument(flag, metavar=choices or noun.upper(), help=text)
 
 
 def settings_from_flags(args: argparse.Namespace) -> Settings:
-    stored = read_yaml(args.config) if args.config else {}
+    written = read_yaml(args.config) if args.config else {}
+    stored = {str(key).replace("-", "_"): value for key, value in written.items()}
     if isinstance(files := stored.get("pipelines"), str | list):  # relative to the config file
         listed = [files] if isinstance(files, str) else files
         stored["pipelines"] = [str(args.config.parent / Path(str(x)).expanduser()) for x in listed]
     if isinstance(ledger := stored.get("ledger"), str) and ledger and is_file(ledger):
         stored["ledger"] = str(args.config.parent / Path(ledger).expanduser())
-    for name in TLS_FILES:
-        if isinstance(file := stored.get(name) or stored.get(name.replace("_", "-")), str):
-            stored.pop(name.replace("_", "-"), None)
+    for name in (*TLS_FILES, "chat_template"):
+        if isinstance(file := stored.get(name), str) and file:
             stored[name] = str(args.config.parent / Path(file).expanduser())
     flags = {
         f.name: value for f in fields(Settings) if (value := getattr(args, f.name)) is not None

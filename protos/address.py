@@ -10,3 +10,8 @@ def join_address(host: str, port: int) -> str:
 
 
 DEFAULT_ADDRESS = join_address(DEFAULT_HOST, DEFAULT_GRPC_PORT)
+
+
+def reachable_host(host: str) -> str:
+    """Where this machine reaches a server of its own that listens on `host`."""
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)

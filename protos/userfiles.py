@@ -1,6 +1,9 @@
 """Reads the files that people write by hand, however their editor saved them. Internal."""
 
 import codecs
+import contextlib
+import json
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +12,19 @@ import yaml
 from volery.protos.errors import SetupError
 
 
-def read_bytes(file: Path) -> bytes:
+def read_bytes(file: Path, limit: int | None = None) -> bytes:
     try:
-        return file.read_bytes()
+        with file.open("rb") as stream:
+            data = stream.read(limit and limit + 1)
     except OSError as error:
         raise SetupError(f"cannot read {file}: {error.strerror}") from error
+    if limit and len(data) > limit:
+        raise SetupError(f"{file} is over the limit of {limit:,} bytes")
+    return data
 
 
-def read_text(file: Path) -> str:
-    return decode_text(read_bytes(file), file)
+def read_text(file: Path, limit: int | None = None) -> str:
+    return decode_text(read_bytes(file, limit), file)
 
 
 def decode_text(data: bytes, file: Path | str) -> str:
@@ -31,6 +38,29 @@ def decode_text(data: bytes, file: Path | str) -> str:
     if "\0" in text:
         raise SetupError(f"{file} is not a text file; save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+@contextlib.contextmanager
+def blaming(culprit: str) -> Iterator[None]:
+    """Starts a SetupError's message with the flag or the key that led to it."""
+    try:
+        yield
+    except SetupError as error:
+        raise SetupError(f"{culprit}{error}") from error
+
+
+def read_json_value(file: Path, make_object: Callable[[list[Any]], Any] | None = None) -> Any:
+    """`make_object` is given each object's pairs of key and value."""
+    try:
+        return json.loads(read_bytes(file), object_pairs_hook=make_object)
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"{file} is not valid JSON: {error}") from error
+
+
+def read_json(file: Path, make_object: Callable[[list[Any]], Any] | None = None) -> dict[str, Any]:
+    if not isinstance(content := read_json_value(file, make_object), dict):
+        raise SetupError(f"{file} does not hold a JSON object")
+    return content
 
 
 def read_yaml(file: Path) -> dict[Any, Any]:

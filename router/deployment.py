@@ -4,13 +4,18 @@ Serve's gRPC proxy is several times slower, has no TLS, and always binds every i
 """
 
 import asyncio
+import contextlib
+import http.client
 import logging
+import time
 from typing import Any
 
+import ray
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 from ray.util import metrics
 
+from volery.protos.address import reachable_host
 from volery.protos.checkpoint import find_model, load_tokenizer
 from volery.protos.errors import SetupError
 from volery.protos.frames import Endpoint
@@ -23,6 +28,7 @@ from volery.router.service import RouterService, tune_process
 from volery.router.status import status_of
 
 _LISTING_TIMEOUT_S = 5  # a call to a replica that has died can wait for ever
+_PROXY_START_S = 60
 
 
 class RouterReplica:
@@ -31,26 +37,30 @@ class RouterReplica:
         workers: "DeploymentHandle[Any]",
         model: str,
         source: str,
+        pins: dict[str, str],
+        chat_template: str | None,
         options: RouterOptions,
         ledger: str,
         admin_digest: str,
         pipelines: list[PipelineSpec],
         fronts: FrontOptions,
     ) -> None:
-        """`model` is the name that clients see, and `source` is where its files are.
+        """`model` is the name that clients see, and `source` names its files. `pins` name those of
+        the pipelines' models. It uses only workers that have loaded the same.
 
         It returns once it can answer. Until then, Serve keeps the router that it replaces.
         """
-        _check_proxy(fronts)
 
         async def discover() -> list[Endpoint]:
-            listing = workers.broadcast("endpoint", source)
+            listing = workers.broadcast("endpoint", source, pins)
             found = await listing.results_async(
                 timeout_s=_LISTING_TIMEOUT_S, return_exceptions=True
             )
             return [endpoint for endpoint in found if isinstance(endpoint, Endpoint)]
 
         tokenizer = load_tokenizer(find_model(source, weights=False))
+        tokenizer.chat_template = chat_template or tokenizer.chat_template
+        await asyncio.to_thread(_check_proxy, fronts)
         service = RouterService(
             model, tokenizer, discover, options, ledger, admin_digest, pipelines
         )
@@ -90,11 +100,22 @@ def _request_log() -> "logging.LoggerAdapter[Any]":
 
 def _check_proxy(fronts: FrontOptions) -> None:
     """Serve's own HTTP proxy would share its port without a word, and take half of the calls."""
-    client = serve.context._get_global_client()
-    if client and client.http_config.port in (fronts.http_port, fronts.grpc_port):
-        details = client.get_serve_details()
-        if details["proxy_location"] != "Disabled":
+    node, deadline = ray.get_runtime_context().get_node_id(), time.monotonic() + _PROXY_START_S
+    while (state := serve.status().proxies.get(node)) == "STARTING" and time.monotonic() < deadline:
+        time.sleep(0.2)
+    for port in (fronts.http_port, fronts.grpc_port):
+        if state and _is_serves_proxy(fronts.host, port):
             raise SetupError(
-                f"Serve's proxy has port {client.http_config.port}: set proxy_location to "
-                "Disabled in Serve's config, or choose another http_port"
+                f"Serve's proxy has port {port}: set proxy_location to Disabled in Serve's config, "
+                "or choose another http_port"
             )
+
+
+def _is_serves_proxy(host: str, port: int) -> bool:
+    """Serve does not say which port its proxy has. The router that this one replaces may be on
+    the port too, but has no such route."""
+    connection = http.client.HTTPConnection(reachable_host(host), port, timeout=5)
+    with contextlib.closing(connection), contextlib.suppress(OSError, http.client.HTTPException):
+        connection.request("GET", "/-/healthz")
+        return connection.getresponse().status in (200, 503)  # 503 while it has no routes
+    return False

@@ -33,7 +33,8 @@ _NICENESS = 10
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerPlan:
-    model: str
+    model: str  # a folder, or a hub name with its commit
+    pins: dict[str, str]  # the same for each name that the pipelines give a model
     options: EngineOptions
     pipelines: list[PipelineSpec]
     pipelines_only: bool
@@ -67,6 +68,7 @@ class Worker:
                 compile=plan.compile,
                 share=plan.share,
                 gang=join() if join else None,
+                pins=plan.pins,
             )
 
         worker_id = serve.get_replica_context().replica_id.unique_id
@@ -81,9 +83,11 @@ class Worker:
         for rank in following:
             rank.add_done_callback(lambda _: _end_gang())
 
-    async def endpoint(self, model: str) -> Endpoint | None:
-        """While a redeployment changes the model, each router gets only the workers of its own."""
-        return self._endpoint if model == self._plan.model else None
+    async def endpoint(self, model: str, pins: dict[str, str]) -> Endpoint | None:
+        """While a redeployment changes a model or its commit, each router gets only the workers
+        of its own."""
+        agree = all(self._plan.pins.get(name, pin) == pin for name, pin in pins.items())
+        return self._endpoint if agree and model == self._plan.model else None
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return self._server.pressure()

@@ -1,6 +1,6 @@
 """All that one worker holds on its device: an engine, pipelines, or both."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from volery.protos.pipeline.spec import PipelineSpec
@@ -31,9 +31,11 @@ def load_replica(
     compile: CompileMode = "off",
     share: float = 1,
     gang: Gang | None = None,
+    pins: Mapping[str, str] | None = None,
 ) -> Replica:
     """The pipelines come first, since the KV pool takes what memory they leave."""
-    shelf = ModelShelf(model, options, {model: load_model(model, options, gang)} if gang else None)
+    loaded = {model: load_model(model, options, gang)} if gang else None
+    shelf = ModelShelf(model, options, loaded, pins)
     served = shelf.get()
     pipelines = {spec.name: Pipeline(spec, shelf) for spec in specs}
     for pipeline in pipelines.values():

@@ -10,9 +10,9 @@ from typing import Any
 from volery.client import Client
 from volery.cluster.commands import Commands
 from volery.cluster.commands.query import CALL_FLAGS, client_command
-from volery.protos.checkpoint import read_json
 from volery.protos.errors import InvalidRequest, SetupError
 from volery.protos.pipeline.spec import CALL_OPTIONS, read_pipelines
+from volery.protos.userfiles import read_json
 from volery.workers.engine.options import EngineOptions
 
 
@@ -22,6 +22,7 @@ def register(commands: Commands) -> None:
     build.add_argument("--model", help="the model that will be served")
     build.add_argument("--device", default="auto", metavar="auto|cpu|cuda")
     build.add_argument("--dtype", default="auto", help="as for `serve`")
+    build.add_argument("--allow-unsupported", action="store_true", help="as for `serve`")
     build.add_argument(
         "--inputs", type=Path, metavar="FILE", help="a request, as JSON, to measure FP8's drift on"
     )
@@ -47,7 +48,9 @@ def register(commands: Commands) -> None:
 
 def _compile(args: argparse.Namespace) -> None:
     specs = read_pipelines(args.files)
-    options = EngineOptions(device=args.device, dtype=args.dtype)
+    options = EngineOptions(
+        device=args.device, dtype=args.dtype, allow_unsupported=args.allow_unsupported
+    )
     inputs = read_json(args.inputs) if args.inputs else None
     if not args.model and any(None in spec.models() for spec in specs):
         raise SetupError("a node names no model, so give the one that will be served: --model")

@@ -22,6 +22,8 @@ _DELIMITERS = ",;\t|"
 _HEADER_WITHIN = 20  # lines: a spreadsheet may have a title above its header
 _ID = r"-?\d+(?:\.0)?"  # pandas writes 7.0
 _IDS = re.compile(rf"[\[(]?\s*{_ID}(?:[\s,;]+{_ID})*\s*[\])]?")
+# How spreadsheets, R, pandas and databases write that a number is missing.
+_NO_NUMBER = {"", "-", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"}
 TOKEN_NAME = re.compile(r"<[^<>]+>")
 
 Records = Iterator[tuple[int, list[Any]]]  # a line's number, and its cells in the wanted columns
@@ -55,7 +57,7 @@ def parse_catalogue(spec: Catalogue, name: str, content: bytes) -> Rows:
     if ending in (".csv", ".tsv"):
         records = _csv_records(text, columns, name)
     elif ending in (".jsonl", ".ndjson"):
-        records = _json_records(text, columns, name)
+        records = _json_records(text, columns, name, spec)
     elif ending not in (".txt", ""):
         raise SetupError(f"{name}: a catalogue is a .txt, .csv, .tsv or .jsonl file")
     elif len(columns) > 1:
@@ -87,8 +89,28 @@ def _add_row(rows: Rows, seen: set[object], spec: Catalogue, line: int, cells: l
     rows.items.append(item)
     if semantic_id:
         rows.semantic_ids.append(semantic_id)
-    for (column, kind), cell in zip(spec.fields.items(), cells[-len(spec.fields) :], strict=False):
-        rows.fields[column].append((_text if kind == "text" else _number)(column, cell))
+    for column, cell in zip(spec.fields, cells[-len(spec.fields) :], strict=False):
+        rows.fields[column].append(_field(spec, column, cell))
+
+
+def _field(spec: Catalogue, column: str, cell: Any) -> str | float:
+    text = _text(column, cell)
+    if spec.fields[column] == "text":
+        return text or spec.defaults.get(column, "")
+    if text.lower() not in _NO_NUMBER:
+        return _number(column, text)
+    if column not in spec.defaults:
+        raise ValueError(
+            f"{column} must be a number, not {repr(text) if text else 'blank'}; "
+            f"{_how_to_default(spec, column)}"
+        )
+    return spec.defaults[column]
+
+
+def _how_to_default(spec: Catalogue, column: str) -> str:
+    kind = spec.fields[column]
+    example = f"{column}: {{type: {kind}, default: {0 if kind == 'number' else repr('')}}}"
+    return f"the pipeline file may give the field a default, as in `{example}`"
 
 
 def _trim(text: str) -> str:
@@ -104,8 +126,8 @@ def _text(column: str, cell: Any) -> str:
     return text
 
 
-def _number(column: str, cell: Any) -> float:
-    text = _text(column, cell)
+def _number(column: str, cell: str) -> float:
+    text = cell
     if re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", text):
         raise ValueError(f"{column} is {text}, which may be thousands or a fraction; use no comma")
     if grouped := re.fullmatch(r"([-+]?\d{1,3}([,.'\s])\d{3}(?:\2\d{3})*)(?!\2)([,.]\d+)", text):
@@ -134,7 +156,7 @@ def _semantic_id(column: str, cell: Any) -> Text:
     return text
 
 
-def _json_records(text: str, columns: list[str], name: str) -> Records:
+def _json_records(text: str, columns: list[str], name: str, spec: Catalogue) -> Records:
     for number, line in enumerate(text.split("\n"), 1):
         if not (line := _trim(line)):
             continue
@@ -144,9 +166,11 @@ def _json_records(text: str, columns: list[str], name: str) -> Records:
             problem = getattr(error, "msg", "too large")
             raise SetupError(f"{name}, line {number}: not JSON ({problem})") from None
         record = record if isinstance(record, dict) else {columns[0]: record}
-        if missing := [column for column in columns if column not in record]:
-            raise SetupError(f"{name}, line {number}: has no key {missing[0]}")
-        yield number, [record[column] for column in columns]
+        for column in columns:
+            if column not in record and column not in spec.defaults:
+                hint = f"; {_how_to_default(spec, column)}" if column in spec.fields else ""
+                raise SetupError(f"{name}, line {number}: has no key {column}{hint}")
+        yield number, [record.get(column) for column in columns]
 
 
 def _csv_records(text: str, columns: list[str], name: str) -> Records:

@@ -14,6 +14,8 @@ MAX_WIDTH = 512
 
 Ref = str
 Count = Annotated[int, Within(1, 1 << 24)]
+Number = Annotated[float, Within(-1e30, 1e30)]
+FieldType = Literal["text", "number"]
 Precision = Literal["full", "fp8", "fp8-all"]
 
 
@@ -26,11 +28,28 @@ class Input:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Catalogue:
+class Field:
+    type: FieldType
+    default: Any = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CatalogueSection:
     file: str
     item: str = "item"  # this key and those below name columns
     semantic_id: str | None = None
-    fields: dict[str, Literal["text", "number"]] = field(default_factory=dict)
+    fields: dict[str, Any] = field(default_factory=dict)  # each a Field, or only its type
+
+
+@dataclass(frozen=True, kw_only=True)
+class Catalogue:
+    """A CatalogueSection, with its fields checked."""
+
+    file: str
+    item: str = "item"
+    semantic_id: str | None = None
+    fields: dict[str, FieldType] = field(default_factory=dict)
+    defaults: dict[str, str | float] = field(default_factory=dict)  # for those fields' blank cells
 
 
 class Placeholder(NamedTuple):
@@ -108,8 +127,8 @@ class Lookup:
 
 @dataclass(frozen=True, kw_only=True)
 class Sum:
-    weights: dict[Ref, Annotated[float, Within(-1e30, 1e30)]]
-    bias: Annotated[float, Within(-1e30, 1e30)] = 0.0
+    weights: dict[Ref, Number]
+    bias: Number = 0.0
 
 
 @dataclass(frozen=True, kw_only=True)

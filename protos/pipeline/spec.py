@@ -128,11 +128,27 @@ def _check_names(top: schema.PipelineFile) -> None:
 
 def _catalogue(name: str, values: object) -> schema.Catalogue:
     where = f"catalogues.{name}"
-    found = fill(schema.Catalogue, {"file": values} if isinstance(values, str) else values, where)
-    for column in found.fields:
+    keys = {"file": values} if isinstance(values, str) else values
+    section = fill(schema.CatalogueSection, keys, where)
+    kinds, defaults = {}, {}
+    for column, written in section.fields.items():
+        place = f"{where}.fields.{column}"
         if not column.isidentifier() or column in ("items", "scores"):
-            raise Fault(f"{where}.fields.{column}", "cannot be the name of a lookup's port")
-    return found
+            raise Fault(place, "cannot be the name of a lookup's port")
+        if not isinstance(written, Mapping):
+            written = {"type": convert(schema.FieldType, written, place)}
+        found = fill(schema.Field, written, place)
+        kinds[column] = found.type
+        if found.default is not None:
+            kind = str if found.type == "text" else schema.Number
+            defaults[column] = convert(kind, found.default, f"{place}.default")
+    return schema.Catalogue(
+        file=section.file,
+        item=section.item,
+        semantic_id=section.semantic_id,
+        fields=kinds,
+        defaults=defaults,
+    )
 
 
 def _node(name: str, values: object, top: schema.PipelineFile, file: Path) -> schema.Node:

@@ -1,8 +1,15 @@
+import csv
+import io
+
 import pytest
+import yaml
 
 from volery.protos.errors import SetupError
 from volery.protos.pipeline.catalogue import parse_catalogue
 from volery.protos.pipeline.schema import Catalogue
+from volery.protos.pipeline.spec import read_pipelines
+
+from support.pipelines import data_file, write
 
 PLAIN = Catalogue(file="", item="title")
 RICH = Catalogue(file="", item="title", semantic_id="sid", fields={"stars": "number"})
@@ -92,3 +99,42 @@ def test_another_encoding_is_refused_and_not_misread():
         parse("a.txt", "Dune\nÉmile", encoding="cp1252")
     with pytest.raises(SetupError, match="not a text file"):
         parse("a.txt", "Dune", encoding="utf-16-le")
+
+
+def declared(tmp_path, fields):
+    nodes = {"found": {"kind": "lookup", "catalogue": "c", "items": "query"}}
+    catalogues = {"c": {"file": "c.csv", "item": "title", "fields": fields}}
+    file = write(tmp_path, nodes, {"out": "found.items"}, {"query": "text"}, catalogues=catalogues)
+    return read_pipelines([file])[0].catalogues["c"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("a.csv", "title,year,note\na,7,x\nb,,\nc, NA , \nd\n"),
+        (
+            "a.jsonl",
+            '{"title": "a", "year": 7, "note": "x"}\n{"title": "b", "year": null, "note": ""}\n'
+            '{"title": "c", "year": NaN}\n"d"',
+        ),
+    ],
+)
+def test_a_missing_value_takes_its_fields_default(tmp_path, name, text):
+    fields = {"year": {"type": "number", "default": 0}, "note": {"type": "text", "default": "?"}}
+    spec = declared(tmp_path, fields)
+    assert parse(name, text, spec).fields == {"year": [7, 0, 0, 0], "note": ["x", "?", "?", "?"]}
+    with pytest.raises(SetupError, match="line 2: year must be a number, not 'soon'"):
+        parse("a.csv", "title,year,note\na,soon,", spec)
+    with pytest.raises(SetupError, match=r"fields\.year\.default: must be a number"):
+        declared(tmp_path, {"year": {"type": "number", "default": "none"}})
+
+
+def test_goodbooks_loads_with_the_line_that_its_refusal_suggests(tmp_path):
+    content, year = data_file("goodbooks/books.csv").read_bytes(), "original_publication_year"
+    with pytest.raises(SetupError, match=r"line 221: .* default") as refusal:
+        parse_catalogue(declared(tmp_path, {year: "number"}), "books.csv", content)
+    spec = declared(tmp_path, yaml.safe_load(str(refusal.value).split("`")[1]))
+    books = reversed(list(csv.DictReader(io.StringIO(content.decode()))))
+    expected = {book["title"].strip(): float(book[year] or 0) for book in books}
+    rows = parse_catalogue(spec, "books.csv", content)
+    assert dict(zip(rows.items, rows.fields[year], strict=True)) == expected

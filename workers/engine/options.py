@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from volery.protos.errors import SetupError
 from volery.protos.options import Options, setting
 
 CompileMode = Literal["background", "wait", "off"]
@@ -18,6 +19,9 @@ class EngineOptions(Options):
     )
     kv_dtype: Literal["auto", "float16"] = setting(
         "auto", "on a CPU, float16 halves the KV cache and rounds it; auto is `dtype`"
+    )
+    allow_unsupported: bool = setting(
+        False, "serve a checkpoint whose options, tensors or code Volery would ignore"
     )
     max_context: int | None = setting(
         None, "most tokens in a sequence, prompt and output together (default: the model's)"
@@ -53,3 +57,12 @@ class EngineOptions(Options):
         self._at_least(max_context=2, kv_tokens=self.block_size, max_running=1, max_step_tokens=1)
         self._fraction("memory_fraction")
         self._at_least(max_wait_s=0, share_wait_s=0)
+
+    def check_device(self, on_gpu: bool) -> None:
+        """Internal: the options that depend on the device, once that is known."""
+        if not on_gpu and self.dtype not in ("auto", "float32"):
+            raise SetupError(f"--dtype {self.dtype} needs a GPU; a CPU computes in float32")
+        if on_gpu and self.kv_dtype != "auto":
+            raise SetupError(
+                "--kv-dtype is for a CPU; on a GPU the KV cache has the type of --dtype"
+            )

@@ -1,23 +1,24 @@
 """Settles the options that depend on the machine and the model, and loads the model."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 import torch
 
 from volery.kernels.select import select_kernels
-from volery.protos.checkpoint import find_model, load_tokenizer
+from volery.protos.checkpoint import find_model
 from volery.protos.errors import SetupError
 from volery.protos.tokenizing import TokenizerPair
 from volery.protos.vocabulary import Vocabulary
 from volery.workers.engine.options import EngineOptions
 from volery.workers.gang import Gang
-from volery.workers.models.config import ModelConfig, read_config
+from volery.workers.models.checkpoint import Checkpoint
+from volery.workers.models.config import ModelConfig
 from volery.workers.models.decoder import Decoder
 from volery.workers.models.shards import shard
-from volery.workers.models.weights import WeightSource, build_decoder, checkpoint_weights
+from volery.workers.models.weights import WeightSource, build_decoder
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -50,13 +51,11 @@ class Model:
 
 
 def load_model(name: str, options: EngineOptions, gang: Gang | None = None) -> Model:
-    """`name` is a hub name or a folder."""
-    folder = find_model(name)
-    config, tokenizer = read_config(folder), load_tokenizer(folder)
-    if tokenizer.eos_token_id is not None:
-        config = replace(config, eos_ids=config.eos_ids | {tokenizer.eos_token_id})
-    vocabulary, weights = Vocabulary.of(tokenizer, config.vocab_size), checkpoint_weights(folder)
-    return Model(load_decoder(config, weights, options, gang), weights, vocabulary, tokenizer)
+    """`name` is a folder, a hub name, or `NAME@REVISION`."""
+    checkpoint = Checkpoint.open(find_model(name), options.allow_unsupported, options.max_context)
+    config, tensors = checkpoint.tensors()
+    decoder = load_decoder(config, tensors.read, options, gang)
+    return Model(decoder, tensors.read, checkpoint.vocabulary, checkpoint.tokenizer)
 
 
 def step_tokens(options: EngineOptions, device: torch.device) -> int:
@@ -67,8 +66,8 @@ def step_tokens(options: EngineOptions, device: torch.device) -> int:
 def check_generates(config: ModelConfig) -> None:
     if not config.generates:
         raise SetupError(
-            f"{config.architecture} cannot generate text; use it in a pipeline, and set "
-            "pipelines_only if it is the served model"
+            f"{config.architecture} cannot generate text; if it embeds or reranks, say so with "
+            "--task; or use it in a pipeline, and set pipelines_only if it is the served model"
         )
 
 
@@ -96,14 +95,13 @@ def choose_device(options: EngineOptions) -> torch.device:
     if options.device != "cpu" and torch.cuda.is_available():
         return torch.device("cuda")
     if options.device == "cuda":
-        raise SetupError(f"device is cuda, but torch {torch.__version__} finds no GPU")
+        raise SetupError(f"--device is cuda, but torch {torch.__version__} finds no GPU")
     return torch.device("cpu")
 
 
 def _dtype(config: ModelConfig, options: EngineOptions, device: torch.device) -> torch.dtype:
+    options.check_device(on_gpu=device.type == "cuda")
     if device.type == "cpu":
-        if options.dtype not in ("auto", "float32"):
-            raise SetupError(f"dtype {options.dtype} needs a GPU; a CPU computes in float32")
         return torch.float32
     if options.dtype != "auto":
         return getattr(torch, options.dtype)

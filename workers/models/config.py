@@ -1,30 +1,33 @@
 """Reads a checkpoint's configuration, and refuses what the decoder does not compute."""
 
-from dataclasses import dataclass, fields
+import reprlib
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from transformers import AutoConfig
 
 from volery.kernels.checks import KernelShape
-from volery.protos.checkpoint import read_json
+from volery.protos.checkpoint import refuse_unless, unsupported_options
 from volery.protos.errors import SetupError, first_line
-from volery.workers.models.rope import ROPE_TYPES
+from volery.protos.userfiles import read_json
+from volery.workers.models import keys
+from volery.workers.models.rope import read_rope
+
+Head = Literal["lm", "classifier"] | None
 
 _FAMILIES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3"}
-# What follows the family in an architecture's name. Only the first kind can generate.
-_HEADS = ("ForCausalLM", "ForSequenceClassification", "Model")
-_SIZES = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "head_dim",
-    "max_position_embeddings",
-)
+# By what follows the family in an architecture's name.
+_HEADS: dict[str, Head] = {
+    "ForCausalLM": "lm",
+    "ForSequenceClassification": "classifier",
+    "Model": None,
+}
+_MAX_SIZE = 1 << 24
+_LOWER_LIMITS = {"num_hidden_layers": 1 << 12, "num_labels": 1 << 20, "vocab_size": 1 << 22}
+_READ_KEYS = {*keys.HONOURED, *keys.NEUTRAL, *keys.ROPE_HONOURED, *keys.ROPE_NEUTRAL}
+_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "half": torch.float16}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,17 +67,18 @@ class ModelConfig(LayerShape):
     tied_embeddings: bool
     dtype: torch.dtype  # as stored
     eos_ids: frozenset[int]
-    architecture: str
+    architecture: str  # for messages
+    head: Head
     labels: tuple[str, ...]  # of a classifier's outputs
     pad_id: int | None
 
     @property
     def generates(self) -> bool:
-        return self.architecture.endswith("ForCausalLM")
+        return self.head == "lm"
 
     @property
     def classifies(self) -> bool:
-        return self.architecture.endswith("ForSequenceClassification")
+        return self.head == "classifier"
 
     def kernel_shape(self, block_size: int) -> KernelShape:
         return KernelShape(
@@ -89,58 +93,52 @@ class ModelConfig(LayerShape):
         )
 
 
-def read_config(folder: Path) -> ModelConfig:
-    values = read_json(folder / "config.json")
-    generation = folder / "generation_config.json"
+def read_config(
+    folder: Path, allow_unsupported: bool = False, max_context: int | None = None
+) -> ModelConfig:
+    problems = []
+
+    def note_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        """A line that is added by hand often has a twin further down, which would win."""
+        last = dict(pairs)
+        for key, value in pairs:
+            if key in _READ_KEYS and value is not last[key] and value != last[key]:
+                problems.append(f"config.json gives {key} twice, with different values")
+        return last
+
+    values = read_json(folder / "config.json", note_repeats)
+    config = parse_config(values, allow_unsupported, max_context)
+    file = folder / "generation_config.json"
+    name, generation = (file.name, read_json(file)) if file.exists() else ("config.json", values)
+    if config.generates:
+        problems += unsupported_options(name, generation, keys.GENERATION_NEUTRAL)
+    refuse_unless(allow_unsupported, problems)
     # A chat model often lists its end-of-turn token in only one of the two files.
-    eos = _ids(read_json(generation).get("eos_token_id")) if generation.exists() else []
-    return parse_config({**values, "eos_token_id": _ids(values.get("eos_token_id")) + eos})
+    return replace(config, eos_ids=config.eos_ids | _eos_ids(name, generation, config.vocab_size))
 
 
-def parse_config(values: dict[str, Any]) -> ModelConfig:
-    """`values` are those of a config.json, from any version of transformers."""
-    family = values.get("model_type")
-    supported = [f"{name}{head}" for name in _FAMILIES.values() for head in _HEADS]
-    named = values.get("architectures") or []
-    if family not in _FAMILIES or any(name not in supported for name in named):
-        raise SetupError(
-            f"architecture {', '.join(named) or family} is not supported; "
-            f"Volery runs the {', '.join(_FAMILIES.values())} families"
-        )
-    for name in _SIZES:
-        if (size := values.get(name)) is not None and (type(size) is not int or size < 1):
-            raise SetupError(f"config option {name} must be a positive integer, not {size!r}")
-    try:
-        hf: Any = AutoConfig.for_model(**values)
-    except Exception as error:
-        raise SetupError(
-            f"config.json is not valid: {first_line(error.__cause__ or error)}"
-        ) from error
+def parse_config(
+    values: dict[str, Any], allow_unsupported: bool = False, max_context: int | None = None
+) -> ModelConfig:
+    """`values` are those of a config.json, from any version of transformers.
 
+    A sliding window that covers `max_context` hides nothing, and so is accepted.
+    """
+    family, architecture, problems = _architecture(values)
+    hf = _with_defaults(family, values)
     head_dim = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
-    rope = dict(hf.rope_parameters)
-    layer_types = set(getattr(hf, "layer_types", None) or ()) - {"full_attention"}
-    for option, value, allowed in (
-        ("hidden_act", hf.hidden_act, hf.hidden_act in ("silu", "swish")),
-        ("rope_type", rope.get("rope_type"), rope.get("rope_type") in ROPE_TYPES),
-        ("use_sliding_window", True, not (layer_types and values.get("use_sliding_window"))),
-        ("layer_types", sorted(layer_types), not layer_types),
-        ("quantization_config", "any value", not values.get("quantization_config")),
-        ("rope_interleaved", True, not values.get("rope_interleaved")),
-        ("is_causal", False, values.get("is_causal", True)),
-        ("partial_rotary_factor", "below 1", (rope.get("partial_rotary_factor") or 1) == 1),
-        ("head_dim", f"{head_dim}, not a multiple of 8", head_dim % 8 == 0),
-        (
-            "num_key_value_heads",
-            f"{hf.num_key_value_heads}, which does not divide the heads",
-            hf.num_attention_heads % hf.num_key_value_heads == 0,
-        ),
-    ):
-        if not allowed:
-            raise SetupError(f"config option {option} ({value}) is not supported")
-
+    if head_dim % 8 or not head_dim:
+        raise SetupError(f"config.json has head_dim {head_dim}, which must be a multiple of 8")
+    if hf.num_attention_heads % hf.num_key_value_heads:
+        raise SetupError(
+            f"config.json has num_key_value_heads {hf.num_key_value_heads}, which does not divide "
+            f"its {hf.num_attention_heads} heads"
+        )
+    if not 0 <= hf.rms_norm_eps <= 1:
+        raise SetupError(f"config.json has rms_norm_eps {hf.rms_norm_eps}; it must be from 0 to 1")
+    rope, max_positions, rope_problems = read_rope(values, head_dim, hf.max_position_embeddings)
     attention_bias = family != "qwen2" and hf.attention_bias
-    return ModelConfig(
+    config = ModelConfig(
         vocab_size=hf.vocab_size,
         hidden=hf.hidden_size,
         intermediate=hf.intermediate_size,
@@ -148,7 +146,7 @@ def parse_config(values: dict[str, Any]) -> ModelConfig:
         heads=hf.num_attention_heads,
         kv_heads=hf.num_key_value_heads,
         head_dim=head_dim,
-        max_positions=_max_positions(hf.max_position_embeddings, rope),
+        max_positions=min(max_positions, _MAX_SIZE),
         eps=hf.rms_norm_eps,
         rope=rope,
         qk_norm=family == "qwen3",
@@ -156,22 +154,91 @@ def parse_config(values: dict[str, Any]) -> ModelConfig:
         output_bias=attention_bias,
         mlp_bias=family == "llama" and hf.mlp_bias,
         tied_embeddings=hf.tie_word_embeddings,
-        dtype=hf.dtype if isinstance(hf.dtype, torch.dtype) else torch.float32,
-        eos_ids=frozenset(_ids(values.get("eos_token_id"))),
-        architecture=named[0] if named else f"{_FAMILIES[family]}ForCausalLM",
+        dtype=_DTYPES.get(str(values.get("dtype") or values.get("torch_dtype")), torch.float32),
+        eos_ids=_eos_ids("config.json", values, hf.vocab_size),
+        architecture=architecture,
+        head=next((head for end, head in _HEADS.items() if architecture.endswith(end)), None),
         labels=tuple(str(label) for _, label in sorted(hf.id2label.items())),
         pad_id=hf.pad_token_id,
     )
+    problems += unsupported_options("config.json", values, keys.NEUTRAL | _implied(config))
+    problems += rope_problems + _window_problems(hf, max_context or config.max_positions)
+    stated = len(values.get("id2label") or config.labels), values.get("num_labels")
+    if config.classifies and stated[1] not in (None, stated[0]):
+        problems.append("config.json has {} labels in id2label, but num_labels {}".format(*stated))
+    refuse_unless(allow_unsupported, problems)
+    return config
 
 
-def _max_positions(stated: int, rope: dict[str, Any]) -> int:
-    """Qwen's users turn YaRN on without raising max_position_embeddings."""
-    if rope["rope_type"] != "yarn":
-        return stated
-    original = rope.setdefault("original_max_position_embeddings", stated)
-    rope["factor"] = rope.get("factor") or stated / original
-    return max(stated, int(original * rope["factor"]))
+def _architecture(values: dict[str, Any]) -> tuple[str, str, list[str]]:
+    """The family, the architecture, and whether that is a variant which Volery does not know."""
+    family, named = values.get("model_type"), values.get("architectures") or []
+    if not isinstance(named, list) or not all(isinstance(name, str) for name in named):
+        raise SetupError(f"config.json: architectures must list names, not {reprlib.repr(named)}")
+    runs = f"Volery runs the {', '.join(_FAMILIES.values())} families"
+    if not isinstance(family, str) or family not in _FAMILIES:
+        raise SetupError(
+            f"config.json has architecture {', '.join(named) or 'none'} and model_type "
+            f"{reprlib.repr(family)}, which is not supported; {runs}"
+        )
+    # transformers goes by model_type, and early checkpoints spell their family LLaMA.
+    known = [f"{name}{head}".lower() for name in _FAMILIES for head in _HEADS]
+    problems = [
+        f"config.json has architecture {name}, which is not supported"
+        for name in named
+        if name.lower() not in known
+    ]
+    return family, named[0] if named else f"{_FAMILIES[family]}ForCausalLM", problems
 
 
-def _ids(value: int | list[int] | None) -> list[int]:
-    return [] if value is None else [value] if isinstance(value, int) else list(value)
+def _with_defaults(family: str, values: dict[str, Any]) -> Any:
+    """transformers' configuration, of only those keys that we take from it."""
+    for name in keys.SIZES:
+        size, most = values.get(name), _LOWER_LIMITS.get(name, _MAX_SIZE)
+        if size is not None and (type(size) is not int or not 1 <= size <= most):
+            raise SetupError(
+                f"config.json: {name} must be an integer from 1 to {most}, not {reprlib.repr(size)}"
+            )
+    given = {key: values[key] for key in keys.PARSED if key in values}
+    try:
+        return AutoConfig.for_model(family, **given)
+    except Exception as error:
+        raise SetupError(
+            f"config.json is not valid: {first_line(error.__cause__ or error)}"
+        ) from error
+
+
+def _implied(config: ModelConfig) -> keys.Neutral:
+    """Keys that only vLLM reads, and that change nothing if they agree with the others."""
+    return {
+        "bias": (False, config.output_bias),
+        "qkv_bias": (config.qkv_bias,),
+        "qk_norm": (config.qk_norm,),
+        "unpadded_vocab_size": (config.vocab_size,),
+        "embedding_size": (config.hidden,),
+        "embedding_dim": (config.hidden,),
+    }
+
+
+def _window_problems(hf: Any, context: int) -> list[str]:
+    """Llama has no key for it, but both libraries apply a `sliding_window` that they find."""
+    window = getattr(hf, "sliding_window", None)
+    layers = getattr(hf, "layer_types", None) or [
+        "sliding_attention" if window else "full_attention"
+    ]
+    kinds = set(map(str, layers)) - {"full_attention"}
+    if kinds == {"sliding_attention"} and type(window) is int:
+        switch = " with use_sliding_window" * bool(getattr(hf, "use_sliding_window", False))
+        problem = f"sliding_window {window}{switch}, which needs a max_context of at most that"
+        return [f"config.json has {problem}"] * (window < context)
+    stated = f"layer_types {', '.join(sorted(kinds))} and sliding_window {reprlib.repr(window)}"
+    return [f"config.json has {stated}, which is not supported"] * bool(kinds)
+
+
+def _eos_ids(file: str, values: dict[str, Any], vocab_size: int) -> frozenset[int]:
+    """Some checkpoints give -1 for none. An id that the model lacks is never generated."""
+    value = values.get("eos_token_id")
+    ids = [x for x in (value if isinstance(value, list) else [value]) if x is not None]
+    if any(type(x) is not int for x in ids):
+        raise SetupError(f"{file}: eos_token_id must be token ids, not {reprlib.repr(value)}")
+    return frozenset(x for x in ids if 0 <= x < vocab_size)

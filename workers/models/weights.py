@@ -4,45 +4,21 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from volery.kernels.reference import Kernels
-from volery.protos.checkpoint import weight_files
-from volery.protos.errors import SetupError
 from volery.workers.gang import Gang
 from volery.workers.models.config import ModelConfig
 from volery.workers.models.decoder import Decoder, LayerWeights
 from volery.workers.models.rope import rope_table
+from volery.workers.models.tensors import StoredTensors
 
 # Gives the tensor of a transformers name, which must have this shape.
 WeightSource = Callable[[str, tuple[int, ...]], Tensor]
 
 
 def checkpoint_weights(folder: Path) -> WeightSource:
-    files: dict[str, Path] = {}
-    for file in weight_files(folder):
-        try:
-            with safe_open(file, "pt") as tensors:
-                files.update(dict.fromkeys(tensors.keys(), file))
-        except (SafetensorError, OSError) as error:
-            raise SetupError(f"{file} is damaged or incomplete: {error}") from error
-
-    def read(name: str, shape: tuple[int, ...]) -> Tensor:
-        if name not in files and (bare := name.removeprefix("model.")) in files:
-            name = bare  # embedding models are saved without the wrapper that holds a head
-        if name not in files:
-            raise SetupError(f"the checkpoint in {folder} has no tensor {name}")
-        # Mapped anew for each tensor, so that the pages of those already packed are let go.
-        with safe_open(files[name], "pt") as tensors:
-            tensor = tensors.get_tensor(name)
-        if tensor.shape != shape:
-            raise SetupError(f"{name} has shape {tuple(tensor.shape)}; config.json implies {shape}")
-        if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16):
-            raise SetupError(f"{name} is {tensor.dtype}; quantised weights are not supported")
-        return tensor
-
-    return read
+    return StoredTensors(folder).read
 
 
 def build_decoder(

@@ -13,6 +13,7 @@ from volery.protos.pipeline import schema
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.protos.pipeline.typecheck import reads, source_of
 from volery.workers.engine.startup import Model, choose_device, step_tokens
+from volery.workers.models.config import ModelConfig
 from volery.workers.models.decoder import Decoder
 from volery.workers.pipelines.nodes.base import Node, Stage, TensorNode
 from volery.workers.pipelines.nodes.beam import BeamNode
@@ -75,11 +76,7 @@ class Planner:
 
         model, template = self._model(node.model), self.nodes[node.prompt]
         assert isinstance(template, TemplateNode)
-        length = template.max_tokens + getattr(node, "steps", 0)
-        if length > (limit := model.decoder.config.max_positions):
-            raise SetupError(
-                f"prompt: the bounds allow {length} tokens, and the model's context is {limit}"
-            )
+        check_model_fits(self._spec, node, model.decoder.config)
         self.decoders[name] = decoder = self._decoder(name, node, model)
         match node:
             case schema.Score():
@@ -103,6 +100,19 @@ class Planner:
             )
             return model.decoder
         return model.fp8_mlp_decoder if node.precision == "fp8" else model.fp8_decoder
+
+
+def check_model_fits(spec: PipelineSpec, node: schema.ModelNode, config: ModelConfig) -> None:
+    """Raises SetupError, with a message that starts with the key at fault."""
+    template = spec.nodes[node.prompt]
+    assert isinstance(template, schema.Template)
+    if (length := template.max_tokens + getattr(node, "steps", 0)) > config.max_positions:
+        raise SetupError(
+            f"prompt: the bounds allow {length} tokens, and the model's context is "
+            f"{config.max_positions}"
+        )
+    if isinstance(node, schema.Beam) and not config.generates:
+        raise SetupError(f"model: a {config.architecture} cannot generate")
 
 
 def _lack_of_fp8(decoder: Decoder) -> str | None:

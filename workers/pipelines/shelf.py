@@ -16,10 +16,12 @@ class ModelShelf:
         served: str | None,
         options: EngineOptions,
         loaded: Mapping[str, Model] | None = None,
+        pins: Mapping[str, str] | None = None,
     ) -> None:
-        """`loaded` are models that need no files, by name."""
+        """`loaded` are models that need no files, and `pins` say which files a name stands for."""
         self.options = options
         self._served = served
+        self._pins = pins or {}
         self._models: dict[str | Path, Model] = dict(loaded.items() if loaded else ())
 
     def get(self, name: str | None = None) -> Model:
@@ -27,7 +29,7 @@ class ModelShelf:
         if not (name := name or self._served):
             raise SetupError("is missing, and there is no default model")
         if name not in self._models:
-            folder = find_model(name)
+            folder = find_model(self._pins.get(name, name))
             if folder not in self._models:
                 options = (
                     self.options

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from volery.protos.errors import SetupError
 from volery.protos.pipeline import schema
 from volery.protos.pipeline.catalogue import Rows
 from volery.workers.devices import round_up
@@ -57,8 +56,6 @@ class BeamNode(TensorNode):
     ) -> None:
         super().__init__(name, stage.spec)
         k, c, program, width = decoder.kernels, decoder.config, stage.program, node.width
-        if not c.generates:
-            raise SetupError(f"model: a {c.architecture} cannot generate")
         self.catalogue = node.catalogue
         self._node, self._model, self._device = node, model, k.device
         self._template = template

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from safetensors import SafetensorError
@@ -13,8 +13,11 @@ from volery.protos.errors import InvalidRequest, SetupError
 from volery.protos.pipeline import schema
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.protos.sampling import check_token_ids
-from volery.protos.tokenizing import encode
 from volery.workers.engine.startup import Model
+from volery.workers.models.config import ModelConfig
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
 
 Linear = tuple[Tensor, Tensor]  # [out, in] and [out]
 
@@ -26,16 +29,30 @@ class Head(NamedTuple):
 
 def load_head(node: schema.Score, model: Model, spec: PipelineSpec) -> Head:
     """Raises SetupError, with a message that starts with the key at fault."""
-    config = model.decoder.config
+    config, k = model.decoder.config, model.decoder.kernels
+    labels = head_labels(node, config, model.tokenizer, spec)
     if node.head == "labels":
-        ids = _label_ids(node, model)
-        k = model.decoder.kernels
-        layers = [_linear(k.embed(torch.tensor(ids, device=k.device), model.decoder.head))]
-        names = list(map(str, ids))
+        ids = torch.tensor(_label_ids(node, config, model.tokenizer), device=k.device)
+        layers = [_linear(k.embed(ids, model.decoder.head))]
+    elif node.head == "classifier":
+        layers = [_linear(model.weights("score.weight", (len(config.labels), config.hidden)))]
+    else:
+        layers = _read_layers(spec.beside(node.head), config.hidden)
+    return Head(layers, labels)
+
+
+def head_labels(
+    node: schema.Score,
+    config: ModelConfig,
+    tokenizer: "PreTrainedTokenizerFast | None",
+    spec: PipelineSpec,
+) -> list[str]:
+    """Check the head, which takes none of the model's weights. Raises as `load_head` does."""
+    if node.head == "labels":
+        names = list(map(str, _label_ids(node, config, tokenizer)))
     elif node.head == "classifier":
         if not config.classifies:
             raise SetupError(f"head: the model is a {config.architecture}, with no classifier")
-        layers = [_linear(model.weights("score.weight", (len(config.labels), config.hidden)))]
         names = list(config.labels)
     else:
         layers = _read_layers(spec.beside(node.head), config.hidden)
@@ -44,17 +61,20 @@ def load_head(node: schema.Score, model: Model, spec: PipelineSpec) -> Head:
         names = list(map(str, range(len(layers[-1][0]))))
     if len(node.labels) not in (0, len(names)):
         raise SetupError(f"labels: there are {len(node.labels)}, for {len(names)} output(s)")
-    return Head(layers, node.labels or names)
+    return node.labels or names
 
 
-def _label_ids(node: schema.Score, model: Model) -> list[int]:
-    config = model.decoder.config
+def _label_ids(
+    node: schema.Score, config: ModelConfig, tokenizer: "PreTrainedTokenizerFast | None"
+) -> list[int]:
     if not config.generates:
         raise SetupError(f"head: a {config.architecture} has no scores for label tokens")
     ids = list(node.label_ids)
     if not ids:
-        spelt = encode(model.tokenizers.marked, node.labels)
-        for label, tokens in zip(node.labels, spelt, strict=True):
+        if tokenizer is None:
+            raise SetupError("labels: the model has no tokenizer, so give label_ids")
+        for label in node.labels:
+            tokens = tokenizer.encode(label, add_special_tokens=False, split_special_tokens=False)
             if len(tokens) != 1:
                 raise SetupError(
                     f"labels: {label!r} is {len(tokens)} tokens, and must be one; choose another "

@@ -1,0 +1,56 @@
+"""Opens a checkpoint, and checks all of it that can change an answer, without loading weights."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from volery.protos.checkpoint import load_tokenizer, refuse_unless, unsupported_options
+from volery.protos.sentence_model import read_sentence_model
+from volery.protos.userfiles import read_json
+from volery.protos.vocabulary import Vocabulary
+from volery.workers.models.config import ModelConfig, read_config
+from volery.workers.models.tensors import StoredTensors
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
+_ADAPTER_FILES = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    folder: Path
+    config: ModelConfig
+    tokenizer: "PreTrainedTokenizerFast"
+    vocabulary: Vocabulary
+    allow_unsupported: bool
+
+    @classmethod
+    def open(
+        cls, folder: Path, allow_unsupported: bool = False, max_context: int | None = None
+    ) -> "Checkpoint":
+        """It reads only the small files. Raises SetupError."""
+        adapters = [name for name in _ADAPTER_FILES if (folder / name).exists()]
+        refuse_unless(
+            allow_unsupported,
+            [
+                f"{folder} has an adapter ({name}), which is not applied: merge it into the weights"
+                for name in adapters[:1]
+            ],
+        )
+        config = read_config(folder, allow_unsupported, max_context)
+        problems = read_sentence_model(folder).unsupported
+        if (file := folder / "tokenizer_config.json").exists():
+            problems += unsupported_options(file.name, read_json(file), {"auto_map": ()})
+        refuse_unless(allow_unsupported, problems)
+
+        tokenizer = load_tokenizer(folder)
+        if (eos := tokenizer.eos_token_id) is not None and eos < config.vocab_size:
+            config = replace(config, eos_ids=config.eos_ids | {eos})
+        vocabulary = Vocabulary.of(tokenizer, config.vocab_size)
+        return cls(folder, config, tokenizer, vocabulary, allow_unsupported)
+
+    def tensors(self) -> tuple[ModelConfig, StoredTensors]:
+        """Check the weights' files too. They may correct the configuration."""
+        tensors = StoredTensors(self.folder)
+        return tensors.match(self.config, self.allow_unsupported), tensors

@@ -1,0 +1,150 @@
+"""A checkpoint's stored tensors, matched by name to those that its configuration implies."""
+
+import re
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from volery.protos.checkpoint import refuse_unless, weight_files
+from volery.protos.errors import SetupError
+from volery.workers.models.config import ModelConfig
+
+Shape = tuple[int, ...]
+
+_EMBEDDING = "embed_tokens.weight"
+_HEADS = {"lm": "lm_head.weight", "classifier": "score.weight"}
+# What compiling, distributed training, PEFT and the class that holds a head add to a name.
+_WRAPPERS = re.compile(
+    r"^(?:(?:model|module|base_model|_orig_mod)\.)+"
+    r"|(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|base_layer)\."
+)
+_HARMLESS = re.compile(
+    r"(.*\.)?(rotary_emb\.(inv_freq|cos_cached|sin_cached)|position_ids)"  # computed at load
+    r"|.*\.(_extra_state|k_scale|v_scale|kv_scale)"  # for FP8 training, or an FP8 KV cache
+    r"|(v_head|mtp)\..*"  # a value head for reinforcement learning; layers that draft tokens
+    r"|lm_head\.weight"  # beside a classifier or an embedder
+)
+_ROWS_COMPARED = 4096  # at once, which bounds the memory for converting them
+
+
+class _Stored(NamedTuple):
+    file: Path
+    name: str
+    shape: Shape
+    dtype: str  # as safetensors spells it
+
+    def load(self) -> Tensor:
+        # Mapped anew for each tensor, so that the pages of those already packed are let go.
+        with safe_open(self.file, "pt") as tensors:
+            tensor = tensors.get_tensor(self.name)
+        return tensor if self.dtype in ("F32", "BF16", "F16") else tensor.float()
+
+    def equals(self, other: "_Stored") -> bool:
+        if self.shape != other.shape:
+            return False
+        parts = (torch.atleast_1d(x.load()).split(_ROWS_COMPARED) for x in (self, other))
+        return all(torch.equal(a.float(), b.float()) for a, b in zip(*parts, strict=True))
+
+
+class StoredTensors:
+    """`read` is a WeightSource. Names are held without their wrappers, `model.` among them."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._copies: dict[str, list[_Stored]] = defaultdict(list)
+        for file in weight_files(folder):
+            try:
+                with safe_open(file, "pt") as tensors:
+                    for name in tensors.keys():  # noqa: SIM118  # it is no dict
+                        header = tensors.get_slice(name)
+                        stored = _Stored(file, name, tuple(header.get_shape()), header.get_dtype())
+                        self._copies[_WRAPPERS.sub("", name)].append(stored)
+            except (SafetensorError, OSError) as error:
+                raise SetupError(f"{file} is damaged or incomplete: {error}") from error
+
+    def read(self, name: str, shape: Shape) -> Tensor:
+        return self._find(name, shape).load()
+
+    def match(self, config: ModelConfig, allow_unsupported: bool = False) -> ModelConfig:
+        """Check every tensor, and return the configuration as the tensors correct it.
+
+        As in transformers, tied tables may be stored under either name, and are not tied if both
+        are stored and differ. A model whose head is not stored can still embed.
+        """
+        copies, lm_head = self._copies, _HEADS["lm"]
+        if config.tied_embeddings and lm_head in copies:
+            if _EMBEDDING not in copies:
+                copies[_EMBEDDING] = copies[lm_head]
+            elif config.generates and not copies[lm_head][0].equals(copies[_EMBEDDING][0]):
+                config = replace(config, tied_embeddings=False)
+        shapes = _tensor_shapes(config)
+        if config.head and (head := _HEADS[config.head]) in shapes and head not in copies:
+            config = replace(
+                config, head=None, architecture=f"{config.architecture} with no {head}"
+            )
+            del shapes[head]
+
+        problems = []
+        for name, shape in shapes.items():
+            first = self._find(name if name in _HEADS.values() else f"model.{name}", shape)
+            problems += [
+                f"{first.name} in {first.file.name} and {other.name} in {other.file.name} differ"
+                for other in copies[name][1:]
+                if not first.equals(other)
+            ]
+        unused = [x for x in copies if x not in shapes and not _HARMLESS.fullmatch(x)]
+        if names := [copies[name][0].name for name in unused]:
+            listed = ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
+            problems.append(
+                f"{self._folder} stores {listed}, which the {config.architecture} of its "
+                "config.json does not use"
+            )
+        refuse_unless(allow_unsupported, problems)
+        return config
+
+    def _find(self, name: str, shape: Shape) -> _Stored:
+        if not (copies := self._copies.get(name.removeprefix("model."))):
+            raise SetupError(f"the checkpoint in {self._folder} has no tensor {name}")
+        stored = copies[0]
+        if not stored.dtype.startswith(("F64", "F32", "F16", "BF16", "F8")):
+            raise SetupError(
+                f"{stored.name} is {stored.dtype}; quantised weights are not supported"
+            )
+        if stored.shape != shape:
+            raise SetupError(f"{stored.name} has shape {stored.shape}; config.json implies {shape}")
+        return stored
+
+
+def _tensor_shapes(c: ModelConfig) -> dict[str, Shape]:
+    q, kv = c.heads * c.head_dim, c.kv_heads * c.head_dim
+    layer: dict[str, Shape] = {
+        "input_layernorm.weight": (c.hidden,),
+        "post_attention_layernorm.weight": (c.hidden,),
+    }
+    for name, rows, columns, bias in (
+        ("self_attn.q_proj", q, c.hidden, c.qkv_bias),
+        ("self_attn.k_proj", kv, c.hidden, c.qkv_bias),
+        ("self_attn.v_proj", kv, c.hidden, c.qkv_bias),
+        ("self_attn.o_proj", c.hidden, q, c.output_bias),
+        ("mlp.gate_proj", c.intermediate, c.hidden, c.mlp_bias),
+        ("mlp.up_proj", c.intermediate, c.hidden, c.mlp_bias),
+        ("mlp.down_proj", c.hidden, c.intermediate, c.mlp_bias),
+    ):
+        layer[f"{name}.weight"] = rows, columns
+        if bias:
+            layer[f"{name}.bias"] = (rows,)
+    if c.qk_norm:
+        layer |= {f"self_attn.{x}_norm.weight": (c.head_dim,) for x in "qk"}
+
+    shapes: dict[str, Shape] = {_EMBEDDING: (c.vocab_size, c.hidden), "norm.weight": (c.hidden,)}
+    shapes |= {f"layers.{i}.{name}": x for i in range(c.layers) for name, x in layer.items()}
+    if c.generates and not c.tied_embeddings:
+        shapes[_HEADS["lm"]] = c.vocab_size, c.hidden
+    if c.classifies:
+        shapes[_HEADS["classifier"]] = len(c.labels), c.hidden
+    return shapes
