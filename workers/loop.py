@@ -2,7 +2,8 @@
 
 When both have work they take turns: one engine step, then pipelines for as long as that step took,
 or for MIN_TURN_S if that is longer. So a pipeline request starts after at most one step, and a long
-one pauses between two layers to let tokens flow.
+one pauses between two layers to let tokens flow. It does so with no engine too, which lets it be
+cancelled, and tells it from a call that is stuck.
 """
 
 import logging
@@ -12,17 +13,15 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from volery.protos.errors import InvalidRequest
 from volery.protos.frames import Load, Reply, Request, Step, Work
 from volery.protos.outputs import Output
+from volery.workers.engine.grammar import Matcher
 from volery.workers.pipelines.job import Job
 from volery.workers.pipelines.queue import PipelineQueue
 from volery.workers.replica import Replica
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
 
 logger = logging.getLogger(__name__)
 
@@ -30,9 +29,11 @@ MIN_TURN_S = 0.05  # a request within a GPU's latency budget is never paused
 _CHORE_POLL_S = 0.25  # other threads end builds and swap catalogues, which makes chores
 
 
-class Compiled(NamedTuple):
+class Ready(NamedTuple):
+    """A request, with its grammar if it has one."""
+
     request: Request
-    matcher: "LLMatcher"
+    matcher: Matcher | None = None
 
 
 class WorkerLoop:
@@ -43,12 +44,12 @@ class WorkerLoop:
         """`report` is called on the loop's thread, after each turn or change of load."""
         self.loaded: Future[Replica] = Future()
         self.ended: Future[None] = Future()  # also if it crashed
-        self._inbox: SimpleQueue[Work | Job | Compiled | None] = SimpleQueue()
+        self._inbox: SimpleQueue[Work | Job | list[Ready] | None] = SimpleQueue()
         self._report = report
         self.turn_began = math.inf  # on the monotonic clock; infinite while there is no work
         threading.Thread(target=self._run, args=(load,), name="engine", daemon=True).start()
 
-    def submit(self, work: Work | Job | Compiled) -> None:
+    def submit(self, work: Work | Job | list[Ready]) -> None:
         """Of a Work, the loop takes the requests and the cancellations."""
         self._inbox.put(work)
 
@@ -58,7 +59,8 @@ class WorkerLoop:
     def _run(self, load: Callable[[], Replica]) -> None:
         try:
             replica = load()
-            self._engine, self._queue = replica.engine, PipelineQueue(replica.pipelines)
+            self._engine = replica.engine
+            self._queue = PipelineQueue(replica.pipelines, alone=not replica.engine)
             self.loaded.set_result(replica)
             try:
                 self._serve()
@@ -75,7 +77,7 @@ class WorkerLoop:
 
     def _serve(self) -> None:
         engine, queue = self._engine, self._queue
-        turn_s = MIN_TURN_S if engine else math.inf  # what is left of the pipelines' turn
+        turn_s = MIN_TURN_S  # what is left of the pipelines' turn
         while True:
             self.turn_began = math.inf
             arrived = []
@@ -93,7 +95,9 @@ class WorkerLoop:
                 outputs += self._take(work)
 
             start, ended = time.perf_counter(), []
-            if queue.busy and turn_s > 0:
+            if queue.busy and not engine:
+                ended = queue.advance(MIN_TURN_S)
+            elif queue.busy and turn_s > 0:
                 ended = queue.advance(turn_s)
                 turn_s -= time.perf_counter() - start
             elif engine:
@@ -103,13 +107,13 @@ class WorkerLoop:
             cache = engine.scheduler.blocks.take_changes() if engine else None
             self._report(Step(outputs, load, list(map(self._reply, ended)), cache))
 
-    def _take(self, work: Work | Job | Compiled) -> list[Output]:
+    def _take(self, work: Work | Job | list[Ready]) -> list[Output]:
         """Returns the refusals. The router checks requests too, so any is its fault."""
         if isinstance(work, Job):
             self._queue.add(work)
             return []
-        if isinstance(work, Compiled):
-            return self._add(*work)
+        if isinstance(work, list):
+            return [refusal for ready in work for refusal in self._add(*ready)]
         refusals = [refusal for request in work.requests for refusal in self._add(request)]
         for request_id in work.cancelled:
             self._queue.cancel(request_id)
@@ -117,7 +121,7 @@ class WorkerLoop:
                 self._engine.cancel(request_id)
         return refusals
 
-    def _add(self, request: Request, matcher: "LLMatcher | None" = None) -> list[Output]:
+    def _add(self, request: Request, matcher: Matcher | None = None) -> list[Output]:
         try:
             if not self._engine:
                 raise InvalidRequest("model", "this worker runs pipelines only")

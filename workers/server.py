@@ -22,7 +22,6 @@ from volery.protos.frames import (
     Hello,
     Load,
     Reply,
-    Request,
     Run,
     Step,
     Tokens,
@@ -33,8 +32,8 @@ from volery.protos.frames import (
 from volery.protos.outputs import Output
 from volery.protos.pipeline.messages import PipelineState
 from volery.protos.sampling import ModelLimits
-from volery.workers.engine.grammar import Grammars, is_constrained
-from volery.workers.loop import Compiled, WorkerLoop
+from volery.workers.intake import Intake
+from volery.workers.loop import WorkerLoop
 from volery.workers.replica import Replica
 
 logger = logging.getLogger(__name__)
@@ -71,6 +70,9 @@ class WorkerServer:
         events = asyncio.get_running_loop()
         self._loop = WorkerLoop(load, lambda step: events.call_soon_threadsafe(self._relay, step))
         self._replica = await asyncio.wrap_future(self._loop.loaded)
+        grammars = self._replica.engine.grammars if self._replica.engine else None
+        self._intake = Intake(grammars, self._loop.submit, self._refuse)
+        await self._intake.start()
         self._listener = await asyncio.start_server(self._serve_router, self._host, 0)
         self._lifetime = asyncio.create_task(self._beat_while_alive())
         port = self._listener.sockets[0].getsockname()[1]
@@ -117,6 +119,7 @@ class WorkerServer:
             self._state = "crashed"
         self._relay(Step((), self._load))
         self._listener.close()
+        self._intake.close()
         for router in self._routers:
             router.close()
 
@@ -175,32 +178,21 @@ class WorkerServer:
             self._owners[call.id] = _Owner(router)
             handling = self._run(call, task) if isinstance(call, Run) else self._catalogue(call)
             task = self._help(self._guarded(call.id, handling))
-        ready = []
         for request in work.requests:
             self._owners[request.id] = _Owner(router, len(request.unfinished()))
-            if (engine := self._replica.engine) and is_constrained(request):
-                self._help(self._compile(engine.grammars, request))
-            else:
-                ready.append(request)
         for request_id in work.cancelled:
             self._owners.pop(request_id, None)
-        if ready or work.cancelled:
-            self._loop.submit(Work(ready, work.cancelled))
+        self._intake.accept(work.requests, work.cancelled)
+        if work.cancelled:
+            self._loop.submit(Work(cancelled=work.cancelled))
 
     def _help(self, handling: Coroutine[None, None, None]) -> asyncio.Task[None]:
         self._helpers.add(task := asyncio.create_task(handling))
         task.add_done_callback(self._helpers.discard)
         return task
 
-    async def _compile(self, grammars: Grammars, request: Request) -> None:
-        """The request joins the engine once its grammar is ready, so the batch never waits."""
-        try:
-            matcher = await asyncio.to_thread(grammars.matcher, request)
-        except Exception as error:
-            self._relay(Step([Reply.failure(request.id, error).as_output()], self._load))
-        else:
-            if request.id in self._owners:
-                self._loop.submit(Compiled(request, matcher))
+    def _refuse(self, request_id: str, error: Exception) -> None:
+        self._relay(Step([Reply.failure(request_id, error).as_output()], self._load))
 
     async def _guarded(self, call_id: str, handling: Awaitable[None]) -> None:
         try:

@@ -1,5 +1,6 @@
 """How a worker's engine and pipelines take turns. The order of reports is the only clock."""
 
+import math
 import threading
 from dataclasses import replace
 from queue import SimpleQueue
@@ -10,6 +11,7 @@ from volery.protos.frames import Request, Work
 from volery.workers import loop
 from volery.workers.loop import WorkerLoop
 from volery.workers.pipelines.queue import PipelineQueue
+from volery.workers.pipelines.runner import StageRunner
 from volery.workers.replica import Replica
 
 from support.engines import greedy, load
@@ -100,3 +102,58 @@ def test_packing_does_not_pass_over_a_request_whose_round_had_bids(tiny, tmp_pat
     for number, name in enumerate("aba"):
         queue.add(replace(pipelines[name].prepare(str(number), request()), ordered=ordered))
     assert ["".join(job.id for job in queue.advance(60)) for _ in runs] == runs
+
+
+def test_with_no_engine_a_long_run_shows_progress_and_can_be_cancelled(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "MIN_TURN_S", 0)
+    pipeline, turns = eager(everything(tmp_path), tiny[1]), SimpleQueue()
+
+    def report(step):
+        turns.put((running.turn_began, step.load.pipeline_requests, step.replies))
+        if turns.qsize() == 5:
+            running.submit(Work(cancelled=["long"]))
+            reported.set()
+
+    reported = threading.Event()
+    running = WorkerLoop(lambda: Replica(None, None, 1, {"everything": pipeline}), report)
+    running.submit(pipeline.prepare("long", request()))
+    assert reported.wait(20)
+    began, counts, replies = zip(*(turns.get(timeout=60) for _ in range(6)), strict=True)
+    running.stop()
+    assert len(set(began)) == 6, "the stall limit counts from the start of each"
+    assert (counts, any(replies)) == ((1, 1, 1, 1, 1, 0), False)
+
+
+def test_a_short_run_on_a_gpu_of_its_own_gets_no_deadline(tiny, tmp_path, monkeypatch):
+    pipeline, advance, deadlines = eager(everything(tmp_path), tiny[1]), StageRunner.advance, set()
+
+    def noting(runner, jobs, seconds):
+        deadlines.add(seconds < math.inf)
+        return advance(runner, jobs, seconds)
+
+    monkeypatch.setattr(StageRunner, "advance", noting)
+    for short_run, alone, expected in [
+        (9999, True, {False}),
+        (9999, False, {True}),
+        (0, True, {True}),
+    ]:
+        pipeline.short_run, queue = short_run, PipelineQueue({"everything": pipeline}, alone)
+        deadlines.clear()
+        queue.add(pipeline.prepare("a", request()))
+        while queue.busy:
+            queue.advance(0)
+        assert deadlines == expected
+
+
+def test_a_cancelled_request_takes_no_part_in_its_batchs_later_runs(tiny, tmp_path):
+    pipeline = eager(everything(tmp_path), tiny[1])
+    queue, jobs = (
+        PipelineQueue({"everything": pipeline}),
+        [pipeline.prepare(x, request()) for x in "ab"],
+    )
+    for job in jobs:
+        queue.add(job)
+    queue.advance(0)
+    queue.cancel("a")
+    assert queue.advance(60) == jobs[1:]
+    assert ["second" in job.seconds for job in jobs] == [False, True]

@@ -10,7 +10,7 @@ Nothing here waits for the device. Results are queued for the host, and read whe
 import math
 import struct
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -22,10 +22,8 @@ from volery.protos.outputs import Logprob
 from volery.protos.sampling import SamplingParams
 from volery.protos.vocabulary import Vocabulary
 from volery.workers.devices import download, upload, upload_together
+from volery.workers.engine.grammar.matcher import Matcher, compute_masks
 from volery.workers.engine.penalties import Penalties, PenaltyTable
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
 
 NO_TOKEN = -1  # the row's scores were not numbers
 LOWEST_LOGPROB = -9999.0  # JSON has no minus infinity
@@ -37,7 +35,7 @@ class SamplingState:
 
     def __init__(self, params: SamplingParams, prompt_ids: Sequence[int], seed: int, index: int):
         self.params = params
-        self.matcher: LLMatcher | None = None  # its grammar's state
+        self.matcher: Matcher | None = None  # its grammar's state
         self._stream = (seed, index)
         self._position = len(prompt_ids)
         self.penalties = Penalties.of(params, prompt_ids)
@@ -132,13 +130,13 @@ class Sampler:
 
     def _constrain(self, logits: Tensor, states: list[SamplingState]) -> None:
         """The masks travel to the device as bits."""
-        masks = {i: s.matcher.compute_bitmask() for i, s in enumerate(states) if s.matcher}
-        if not masks:
+        if not (matchers := {i: s.matcher for i, s in enumerate(states) if s.matcher}):
             return
-        packed = torch.frombuffer(bytearray().join(masks.values()), dtype=torch.uint8)
+        masks = compute_masks(list(matchers.values()))
+        packed = torch.frombuffer(bytearray().join(masks), dtype=torch.uint8)
         bits = self._tensor([1 << i for i in range(8)], torch.uint8)
         banned = (self._tensor(packed, torch.uint8)[:, None] & bits == 0).view(len(masks), -1)
-        rows = self._tensor(list(masks), torch.long)
+        rows = self._tensor(list(matchers), torch.long)
         logits[rows] = logits[rows].masked_fill_(banned[:, : logits.shape[1]], -torch.inf)
 
     def _draw(self, scores: Tensor, states: list[SamplingState]) -> Tensor:

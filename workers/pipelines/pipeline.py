@@ -25,6 +25,8 @@ from volery.workers.pipelines.shelf import ModelShelf
 
 logger = logging.getLogger(__name__)
 
+_SHORT_GPU_RUN = 32_768  # in tokens of prefill: about a second of an 8B model
+
 
 class Progress(Enum):
     """Why a batch has stopped short of its end."""
@@ -52,6 +54,7 @@ class Pipeline:
         self.device, options = plan.device, shelf.options
         on_gpu = self.device.type == "cuda"
         self._overlap = on_gpu if options.overlap is None else options.overlap
+        self.short_run = _SHORT_GPU_RUN if on_gpu else 0
         nodes = [node for stage in plan.stages for node in stage.tensor_nodes]
         self.buffer_bytes = sum(node.buffer_bytes for node in nodes)
         self.scratch_bytes = max((node.scratch_bytes for node in nodes), default=0)
@@ -134,29 +137,38 @@ class Pipeline:
         """The first job, and those right behind it that can share its run."""
         return self.plan.stages[0].first_batch(waiting) if self.plan.stages else waiting[:1]
 
-    def execute(self, jobs: list[Job], seconds_left: Callable[[], float]) -> Iterator[Progress]:
-        """Take a batch to its end. It goes on in the form that it began in."""
+    def execute(
+        self, jobs: list[Job], seconds_left: Callable[[], float], alone: bool = False
+    ) -> Iterator[Progress]:
+        """Take a batch to its end. It goes on in the form that it began in.
+
+        To pause in time, the host must keep waiting for a GPU, which slows both. So if pipelines
+        have the device `alone`, a short run has no deadline.
+        """
         runners = self.forms.runners
         for number, runner in enumerate(runners):
             stage = runner.stage
+            jobs = [job for job in jobs if not job.error]
             for job in jobs if number else ():
                 try:
                     stage.prepare(job)
                 except InvalidRequest as error:
                     job.error = error
-            waiting = [job for job in jobs if not job.error]
-            while waiting and stage.tensor_nodes:
+            waiting = jobs if stage.tensor_nodes else []
+            while waiting := [job for job in waiting if not job.error]:
                 batch = stage.first_batch(waiting)
                 del waiting[: len(batch)]
+                whole = alone and sum(x.work(batch) for x in stage.tensor_nodes) <= self.short_run
                 runner.start(batch)
-                while not (run := runner.advance(batch, seconds_left())):
+                while not (run := runner.advance(batch, math.inf if whole else seconds_left())):
                     yield Progress.PAUSED
                 if self._overlap and not waiting and number == self.plan.last_tensor_stage:
                     yield Progress.QUEUED
                 elif self._overlap and seconds_left() <= 0:  # rather than wait for the device
                     yield Progress.PAUSED
                 runner.collect(batch, run)
-            jobs = [job for job in jobs if not job.error]
+                if waiting and seconds_left() <= 0:
+                    yield Progress.PAUSED
 
     def result(self, job: Job) -> PipelineResult:
         return PipelineResult(

@@ -26,8 +26,9 @@ class _Batch:
 
 
 class PipelineQueue:
-    def __init__(self, pipelines: Mapping[str, Pipeline]) -> None:
-        self.pipelines = pipelines
+    def __init__(self, pipelines: Mapping[str, Pipeline], alone: bool = False) -> None:
+        """`alone` says that no engine waits for the device."""
+        self.pipelines, self._alone = pipelines, alone
         self._waiting: dict[str, Job] = {}  # oldest first
         self._batches: list[_Batch] = []  # at most two
         self._deadline = 0.0
@@ -48,6 +49,9 @@ class PipelineQueue:
         """A run that has begun goes on for the sake of its other requests, if there are any."""
         self._waiting.pop(job_id, None)
         for batch in self._batches:
+            for job in batch.jobs:
+                if job.id == job_id:  # so that the batch's later runs leave it out
+                    job.error = GenerationFailed("it was cancelled")
             batch.jobs = [job for job in batch.jobs if job.id != job_id]
         self._batches = [batch for batch in self._batches if batch.jobs]
 
@@ -93,6 +97,6 @@ class PipelineQueue:
         jobs = pipeline.first_batch(list(islice(alike, pipeline.spec.max_batch)))
         for job in jobs:
             del self._waiting[job.id]
-        run = pipeline.execute(jobs, lambda: self._deadline - time.perf_counter())
+        run = pipeline.execute(jobs, lambda: self._deadline - time.perf_counter(), self._alone)
         self._batches.append(_Batch(pipeline, jobs, run))
         return self._batches[-1]

@@ -49,6 +49,10 @@ class TensorNode(Node):
         """What a prepared job counts against the stage's `pack_tokens`."""
         return 0
 
+    def work(self, jobs: list[Job]) -> int:
+        """The tokens of a prefill that would take a GPU about as long as its calls can."""
+        return sum(map(self.tokens, jobs))
+
     def sample(self, job: Job) -> None:
         """Prepare a job that has no inputs, with made-up ones that are within any bounds."""
 

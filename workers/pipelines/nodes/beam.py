@@ -35,6 +35,7 @@ _STEPS = Size("steps", 6)
 _BEAMS = Size("beams", 5, most=schema.MAX_WIDTH)  # of a request
 _ALL_BEAMS = Size("all_beams", 15, most=REQUESTS.most * schema.MAX_WIDTH)
 _CLOSED, _UNLISTED = Size("closed", 8), Size("unlisted", 9)
+_LEAST_STEP_WORK = 256  # however few its beams, a step reads all the weights
 
 
 class BeamNotes(NamedTuple):
@@ -153,6 +154,10 @@ class BeamNode(TensorNode):
 
     def tokens(self, job: Job) -> int:
         return max(len(job.notes[self.name].packed.token_ids), self._node.width)
+
+    def work(self, jobs: list[Job]) -> int:
+        step = max(self._node.width * len(jobs), _LEAST_STEP_WORK)
+        return super().work(jobs) + self._node.steps * step
 
     def resident(self, catalogues: Mapping[str, Catalogue]) -> dict[Register, Tensor]:
         tensors = catalogues[self.catalogue].indexes[self.name].tensors if self.catalogue else {}
