@@ -4,14 +4,23 @@ FOLDERS := bench client cluster examples kernels protos router workers
 CXX_SOURCES := $(shell find $(FOLDERS) -name '*.cpp' -o -name '*.h')
 LINKS := build/links
 CUDA_ENV := build/cuda
+LOWEST_ENV := build/lowest
+# Between them, these use each dependency: models, grammars, both APIs, the ledger and Ray.
+LOWEST_TESTS := tests/protos tests/workers/test_models.py tests/workers/test_tokens.py \
+	tests/workers/test_grammar.py tests/router/test_grpc.py tests/router/test_http_chat.py \
+	tests/router/test_ledger.py tests/cluster/test_environment.py
 
-.PHONY: demo test check check-cuda format protos links
+.PHONY: demo test test-lowest check check-cuda format protos links
 
 demo: .venv/installed
 	$(BIN)/volery demo
 
 test: .venv/installed
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# Runs a part of the tests on the lowest version of each dependency, torch and Triton apart.
+test-lowest: $(LOWEST_ENV)/installed
+	$(LOWEST_ENV)/bin/pytest $(LOWEST_TESTS) $(ARGS)
 
 check: .venv/installed links
 	$(BIN)/ruff check .
@@ -43,6 +52,13 @@ links:
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	@touch $@
+
+$(LOWEST_ENV)/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(LOWEST_ENV)
+	$(PYTHON) tests/lowest_versions.py > $(LOWEST_ENV)/lowest.txt
+	$(LOWEST_ENV)/bin/pip install --constraint constraints.txt --requirement $(LOWEST_ENV)/lowest.txt \
+		--editable . hypothesis jsonschema openai pytest pytest-timeout trustme
 	@touch $@
 
 $(CUDA_ENV)/installed: tests/cuda/requirements.txt

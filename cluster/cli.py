@@ -11,6 +11,7 @@ from importlib.metadata import version
 
 from volery.client import VoleryError
 from volery.cluster.commands import bench, demo, pipelines, query, serve, simulate, status, tenants
+from volery.cluster.home import name_unknown_user
 from volery.protos.errors import SetupError
 
 
@@ -21,6 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for module in (serve, query, status, pipelines, tenants, bench, simulate, demo):
         module.register(commands)
     args = parser.parse_args(argv)
+    name_unknown_user()
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # a locale may lack the model's characters
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -1,6 +1,7 @@
 """What a cluster keeps from run to run: by default its ledger, the admin key and Ray's token."""
 
 import contextlib
+import getpass
 import os
 import secrets
 from pathlib import Path
@@ -26,6 +27,14 @@ def user_home() -> Path:
         return Path.home()
     except RuntimeError as error:
         raise SetupError("this user has no home folder; set HOME") from error
+
+
+def name_unknown_user() -> None:
+    """For an id with no entry in passwd, as in some containers. torch names a cache by its user."""
+    try:
+        getpass.getuser()
+    except (KeyError, OSError):
+        os.environ["LOGNAME"] = f"uid_{os.getuid()}"
 
 
 def ledger_location(chosen: str | None, cluster_name: str) -> str:

@@ -181,6 +181,16 @@ def test_with_no_home_a_client_works_and_a_server_says_what_to_set(cluster, tiny
     assert line.endswith("Permission denied; set VOLERY_HOME")
 
 
+def test_a_command_gives_an_unknown_user_the_name_that_torch_asks_for():
+    code = """
+import getpass
+from volery.cluster.cli import main
+main(["drain"])
+print(getpass.getuser())
+"""
+    assert as_unknown_user(sys.executable, "-c", code).stdout == "uid_54321\n"
+
+
 @pytest.mark.parametrize("home", [{}, {"HOME": os.devnull}])
 def test_with_nowhere_to_build_the_kernels_the_warning_says_what_to_set(home):
     code = """
