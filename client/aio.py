@@ -33,7 +33,7 @@ class AsyncClient:
         tls: Tls | None = None,
         retry_s: float = DEFAULT_RETRY_S,
     ) -> None:
-        self._credentials, self._retry_s = tls and tls.credentials(), retry_s
+        self._credentials, self._retry_s = tls.credentials() if tls else None, retry_s
         self._address = address
         self._metadata = requests.metadata(api_key)
 

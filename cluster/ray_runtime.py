@@ -92,6 +92,7 @@ def _start_embedded(dashboard: Ports | None, node: dict[str, Any]) -> Any:
     os.environ["RAY_TMPDIR"] = _short_path(os.environ.get("RAY_TMPDIR") or real["TMPDIR"])
     os.environ.update(HOME=private.name, TMPDIR=_short_path(real["TMPDIR"]))
     dashboard_port, metrics_port = dashboard or (None, None)
+    node.setdefault("num_cpus", usable_cores())
     try:
         return ray.init(
             address="local",
@@ -101,7 +102,7 @@ def _start_embedded(dashboard: Ports | None, node: dict[str, Any]) -> Any:
             object_store_memory=128 << 20,  # tokens do not pass through it
             runtime_env={"env_vars": real},
             logging_level=logging.ERROR,
-            **{"num_cpus": usable_cores()} | node,
+            **node,
         )
     finally:
         os.environ.update(real)

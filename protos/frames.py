@@ -19,6 +19,7 @@ from volery.protos.replies import ReplyForm
 from volery.protos.sampling import ModelLimits, SamplingParams, check_params
 
 VERSION = 7
+CATALOGUE_PIECE_BYTES = 4 << 20
 
 
 class Endpoint(NamedTuple):
@@ -60,12 +61,17 @@ class Run(NamedTuple):
 
 
 class CatalogueCall(NamedTuple):
-    """Swaps in a file or, with none, asks for the worker's. The reply holds state and file."""
+    """Gives a piece of a file or, with none, asks for one of the worker's. The last swaps it in.
+
+    A whole file in one frame would hold up both event loops.
+    """
 
     id: str
     pipeline: str
     name: str
-    file: CatalogueFile | None
+    piece: CatalogueFile | None
+    start: int = 0
+    size: int = 0  # of the whole file that is given
 
 
 class Reply(NamedTuple):
@@ -276,7 +282,10 @@ def _work(
         [_request(*fields) for fields in requests],
         [_expect(request_id, str) for request_id in cancelled],
         [_run(*fields) for fields in runs],
-        [CatalogueCall._make([*names, file and CatalogueFile(*file)]) for *names, file in calls],
+        [
+            x._replace(piece=x.piece and CatalogueFile(*x.piece))
+            for x in map(CatalogueCall._make, calls)
+        ],
         snapshot,
         _expect(backlog, int),
     )

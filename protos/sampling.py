@@ -1,6 +1,5 @@
 """A request's sampling parameters, and the one check of a request that every entry point uses."""
 
-import json
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +8,7 @@ from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 from volery.protos.errors import CONTEXT_OVERFLOW, InvalidRequest
-from volery.protos.schemas import MAX_SCHEMA_CHARACTERS, check_schema
+from volery.protos.schemas import MAX_SCHEMA_CHARACTERS, check_schema, schema_text
 
 MAX_CHOICES = 128
 MAX_TOP_LOGPROBS = 20
@@ -51,7 +50,7 @@ class SamplingParams:
             # In one order, so that a retry looks like its first attempt.
             object.__setattr__(self, "logit_bias", dict(sorted(self.logit_bias.items())))
         if isinstance(self.json_schema, Mapping):
-            object.__setattr__(self, "json_schema", json.dumps(self.json_schema))
+            object.__setattr__(self, "json_schema", schema_text("json_schema", self.json_schema))
 
     @property
     def size(self) -> int:

@@ -41,7 +41,8 @@ class TokenizerPair:
 
     def replace_markers(self, text: str, replacement: Callable[[str], str]) -> str:
         """The text with each marker's name replaced."""
-        parts, done = [], 0
+        parts: list[str] = []
+        done = 0
         for start in range(0, len(text), _WINDOW):
             end = start + _WINDOW
             for match in self._names.finditer(text, max(start, done), end + self._longest_name):
@@ -54,7 +55,7 @@ class TokenizerPair:
         return len(self.replace_markers(text, lambda _: "")) < len(text)
 
     def _markers_of(self, template: str) -> dict[int, str]:
-        """Words and runs of white space are added as vocabulary, and are in a template by chance."""
+        """Added words and runs of white space are vocabulary, and in a template by chance."""
         if END_THINK in template:  # some templates only ever close the block
             template += THINK
         return {

@@ -27,7 +27,7 @@ def read_text(file: Path, limit: int | None = None) -> str:
     return decode_text(read_bytes(file, limit), file)
 
 
-def decode_text(data: bytes, file: Path | str) -> str:
+def decode_text(data: bytes | bytearray, file: Path | str) -> str:
     """UTF-8, or UTF-16 with its byte order mark. Every kind of line ending becomes a newline."""
     try:
         wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))

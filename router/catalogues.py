@@ -38,14 +38,14 @@ class CatalogueKeeper:
                     except (InvalidRequest, GenerationFailed, Unavailable) as error:
                         raise ConnectionError(f"catalogue {name} of {pipeline}: {error}") from error
 
-    async def replace(self, key: Key, name: str, content: bytes) -> CatalogueState:
+    async def replace(self, key: Key, name: str, content: bytearray) -> CatalogueState:
         """Returns once every worker has swapped. Raises InvalidRequest, with nothing changed.
 
         It goes on to its end if the caller hangs up.
         """
         return await asyncio.shield(self._replace(key, name, content))
 
-    async def _replace(self, key: Key, name: str, content: bytes) -> CatalogueState:
+    async def _replace(self, key: Key, name: str, content: bytearray) -> CatalogueState:
         async with self._lock:
             latest = self._current[key].file.stamp if key in self._current else 0
             return await self._spread(

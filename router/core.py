@@ -184,7 +184,8 @@ class Router:
             limits = await self.fleet.limits()
         if not limits.kv_tokens:
             raise InvalidRequest("model", "the workers run pipelines only (pipelines_only)")
-        offload, checked = self.buffers.offload, []
+        offload = self.buffers.offload
+        checked: list[CheckedIds] = []
         await offload.run(params.size, partial(check_params, params, limits.vocab_size))
         for ids in prompts:
             if checked:
@@ -237,7 +238,7 @@ class Router:
             return result
 
     async def replace_catalogue(
-        self, pipeline: str, catalogue: str, file_name: str, content: bytes
+        self, pipeline: str, catalogue: str, file_name: str, content: bytearray
     ) -> tuple[str, CatalogueState]:
         """`catalogue` may be empty if the pipeline has just one. Returns its name and new state."""
         names = list(self.spec(pipeline).catalogues)

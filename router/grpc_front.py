@@ -1,6 +1,5 @@
 """The volery.v1 service, with health and reflection: a thin translation onto the router."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from functools import partial
@@ -49,7 +48,7 @@ class VoleryService:
             reply = await self._reply(request, generation, *piece)
         if len(reply) > SMALL_BYTES:
             unread = self._buffers.held.keep(generation.tab.tenant, len(reply))
-            context.add_done_callback(lambda _: unread.close())
+            context.add_done_callback(lambda _: unread.close())  # type: ignore[arg-type]
         return reply
 
     async def GenerateStream(self, request: pb.GenerateRequest, context: Context) -> None:
@@ -96,8 +95,8 @@ class VoleryService:
 
     async def _receive_file(
         self, parts: AsyncIterator[pb.ReplaceCatalogueRequest], context: Context, held: ExitStack
-    ) -> tuple[pb.ReplaceCatalogueRequest, bytes]:
-        first, pieces, size = None, [], 0
+    ) -> tuple[pb.ReplaceCatalogueRequest, bytearray]:
+        first, content, size = None, bytearray(), 0
         async for part in parts:
             if not first:
                 first = part
@@ -110,11 +109,11 @@ class VoleryService:
                 await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, details)
             if size > first.size:
                 break
-            pieces += [piece] if piece else []
+            content += piece
         first = first or pb.ReplaceCatalogueRequest()
         if first.size != size:  # a client that is cut off looks like one that is done
             raise InvalidRequest("size", f"is {first.size}, and {size} bytes came")
-        return first, await asyncio.to_thread(b"".join, pieces)  # which lets go of the GIL
+        return first, content
 
     @asynccontextmanager
     async def _start(

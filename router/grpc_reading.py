@@ -4,10 +4,11 @@ parse anything on the event loop."""
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import grpc
 from google.protobuf import descriptor_pool, message_factory
+from google.protobuf.descriptor import Descriptor
 from google.protobuf.message import DecodeError, Message
 
 from volery.protos.errors import InvalidRequest, Unauthenticated, Unavailable
@@ -69,7 +70,7 @@ class GuardedReading(grpc.aio.ServerInterceptor):
     async def _read(
         self, kind: type[Message], context: Context, lifetime: ExitStack
     ) -> Message | None:
-        """gRPC does not tell how much of a message has come, so a slow one counts as the largest."""
+        """gRPC does not tell how much of a message has come, so a slow one counts as 32 MiB."""
         async with as_status(context):
             async with self._buffers.requests.waiting(unseen_bytes=MAX_REQUEST_BYTES):
                 wire = await context.read()
@@ -82,7 +83,7 @@ class GuardedReading(grpc.aio.ServerInterceptor):
             try:
                 return await self._buffers.parse(
                     len(wire),
-                    lambda nodes: nodes.add_message(wire, kind.DESCRIPTOR),
+                    lambda nodes: nodes.add_message(wire, cast(Descriptor, kind.DESCRIPTOR)),
                     partial(kind.FromString, wire),
                     tenant,
                     lifetime,

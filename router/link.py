@@ -9,6 +9,7 @@ from typing import Any
 from volery.protos.channel import HEARTBEAT_S, Channel
 from volery.protos.errors import Unavailable
 from volery.protos.frames import (
+    CATALOGUE_PIECE_BYTES,
     VERSION,
     BadFrame,
     CatalogueCall,
@@ -91,11 +92,23 @@ class WorkerLink:
         )
 
     async def get_catalogue(self, pipeline: str, name: str) -> tuple[CatalogueFile, CatalogueState]:
-        state, file = await self._call(CatalogueCall(secrets.token_hex(8), pipeline, name, None))
-        return CatalogueFile(*file), CatalogueState(*state)
+        content, state = bytearray(), None
+        while True:
+            call = CatalogueCall(secrets.token_hex(8), pipeline, name, None, len(content))
+            before, (state, (file_name, piece, stamp), size) = state, await self._call(call)
+            if content and state != before:  # another router has replaced it meanwhile
+                content.clear()
+                continue
+            content += piece
+            if len(content) >= size:
+                return CatalogueFile(file_name, content, stamp), CatalogueState(*state)
 
     async def put_catalogue(self, pipeline: str, name: str, file: CatalogueFile) -> CatalogueState:
-        fields, _ = await self._call(CatalogueCall(secrets.token_hex(8), pipeline, name, file))
+        size = len(file.content)
+        for start in range(0, size or 1, CATALOGUE_PIECE_BYTES):
+            piece = file._replace(content=file.content[start : start + CATALOGUE_PIECE_BYTES])
+            call = CatalogueCall(secrets.token_hex(8), pipeline, name, piece, start, size)
+            fields, *_ = await self._call(call, len(piece.content))
         self.about.pipelines[pipeline].catalogues[name] = state = CatalogueState(*fields)
         return state
 

@@ -53,7 +53,7 @@ def usable_memory() -> Memory:
 
 def _cgroups(controller: str) -> Iterator[Path]:
     """The folders of this process's cgroup and of those above it, as far as they are mounted."""
-    paths = {}  # by controller; version 2 has one hierarchy, which names none
+    paths: dict[str, PurePath] = {}  # by controller; version 2 has one hierarchy, which names none
     for line in _read(_PROC / "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         paths |= dict.fromkeys(controllers.split(","), PurePath(path))

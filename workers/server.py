@@ -12,7 +12,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass
 
 from volery.protos.channel import HEARTBEAT_S, Channel
-from volery.protos.errors import InvalidRequest, SetupError
+from volery.protos.errors import InvalidRequest
 from volery.protos.frames import (
     VERSION,
     BadFrame,
@@ -32,6 +32,7 @@ from volery.protos.frames import (
 from volery.protos.outputs import Output
 from volery.protos.pipeline.messages import PipelineState
 from volery.protos.sampling import ModelLimits
+from volery.workers.catalogue_calls import CatalogueCalls
 from volery.workers.intake import Intake
 from volery.workers.loop import WorkerLoop
 from volery.workers.replica import Replica
@@ -58,6 +59,7 @@ class WorkerServer:
         self._host = host
         self._secret = secrets.token_hex(32)
         self._routers: dict[Channel, int] = {}  # each with its queue for this worker
+        self._catalogue_calls: dict[Channel, CatalogueCalls] = {}
         self._owners: dict[str, _Owner] = {}
         self._load = Load()
         # The engine's cache as of the last relayed step, so that a snapshot need not wait for one.
@@ -136,6 +138,7 @@ class WorkerServer:
             router.send(self._welcome())
             self._send_snapshot(router)
             self._routers[router] = 0
+            self._catalogue_calls[router] = CatalogueCalls(self._replica.pipelines)
             while True:
                 self._accept(router, work := await router.receive(Work))
                 self._routers[router] = work.backlog
@@ -146,6 +149,7 @@ class WorkerServer:
         finally:
             router.close()
             self._routers.pop(router, None)
+            self._catalogue_calls.pop(router, None)
             orphans = [id for id, owner in self._owners.items() if owner.router is router]
             self._accept(router, Work(cancelled=orphans))
 
@@ -176,7 +180,9 @@ class WorkerServer:
         task = None
         for call in calls:
             self._owners[call.id] = _Owner(router)
-            handling = self._run(call, task) if isinstance(call, Run) else self._catalogue(call)
+            handling = (
+                self._run(call, task) if isinstance(call, Run) else self._catalogue(router, call)
+            )
             task = self._help(self._guarded(call.id, handling))
         for request in work.requests:
             self._owners[request.id] = _Owner(router, len(request.unfinished()))
@@ -215,17 +221,8 @@ class WorkerServer:
         if run.id in self._owners:
             self._loop.submit(job)
 
-    async def _catalogue(self, call: CatalogueCall) -> None:
-        pipeline = self._replica.pipelines[call.pipeline]
-        if call.file:
-            try:
-                new = await asyncio.to_thread(pipeline.read_catalogue, call.name, call.file)
-            except SetupError as error:
-                raise InvalidRequest("content", str(error)) from error
-            if new.file.stamp >= pipeline.catalogues[call.name].file.stamp:  # two routers may race
-                pipeline.swap(call.name, new)
-        held = pipeline.catalogues[call.name]
-        reply = Reply(call.id, [held.state, None if call.file else held.file])
+    async def _catalogue(self, router: Channel, call: CatalogueCall) -> None:
+        reply = Reply(call.id, await self._catalogue_calls[router].answer(call))
         self._relay(Step((), self._load, [reply]))
 
     def _relay(self, step: Step) -> None:

@@ -48,7 +48,7 @@ class Rows:
         return SetupError(f"{self.source}, line {self.lines[row]}: {problem}")
 
 
-def parse_catalogue(spec: Catalogue, name: str, content: bytes) -> Rows:
+def parse_catalogue(spec: Catalogue, name: str, content: bytes | bytearray) -> Rows:
     """`name`'s ending gives the format. Of rows that repeat an item and its id, the first stays."""
     text, ending = decode_text(content, name), PurePath(name).suffix.lower()
     columns = [spec.item, *([spec.semantic_id] if spec.semantic_id else []), *spec.fields]

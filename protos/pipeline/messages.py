@@ -29,7 +29,7 @@ class PipelineResult(dict[str, Any]):
 
 class CatalogueFile(NamedTuple):
     name: str  # its ending gives the format
-    content: bytes
+    content: bytes | bytearray
     stamp: int = 0  # orders replacements; 0 is the file that the pipeline names
 
 

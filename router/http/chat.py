@@ -1,6 +1,5 @@
 """/v1/chat/completions."""
 
-import json
 import re
 
 import orjson
@@ -9,7 +8,7 @@ from volery.protos.errors import InvalidRequest
 from volery.protos.frames import unpack_logprobs
 from volery.protos.outputs import Logprob, Output
 from volery.protos.replies import TAGGED_CALLS, CallFormat, ReplyForm
-from volery.protos.schemas import ANY_OBJECT, check_schema
+from volery.protos.schemas import ANY_OBJECT, schema_text
 from volery.router.chats import Chat
 from volery.router.core import Generation, Router
 from volery.router.http.answers import json_array
@@ -120,8 +119,7 @@ def _form(body: Conversation, call_format: CallFormat | None, constrained: bool)
     for name, function in functions.items():
         if function.parameters.get("type", "object") != "object":
             raise InvalidRequest("tools", f"the parameters of {name} must have the type object")
-        schema = json.dumps({"type": "object"} | function.parameters)
-        check_schema("tools", schema)
+        schema = schema_text("tools", {"type": "object"} | function.parameters)
         tools.append((name, schema if must_call or function.strict else ANY_OBJECT))
     return ReplyForm("none", tools, call_format == TAGGED_CALLS, must_call, many)
 

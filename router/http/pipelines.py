@@ -100,13 +100,9 @@ async def run_pipeline(
 async def _run_in_parts(
     router: Router, call: _Call, offer: Offer, write: Callable[[int, Any], Json]
 ) -> tuple[list[bytes], Json]:
-    """What `write` makes of each entry's index and output, serialised; and the reply's other fields."""
-    spec, shape, offload = (
-        _choose(router, call.shape, call.model),
-        call.shape,
-        router.buffers.offload,
-    )
-    parts = await offload.run(call.size, lambda: list(_parts(spec, call)))
+    """What `write` makes of each entry's index and output, as JSON; and the other fields."""
+    spec, shape = _choose(router, call.shape, call.model), call.shape
+    parts = await router.buffers.offload.run(call.size, lambda: list(_parts(spec, call)))
     starts = [0, *accumulate(map(len, parts))]
     written, tokens, reply_bytes = [b""] * len(call.entries), 0, 0
 

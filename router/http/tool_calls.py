@@ -21,7 +21,7 @@ class CallParser:
     """Whatever way the text is cut, the pieces join to the same content and the same calls."""
 
     def __init__(self, call_format: CallFormat, names: Collection[str], prefill: str = "") -> None:
-        """`prefill` is the start of the reply, which the caller wrote. It is no part of the content,
+        """`prefill` is the start of the reply, which the caller wrote. It is not in the content,
         but the calls that it begins are reported whole."""
         self.calls = 0
         self._opening, self._closing, _ = call_format

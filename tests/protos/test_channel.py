@@ -60,10 +60,10 @@ PUT = CatalogueCall("d", "p", "books", CatalogueFile("a.txt", b"\xff", 2**62))
             ],
             ["b"],
             [Run("c", "p", {"q": [1]})],
-            [PUT, PUT._replace(file=None)],
+            [PUT, PUT._replace(piece=None, start=4)],
         ),
         Step(
-            [Output("a", 1, "🦉", [1], "stop", 4, [ENTRY], [Logprob(0, None, "")])],
+            [Output("a", 1, "🦉", [1], "stop", 4)],
             Load(1, 2),
             [Reply("c", None, "bad", "q")],
             CacheChanges(3, bytes(8), b"", True),
@@ -74,6 +74,13 @@ PUT = CatalogueCall("d", "p", "books", CatalogueFile("a.txt", b"\xff", 2**62))
 )
 def test_a_frame_arrives_as_it_was_sent(frame):
     assert repr(frames.decode(frames.encode(frame))) == repr(frame)
+
+
+def test_logprobs_arrive_packed_and_can_be_joined():
+    sent = Output("a", logprobs=[ENTRY], prompt_logprobs=[Logprob(0, None, "")])
+    (got,) = frames.decode(frames.encode(Step([sent], Load()))).outputs
+    both = frames.unpack_logprobs(got.packed_prompt_logprobs + got.packed_logprobs)
+    assert list(both) == [*sent.prompt_logprobs, ENTRY]
 
 
 @given(st.binary(max_size=40))

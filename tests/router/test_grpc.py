@@ -13,7 +13,7 @@ from grpc import StatusCode
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from volery.client import AsyncClient, Client, VoleryError
-from volery.router.core import MAX_REQUEST_BYTES
+from volery.router.sizes import MAX_REQUEST_BYTES
 
 from support.engines import TOKENS, ids
 from support.models import EN, EOS, GO, OK, VOCAB, save, scripted_model

@@ -14,31 +14,23 @@ from volery.client import Client
 from volery.protos.replies import BARE_CALL, TAGGED_CALLS
 from volery.router.http.tool_calls import CallParser
 
-from support.chats import BARE, TAGGED, Ventriloquist, chat_tokenizer
-from support.models import random_model, save
-from support.servers import LocalCluster
+from support.chats import (
+    ASK,
+    BARE,
+    TAGGED,
+    Ventriloquist,
+    answer,
+    call,
+    chat_tokenizer,
+    serve,
+    tool,
+)
 
-ASK = {"model": "tiny", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 400}
 PLAIN = {"chat_template_kwargs": {"enable_thinking": False}}
-
-
-def tool(name, **properties):
-    schema = {"properties": properties, "required": list(properties), "additionalProperties": False}
-    return {"type": "function", "function": {"name": name, "parameters": schema}}
 
 
 TOOLS = [tool("sky", at={"enum": ["Oslo", 'a"}']}), tool("add", n={"enum": [1, 2]})]
 SKY, ADD = '{"at": "a\\"}"}', '{"n": 2}'
-
-
-def call(name, arguments):
-    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
-
-
-def serve(folder, tokenizer):
-    save(random_model(model_type="llama", max_position_embeddings=2048), folder)
-    tokenizer.save_pretrained(folder)
-    return LocalCluster(folder, kv_tokens=8192), tokenizer
 
 
 @pytest.fixture(scope="module", params=[None, "added", "special"])
@@ -48,21 +40,6 @@ def served(request, tmp_path_factory):
     )
     with cluster:
         yield cluster, tokenizer
-
-
-def answer(cluster, **options):
-    """Reasoning, content, calls and finish reason, which must be the same when streamed."""
-    chat, options = cluster.openai().chat.completions, ASK | {"seed": 0} | options
-    with chat.stream(**options) as stream:
-        streamed = stream.until_done().current_completion_snapshot
-    found = []
-    for choice in (chat.create(**options).choices[0], streamed.choices[0]):
-        message = choice.message
-        calls = [(x.function.name, x.function.arguments) for x in message.tool_calls or ()]
-        reasoning = getattr(message, "reasoning", "")
-        found.append((reasoning, message.content or "", calls, choice.finish_reason))
-    assert found[0] == found[1]
-    return found[0]
 
 
 @pytest.mark.parametrize(

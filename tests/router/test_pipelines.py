@@ -11,6 +11,8 @@ import pytest
 from volery.client import AsyncClient, Client, VoleryError
 from volery.protos import volery_pb2 as pb
 from volery.protos.volery_pb2_grpc import VoleryStub
+from volery.workers import catalogue_calls
+from volery.workers.host import Memory
 
 from support.oracle import assert_greedy
 from support.pipelines import WORDS, assert_same, eager, everything, request
@@ -134,7 +136,7 @@ def test_the_commands(cluster, oracle, tmp_path):
 
 def test_a_catalogue_is_replaced_whole_while_requests_run(file, tiny, tmp_path):
     (tmp_path / "fish.csv").write_text(
-        "id;item\r\n1;cod\r\n2;ling\r\n3;eel\r\n4;cod\r\n" + " \n" * 10**6
+        "id;item\r\n1;cod\r\n2;ling\r\n3;eel\r\n4;cod\r\n" + " " * (9 << 20) + "\n5;eel"
     )
     (tmp_path / "bad.txt").write_text("cod\na name of more than nine tokens\n")
     with LocalCluster(tiny[1], 2, [file]) as cluster, Client(cluster.address) as client:
@@ -170,6 +172,24 @@ def test_a_catalogue_is_replaced_whole_while_requests_run(file, tiny, tmp_path):
         cluster.add_worker()
         with Client(cluster.address) as later:
             assert sorted(later.run("everything", **request())["items"]) == ["cod", "eel", "ling"]
+
+
+@pytest.mark.parametrize(
+    ("content", "problem"),
+    [
+        (
+            "a\n" * 10**6,
+            r"needs at least \d+ MiB to index, and a worker has 200 MiB of free memory",
+        ),
+        ("cod\n" + "a" * 10**6, "line 2: the item is 1,000,000 characters"),
+    ],
+    ids=["many items", "a long item"],
+)
+def test_a_catalogue_cannot_take_a_workers_memory(client, tmp_path, monkeypatch, content, problem):
+    monkeypatch.setattr(catalogue_calls, "usable_memory", lambda: Memory(1 << 30, 200 << 20))
+    (tmp_path / "large.txt").write_text(content)
+    with pytest.raises(VoleryError, match=problem):
+        client.replace_catalogue("everything", tmp_path / "large.txt")
 
 
 def test_half_of_an_upload_is_not_taken_for_a_catalogue(cluster):

@@ -1,7 +1,8 @@
 import pytest
 
 from volery.protos.errors import InvalidRequest
-from volery.router.prompts import Chat, PromptEncoder
+from volery.router.chats import Chat
+from volery.router.prompts import PromptEncoder
 
 from support.models import BOS, EOS, TURN, byte_tokenizer
 

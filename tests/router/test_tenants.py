@@ -214,6 +214,31 @@ def test_a_batch_that_fails_pays_for_none_of_its_open_prompts(operator, tmp_path
     assert audit(tmp_path / "ledger.db")[0]["x"] == left * 1_000_000
 
 
+@pytest.mark.parametrize("loss", ["router", "last prompt"])
+def test_a_batch_that_is_not_delivered_pays_nothing_for_its_finished_prompts(
+    operator, tmp_path, loss
+):
+    key, y = operator.json("add", "x", "--balance", 100)["api_key"], operator.add("y")
+    cluster, headers = operator.cluster, {"Authorization": f"Bearer {key}"}
+    engine, (desk,) = cluster.engines[0], cluster.fleet.dispatcher.desks
+    add, body = engine.add, {"prompt": [[1], [2], [6]], "max_tokens": 2, "bid": 5}
+    engine.add = lambda request, matcher: request.prompt_ids == [6] or add(request, matcher)
+    with ThreadPoolExecutor(2) as threads:
+        with cluster.holding_rounds():
+            rival = threads.submit(ask(y, [9], bid=3))
+            call = threads.submit(cluster.post, "/v1/completions", body, headers)
+            eventually(lambda: len(desk.generation) == 4)
+        rival.result()
+        eventually(lambda: y.status().open_requests == 1)
+        if loss == "router":
+            cluster.restart_router()
+        else:
+            cluster.kill(0)
+        assert call.exception() or call.result()[0] >= 500
+    cluster.restart_router()
+    assert audit(tmp_path / "ledger.db")[0]["x"] == 100_000_000
+
+
 def test_a_request_that_moves_is_charged_once(operator, tmp_path):
     x, y, cluster = operator.add("x"), operator.add("y"), operator.cluster
 

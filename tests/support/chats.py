@@ -4,8 +4,10 @@ from tokenizers import AddedToken
 
 from volery.workers.engine.sampler import Sampler
 
-from support.models import EOS, byte_tokenizer
+from support.models import EOS, byte_tokenizer, random_model, save
+from support.servers import LocalCluster
 
+ASK = {"model": "tiny", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 400}
 MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
 
 TAGGED = (
@@ -47,5 +49,35 @@ class Ventriloquist:
 
         monkeypatch.setattr(Sampler, "sample", favouring)
 
-    def say(self, text):
-        self._script = self._tokenizer.encode(text, add_special_tokens=False)
+    def say(self, text, tokenizer=None):
+        self._script = (tokenizer or self._tokenizer).encode(text, add_special_tokens=False)
+
+
+def tool(name, **properties):
+    schema = {"properties": properties, "required": list(properties), "additionalProperties": False}
+    return {"type": "function", "function": {"name": name, "parameters": schema}}
+
+
+def call(name, arguments):
+    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
+
+
+def serve(folder, tokenizer, **settings):
+    save(random_model(model_type="llama", max_position_embeddings=2048), folder)
+    tokenizer.save_pretrained(folder)
+    return LocalCluster(folder, kv_tokens=8192, **settings), tokenizer
+
+
+def answer(cluster, **options):
+    """Reasoning, content, calls and finish reason, which must be the same when streamed."""
+    chat, options = cluster.openai().chat.completions, ASK | {"seed": 0} | options
+    with chat.stream(**options) as stream:
+        streamed = stream.until_done().current_completion_snapshot
+    found = []
+    for choice in (chat.create(**options).choices[0], streamed.choices[0]):
+        message = choice.message
+        calls = [(x.function.name, x.function.arguments) for x in message.tool_calls or ()]
+        reasoning = getattr(message, "reasoning", "")
+        found.append((reasoning, message.content or "", calls, choice.finish_reason))
+    assert found[0] == found[1]
+    return found[0]

@@ -1,6 +1,6 @@
 """The scheduler and the block manager, against a model of the pool's memory."""
 
-from collections import deque
+import math
 from itertools import pairwise
 
 import pytest
@@ -8,122 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from volery.protos.block_hash import block_hash, cache_namespace
-from volery.workers.engine.batching import make_queue
-from volery.workers.engine.blocks import BlockManager
-from volery.workers.engine.options import EngineOptions
-from volery.workers.engine.scheduler import Scheduler
 from volery.workers.engine.sequence import Sequence
-from volery.workers.engine.sharing import GroupFinder
 
-B = 2
-
-
-def next_token(history):
-    return (sum(history) + len(history) // 3) % 2
-
-
-class World:
-    """Runs steps as a model would. A slot holds the whole history that its KV stands for."""
-
-    def __init__(
-        self, blocks=8, running=4, budget=16, lag=0, hash_block=block_hash, batching="fcfs", size=B
-    ):
-        self.blocks, self.now = BlockManager(blocks, size, hash_block), 0
-        queue = make_queue(EngineOptions(batching=batching), self.blocks, lambda: self.now)
-        self.scheduler = Scheduler(self.blocks, queue, running, budget)
-        self.limits = running, budget
-        self.lag = lag  # steps that are scheduled before an earlier one's tokens are recorded
-        self.live, self.finished = [], []
-        self.truth, self.scored, self.memory = {}, {}, {}
-        self.in_flight = deque()
-        self.computed = 0
-        self.finder = GroupFinder(size, least_blocks=1)
-
-    def add(self, prompt, max_tokens=1, namespace=b"", score=False, ordered=False, pinned=0):
-        sequence = Sequence(prompt, max_tokens, namespace, score)
-        sequence.ordered, sequence.pinned_blocks = ordered, pinned
-        self.scheduler.add(sequence)
-        self.live.append(sequence)
-        self.truth[sequence] = list(prompt)
-        self.scored[sequence] = [] if score else list(range(len(prompt) - 1))
-        return sequence
-
-    def cancel(self, sequence):
-        self.scheduler.remove(sequence)
-        self.live.remove(sequence)
-
-    def step(self):
-        chunks = self.scheduler.schedule()
-        assert len(chunks) <= self.limits[0]
-        assert sum(chunk.end - chunk.start for chunk in chunks) <= self.limits[1]
-        self._check_groups(chunks)
-        self.now += 1
-        self.scheduler.queue.observe(1, decoding=True)
-        self.in_flight.append(self._run(chunks))
-        while len(self.in_flight) > self.lag:
-            for sequence, token in self.in_flight.popleft():
-                if sequence in self.live:
-                    self.scheduler.record(sequence, token)
-                    if len(sequence.token_ids) == sequence.max_length:
-                        self.cancel(sequence)
-                        self.finished.append(sequence)
-        return chunks
-
-    def _check_groups(self, chunks):
-        members, starts, lens = self.finder.columns(chunks)
-        assert sorted(members) == [place for place, shared in enumerate(lens) if shared]
-        assert len(lens) == len(chunks)
-        for first, last in pairwise(starts):
-            group, size = members[first:last], self.blocks.block_size
-            assert len(group) > 1
-            assert all(lens[i] <= chunks[i].start == chunks[i].end - 1 for i in group)
-            assert (
-                len({chunks[i].sequence.block_ids[: lens[i] // size].tobytes() for i in group}) == 1
-            )
-
-    def _run(self, chunks):
-        def slot(sequence, i):
-            return sequence.block_ids[i // self.blocks.block_size], i % self.blocks.block_size
-
-        def history(sequence, i):
-            return sequence.namespace, self.truth[sequence][: i + 1]
-
-        writes = [(x.sequence, i) for x in chunks for i in range(x.start, x.end)]
-        assert len({slot(*write) for write in writes}) == len(writes)
-        self.memory |= {slot(*write): history(*write) for write in writes}
-        self.computed += len(writes)
-        drawn = []
-        for chunk in chunks:
-            sequence, start, end = chunk.sequence, chunk.start, chunk.end
-            assert start < end
-            assert all(self.memory[slot(sequence, i)] == history(sequence, i) for i in range(end))
-            assert set(chunk.scored) <= set(range(start, end))
-            self.scored[sequence] += chunk.scored
-            if chunk.samples:
-                assert end == len(self.truth[sequence])
-                self.truth[sequence].append(next_token(self.truth[sequence]))
-                drawn.append((sequence, self.truth[sequence][-1]))
-        return drawn
-
-    def check_accounts(self):
-        held = len({b for s in self.live for b in s.block_ids})
-        pinned = sum(s.pinned_blocks for s in self.live if not s.block_ids)
-        assert held <= self.blocks.num_in_use <= held + pinned
-        assert self.scheduler.num_running + self.scheduler.num_waiting == len(self.live)
-
-    def drain(self):
-        for _ in range(2000):
-            if not self.live:
-                return
-            self.step()
-            self.check_accounts()
-        pytest.fail("the sequences never finished")
-
-    def hit(self, prompt, namespace=b""):
-        sequence = self.add(prompt, namespace=namespace)
-        self.drain()
-        return sequence.num_cached_tokens
-
+from support.world import B, World
 
 arrivals = st.tuples(
     st.lists(st.integers(0, 1), min_size=1, max_size=9),
@@ -132,6 +19,7 @@ arrivals = st.tuples(
     st.sampled_from([False, False, True]),
     st.booleans(),
     st.sampled_from([0, 0, 0, 1, 4]),
+    st.sampled_from(["a", "a", "a", "b", "#c"]),
 )
 # A tuple arrives, an integer cancels that live sequence, and None is a step.
 events = st.lists(
@@ -151,12 +39,13 @@ policies = st.sampled_from(["fcfs", "rule", "bandit", "q-learning"])
     hashes,
     policies,
     st.integers(2, 4),
+    st.sampled_from([0, 1, 3, math.inf]),
 )
 def test_no_history_leaks_frees_twice_or_reads_the_wrong_kv(
-    history, blocks, running, budget, lag, hash_block, batching, size
+    history, blocks, running, budget, lag, hash_block, batching, size, share_wait
 ):
     blocks = -(-blocks * 2 // size)
-    world = World(blocks, running, budget, lag, hash_block, batching, size)
+    world = World(blocks, running, budget, lag, hash_block, batching, size, share_wait)
     for event in history:
         if event is None:
             world.step()

@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable, Iterator
 from collections.abc import Sequence as Items
 from os import PathLike, fspath
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,7 +29,7 @@ from volery.workers.devices import Mark, upload
 from volery.workers.engine.batching import make_queue
 from volery.workers.engine.blocks import BlockManager
 from volery.workers.engine.choice import Choice
-from volery.workers.engine.grammar import Grammars, is_constrained
+from volery.workers.engine.grammar import Grammars, Matcher, is_constrained
 from volery.workers.engine.memory import LOGPROB_ROWS
 from volery.workers.engine.options import EngineOptions
 from volery.workers.engine.runner import ModelRunner
@@ -39,9 +39,6 @@ from volery.workers.engine.sequence import Sequence
 from volery.workers.engine.shares import FairShares
 from volery.workers.engine.startup import check_generates, load_model
 from volery.workers.models.decoder import Decoder
-
-if TYPE_CHECKING:
-    from llguidance import LLMatcher
 
 
 class _Queued(NamedTuple):
@@ -113,7 +110,7 @@ class Engine:
     def usage(self) -> Load:
         return self.scheduler.usage()
 
-    def add(self, request: Request, matcher: "LLMatcher | None" = None) -> None:
+    def add(self, request: Request, matcher: Matcher | None = None) -> None:
         """Queue a request. Raises InvalidRequest, and changes nothing, if it cannot be served.
 
         `matcher` is internal: the request's grammar, if another thread has compiled it.

@@ -31,7 +31,8 @@ class Logic:
 
     def parts(self, *schemas: Schema) -> list[dict[str, Any]]:
         """All that must hold at once: the schemas, and what their `allOf` and `$ref` bring in."""
-        parts, pending, seen = [], list(schemas), set()
+        parts: list[dict[str, Any]] = []
+        pending, seen = list(schemas), set()
         for schema in pending:
             if isinstance(schema, bool):
                 parts += [] if schema else [{"type": []}]
@@ -45,7 +46,7 @@ class Logic:
 
     def values(self, schema: Schema, key: str | None = None, depth: int = 0) -> set[str] | None:
         """A finite set that holds all values of the schema, or of its property `key`, if known."""
-        found = []
+        found: list[set[str] | None] = []
         for part in self.parts(schema) if depth < _MOST_DEPTH else ():
             if key is None and "enum" in part:
                 found.append(set(map(canonical, part["enum"])))

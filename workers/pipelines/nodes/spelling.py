@@ -1,5 +1,6 @@
 """Turns a catalogue's rows into the token sequences that a beam node may generate."""
 
+from collections.abc import Iterator
 from itertools import chain
 
 import numpy as np
@@ -11,15 +12,16 @@ from volery.protos.tokenizing import encode
 from volery.workers.engine.startup import Model
 from volery.workers.pipelines.trie import Trie
 
-_ROWS_AT_ONCE = 16384  # bounds the memory of a large catalogue's encodings
+_CHARACTERS_AT_ONCE = 1 << 19  # bounds the memory of a large catalogue's encodings
+_CHARACTERS_PER_ROW = 16  # what an encoding takes beside its text
 
 
 def build_trie(rows: Rows, node: schema.Beam, model: Model) -> Trie:
     """Raises SetupError, with the line, for an item that the node could never generate."""
     ending = _ending(rows, node, model)
     tokens, lengths = [], []
-    for first in range(0, len(rows.items), _ROWS_AT_ONCE):
-        spelt = _spell(rows, slice(first, first + _ROWS_AT_ONCE), node, model)
+    for part in _parts(rows, node, model):
+        spelt = _spell(rows, part, node, model)
         tokens.append(np.fromiter(chain.from_iterable(x + ending for x in spelt), np.int32))
         lengths.append(np.fromiter(map(len, spelt), np.int32) + len(ending))
     flat, sizes = np.concatenate(tokens), np.concatenate(lengths)
@@ -37,6 +39,17 @@ def build_trie(rows: Rows, node: schema.Beam, model: Model) -> Trie:
             f"token id {flat[outside[0]]} is outside the vocabulary, 0 to {vocab_size - 1}",
         )
     return Trie(flat, sizes)
+
+
+def _parts(rows: Rows, node: schema.Beam, model: Model) -> Iterator[slice]:
+    """An item that even the longest tokens could not make fit is refused before it is tokenised."""
+    sizes = np.fromiter(map(len, rows.semantic_ids or rows.items), np.int64)
+    if not rows.semantic_ids and sizes.max() > node.steps * model.tokenizers.longest_token:
+        problem = f"the item is {sizes.max():,} characters, and the bound is {node.steps} tokens"
+        raise rows.fault(int(sizes.argmax()), f"{problem} (steps)")
+    parts = (sizes + _CHARACTERS_PER_ROW).cumsum() // _CHARACTERS_AT_ONCE
+    starts = np.flatnonzero(np.diff(parts, prepend=-1)).tolist()
+    return map(slice, starts, [*starts[1:], len(sizes)])
 
 
 def _spell(rows: Rows, part: slice, node: schema.Beam, model: Model) -> list[list[int]]:

@@ -182,7 +182,8 @@ class TemplateNode(Node):
         return InvalidRequest(
             culprit,
             f"makes the prompt of {self.name} {length} tokens long; "
-            f"the bound is {self.max_tokens} (max_tokens). {CONTEXT_OVERFLOW} {self.max_tokens} tokens",
+            f"the bound is {self.max_tokens} (max_tokens). "
+            f"{CONTEXT_OVERFLOW} {self.max_tokens} tokens",
         )
 
     def _culprit(self, entry: dict[str, Text], i: int) -> str:
