@@ -14,6 +14,7 @@ from volery.router.http.open_keys import Unsupported, never, objection
 
 MAX_BATCH = 2048  # prompts, documents or inputs in one request
 MAX_TOKENIZED = 1 << 20  # tokens from /tokenize, or to /detokenize
+MAX_TOOLS = 128
 _MOST_KEYS = 256
 
 # An error for each entry of a long list would hold the router up for seconds.
@@ -202,7 +203,7 @@ class Conversation(Body):
     }
 
     messages: Many[Message] = Field(max_length=MAX_MESSAGES)
-    tools: Many[Tool] = Field(default_factory=list, max_length=128)
+    tools: Many[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: NamedTool | Literal["none", "auto", "required"] = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)

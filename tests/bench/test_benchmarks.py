@@ -67,10 +67,12 @@ def test_chaos_and_overload_lose_nothing():
         0,
         True,
     )
-    report = json.loads(
-        volery("bench", "overload", "--seconds", 10, "--workers", 1, "--json").stdout
-    )
+    flags = "--seconds", 10, "--workers", 1, "--cases", "header|gRPC n:", "--requests", 100
+    report = json.loads(volery("bench", "overload", *flags, "--json").stdout)
     assert (report["refused"] > 0, report["failures"], report["idle_after"]) == (True, [], True)
+    limits = report["limits"]
+    assert (len(limits["cases"]), limits["wrong"], limits["all_lived"]) == (4, [], True)
+    assert (len(report["memory"]["router_mb"]), report["memory"]["failures"]) == (10, [])
 
 
 def test_the_feather_benchmark_has_every_part(tmp_path):

@@ -12,6 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from volery.bench.processes import listener
+
 VOLERY = str(Path(sys.executable).with_name("volery"))
 FREE_PORTS = "--grpc-port", "0", "--http-port", "0"
 
@@ -63,11 +65,8 @@ class Served:
         return psutil.Process(self.process.pid).children(recursive=True)
 
     def router(self):
-        port = int(self.address.rpartition(":")[2])
-        for process in self.descendants():
-            with contextlib.suppress(psutil.Error):
-                if any(c.laddr.port == port and not c.raddr for c in process.net_connections()):
-                    return process
+        with contextlib.suppress(LookupError):
+            return listener(psutil.Process(self.process.pid), int(self.address.rpartition(":")[2]))
         return None
 
     def press_ctrl_c(self):

@@ -8,6 +8,7 @@ from volery.cluster.commands.bench import (
     compare,
     engine,
     feather,
+    overload,
     pipelines,
     placement,
     replay,
@@ -18,7 +19,8 @@ from volery.cluster.commands.bench import (
 def register(commands: Commands) -> None:
     bench = commands.add_parser("bench", help="measure speed and memory")
     kinds = bench.add_subparsers(required=True, metavar="KIND")
-    for module in (compare, engine, pipelines, feather, replay, placement, auction, router, chaos):
+    speed = compare, engine, pipelines, feather, replay, placement, auction, router
+    for module in (*speed, chaos, overload):
         module.register(kinds)
     on_gpu = kinds.add_parser("gpu", help="check and time every GPU path, in under 8 minutes")
     gpu.add_flags(on_gpu)

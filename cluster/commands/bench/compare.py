@@ -70,11 +70,8 @@ def _run(args: argparse.Namespace) -> None:
                 files.append(file := Path(folder) / f"{each}.yaml")
                 file.write_text(json.dumps(on_pipelines.pipeline_file(work)))
         settings = {"model": name, "workers": 1} | options
-        with served(settings | {"pipelines": list(map(str, files)), "compile": "wait"}) as (
-            address,
-            _,
-        ):
-            report = comparison.run(address, names, args.rounds, seed)
+        with served(settings | {"pipelines": list(map(str, files)), "compile": "wait"}) as child:
+            report = comparison.run(child.address, names, args.rounds, seed)
     show(args, {"model": name, "seed": seed, "kv_dtype": args.kv_dtype} | report, compare.as_table)
     if report["workloads"]:
         compare.plot(report, args.plot)

@@ -72,8 +72,9 @@ def _run(args: argparse.Namespace) -> None:
             parse_settings(settings)
         runs = []
         for name, settings in clusters.items():
-            with served(settings) as (address, _):
-                runs.append(_replay(name, address, trace, concurrency) | {"settings": settings})
+            with served(settings) as child:
+                run = _replay(name, child.address, trace, concurrency)
+                runs.append(run | {"settings": settings})
     show(args, {"working_set_tokens": trace.working_set, "runs": runs}, as_table)
 
 
