@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Iterable
 
 MAX_MESSAGE = 500  # gRPC sends it in a trailer, and a long one loses the status with it
+BUSY = "(busy)"  # in place of a field's name: a worker has no room for the request now
 CONTEXT_OVERFLOW = "This model's maximum context length is"  # OpenAI's words, which clients match
 
 
@@ -41,7 +42,7 @@ class Exhausted(RuntimeError):
 
     def __init__(self, cause: str, retry_after_s: int = 1) -> None:
         super().__init__(f"{cause}; retry in {retry_after_s} s")
-        self.retry_after_s = retry_after_s
+        self.cause, self.retry_after_s = cause, retry_after_s
 
 
 class TooSlow(RuntimeError):
@@ -66,6 +67,8 @@ class GenerationFailed(RuntimeError):
 
 def failure(problem: str, field: str | None) -> Exception:
     """A worker's error. It names a field if it is the caller's."""
+    if field == BUSY:
+        return Exhausted(problem)
     return InvalidRequest(field, problem) if field else GenerationFailed(problem)
 
 

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple
 
 import msgpack
 
-from volery.protos.errors import InvalidRequest, failure, first_line
+from volery.protos.errors import BUSY, Exhausted, InvalidRequest, failure, first_line
 from volery.protos.outputs import Logprob, Output
 from volery.protos.pipeline.messages import BuildState, CatalogueFile, CatalogueState, PipelineState
 from volery.protos.replies import ReplyForm
@@ -84,6 +84,8 @@ class Reply(NamedTuple):
     def failure(cls, call_id: str, error: Exception) -> "Reply":
         if isinstance(error, InvalidRequest):
             return cls(call_id, None, error.problem, error.field)
+        if isinstance(error, Exhausted):
+            return cls(call_id, None, error.cause, BUSY)
         return cls(call_id, None, first_line(error))
 
     def as_output(self) -> Output:
@@ -109,6 +111,8 @@ class Load(NamedTuple):
     tokens_per_s: float = 0  # in large steps; 0 until there have been some
     prefilled_tokens: int = 0  # computed so far, of the prompt that is part done
     contested_share: int = 0  # the most sequences of one owner, while others wait at a full batch
+    stalled_sequences: int = 0  # that have waited long for their grammars, outside the engine
+    stalled_tokens: int = 0  # of their prompts
 
 
 class CacheChanges(NamedTuple):

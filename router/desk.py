@@ -119,7 +119,8 @@ class Desk:
 
     def wants_round(self, lane: Lane) -> bool:
         if lane is self.generation:
-            return lane.runs_low(self.about.step_tokens, self._begun_tokens)
+            tokens = self._begun_tokens + self.load.stalled_tokens
+            return lane.runs_low(self.about.step_tokens, tokens, self.load.stalled_sequences)
         running = next(iter(lane.sent), None)  # a pipeline does not say when it starts
         return lane.runs_low(self.about.step_tokens, running.uncached_tokens if running else 0)
 

@@ -1,5 +1,6 @@
 """The volery.v1 service, with health and reflection: a thin translation onto the router."""
 
+import time
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from functools import partial
@@ -13,14 +14,14 @@ from volery.protos import volery_pb2 as pb
 from volery.protos.address import join_address
 from volery.protos.admin_pb2_grpc import add_AdminServicer_to_server
 from volery.protos.convert import add_choice, add_logprobs, params_from_proto
-from volery.protos.errors import InvalidRequest, SetupError
+from volery.protos.errors import InvalidRequest, SetupError, TooSlow
 from volery.protos.money import Charge
 from volery.protos.outputs import Output
 from volery.protos.pipeline.values import value_from_proto, value_to_proto
 from volery.protos.sampling import SamplingParams
 from volery.protos.volery_pb2_grpc import add_VoleryServicer_to_server
 from volery.router.accounts.tab import Offer
-from volery.router.buffers import SILENCE_S, SMALL_BYTES
+from volery.router.buffers import SILENCE_S, SMALL_BYTES, WHOLE_REQUEST_S
 from volery.router.chats import Chat, check_messages
 from volery.router.core import Generation, Prompt, Router
 from volery.router.grpc_admin import AdminService
@@ -96,19 +97,21 @@ class VoleryService:
     async def _receive_file(
         self, parts: AsyncIterator[pb.ReplaceCatalogueRequest], context: Context, held: ExitStack
     ) -> tuple[pb.ReplaceCatalogueRequest, bytearray]:
-        first, content, size = None, bytearray(), 0
+        first, content, size, counted = None, bytearray(), 0, 0
+        deadline = time.monotonic() + WHOLE_REQUEST_S
         async for part in parts:
-            if not first:
-                first = part
-                held.enter_context(
-                    self._buffers.held.holding("", min(max(first.size, 0), MAX_CATALOGUE_BYTES))
-                )
+            first = first or part
             size += len(piece := part.content)
             if max(size, first.size) > MAX_CATALOGUE_BYTES:
                 details = f"content: is over {MAX_CATALOGUE_BYTES >> 20} MiB"
                 await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, details)
             if size > first.size:
                 break
+            if time.monotonic() > deadline:
+                raise TooSlow(f"the catalogue did not arrive within {WHOLE_REQUEST_S:g} s")
+            if size > counted + SMALL_BYTES:
+                held.enter_context(self._buffers.held.holding("", size - counted))
+                counted = size
             content += piece
         first = first or pb.ReplaceCatalogueRequest()
         if first.size != size:  # a client that is cut off looks like one that is done

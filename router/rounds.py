@@ -101,10 +101,10 @@ class Lane:
             if not self._at_worker[ticket.owner]:
                 del self._at_worker[ticket.owner]
 
-    def runs_low(self, step_tokens: int, begun_tokens: int) -> bool:
-        """`begun_tokens` are those of the sent requests that the worker has already taken on."""
-        unstarted = self.sent_tokens - begun_tokens
-        return self._sent_sequences < LOW_SEQUENCES and unstarted < LOW_STEPS * step_tokens
+    def runs_low(self, step_tokens: int, tokens_aside: int, sequences_aside: int = 0) -> bool:
+        """Those set aside have been sent, and the worker has begun them or cannot."""
+        tokens, sequences = self.sent_tokens - tokens_aside, self._sent_sequences - sequences_aside
+        return sequences < LOW_SEQUENCES and tokens < LOW_STEPS * step_tokens
 
     def close_round(self, size: int, fair: bool) -> list["Ticket"]:
         """The round's members, oldest first, which now count as sent. The last may pass `size`.

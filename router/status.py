@@ -35,7 +35,9 @@ def _worker_status(link: WorkerLink) -> pb.WorkerStatus:
         waiting=desk.load.waiting + len(desk.generation),
         pipeline_requests=desk.load.pipeline_requests + len(desk.pipelines),
     )._asdict()
-    del load["prefilled_tokens"]
+    load = {
+        name: x for name, x in load.items() if name in pb.WorkerStatus.DESCRIPTOR.fields_by_name
+    }
     return pb.WorkerStatus(
         id=link.id,
         pid=about.pid,

@@ -83,23 +83,34 @@ class Transfers:
 
     def _sweep(self) -> None:
         self._sweeping, now = False, time.monotonic()
-        verdicts = ((x, reason) for x in list(self._open) if (reason := self._check(x, now)))
+        crowded_out = self._count_unseen(now)
+        reasons = (
+            (x, self._full() if x in crowded_out else self._overdue(x, now)) for x in self._open
+        )
+        verdicts = ((x, reason) for x, reason in reasons if reason)
         dropped = list(islice(verdicts, _DROPS_IN_A_TURN))
         for transfer, reason in dropped:
             self._drop(transfer, reason)
         if self._open:
             self._sweep_in(0.01 if len(dropped) == _DROPS_IN_A_TURN else SWEEP_S)
 
-    def _check(self, transfer: Transfer, now: float) -> Exception | None:
-        """Why it must be dropped. One that is unseen counts in full once it is no longer new."""
+    def _count_unseen(self, now: float) -> set[Transfer]:
+        """One that is unseen counts in full once it is no longer new. Returns those, the oldest,
+        that there is no room for."""
+        slow = [x for x in self._open if x.unseen_bytes and now - x.began > SWEEP_S]
+        slow.sort(key=lambda x: x.began, reverse=True)
+        room = self._most_bytes
+        for number, transfer in enumerate(slow):
+            if (room := room - transfer.unseen_bytes) < 0:
+                return set(slow[number:])
+            self.resize(transfer, transfer.unseen_bytes)
+        return set()
+
+    def _overdue(self, transfer: Transfer, now: float) -> Exception | None:
         if now - transfer.began > self._whole_s:
             return TooSlow(f"the request did not arrive within {self._whole_s:g} s")
         if not transfer.unseen_bytes and now - transfer.moved > self._silence_s:
             return TooSlow(f"the client was silent for {self._silence_s:g} s")
-        if transfer.size < transfer.unseen_bytes and now - transfer.began > SWEEP_S:
-            if self.total_bytes + transfer.unseen_bytes > self._most_bytes:
-                return self._full()
-            self.resize(transfer, transfer.unseen_bytes)
         return None
 
     def _full(self) -> Exhausted:

@@ -5,18 +5,19 @@ request whose round had bids keeps its place meanwhile: those behind it wait too
 """
 
 import asyncio
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from volery.protos.errors import InvalidRequest
+from volery.protos.errors import Exhausted, InvalidRequest
 from volery.protos.frames import Request
 from volery.workers.engine.grammar import Grammars, Matcher, is_constrained
 from volery.workers.engine.grammar.compiler import Source
 from volery.workers.loop import Ready
 
 HOLD_S = 0.5
+MAX_WAITING = 1024  # requests of one tenant that wait for their grammars
 
 
 @dataclass(eq=False)
@@ -28,7 +29,7 @@ class _Compile:
 @dataclass
 class _Held:
     request: Request
-    holds_until: float = 0  # on the event loop's clock
+    stalls_at: float = 0  # on the event loop's clock
     matcher: Matcher | None = None
     compile: _Compile | None = None  # until it has ended
 
@@ -38,7 +39,7 @@ class _TrialQueue:
     does not hold up a caller who comes after it, even where all callers are one tenant."""
 
     def __init__(self) -> None:
-        self._tenants: dict[object, tuple[deque[_Compile], bool]] = {}  # and if the newest is next
+        self._tenants: dict[str, tuple[deque[_Compile], bool]] = {}  # and if the newest is next
         self._count = asyncio.Semaphore(0)
 
     def put(self, compile: _Compile) -> None:
@@ -67,6 +68,7 @@ class Intake:
         self._sandboxes = grammars.sandboxes if grammars else []
         self._held: dict[str, _Held] = {}  # oldest first
         self._compiles: dict[bytes, _Compile] = {}
+        self._num_waiting: Counter[str] = Counter()  # by tenant
         self._queues = [_TrialQueue() for _ in self._sandboxes]
         # Not the event loop's own threads, which pipelines' requests need.
         self._threads = ThreadPoolExecutor(thread_name_prefix="grammar")
@@ -94,12 +96,18 @@ class Intake:
         for request in requests:
             try:
                 self._held[request.id] = self._hold(request)
-            except InvalidRequest as error:
+            except (InvalidRequest, Exhausted) as error:
                 self._refuse(request.id, error)
         for request_id in cancelled:
             if (held := self._held.pop(request_id, None)) and held.compile:
                 held.compile.request_ids.discard(request_id)
+                self._num_waiting[held.request.tenant] -= 1
         self._release()
+
+    def stalled(self) -> list[Request]:
+        """Those that have waited for over HOLD_S. A router sends other requests past them."""
+        now = asyncio.get_running_loop().time()
+        return [x.request for x in self._held.values() if x.compile and x.stalls_at <= now]
 
     def _hold(self, request: Request) -> _Held:
         if not (self._grammars and is_constrained(request)):
@@ -107,12 +115,14 @@ class Intake:
         source = self._grammars.source(request)
         if matcher := self._grammars.cached(source):
             return _Held(request, matcher=matcher)
+        if self._num_waiting[request.tenant] >= MAX_WAITING:
+            raise Exhausted(f"the tenant has {MAX_WAITING:,} requests that wait for their grammars")
+        self._num_waiting[request.tenant] += 1
         if not (compile := self._compiles.get(source.key)):
             compile = self._compiles[source.key] = _Compile(source)
             self._queues[0].put(compile)
         compile.request_ids.add(request.id)
-        until = asyncio.get_running_loop().time() + HOLD_S if request.ordered else 0
-        return _Held(request, until, compile=compile)
+        return _Held(request, asyncio.get_running_loop().time() + HOLD_S, compile=compile)
 
     def _release(self) -> None:
         """All that are ready go together, up to the first that holds its place."""
@@ -122,8 +132,8 @@ class Intake:
         for held in self._held.values():
             if not held.compile:
                 ready.append(Ready(held.request, held.matcher))
-            elif held.holds_until > events.time():
-                self._timer = events.call_at(held.holds_until, self._release)
+            elif held.request.ordered and held.stalls_at > events.time():
+                self._timer = events.call_at(held.stalls_at, self._release)
                 break
         for request, _ in ready:
             del self._held[request.id]
@@ -151,6 +161,7 @@ class Intake:
     def _finish(self, compile: _Compile, outcome: Matcher | Exception | None) -> None:
         del self._compiles[compile.source.key]
         for request_id in compile.request_ids & self._held.keys():
+            self._num_waiting[compile.source.tenant] -= 1
             if isinstance(outcome, Exception):
                 del self._held[request_id]
                 self._refuse(request_id, outcome)

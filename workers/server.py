@@ -62,6 +62,7 @@ class WorkerServer:
         self._catalogue_calls: dict[Channel, CatalogueCalls] = {}
         self._owners: dict[str, _Owner] = {}
         self._load = Load()
+        self._stalled: dict[str, int] = {}  # as of the last heartbeat
         # The engine's cache as of the last relayed step, so that a snapshot need not wait for one.
         self._cached: set[int] = set()
         self._serial = 0
@@ -115,6 +116,11 @@ class WorkerServer:
             if time.monotonic() - self._loop.turn_began > self._stall_limit_s:
                 logger.error("the engine has been in one step for over %g s", self._stall_limit_s)
                 break
+            stalled = self._intake.stalled()
+            self._stalled = {
+                "stalled_sequences": sum(len(x.unfinished()) for x in stalled),
+                "stalled_tokens": sum(len(x.prompt_ids) for x in stalled),
+            }
             self._relay(Step((), self._load, pipelines=self._pipeline_states()))
             await asyncio.wait([ended], timeout=HEARTBEAT_S)
         if self._state != "drained":
@@ -227,7 +233,7 @@ class WorkerServer:
 
     def _relay(self, step: Step) -> None:
         """Send each router its own outputs, and everyone the load and the cache's changes."""
-        self._load = step.load
+        self._load = step.load._replace(**self._stalled)
         if self._owners:
             self._last_work = time.monotonic()
         if step.cache:
@@ -252,5 +258,7 @@ class WorkerServer:
         for router, (outputs, plain) in parts.items():
             own, tokens = replies.get(router, ()), Tokens.of(plain)
             router.send(
-                step._replace(outputs=outputs, replies=own, tokens=tokens, state=self._state)
+                step._replace(
+                    load=self._load, outputs=outputs, replies=own, tokens=tokens, state=self._state
+                )
             )

@@ -6,7 +6,7 @@ Only types are checked here. Ranges are checked where gRPC's are.
 from functools import cache
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 from pydantic_core import PydanticCustomError
 
 from volery.router.chats import MAX_MESSAGES
@@ -87,7 +87,7 @@ class Generate(Call):
         **never("max_new_tokens max_output_tokens max_length n_predict num_predict options"),
         **never("stop_sequences stop_regex bad_words allowed_token_ids logits_processors"),
         **never("guided_grammar guided_whitespace_pattern structural_tag grammar ebnf regex"),
-        **never("json_schema format truncate_prompt_tokens truncate prompt_embeds lora_path lora"),
+        **never("json_schema format truncate_prompt_tokens prompt_embeds lora_path lora"),
         **never("prompt_logprobs samplers sampling_params extra_body custom_logit_processor"),
         **dict.fromkeys(["min_tokens", "min_new_tokens", "mirostat", "top_a"], (0,)),
         **dict.fromkeys(["no_repeat_ngram_size", "dry_multiplier", "xtc_probability"], (0,)),
@@ -96,7 +96,10 @@ class Generate(Call):
         **dict.fromkeys(["num_beams", "num_return_sequences", "guidance_scale"], (1,)),
         **dict.fromkeys(["use_beam_search", "include_stop_str_in_output"], (False,)),
         **dict.fromkeys(["no_stop_trim", "return_tokens_as_token_ids", "watermark"], (False,)),
+        **never("random_seed sampling_seed suppress_tokens bad_words_ids nvext"),
+        **dict.fromkeys(["mirostat_mode", "top_n_sigma"], (0, -1)),
         "do_sample": (True,),
+        "truncate": (False,),
     }
 
     max_tokens: int | None = None
@@ -170,6 +173,19 @@ class Message(Body):
     reasoning: str | None = None
     reasoning_content: str | None = None
 
+    @field_validator("content", mode="before")
+    @classmethod
+    def _as_text_parts(cls, parts: Any) -> Any:
+        """Clients hand back an earlier reply's refusal, which is text, and its thinking."""
+        if type(parts) is not list:
+            return parts
+        kinds = [part.get("type") if type(part) is dict else None for part in parts]
+        return [
+            {"type": "text", "text": part.get("refusal")} if kind == "refusal" else part
+            for part, kind in zip(parts, kinds, strict=True)
+            if kind not in ("thinking", "redacted_thinking")
+        ]
+
 
 class FunctionName(Body):
     name: str
@@ -198,7 +214,7 @@ class NamedTool(Body):
 class Conversation(Body):
     unsupported = {
         **never("chat_template documents functions system reasoning_effort reasoning thinking"),
-        **never("enable_thinking"),
+        **never("enable_thinking think thinking_token_budget instructions text"),
         "function_call": ("none", "auto"),
     }
 
@@ -254,7 +270,8 @@ class RerankBody(Call):
     unsupported = {
         **never("top_k max_tokens_per_doc max_chunks_per_doc truncate_prompt_tokens instruct"),
         **dict.fromkeys(["raw_scores", "return_embeddings"], (False,)),
-        **dict.fromkeys(["use_activation", "activation"], (True,)),
+        **dict.fromkeys(["use_activation", "activation", "normalize"], (True,)),
+        **never("chat_template_kwargs"),
         "rank_fields": ([], ["text"]),
     }
 
@@ -268,7 +285,8 @@ class RerankBody(Call):
 class EmbeddingBody(Call):
     unsupported = {
         **never("dimensions output_dimension truncate_prompt_tokens messages normalize"),
-        **never("input_type task prompt_name instruction"),
+        **never("input_type task prompt prompt_name instruction embd_normalize use_activation"),
+        "endianness": ("little", "native"),
         **dict.fromkeys(["output_dtype", "embedding_type", "embed_dtype"], ("float", "float32")),
         **dict.fromkeys(["truncate", "truncation", "late_chunking"], (False, "NONE")),
         "add_special_tokens": (True,),

@@ -5,9 +5,10 @@ passes unless it would change the answer on another server, or looks like a miss
 """
 
 import re
-from collections.abc import Collection, Mapping
-from functools import lru_cache
+from collections.abc import Mapping
+from functools import cache
 
+from rapidfuzz import process
 from rapidfuzz.distance import OSA
 
 # Parameters that are not supported, each with the values at which it changes nothing.
@@ -32,12 +33,16 @@ def objection(key: str, value: object, known: frozenset[str], unsupported: Unsup
     return meant and f"is not known; did you mean {meant}?"
 
 
-@lru_cache(4096)
-def _near_miss(key: str, known: Collection[str]) -> str:
+def _near_miss(key: str, known: frozenset[str]) -> str:
     """Case and separators are free. A name of 4 letters may have one slip, and of 10 two."""
-    distances = sorted((OSA.distance(_letters(key), _letters(name)), name) for name in known)
-    allowed = (name for slips, name in distances if slips <= (len(name) >= 4) + (len(name) >= 10))
+    near = process.extract(_letters(key), _spellings(known), scorer=OSA.distance, score_cutoff=2)
+    allowed = (name for _, slips, name in near if slips <= (len(name) >= 4) + (len(name) >= 10))
     return next(allowed, "")
+
+
+@cache
+def _spellings(known: frozenset[str]) -> dict[str, str]:
+    return {name: _letters(name) for name in sorted(known)}
 
 
 def _letters(name: str) -> str:

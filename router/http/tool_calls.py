@@ -15,6 +15,7 @@ _HEAD = re.compile(
 _BETWEEN_BARE_CALLS = re.compile(r"[\s;,]*")
 _TAIL = re.compile(r"\s*\}?\s*")
 _LONGEST_HEAD = 256
+_PYTHON_TAG = "<|python_tag|>"  # opens Llama 3's calls, where special tokens are not skipped
 
 
 class CallParser:
@@ -68,6 +69,8 @@ class CallParser:
         return bool(opened)
 
     def _head(self, last: bool) -> bool:
+        if not self._opening and self._held.startswith(_PYTHON_TAG):
+            self._gap, self._held = self._gap + _PYTHON_TAG, self._held.removeprefix(_PYTHON_TAG)
         if (head := _HEAD.match(self._held, 0, _LONGEST_HEAD)) and head[1] in self._names:
             self._begin(head[1], "")
             self._held, self._step = self._held[head.end() :], self._arguments
@@ -104,14 +107,29 @@ class CallParser:
                 self._in_string = character == '"'
                 self._depth += (character == "{") - (character == "}")
                 if not self._depth:
-                    self._step = self._tail
+                    self._step = self._further_keys
                     break
         if end:
             if not self._deltas:
                 self._deltas.append({"index": self.calls - 1, "function": {"arguments": ""}})
             self._deltas[-1]["function"]["arguments"] += self._held[:end]
         self._held = self._held[end:]
-        return self._step == self._tail
+        return self._step != self._arguments
+
+    def _further_keys(self, last: bool) -> bool:
+        """Those after the arguments are dropped."""
+        text, closed, _ = self._held.partition(self._closing or "\0")
+        if not text.strip() and not (closed or last):
+            return False
+        if text.lstrip().startswith(","):
+            try:
+                _, end = json.JSONDecoder().raw_decode(text.replace(",", "{", 1).lstrip())
+                self._held = "}" + self._held.lstrip()[end:]
+            except (ValueError, RecursionError):
+                if not (closed or last):
+                    return False
+        self._step = self._tail
+        return True
 
     def _tail(self, last: bool) -> bool:
         rest = _TAIL.sub("", self._held, count=1)

@@ -190,3 +190,17 @@ def test_calls_are_found_alike_however_the_text_is_cut(parts, call_format, size)
     content, calls = whole = parse([text])
     assert parse([*(text[at : at + size] for at in range(0, len(text), size)), ""]) == whole
     assert calls or content == text
+
+
+@pytest.mark.parametrize(
+    ("call_format", "text"),
+    [
+        (BARE_CALL, '{"name": "f", "parameters": {}, "type": "function"}; {"name": "f"}'),
+        (BARE_CALL, '<|python_tag|>{"name": "f", "parameters": {}}; {"name": "f"}'),
+        (TAGGED_CALLS, '<tool_call>{"name": "f", "arguments": {} , "id": "}"}\n</tool_call>' * 2),
+    ],
+)
+def test_what_surrounds_a_calls_arguments_is_no_content(call_format, text):
+    parser, pieces = CallParser(call_format, {"f"}), [text[:14], *text[14:]]
+    content = "".join(parser.push(x, i == len(pieces))[0] for i, x in enumerate(pieces, 1))
+    assert (content, parser.calls) == ("", 2)

@@ -171,3 +171,9 @@ def test_an_upgrade_is_declined_and_the_body_kept(cluster, framed, pieces):
             connection.sendall(sent[cut:])
             (response := HTTPResponse(connection)).begin()
             assert (response.status, response.read()) == (200, b'{"prompt":"A"}')
+
+
+def test_an_earlier_replys_refusal_is_text_and_its_thinking_is_dropped(cluster):
+    parts = [{"type": "thinking", "thinking": "hm"}, {"type": "refusal", "refusal": "No."}]
+    given, plain = ({"messages": [{"role": "assistant", "content": x}]} for x in (parts, "No."))
+    assert answer_of(cluster, "/tokenize", given) == answer_of(cluster, "/tokenize", plain)

@@ -104,3 +104,17 @@ def test_a_reader_that_stalls_is_dropped(cluster, connect, monkeypatch):
         assert len(connection.makefile("rb").read()) < 40 * MIB
     with Client(cluster.address) as client:
         eventually(lambda: idle(client))
+
+
+def test_a_stalled_grpc_call_makes_way_for_a_newer_one(cluster):
+    never = queue.SimpleQueue()
+    with grpc.insecure_channel(cluster.address) as channel:
+        start = channel.stream_unary("/volery.v1.Volery/Status").future
+        older = start(iter(never.get, None))
+        eventually(lambda: cluster.service.router.buffers.requests.total_bytes)
+        newer = start(iter((later := queue.SimpleQueue()).get, None))
+        assert "40 MiB of unfinished requests" in older.exception().details()
+        later.put(b"")
+        assert newer.result()
+    never.put(None)
+    later.put(None)

@@ -138,6 +138,8 @@ def test_pydantics_recursive_union_with_default_tags_always_gets_its_tag():
         ({"oneOf": [WHOLE, {"type": "number"}]}, "oneOf would have to rule out the type integer"),
         ({"not": {"pattern": "a"}}, "not would have to rule out pattern"),
         ({"contains": WHOLE}, "contains"),
+        ({"propertyNames": {"format": "date"}}, "propertyNames with the format date"),
+        ({"multipleOf": 65536, "allOf": [{"multipleOf": 65537}]}, "several multipleOf"),
         ({"propertyNames": {"pattern": "a", "maxLength": 3}}, "propertyNames"),
         ({"pattern": "^(?=a)b|c"}, "look-ahead"),
         ({"const": 2**53 + 1}, "enum or const"),

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from volery.client import Client
+from volery.client import Client, VoleryError
 from volery.protos.frames import Work
 from volery.workers import Request, SamplingParams, intake
 
@@ -22,7 +22,7 @@ def cluster(tiny):
 
 def ask(name, regex=None, ordered=True, tenant=""):
     params = SamplingParams(regex=regex, max_tokens=1)
-    return Request(name, [1], params, namespace=tenant.encode(), ordered=ordered)
+    return Request(name, [1], params, tenant=tenant, ordered=ordered)
 
 
 def test_a_request_with_a_grammar_keeps_its_place_in_a_round(cluster, monkeypatch):
@@ -122,3 +122,23 @@ def test_a_flood_of_slow_grammars_does_not_hold_up_a_quick_one(tenant):
         assert len(set(rig.tried[: rig.tried.index("quick")])) == 1
 
     (rig := Rig()).run(test)
+
+
+def test_requests_that_wait_for_their_grammars_do_not_hold_up_the_routers_queue(
+    cluster, monkeypatch
+):
+    grammars, gate = cluster.engines[0].grammars, threading.Event()
+    attempt = grammars.attempt
+    monkeypatch.setattr(grammars, "attempt", lambda *x: gate.wait(60) and attempt(*x))
+    monkeypatch.setattr(intake, "MAX_WAITING", 1)
+    with Client(cluster.address) as client, ThreadPoolExecutor(1) as threads:
+        slow = threads.submit(client.generate, "x", regex="slow", n=40)
+        try:
+            eventually(lambda: client.status().open_requests)
+            assert client.generate("x", max_tokens=1, timeout=20).token_ids
+            with pytest.raises(VoleryError, match=r"RESOURCE_EXHAUSTED.*wait for their grammars"):
+                client.generate("x", regex="other")
+        finally:
+            gate.set()
+        assert slow.result().text == "slow"
+        assert client.generate("x", regex="other").text == "other"

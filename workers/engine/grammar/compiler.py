@@ -44,7 +44,7 @@ class Source(NamedTuple):
     """What a request wants compiled."""
 
     key: bytes  # tenants share no grammar, since one's answer can spoil it for all who use it
-    tenant: object
+    tenant: str
     field: str  # that a refusal names
     constraints: Constraints
 
@@ -86,8 +86,10 @@ class Grammars:
         schema = ANY_OBJECT if params.json_object else params.json_schema
         assert schema is None or isinstance(schema, str)
         constraints = Constraints(schema, params.regex, list(params.choice), form)
-        tenant = request.namespace
-        packed = msgpack.packb([tenant, constraints], unicode_errors="surrogatepass")
+        tenant = request.tenant
+        packed = msgpack.packb(
+            [tenant, request.namespace, constraints], unicode_errors="surrogatepass"
+        )
         return Source(hashlib.sha256(packed).digest(), tenant, field, constraints)
 
     def cached(self, source: Source) -> Matcher | None:

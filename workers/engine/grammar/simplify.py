@@ -9,6 +9,7 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterable
+from decimal import Decimal
 from itertools import permutations
 from typing import Any
 
@@ -28,6 +29,7 @@ _LARGEST_NUMBER, _LARGEST_COUNT = 9 * 10**18, 2**31 - 1
 _BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
 _CONDITIONAL = {"anyOf", "oneOf", "if", "dependentSchemas"}
 
+_UUID = "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$"
 _LOOK_AHEAD = re.compile(r"\^\(\?([=!])((?:\\.|[^\\()])*)\)(?![*+?{])")
 # llguidance cannot negate a pattern. These are the ones in zod's e-mail and Pydantic's decimal.
 _NEGATED = {
@@ -79,6 +81,7 @@ class _Rewriter:
         for key in ("then", "else", "minContains", "maxContains"):  # alone, these mean nothing
             schema.pop(key, None)
         _fit_numbers(schema)
+        self._check_multiples(original)
         if extra:
             schema["allOf"] = [*schema.get("allOf", ()), *extra]
         if properties := schema.get("properties"):
@@ -92,6 +95,15 @@ class _Rewriter:
             schema["$ref"] = self._pointers[name]
         schema = map_subschemas(schema, self.rewrite)
         return False if False in schema.get("allOf", ()) else schema
+
+    def _check_multiples(self, schema: Keywords) -> None:
+        """llguidance joins them into their least common multiple, whose digits must fit 32 bits."""
+        if schema.keys() & {"allOf", "$ref"}:
+            steps = {x["multipleOf"] for x in self._logic.parts(schema) if "multipleOf" in x}
+            exact = [Decimal(str(step)) for step in steps]
+            decimals = max((-min(int(x.as_tuple().exponent), 0) for x in exact), default=0)
+            if len(steps) > 1 and math.lcm(*(int(x.scaleb(decimals)) for x in exact)) >= 2**32:
+                raise Unenforceable("several multipleOf with so large a common multiple")
 
     def _negation(self, keyword: str, schema: Schema, *given: Schema) -> Schema:
         try:
@@ -183,6 +195,9 @@ class _Rewriter:
         for part in self._logic.parts(names):
             if others := part.keys() - {"type", "format", "pattern", "minLength", "maxLength"}:
                 raise Unenforceable(f"propertyNames with {min(others)}")
+            if part.get("format", "uuid") != "uuid":
+                raise Unenforceable(f"propertyNames with the format {part['format']}")
+            patterns += [_UUID] if "format" in part else []
             patterns += [part["pattern"]] if "pattern" in part else []
             if part.get("minLength") or "maxLength" in part:
                 patterns.append(

@@ -66,7 +66,8 @@ _TOO_DEEP = Refused(
 )
 _TOO_LARGE = Refused(f"takes over {MAX_COMPILE_BYTES >> 20} MiB to compile")
 _NO_START = Refused(
-    "no answer that obeys the request's constraints starts with the last message's text",
+    "no answer that obeys the request's constraints starts with the last message's text; keys "
+    "that the schema does not name must come after those that it does",
     "continue_final_message",
 )
 _BY_SIGNAL: dict[int, Verdict] = {
