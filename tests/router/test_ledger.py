@@ -20,6 +20,7 @@ from volery.router.accounts.bank import Bank
 from volery.router.accounts.database import Database
 from volery.router.accounts.records import Debit, Terms, Usage
 
+from support.paths import RELEASE
 from support.ledgers import audit, transaction
 
 
@@ -143,7 +144,7 @@ def test_migrations_run_once_in_order_and_a_failed_one_changes_nothing(location,
 
 def test_a_ledger_of_version_1_opens_whole(tmp_path):
     with contextlib.closing(sqlite3.connect(file := tmp_path / "old.db")) as old:
-        old.executescript(Path(__file__).with_name("ledger_v1.sql").read_text())
+        old.executescript((RELEASE / "ledger.sql").read_text())
     assert audit(file) == ({"acme": 4_750_000}, {"first": 250_000})
     with transaction(file) as db:
         (tenant,) = ledger.read_tenants(db)
