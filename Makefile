@@ -6,9 +6,9 @@ LINKS := build/links
 CUDA_ENV := build/cuda
 LOWEST_ENV := build/lowest
 # Between them, these use each dependency: models, grammars, both APIs, the ledger and Ray.
-LOWEST_TESTS := tests/protos tests/workers/test_models.py tests/workers/test_tokens.py \
-	tests/workers/test_grammar.py tests/router/test_grpc.py tests/router/test_http_chat.py \
-	tests/router/test_ledger.py tests/cluster/test_environment.py
+LOWEST_TESTS := tests/protos tests/workers/models/test_models.py tests/workers/engine/test_tokens.py \
+	tests/workers/engine/grammar/test_grammar.py tests/router/api/test_grpc.py tests/router/api/test_http_chat.py \
+	tests/router/accounts/test_ledger.py tests/cluster/test_environment.py
 
 .PHONY: demo test test-lowest check check-cuda format protos links
 

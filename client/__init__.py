@@ -17,8 +17,8 @@ from volery.client.results import (
     WorkerStatus,
 )
 from volery.client.sync import Client
-from volery.protos.money import Charge
-from volery.protos.outputs import Logprob
+from volery.protos.api.money import Charge
+from volery.protos.api.outputs import Logprob
 from volery.protos.pipeline.messages import PipelineResult
 
 __all__ = [

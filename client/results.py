@@ -4,9 +4,9 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from volery.protos import volery_pb2 as pb
-from volery.protos.convert import FINISH_REASONS, logprobs_from_proto
-from volery.protos.money import Charge
-from volery.protos.outputs import FinishReason, Logprob
+from volery.protos.api.convert import FINISH_REASONS, logprobs_from_proto
+from volery.protos.api.money import Charge
+from volery.protos.api.outputs import FinishReason, Logprob
 from volery.protos.pipeline.messages import PipelineResult
 from volery.protos.pipeline.values import value_from_proto
 

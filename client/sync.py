@@ -20,7 +20,7 @@ from volery.client.requests import (
 )
 from volery.client.results import Catalogue, Completion, Status
 from volery.protos import volery_pb2 as pb
-from volery.protos.address import DEFAULT_ADDRESS
+from volery.protos.api.address import DEFAULT_ADDRESS
 from volery.protos.pipeline.messages import PipelineResult
 from volery.protos.volery_pb2_grpc import VoleryStub
 

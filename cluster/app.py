@@ -13,16 +13,16 @@ import ray
 from ray import serve
 
 from volery.cluster.home import admin_key, ledger_location
-from volery.cluster.layout import Layout, Node, plan_layout
+from volery.cluster.layout import Layout, RayNode, plan_layout
 from volery.cluster.preflight import Checked, preflight
 from volery.cluster.settings import TLS_FILES, Settings, parse_settings
-from volery.protos.errors import SetupError
+from volery.protos.api.errors import SetupError
 from volery.router.accounts.records import key_digest
 from volery.router.deployment import RouterReplica
-from volery.router.options import FrontOptions, RouterOptions
-from volery.workers.deployment import Worker, WorkerPlan
-from volery.workers.engine.options import EngineOptions
+from volery.router.options import ApiOptions, RouterOptions
 from volery.workers.host import usable_cores
+from volery.workers.options import EngineOptions
+from volery.workers.serving.deployment import Worker, WorkerPlan
 
 
 def build(args: Mapping[str, Any]) -> serve.Application:
@@ -39,14 +39,14 @@ def build(args: Mapping[str, Any]) -> serve.Application:
     return build_application(preflight(settings), plan_layout(settings, ray_nodes()))
 
 
-def ray_nodes() -> list[Node]:
+def ray_nodes() -> list[RayNode]:
     """`serve run` builds the application before it connects, so then only this machine is known."""
     if not ray.is_initialized():
         import torch
 
-        return [Node(usable_cores(), torch.cuda.device_count())]
+        return [RayNode(usable_cores(), torch.cuda.device_count())]
     resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    return [Node(x.get("CPU", 0), x.get("GPU", 0)) for x in resources]
+    return [RayNode(x.get("CPU", 0), x.get("GPU", 0)) for x in resources]
 
 
 def build_application(checked: Checked, layout: Layout, router_node: str = "") -> serve.Application:
@@ -101,7 +101,7 @@ def build_application(checked: Checked, layout: Layout, router_node: str = "") -
         ledger_location(settings.ledger, settings.name),
         key_digest(admin_key()),
         pipelines,
-        replace(settings.part(FrontOptions), **_tls_files(settings)),
+        replace(settings.part(ApiOptions), **_tls_files(settings)),
     )
 
 

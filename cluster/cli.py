@@ -12,7 +12,7 @@ from importlib.metadata import version
 from volery.client import VoleryError
 from volery.cluster.commands import bench, demo, pipelines, query, serve, simulate, status, tenants
 from volery.cluster.home import name_unknown_user
-from volery.protos.errors import SetupError
+from volery.protos.api.errors import SetupError
 
 
 def main(argv: Sequence[str] | None = None) -> int:

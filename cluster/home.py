@@ -9,8 +9,8 @@ from urllib.parse import quote
 
 from filelock import FileLock
 
-from volery.protos.errors import SetupError
-from volery.protos.userfiles import read_text
+from volery.common.userfiles import read_text
+from volery.protos.api.errors import SetupError
 
 IN_MEMORY = ":memory:"
 _LEAST_KEY_CHARACTERS = 16

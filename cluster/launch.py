@@ -14,10 +14,10 @@ from volery.cluster.layout import plan_layout
 from volery.cluster.preflight import Checked, preflight
 from volery.cluster.ray_runtime import Monitoring, ray_runtime
 from volery.cluster.settings import Settings
-from volery.protos.address import join_address, reachable_host
-from volery.protos.errors import SetupError
+from volery.protos.api.address import join_address, reachable_host
+from volery.protos.api.errors import SetupError
 from volery.protos.volery_pb2 import StatusResponse
-from volery.router.tls import ssl_context
+from volery.router.api.tls import ssl_context
 
 logger = logging.getLogger(__name__)
 

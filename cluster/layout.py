@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from volery.cluster.settings import Settings
-from volery.protos.errors import SetupError
+from volery.protos.api.errors import SetupError
 
 
 @dataclass(frozen=True)
-class Node:
+class RayNode:
     cpus: float
     gpus: float
 
@@ -25,7 +25,7 @@ class Layout:
     memory_share: float  # of its GPU, or of its machine's memory
 
 
-def plan_layout(settings: Settings, nodes: Sequence[Node]) -> Layout:
+def plan_layout(settings: Settings, nodes: Sequence[RayNode]) -> Layout:
     """A private Ray cannot grow, so a layout that does not fit it is refused."""
     gpus, ranks = sum(node.gpus for node in nodes), settings.tensor_parallel
     private = settings.ray_address is None

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING
 import jinja2
 
 from volery.cluster.settings import Settings
-from volery.protos.checkpoint import find_model, is_folder, pin_model
-from volery.protos.errors import SetupError
+from volery.common.hub import find_model, is_folder, pin_model
+from volery.common.pipelines.catalogue import parse_catalogue
+from volery.common.userfiles import blaming, read_bytes, read_text
+from volery.protos.api.errors import SetupError
 from volery.protos.pipeline import schema
-from volery.protos.pipeline.catalogue import parse_catalogue
 from volery.protos.pipeline.spec import PipelineSpec
-from volery.protos.userfiles import blaming, read_bytes, read_text
-from volery.workers.engine.startup import check_generates, context_limit
 from volery.workers.models.checkpoint import Checkpoint
 from volery.workers.models.config import ModelConfig
+from volery.workers.models.loader import check_generates, context_limit
 from volery.workers.models.shards import check_ranks
 from volery.workers.pipelines.nodes.heads import head_labels
 from volery.workers.pipelines.plan import check_model_fits

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from volery.cluster.settings import Settings
-from volery.protos.pipeline import builtin
+from volery.common.pipelines import builtin
+from volery.common.userfiles import blaming
 from volery.protos.pipeline.spec import PipelineSpec, read_pipelines
-from volery.protos.userfiles import blaming
 
 
 def with_pipelines(

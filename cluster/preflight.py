@@ -6,10 +6,10 @@ import logging
 from typing import NamedTuple
 
 from volery.cluster.home import admin_key, ledger_location
-from volery.cluster.layout import Node, plan_layout
+from volery.cluster.layout import RayNode, plan_layout
 from volery.cluster.pipelines import with_pipelines
 from volery.cluster.settings import Settings
-from volery.protos.errors import SetupError, Unavailable
+from volery.protos.api.errors import SetupError, Unavailable
 from volery.protos.pipeline.spec import PipelineSpec
 
 logger = logging.getLogger(__name__)
@@ -53,10 +53,10 @@ def _check_device(settings: Settings) -> None:
 
     import torch
 
-    from volery.workers.engine.startup import choose_device
+    from volery.workers.models.loader import choose_device
 
     settings.check_device(on_gpu=choose_device(settings).type == "cuda")
-    plan_layout(settings, [Node(1, torch.cuda.device_count())])
+    plan_layout(settings, [RayNode(1, torch.cuda.device_count())])
 
 
 def _check_ledger(settings: Settings) -> None:

@@ -17,7 +17,7 @@ import psutil
 
 from volery.client.proxies import exempt_loopback
 from volery.cluster.home import ray_token, user_home
-from volery.protos.errors import SetupError, first_line
+from volery.protos.api.errors import SetupError, first_line
 from volery.workers.host import usable_cores
 
 Ports = tuple[int | None, int | None]  # of the dashboard and of the metrics; None is any

@@ -11,12 +11,12 @@ from typing import Any, Literal, TypeVar
 from pydantic import TypeAdapter, ValidationError
 
 from volery.cluster.home import is_file
-from volery.protos.errors import SetupError, did_you_mean
-from volery.protos.options import Options, setting
-from volery.protos.pipeline.builtin import RerankPrompt
-from volery.protos.userfiles import read_yaml
-from volery.router.options import FrontOptions, RouterOptions
-from volery.workers.engine.options import CompileMode, EngineOptions
+from volery.common.options import Options, setting
+from volery.common.pipelines.builtin import RerankPrompt
+from volery.common.userfiles import read_yaml
+from volery.protos.api.errors import SetupError, did_you_mean
+from volery.router.options import ApiOptions, RouterOptions
+from volery.workers.options import CompileMode, EngineOptions
 
 P = TypeVar("P", bound=Options)
 
@@ -24,7 +24,7 @@ TLS_FILES = "tls_cert", "tls_key", "tls_client_ca"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings(FrontOptions, RouterOptions, EngineOptions):
+class Settings(ApiOptions, RouterOptions, EngineOptions):
     model: str = setting("", "a Hugging Face hub name, or a folder")
     revision: str | None = setting(
         None, "MODEL's branch, tag or commit on the hub; any hub name may also be NAME@REVISION"

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 import torch
 from filelock import FileLock
 
-from volery.kernels.build import BuildError, cache_folder
 from volery.kernels.checks import KernelShape, check_kernels
-from volery.kernels.cpu import CpuKernels
+from volery.kernels.cpu.build import BuildError, cache_folder
+from volery.kernels.cpu.kernels import CpuKernels
 from volery.kernels.reference import Kernels
 
 if TYPE_CHECKING:
-    from volery.kernels.gpu import TritonKernels
+    from volery.kernels.gpu.kernels import TritonKernels
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ def select_kernels(device: torch.device, dtype: torch.dtype, shape: KernelShape)
     try:
         if device.type == "cpu":
             return CpuKernels()
-        from volery.kernels.gpu import TritonKernels  # Triton exists on Linux only
+        from volery.kernels.gpu.kernels import TritonKernels  # Triton exists on Linux only
     except (BuildError, ImportError) as error:
         logger.warning("FALLING BACK to plain torch kernels, which are much slower: %s", error)
         return Kernels(device, dtype)

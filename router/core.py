@@ -11,27 +11,27 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from volery.protos.block_hash import cache_namespace, reusable_hashes
-from volery.protos.errors import Exhausted, InvalidRequest, NotFound, Unavailable, did_you_mean
-from volery.protos.frames import Request, Run
-from volery.protos.money import Charge
-from volery.protos.outputs import Output
+from volery.common.text.chats import Chat
+from volery.protos.api.errors import Exhausted, InvalidRequest, NotFound, Unavailable, did_you_mean
+from volery.protos.api.money import Charge
+from volery.protos.api.outputs import Output
+from volery.protos.api.sampling import ModelLimits, SamplingParams, check_params, check_prompt
 from volery.protos.pipeline.inputs import check_inputs
 from volery.protos.pipeline.messages import CatalogueState, PipelineResult
 from volery.protos.pipeline.spec import PipelineSpec
-from volery.protos.sampling import ModelLimits, SamplingParams, check_params, check_prompt
+from volery.protos.wire.block_hash import cache_namespace, reusable_hashes
+from volery.protos.wire.frames import Request, Run
 from volery.router.accounts.bank import Bank
+from volery.router.accounts.billing import Caller, RequestBilling
 from volery.router.accounts.records import Usage
-from volery.router.accounts.tab import Offer, Tab
-from volery.router.buffers import Buffers
-from volery.router.chats import Chat
-from volery.router.desk import Ticket
-from volery.router.failover import Failover
-from volery.router.fleet import Fleet
-from volery.router.link import WorkerLink
-from volery.router.offload import Offload
+from volery.router.fleet.failover import Failover
+from volery.router.fleet.fleet import Fleet
+from volery.router.fleet.link import WorkerLink
+from volery.router.limits.buffers import Buffers
+from volery.router.limits.offload import Offload
+from volery.router.limits.quotas import MAX_OPEN_REQUESTS, MAX_UNTOKENISED_CHARACTERS, Quota
 from volery.router.prompts import PromptEncoder
-from volery.router.quotas import MAX_OPEN_REQUESTS, MAX_UNTOKENISED_CHARACTERS, Quota
+from volery.router.scheduling.worker_view import Ticket
 from volery.router.streams import MAX_UNREAD, FlushTimer, Stream
 
 MAX_SALT_CHARACTERS = 1024
@@ -51,7 +51,7 @@ class Generation:
     id: str
     prompt_ids: list[int]
     outputs: Stream
-    tab: Tab
+    billing: RequestBilling
     worker: str = ""  # the latest
 
     async def pieces(self) -> AsyncIterator[tuple[list[Output], Charge | None]]:
@@ -61,18 +61,18 @@ class Generation:
                 yield outputs, None
             else:
                 self.tally()
-                yield outputs, await self.tab.settle()
+                yield outputs, await self.billing.settle()
 
     def tally(self) -> None:
         stream = self.outputs
-        self.tab.failed = not isinstance(stream.error, Exhausted | None)
+        self.billing.failed = not isinstance(stream.error, Exhausted | None)
         if stream.output_tokens:
             prompt_tokens = len(self.prompt_ids)
-            self.tab.used = Usage(1, prompt_tokens, stream.cached_tokens, stream.output_tokens)
+            self.billing.used = Usage(1, prompt_tokens, stream.cached_tokens, stream.output_tokens)
 
 
 @dataclass(slots=True)
-class Call:
+class RequestRecord:
     """What became of a request, for the metrics and the log. Times are on the monotonic clock."""
 
     id: str
@@ -80,7 +80,7 @@ class Call:
     began: float
     ended: float = 0
     error: type[BaseException] | None = None
-    tab: Tab | None = None
+    billing: RequestBilling | None = None
     worker: str = ""
     stream: Stream | None = None
     pipeline: str = ""
@@ -105,7 +105,7 @@ class Router:
         self._tokenising = Offload("tokenising", small=400, large=100_000, threads=None)
         self.buffers = Buffers(share)
         self._timer = FlushTimer()
-        self.on_end: Callable[[Call], object] = id
+        self.on_end: Callable[[RequestRecord], object] = id
         prefix = secrets.token_hex(6)  # a worker may serve two routers at once
         self._ids = (f"{prefix}-{number}" for number in itertools.count())
 
@@ -114,7 +114,7 @@ class Router:
         self,
         prompt: Prompt,
         params: SamplingParams,
-        offer: Offer,
+        caller: Caller,
         *,
         streaming: bool,
         cache_salt: str = "",
@@ -123,33 +123,33 @@ class Router:
 
         A refusal is raised on entry, or else in place of the first piece.
         """
-        with self._opened(offer) as (tab, call):
+        with self._opened(caller) as (billing, record):
             if len(cache_salt) > MAX_SALT_CHARACTERS:
                 raise InvalidRequest("cache_salt", f"is over {MAX_SALT_CHARACTERS} characters")
             if isinstance(prompt, str | Chat):  # spare a full router the tokenising
                 guess = len(prompt) // _CHARACTERS_PER_TOKEN
-                self.fleet.dispatcher.check_room(tab.tenant, tab.highest_bid, guess)
+                self.fleet.dispatcher.check_room(billing.tenant, billing.highest_bid, guess)
             if isinstance(prompt, CheckedIds):
                 prompt_ids = prompt.tolist()
             else:
-                prompt_ids = (await self.prepare([prompt], params, tab.tenant))[0].tolist()
+                prompt_ids = (await self.prepare([prompt], params, billing.tenant))[0].tolist()
             form = self.encoder.form(prompt, prompt_ids) if isinstance(prompt, Chat) else None
 
-            namespace = cache_namespace(self.model, tab.cache_owner, cache_salt)
+            namespace = cache_namespace(self.model, billing.cache_owner, cache_salt)
             ticket = await self.buffers.offload.run(
                 len(prompt_ids), partial(self._ticket, prompt_ids, params, namespace)
             )
-            tab.place_bid(ticket, (prompt_ids, params))
+            billing.place_bid(ticket, (prompt_ids, params))
             timer = self._timer if streaming else None
-            call.stream = stream = Stream(params.n, timer, params.logprobs or 0)
-            generation = Generation(call.id, prompt_ids, stream, tab)
+            record.stream = stream = Stream(params.n, timer, params.logprobs or 0)
+            generation = Generation(record.id, prompt_ids, stream, billing)
             request = Request(
-                call.id,
+                record.id,
                 prompt_ids,
                 params,
                 namespace,
                 form=form,
-                tenant=tab.tenant,
+                tenant=billing.tenant,
                 batch=ticket.batch,
             )
             serving = asyncio.create_task(self._serve(request, ticket, generation))
@@ -159,15 +159,15 @@ class Router:
                 if not stream.ended:  # else it is about to return, and has nothing to cancel
                     serving.cancel()
                 generation.tally()
-                call.worker = generation.worker
+                record.worker = generation.worker
 
     def tenant(self, api_key: str) -> str:
         account = self.bank.authenticate(api_key)
         return account.tenant.name if account else ""
 
-    def places(self, offer: Offer) -> asyncio.Semaphore:
+    def places(self, caller: Caller) -> asyncio.Semaphore:
         """For the requests of one batch, so that they do not fail on the tenant's own cap."""
-        account = self.bank.authenticate(offer.api_key)
+        account = self.bank.authenticate(caller.api_key)
         return asyncio.Semaphore(
             (account and account.tenant.terms.max_running) or MAX_OPEN_REQUESTS
         )
@@ -208,33 +208,33 @@ class Router:
             return await self._tokenising.run(len(prompt), work)
 
     async def run(
-        self, pipeline: str, inputs: Mapping[str, Any], offer: Offer, size: int
+        self, pipeline: str, inputs: Mapping[str, Any], caller: Caller, size: int
     ) -> PipelineResult:
         """Names, types and list lengths are checked here. The worker counts the tokens.
 
         `size` is about how many bytes the inputs came in.
         """
-        with self._opened(offer) as (tab, call):
-            spec, call.pipeline = self.spec(pipeline), pipeline
+        with self._opened(caller) as (billing, record):
+            spec, record.pipeline = self.spec(pipeline), pipeline
             checked, tokens = await self.buffers.offload.run(
                 size, partial(_checked_inputs, inputs, spec)
             )
             ticket = Ticket(prompt_tokens=tokens, pipeline=pipeline)
-            tab.place_bid(ticket, content := (pipeline, checked))
+            billing.place_bid(ticket, content := (pipeline, checked))
 
             async def send(link: WorkerLink, ticket: Ticket) -> PipelineResult:
-                tab.leave_queue()
+                billing.leave_queue()
                 return await link.run(
-                    Run(self._attempt(call.id), pipeline, checked, ticket.ordered), ticket
+                    Run(self._attempt(record.id), pipeline, checked, ticket.ordered), ticket
                 )
 
-            result = await self.failover.run(ticket, (tab.tenant, content), send)
-            tab.used, call.worker, call.timings = (
+            result = await self.failover.run(ticket, (billing.tenant, content), send)
+            billing.used, record.worker, record.timings = (
                 Usage(1, result.tokens),
                 result.worker,
                 result.timings,
             )
-            result.charge = await tab.settle()
+            result.charge = await billing.settle()
             return result
 
     async def replace_catalogue(
@@ -260,26 +260,26 @@ class Router:
         return self.pipelines[name]
 
     @contextmanager
-    def _opened(self, offer: Offer) -> Iterator[tuple[Tab, Call]]:
-        call = Call(next(self._ids), offer.request_id, time.monotonic())
+    def _opened(self, caller: Caller) -> Iterator[tuple[RequestBilling, RequestRecord]]:
+        record = RequestRecord(next(self._ids), caller.request_id, time.monotonic())
         try:
-            call.tab = tab = Tab(self.bank, offer, call.id, self.model)
-            with tab, self.open.holding(tab.tenant, 1):
-                yield tab, call
+            record.billing = billing = RequestBilling(self.bank, caller, record.id, self.model)
+            with billing, self.open.holding(billing.tenant, 1):
+                yield billing, record
         except BaseException as error:
             cut_off = self.bank.closing and not isinstance(error, Exception)
-            call.error = Unavailable if cut_off else type(error)
+            record.error = Unavailable if cut_off else type(error)
             raise
         finally:
-            call.ended = time.monotonic()
-            self.on_end(call)
+            record.ended = time.monotonic()
+            self.on_end(record)
 
     async def _serve(self, request: Request, ticket: Ticket, generation: Generation) -> None:
         """A task of its own, so that a request moves whether or not its client is reading."""
         stream = generation.outputs
 
         async def send(link: WorkerLink, ticket: Ticket) -> None:
-            generation.tab.leave_queue()
+            generation.billing.leave_queue()
             generation.worker = link.id
             placed = request._replace(
                 id=self._attempt(request.id),

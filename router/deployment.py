@@ -15,17 +15,17 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 from ray.util import metrics
 
-from volery.protos.address import reachable_host
-from volery.protos.checkpoint import find_model, load_tokenizer
-from volery.protos.errors import SetupError
-from volery.protos.frames import Endpoint
+from volery.common.hub import find_model, load_tokenizer
+from volery.common.probes import answer_probes
+from volery.protos.api.address import reachable_host
+from volery.protos.api.errors import SetupError
 from volery.protos.pipeline.spec import PipelineSpec
-from volery.protos.presence import be_present
-from volery.router.metrics import Metrics
-from volery.router.monitor import Monitor
-from volery.router.options import FrontOptions, RouterOptions
+from volery.protos.wire.frames import Endpoint
+from volery.router.observability.metrics import Metrics
+from volery.router.observability.monitor import Monitor
+from volery.router.observability.status import status_of
+from volery.router.options import ApiOptions, RouterOptions
 from volery.router.service import RouterService, tune_process
-from volery.router.status import status_of
 
 _LISTING_TIMEOUT_S = 5  # a call to a replica that has died can wait for ever
 _PROXY_START_S = 60
@@ -43,7 +43,7 @@ class RouterReplica:
         ledger: str,
         admin_digest: str,
         pipelines: list[PipelineSpec],
-        fronts: FrontOptions,
+        api_options: ApiOptions,
     ) -> None:
         """`model` is the name that clients see, and `source` names its files. `pins` name those of
         the pipelines' models. It uses only workers that have loaded the same.
@@ -60,17 +60,17 @@ class RouterReplica:
 
         tokenizer = load_tokenizer(find_model(source, weights=False))
         tokenizer.chat_template = chat_template or tokenizer.chat_template
-        await asyncio.to_thread(_check_proxy, fronts)
+        await asyncio.to_thread(_check_proxy, api_options)
         service = RouterService(
             model, tokenizer, discover, options, ledger, admin_digest, pipelines
         )
-        await service.start(fronts, await_worker=True)
+        await service.start(api_options, await_worker=True)
         log = _request_log() if options.log_requests else None
         self._monitor = Monitor(service.router, Metrics(metrics, model), log)
         self._monitoring = asyncio.create_task(self._monitor.run())
         self._stopping: asyncio.Task[None] | None = None
-        self._service, self._drain_s = service, fronts.drain_s
-        self._present = be_present("router", lambda: True, self.__del__)
+        self._service, self._drain_s = service, api_options.drain_s
+        self._probes = answer_probes("router", lambda: True, self.__del__)
         tune_process()
 
     async def status(self) -> bytes:
@@ -98,13 +98,13 @@ def _request_log() -> "logging.LoggerAdapter[Any]":
     return logging.LoggerAdapter(log, {"log_to_stderr": False})
 
 
-def _check_proxy(fronts: FrontOptions) -> None:
+def _check_proxy(api_options: ApiOptions) -> None:
     """Serve's own HTTP proxy would share its port without a word, and take half of the calls."""
     node, deadline = ray.get_runtime_context().get_node_id(), time.monotonic() + _PROXY_START_S
     while (state := serve.status().proxies.get(node)) == "STARTING" and time.monotonic() < deadline:
         time.sleep(0.2)
-    for port in (fronts.http_port, fronts.grpc_port):
-        if state and _is_serves_proxy(fronts.host, port):
+    for port in (api_options.http_port, api_options.grpc_port):
+        if state and _is_serves_proxy(api_options.host, port):
             raise SetupError(
                 f"Serve's proxy has port {port}: set proxy_location to Disabled in Serve's config, "
                 "or choose another http_port"

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from volery.protos.address import DEFAULT_GRPC_PORT, DEFAULT_HOST, DEFAULT_HTTP_PORT
-from volery.protos.errors import SetupError
-from volery.protos.options import Options, setting
-from volery.router.chats import ReasoningSetting
-from volery.router.placement import PlacementName
+from volery.common.options import Options, setting
+from volery.common.text.chats import ReasoningSetting
+from volery.protos.api.address import DEFAULT_GRPC_PORT, DEFAULT_HOST, DEFAULT_HTTP_PORT
+from volery.protos.api.errors import SetupError
+from volery.router.scheduling.placement import PlacementName
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +42,7 @@ class RouterOptions(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class FrontOptions(Options):
+class ApiOptions(Options):
     host: str = setting(DEFAULT_HOST, "address that the router listens on")
     grpc_port: int = setting(DEFAULT_GRPC_PORT, "0 takes a free port")
     http_port: int = setting(DEFAULT_HTTP_PORT, "of the OpenAI-compatible API; 0 takes a free port")

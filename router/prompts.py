@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 from tokenizers import AddedToken, Tokenizer
 
-from volery.protos.errors import InvalidRequest
-from volery.protos.replies import MARKERS, ReplyForm
-from volery.protos.sampling import ModelLimits
-from volery.protos.tokenizing import TokenizerPair, encode
-from volery.protos.vocabulary import Vocabulary
-from volery.router.chats import Chat, ChatTemplate, ReasoningSetting, map_text
+from volery.common.text.chats import Chat, ChatTemplate, ReasoningSetting, map_text
+from volery.common.text.formats import MARKERS, ReplyForm
+from volery.common.text.markers import TokenizerPair, encode
+from volery.common.text.vocabulary import Vocabulary
+from volery.protos.api.errors import InvalidRequest
+from volery.protos.api.sampling import ModelLimits
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.router.accounts.bank import Bank
 from volery.router.accounts.database import Database
+from volery.router.api.grpc.service import start_grpc
+from volery.router.api.http.server import HttpServer
 from volery.router.core import Router
-from volery.router.dispatch import Dispatcher
-from volery.router.fleet import Discover, Fleet
-from volery.router.grpc_front import start_grpc
-from volery.router.http.server import HttpServer
-from volery.router.options import FrontOptions, RouterOptions
+from volery.router.fleet.fleet import Discover, Fleet
+from volery.router.options import ApiOptions, RouterOptions
 from volery.router.prompts import PromptEncoder
+from volery.router.scheduling.dispatcher import Dispatcher
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -60,7 +60,7 @@ class RouterService:
         encoder = PromptEncoder(tokenizer, options.reasoning)
         self.router = Router(model, encoder, self.fleet, self.bank, pipelines)
 
-    async def start(self, options: FrontOptions, await_worker: bool = False) -> None:
+    async def start(self, options: ApiOptions, await_worker: bool = False) -> None:
         """With `await_worker`, the ports open only once it can answer."""
         self._linking = asyncio.create_task(self.fleet.run())
         await self.bank.start()

@@ -10,8 +10,8 @@ from array import array
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
-from volery.protos.errors import Exhausted, InvalidRequest, failure
-from volery.protos.outputs import FinishReason, Output
+from volery.protos.api.errors import Exhausted, InvalidRequest, failure
+from volery.protos.api.outputs import FinishReason, Output
 
 MAX_UNREAD = 1 << 20  # for one request, streamed or not
 MIN_FLUSH_S = 0.02

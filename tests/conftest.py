@@ -57,7 +57,7 @@ def real():
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    from volery.protos.checkpoint import find_model
+    from volery.common.hub import find_model
 
     folder = find_model(models.REAL_MODEL)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)

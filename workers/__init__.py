@@ -6,12 +6,12 @@ The names below are public. The modules of this package are internal.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from volery.protos.errors import GenerationFailed, InvalidRequest, SetupError
-from volery.protos.frames import Request
-from volery.protos.outputs import Logprob, Output
+from volery.protos.api.errors import GenerationFailed, InvalidRequest, SetupError
+from volery.protos.api.outputs import Logprob, Output
+from volery.protos.api.sampling import SamplingParams
 from volery.protos.pipeline.messages import PipelineResult
-from volery.protos.sampling import SamplingParams
-from volery.workers.engine.options import EngineOptions
+from volery.protos.wire.frames import Request
+from volery.workers.options import EngineOptions
 
 if TYPE_CHECKING:
     from volery.workers.engine.engine import Engine

@@ -16,7 +16,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from volery.kernels.cpu import torch_on_kernel_threads
+from volery.kernels.cpu.kernels import torch_on_kernel_threads
 from volery.workers.host import usable_cores
 
 _TORCH_TYPES = {
@@ -83,7 +83,7 @@ def on_free_cores() -> Iterator[None]:
         yield
 
 
-class Mark:
+class DeviceEvent:
     """The present end of a device's queue."""
 
     def __init__(self, device: torch.device) -> None:
@@ -103,7 +103,7 @@ class Mark:
         return self.made - earlier.made
 
 
-class Recording(NamedTuple):
+class CudaGraph(NamedTuple):
     replay: Callable[[], object]  # it also keeps the graph alive
     launch: int = 0  # for C++: the address of an `int launch(void* graph, void* stream)`
     graph: int = 0
@@ -111,7 +111,7 @@ class Recording(NamedTuple):
 
 # Runs a function, and records what it does on the device. The function must bear repeating, read no
 # value on the host, and leave its results in buffers that exist beforehand.
-Recorder = Callable[[Callable[[], object]], Recording]
+Recorder = Callable[[Callable[[], object]], CudaGraph]
 
 
 def cuda_recorder() -> Recorder:
@@ -119,7 +119,7 @@ def cuda_recorder() -> Recorder:
     pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
     launch = ctypes.cast(ctypes.CDLL("libcuda.so.1").cuGraphLaunch, ctypes.c_void_p).value or 0
 
-    def record(run: Callable[[], object]) -> Recording:
+    def record(run: Callable[[], object]) -> CudaGraph:
         # Kernels load at their first launch, which a capture forbids. On the capture's stream, this
         # run would put cuBLAS's workspace outside the pool, where the end of any graph frees it.
         run()
@@ -137,6 +137,6 @@ def cuda_recorder() -> Recorder:
                 graph.capture_end()
         finally:
             torch.cuda.current_stream().wait_stream(stream)
-        return Recording(graph.replay, launch, graph.raw_cuda_graph_exec())
+        return CudaGraph(graph.replay, launch, graph.raw_cuda_graph_exec())
 
     return record

@@ -10,10 +10,10 @@ from typing import Any
 from volery.client import Client
 from volery.cluster.commands import Commands
 from volery.cluster.commands.query import CALL_FLAGS, client_command
-from volery.protos.errors import InvalidRequest, SetupError
+from volery.common.userfiles import read_json
+from volery.protos.api.errors import InvalidRequest, SetupError
 from volery.protos.pipeline.spec import CALL_OPTIONS, read_pipelines
-from volery.protos.userfiles import read_json
-from volery.workers.engine.options import EngineOptions
+from volery.workers.options import EngineOptions
 
 
 def register(commands: Commands) -> None:
@@ -55,18 +55,18 @@ def _compile(args: argparse.Namespace) -> None:
     if not args.model and any(None in spec.models() for spec in specs):
         raise SetupError("a node names no model, so give the one that will be served: --model")
 
+    from volery.workers.models.cache import ModelCache
     from volery.workers.pipelines.drift import fp8_drift
     from volery.workers.pipelines.pipeline import Pipeline
-    from volery.workers.pipelines.shelf import ModelShelf
 
-    shelf = ModelShelf(args.model, options)
+    model_cache = ModelCache(args.model, options)
     for spec in specs:
-        pipeline = Pipeline(spec, shelf)
+        pipeline = Pipeline(spec, model_cache)
         pipeline.forms.start_build(background=False)
         if pipeline.forms.error or not (build := pipeline.forms.build):
             raise SetupError(f"{spec.file}: {pipeline.forms.error}")
         try:
-            drift = fp8_drift(spec, shelf, inputs)
+            drift = fp8_drift(spec, model_cache, inputs)
         except InvalidRequest as error:
             raise SetupError(f"{spec.file}: {error}") from error
         if args.json:

@@ -14,8 +14,8 @@ import grpc
 from volery.client import Client, Completion, Logprob, Tls, VoleryError
 from volery.cluster.commands import Commands
 from volery.cluster.home import find_admin_key
-from volery.protos.address import DEFAULT_ADDRESS
-from volery.protos.errors import SetupError
+from volery.protos.api.address import DEFAULT_ADDRESS
+from volery.protos.api.errors import SetupError
 
 
 def _bias(text: str) -> tuple[int, float]:

@@ -4,16 +4,16 @@ import argparse
 from dataclasses import fields
 from pathlib import Path
 
-from volery.bench.simulate import as_table, plot, simulate
-from volery.bench.simulator import Hardware
-from volery.bench.step_costs import StepCosts
-from volery.bench.traces import read_trace
+from volery.bench.flags import add_plot_flag, progress, show, within
+from volery.bench.simulator.report import as_table, plot, simulate
+from volery.bench.simulator.simulation import Hardware
+from volery.bench.simulator.step_costs import StepCosts
+from volery.bench.workloads.traces import read_trace
 from volery.cluster.commands import Commands
-from volery.cluster.commands.bench.common import add_plot_flag, progress, show, within
-from volery.protos.errors import SetupError
+from volery.protos.api.errors import SetupError
 from volery.router.options import RouterOptions
-from volery.router.placement import PLACEMENTS
-from volery.workers.engine.options import EngineOptions
+from volery.router.scheduling.placement import PLACEMENTS
+from volery.workers.options import EngineOptions
 
 
 def register(commands: Commands) -> None:

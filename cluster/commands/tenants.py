@@ -18,10 +18,10 @@ from volery.cluster.commands.rows import Row, print_csv, print_json, print_table
 from volery.cluster.home import admin_key
 from volery.protos import admin_pb2 as pb
 from volery.protos.admin_pb2_grpc import AdminStub
-from volery.protos.errors import SetupError
-from volery.protos.money import MICRO, MOST_MICRO, as_credits
+from volery.protos.api.errors import SetupError
+from volery.protos.api.money import MICRO, MOST_MICRO, as_credits
 
-Call = Callable[[str, Any], Any]  # a method's name and its request
+AdminCall = Callable[[str, Any], Any]  # a method's name and its request
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _TERMS = [field.name for field in pb.Terms.DESCRIPTOR.fields]
@@ -57,7 +57,7 @@ def register(commands: Commands) -> None:
 
 
 def _command(
-    actions: Commands, name: str, help: str, action: Callable[[Call, argparse.Namespace], None]
+    actions: Commands, name: str, help: str, action: Callable[[AdminCall, argparse.Namespace], None]
 ) -> argparse.ArgumentParser:
     def run(args: argparse.Namespace) -> None:
         key = metadata(admin_key())
@@ -81,31 +81,31 @@ def _command(
     return parser
 
 
-def _add(call: Call, args: argparse.Namespace) -> None:
+def _add(call: AdminCall, args: argparse.Namespace) -> None:
     request = pb.AddTenantRequest(name=args.name, terms=_terms(args), balance=args.balance)
     _show(call("AddTenant", request), args)
 
 
-def _set(call: Call, args: argparse.Namespace) -> None:
+def _set(call: AdminCall, args: argparse.Namespace) -> None:
     _show(call("SetTerms", pb.SetTermsRequest(name=args.name, terms=_terms(args))), args)
 
 
-def _credit(call: Call, args: argparse.Namespace) -> None:
+def _credit(call: AdminCall, args: argparse.Namespace) -> None:
     request = pb.CreditRequest(name=args.name, amount=args.amount, note=_text(args.note))
     _show(call("Credit", request), args)
 
 
-def _key(call: Call, args: argparse.Namespace) -> None:
+def _key(call: AdminCall, args: argparse.Namespace) -> None:
     _show(call("AddKey", pb.AddKeyRequest(name=args.name)), args)
 
 
-def _revoke(call: Call, args: argparse.Namespace) -> None:
+def _revoke(call: AdminCall, args: argparse.Namespace) -> None:
     if args.key_id == "":  # as from an unset shell variable; it would mean every key
         raise SetupError("--key-id is empty")
     _show(call("Revoke", pb.RevokeRequest(name=args.name, key_id=_text(args.key_id or ""))), args)
 
 
-def _list(call: Call, args: argparse.Namespace) -> None:
+def _list(call: AdminCall, args: argparse.Namespace) -> None:
     rows = list(map(_tenant, call("ListTenants", pb.ListTenantsRequest())))
     if args.json:
         print_json({"tenants": rows})
@@ -113,7 +113,7 @@ def _list(call: Call, args: argparse.Namespace) -> None:
         (print_csv if args.csv else print_table)(_TENANT, map(_flat, rows))
 
 
-def _statement(call: Call, args: argparse.Namespace) -> None:
+def _statement(call: AdminCall, args: argparse.Namespace) -> None:
     request = pb.StatementRequest(name=args.name, since=args.since, until=args.until)
     pages: Iterator[pb.StatementPage] = call("Statement", request)
     usage = [{name: getattr(day, name) for name in _USAGE} for day in next(pages).usage]

@@ -10,7 +10,7 @@ import typing
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
-from volery.protos.errors import did_you_mean
+from volery.protos.api.errors import did_you_mean
 
 T = TypeVar("T")
 

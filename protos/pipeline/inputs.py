@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
 
-from volery.protos.errors import InvalidRequest, did_you_mean
+from volery.protos.api.errors import InvalidRequest, did_you_mean
 from volery.protos.pipeline.schema import Input
 from volery.protos.pipeline.typecheck import Type
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from volery.protos.money import Charge
+from volery.protos.api.money import Charge
 
 
 class PipelineResult(dict[str, Any]):

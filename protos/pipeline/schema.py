@@ -138,9 +138,9 @@ class TopK:
     carry: dict[str, Ref] = field(default_factory=dict)
 
 
-Node = Template | Score | Embed | Beam | Lookup | Sum | TopK
+NodeSpec = Template | Score | Embed | Beam | Lookup | Sum | TopK
 
-KINDS: dict[str, type[Node]] = {
+KINDS: dict[str, type[NodeSpec]] = {
     "template": Template,
     "score": Score,
     "embed": Embed,

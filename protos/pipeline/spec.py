@@ -8,7 +8,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from volery.protos.errors import InvalidRequest, SetupError, did_you_mean
+from volery.common.userfiles import read_yaml
+from volery.protos.api.errors import InvalidRequest, SetupError, did_you_mean
 from volery.protos.pipeline import schema
 from volery.protos.pipeline.fields import Fault, as_mapping, convert, fill
 from volery.protos.pipeline.inputs import check_value
@@ -21,7 +22,6 @@ from volery.protos.pipeline.typecheck import (
     source_of,
     type_of,
 )
-from volery.protos.userfiles import read_yaml
 
 # Clients pass inputs as keyword arguments, beside the options of a call.
 CALL_OPTIONS = (
@@ -43,14 +43,14 @@ class PipelineSpec:
     max_batch: int
     inputs: dict[str, schema.Input]
     catalogues: dict[str, schema.Catalogue]
-    nodes: dict[str, schema.Node]  # each after those that it reads
+    nodes: dict[str, schema.NodeSpec]  # each after those that it reads
     outputs: dict[str, Ref]
     types: dict[Ref, Type]
 
     def beside(self, name: str) -> Path:
         return self.file.parent / Path(name).expanduser()
 
-    def readers(self, ref: Ref) -> dict[str, schema.Node]:
+    def readers(self, ref: Ref) -> dict[str, schema.NodeSpec]:
         return {n: x for n, x in self.nodes.items() if any(r == ref for _, r in reads(x))}
 
     def models(self) -> set[str | None]:
@@ -151,11 +151,11 @@ def _catalogue(name: str, values: object) -> schema.Catalogue:
     )
 
 
-def _node(name: str, values: object, top: schema.PipelineFile, file: Path) -> schema.Node:
+def _node(name: str, values: object, top: schema.PipelineFile, file: Path) -> schema.NodeSpec:
     where, keys = f"nodes.{name}", dict(as_mapping(values, f"nodes.{name}"))
     if not isinstance(kind := keys.pop("kind", None), str) or kind not in schema.KINDS:
         raise Fault(f"{where}.kind", f"must be one of {', '.join(schema.KINDS)}, not {kind}")
-    node: schema.Node = fill(schema.KINDS[kind], keys, where)
+    node: schema.NodeSpec = fill(schema.KINDS[kind], keys, where)
     if isinstance(node, schema.Template):
         try:
             node.parts()
@@ -169,7 +169,9 @@ def _node(name: str, values: object, top: schema.PipelineFile, file: Path) -> sc
     return node
 
 
-def _in_order(nodes: dict[str, schema.Node], inputs: Iterable[str]) -> dict[str, schema.Node]:
+def _in_order(
+    nodes: dict[str, schema.NodeSpec], inputs: Iterable[str]
+) -> dict[str, schema.NodeSpec]:
     known = [*inputs, *nodes]
     sorter: graphlib.TopologicalSorter[str] = graphlib.TopologicalSorter()
     for name, node in nodes.items():

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from volery.protos.errors import did_you_mean
+from volery.protos.api.errors import did_you_mean
 from volery.protos.pipeline import schema
 from volery.protos.pipeline.fields import Fault
 from volery.protos.pipeline.schema import Ref
@@ -42,7 +42,7 @@ def input_type(name: str, inputs: Mapping[str, schema.Input]) -> Type:
     return Type(item, name, spec.max_items)
 
 
-def reads(node: schema.Node) -> list[tuple[str, Ref]]:
+def reads(node: schema.NodeSpec) -> list[tuple[str, Ref]]:
     """The values that a node takes, each with the key that names it."""
     match node:
         case schema.Template():
@@ -66,7 +66,7 @@ class NodeChecker:
     def __init__(
         self,
         name: str,
-        nodes: Mapping[str, schema.Node],
+        nodes: Mapping[str, schema.NodeSpec],
         catalogues: Mapping[str, schema.Catalogue],
         types: Mapping[Ref, Type],
     ) -> None:

@@ -2,7 +2,7 @@
 
 import math
 
-from volery.protos.errors import OverCap
+from volery.protos.api.errors import OverCap
 from volery.router.accounts.pacing import Pacer
 from volery.router.accounts.records import Tenant
 

@@ -17,7 +17,7 @@ from typing import TypeVar
 
 from sqlalchemy import Connection
 
-from volery.protos.errors import Unauthenticated, Unavailable, first_line
+from volery.protos.api.errors import Unauthenticated, Unavailable, first_line
 from volery.router.accounts import ledger
 from volery.router.accounts.account import Account
 from volery.router.accounts.database import Database

@@ -7,7 +7,7 @@ from typing import Any
 import sqlalchemy as sql
 from sqlalchemy.pool import StaticPool
 
-from volery.protos.errors import SetupError, Unavailable, first_line
+from volery.protos.api.errors import SetupError, Unavailable, first_line
 from volery.router.accounts.schema import migrate
 
 _WAIT_S = 5

@@ -13,8 +13,8 @@ from typing import Any
 import sqlalchemy as sql
 from sqlalchemy import Connection
 
-from volery.protos.errors import AlreadyExists, InvalidRequest, NotFound
-from volery.protos.money import MOST_MICRO, as_credits
+from volery.protos.api.errors import AlreadyExists, InvalidRequest, NotFound
+from volery.protos.api.money import MOST_MICRO, as_credits
 from volery.router.accounts import schema
 from volery.router.accounts.records import (
     Debit,

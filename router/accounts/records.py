@@ -6,8 +6,8 @@ import secrets
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from volery.protos.errors import InvalidRequest
-from volery.protos.money import MOST_MICRO
+from volery.protos.api.errors import InvalidRequest
+from volery.protos.api.money import MOST_MICRO
 
 _KEY_ID_CHARACTERS = 11
 _LONGEST_PERIOD_S = 36_525 * 86_400

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import sqlalchemy as sql
 from sqlalchemy import BigInteger, Boolean, Column, Double, ForeignKey, Integer, Table, Text
 
-from volery.protos.errors import SetupError
+from volery.protos.api.errors import SetupError
 
 MIGRATIONS: list[Callable[[sql.Connection], None]] = []  # the first takes version 1 to version 2
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from volery.bench import auction
-from volery.bench.budgets import pace_budgets
-from volery.bench.welfare import BLIND, CONTENDERS, SORTED
+from volery.bench.suites.auction import suite as auction
+from volery.bench.suites.auction.budgets import pace_budgets
+from volery.bench.suites.auction.welfare import BLIND, CONTENDERS, SORTED
 
 from support.processes import volery
 

@@ -9,15 +9,17 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from volery.bench import feather, gpu, on_engine
-from volery.bench.engine import run_benchmark
-from volery.bench.floors import useful_flops
-from volery.bench.models import TINY, random_peer
-from volery.bench.on_server import Server
-from volery.bench.pipelines import as_table
-from volery.bench.rates import Limits, highest_rate
-from volery.bench.workloads import WORKLOADS, Draws, Generation, Ranking
-from volery.protos.errors import SetupError
+from volery.bench.baselines.floors import useful_flops
+from volery.bench.baselines.on_server import Server
+from volery.bench.harness import on_engine
+from volery.bench.harness.rates import Limits, highest_rate
+from volery.bench.suites.engine.suite import run_benchmark
+from volery.bench.suites.feather import suite as feather
+from volery.bench.suites.gpu import suite as gpu
+from volery.bench.suites.pipelines.suite import as_table
+from volery.bench.workloads.models import TINY, random_peer
+from volery.bench.workloads.synthetic import WORKLOADS, Draws, Generation, Ranking
+from volery.protos.api.errors import SetupError
 from volery.workers import Engine
 from volery.workers.models.config import parse_config
 
@@ -127,7 +129,7 @@ def test_no_workload_finds_another_in_the_cache(tiny, monkeypatch):
         return outputs
 
     monkeypatch.setattr(Engine, "generate", spy)
-    monkeypatch.setattr("volery.bench.on_transformers.modes", lambda *_: {})
+    monkeypatch.setattr("volery.bench.baselines.on_transformers.modes", lambda *_: {})
     run_benchmark(str(tiny[1]), ["chat", "rank", "single"], rounds=2, scale=1)
     assert hits[2:] == [0] * 9  # after the two calls that measure memory
 

@@ -5,12 +5,13 @@ import random
 
 import pytest
 
-from volery.bench import placing, replay
-from volery.bench.simulate import simulate
-from volery.bench.simulator import Hardware
-from volery.bench.step_costs import StepCosts
-from volery.bench.traces import Row, Trace, few_shot, read_trace
-from volery.protos.errors import SetupError
+from volery.bench.simulator.report import simulate
+from volery.bench.simulator.simulation import Hardware
+from volery.bench.simulator.step_costs import StepCosts
+from volery.bench.suites.placement import suite as placing
+from volery.bench.suites.replay import suite as replay
+from volery.bench.workloads.traces import Row, Trace, few_shot, read_trace
+from volery.protos.api.errors import SetupError
 from volery.router.options import RouterOptions
 
 from support.pipelines import data_file

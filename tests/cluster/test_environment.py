@@ -9,8 +9,8 @@ import sys
 
 import pytest
 
-from volery.bench.callers import GrpcCaller
-from volery.bench.on_server import Server
+from volery.bench.baselines.on_server import Server
+from volery.bench.suites.router.callers import GrpcCaller
 from volery.client import AsyncClient, Client, Tls, VoleryError
 
 from support.processes import FREE_PORTS, VOLERY, Served, python, volery
@@ -106,7 +106,7 @@ def test_a_download_still_goes_to_the_proxy(proxy, fence, tmp_path):
     code = """
 import pytest
 from volery.client.proxies import exempt_loopback
-from volery.protos.checkpoint import find_model
+from volery.common.hub import find_model
 exempt_loopback()
 pytest.raises(Exception, find_model, "some/model")
 """

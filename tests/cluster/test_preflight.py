@@ -13,11 +13,11 @@ from volery.cluster import launch
 from volery.cluster.pipelines import with_pipelines
 from volery.cluster.preflight import preflight
 from volery.cluster.settings import Settings, parse_settings
-from volery.protos.errors import SetupError
+from volery.protos.api.errors import SetupError
 from volery.router.prompts import PromptEncoder
 from volery.workers import Pipeline
-from volery.workers.engine.startup import load_model
-from volery.workers.pipelines.shelf import ModelShelf
+from volery.workers.models.cache import ModelCache
+from volery.workers.models.loader import load_model
 
 from support.checkpoints import (
     PAIR_TEMPLATE,
@@ -51,7 +51,7 @@ def built_in(folder, **more):
     checked = preflight(Settings(model=str(folder), **SMALL, **more))
     (spec,) = checked.pipelines
     assert checked.settings.pipelines_only
-    return Pipeline(spec, ModelShelf(str(folder), options()))
+    return Pipeline(spec, ModelCache(str(folder), options()))
 
 
 def pair_ids(folder, *system):

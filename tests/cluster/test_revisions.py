@@ -10,8 +10,8 @@ from huggingface_hub import constants
 from volery.client import Client
 from volery.cluster.preflight import preflight
 from volery.cluster.settings import Settings
-from volery.protos.checkpoint import find_model, weight_files
-from volery.protos.errors import SetupError
+from volery.common.hub import find_model, weight_files
+from volery.protos.api.errors import SetupError
 
 from support.checkpoints import write_json
 from support.engines import TOKENS, ids

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from volery.cluster.autoscaling import WorkerPolicy
-from volery.cluster.layout import Layout, Node, plan_layout
+from volery.cluster.layout import Layout, RayNode, plan_layout
 from volery.cluster.settings import Settings, add_flags, settings_from_flags
-from volery.protos.errors import SetupError
+from volery.protos.api.errors import SetupError
 
 from support.junk import junk
 
@@ -99,19 +99,19 @@ def test_a_file_in_another_encoding_or_with_no_model_is_refused(parse):
 @pytest.mark.parametrize(
     ("settings", "nodes", "layout"),
     [
-        ({}, [Node(8, 0)], Layout(1, 0, 8, 8, 1)),
-        ({"workers": 3}, [Node(8, 0)], Layout(3, 0, 2, 2, 1 / 3)),
-        ({"workers": 3}, [Node(2, 0)], Layout(3, 0, 0.666, 1, 1 / 3)),
+        ({}, [RayNode(8, 0)], Layout(1, 0, 8, 8, 1)),
+        ({"workers": 3}, [RayNode(8, 0)], Layout(3, 0, 2, 2, 1 / 3)),
+        ({"workers": 3}, [RayNode(2, 0)], Layout(3, 0, 0.666, 1, 1 / 3)),
         (
             {"workers": 3, "ray_address": "auto"},
-            [Node(0, 0), Node(8, 0), Node(8, 0)],
+            [RayNode(0, 0), RayNode(8, 0), RayNode(8, 0)],
             Layout(3, 0, 4, 4, 0.5),
         ),
-        ({}, [Node(16, 4)], Layout(4, 1, 0, 1, 1)),
-        ({"tensor_parallel": 2}, [Node(16, 4)], Layout(2, 1, 0, 1, 1)),
-        ({"tensor_parallel": 2, "max_workers": 2}, [Node(8, 0)], Layout(1, 0, 2, 2, 1 / 4)),
-        ({"gpus_per_worker": 0.3}, [Node(16, 2)], Layout(6, 0.3, 0, 1, 0.3)),
-        ({"device": "cpu", "cpus_per_worker": 4}, [Node(16, 2)], Layout(1, 0, 4, 4, 1)),
+        ({}, [RayNode(16, 4)], Layout(4, 1, 0, 1, 1)),
+        ({"tensor_parallel": 2}, [RayNode(16, 4)], Layout(2, 1, 0, 1, 1)),
+        ({"tensor_parallel": 2, "max_workers": 2}, [RayNode(8, 0)], Layout(1, 0, 2, 2, 1 / 4)),
+        ({"gpus_per_worker": 0.3}, [RayNode(16, 2)], Layout(6, 0.3, 0, 1, 0.3)),
+        ({"device": "cpu", "cpus_per_worker": 4}, [RayNode(16, 2)], Layout(1, 0, 4, 4, 1)),
     ],
 )
 def test_workers_get_a_gpu_or_a_share_of_the_cores(settings, nodes, layout):
@@ -120,7 +120,7 @@ def test_workers_get_a_gpu_or_a_share_of_the_cores(settings, nodes, layout):
 
 def test_more_workers_than_gpus_are_refused_instead_of_waiting_for_ever():
     with pytest.raises(SetupError, match=r"3 worker.* do not fit 2 GPU"):
-        plan_layout(Settings(model="m", workers=3), [Node(16, 2)])
+        plan_layout(Settings(model="m", workers=3), [RayNode(16, 2)])
 
 
 @settings(max_examples=500)

@@ -15,7 +15,7 @@ import pytest
 from google.protobuf import descriptor_pb2, descriptor_pool
 
 from volery.protos import admin_pb2, volery_pb2
-from volery.router.metrics import Metrics
+from volery.router.observability.metrics import Metrics
 
 from support.paths import RELEASE
 from support.processes import Served, volery
@@ -50,7 +50,10 @@ def check_program(name, folder, **env):
     command, env = [sys.executable, f"programs/{name}.py"], os.environ | env | {"PATH": path}
     result = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    now, then = json.loads(result.stdout), json.loads((folder / f"expected/{name}.json").read_text())
+    now, then = (
+        json.loads(result.stdout),
+        json.loads((folder / f"expected/{name}.json").read_text()),
+    )
     assert_keeps(now, then)
     return now, then
 

@@ -20,19 +20,19 @@ import absent_gpu
 import torch
 from triton.runtime.jit import JITFunction
 
-from volery.bench.models import QWEN3_0_6B, random_weights
-from volery.kernels.build import build_library
-from volery.kernels.gpu import TritonKernels
+from volery.bench.workloads.models import QWEN3_0_6B, random_weights
+from volery.common.text.vocabulary import Vocabulary
+from volery.kernels.cpu.build import build_library
+from volery.kernels.gpu.kernels import TritonKernels
 from volery.protos.pipeline.spec import read_pipelines
-from volery.protos.vocabulary import Vocabulary
 from volery.workers import EngineOptions, Pipeline
-from volery.workers.engine.startup import Model
 from volery.workers.host import usable_cores
+from volery.workers.models.cache import ModelCache
 from volery.workers.models.config import parse_config
+from volery.workers.models.loader import Model
 from volery.workers.models.weights import build_decoder
 from volery.workers.pipelines.runtime import native
 from volery.workers.pipelines.runtime.export import compile_graph
-from volery.workers.pipelines.shelf import ModelShelf
 
 from support import triton_without_gpu
 
@@ -46,10 +46,10 @@ def pipeline_graphs():
     weights, kernels = random_weights(CPU), TritonKernels(CPU, torch.bfloat16)
     decoder = build_decoder(config, weights, kernels, max_context=64)
     model = Model(decoder, weights, Vocabulary.without_text(config.vocab_size))
-    shelf = ModelShelf("model", EngineOptions(device="cpu"), {"model": model})
+    model_cache = ModelCache("model", EngineOptions(device="cpu"), {"model": model})
     (spec,) = read_pipelines([Path(__file__).with_name("every_graph.yaml")])
     with mock.patch.object(TritonKernels, "launch"):
-        stages = Pipeline(spec, shelf, emulate_fp8=True).plan.stages
+        stages = Pipeline(spec, model_cache, emulate_fp8=True).plan.stages
     graphs = {name: x for stage in stages for name, x in stage.program.graphs().items()}
     for graph in graphs.values():
         for setting in graph.function.args:

@@ -7,7 +7,7 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from volery.kernels.checks import KernelShape, check_kernels
-from volery.kernels.cpu import CpuKernels
+from volery.kernels.cpu.kernels import CpuKernels
 from volery.kernels.reference import Kernels, PagedBatch, to_fp8
 from volery.kernels.select import verified
 

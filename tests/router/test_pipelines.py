@@ -11,8 +11,8 @@ import pytest
 from volery.client import AsyncClient, Client, VoleryError
 from volery.protos import volery_pb2 as pb
 from volery.protos.volery_pb2_grpc import VoleryStub
-from volery.workers import catalogue_calls
 from volery.workers.host import Memory
+from volery.workers.serving import catalogue_calls
 
 from support.oracle import assert_greedy
 from support.pipelines import WORDS, assert_same, eager, everything, request
@@ -109,7 +109,7 @@ def test_abandoned_requests_leave_nothing_behind(cluster, client):
 
     with ThreadPoolExecutor(16) as threads:
         assert Code.DEADLINE_EXCEEDED in set(threads.map(abandon, range(100)))
-    eventually(lambda: not any(link.desk.num_in_flight for link in cluster.fleet.links))
+    eventually(lambda: not any(link.view.num_in_flight for link in cluster.fleet.links))
     eventually(lambda: not any(w.pipeline_requests for w in client.status().workers))
     eventually(lambda: not any(worker._owners for worker in cluster.workers))
 

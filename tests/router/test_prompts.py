@@ -1,7 +1,7 @@
 import pytest
 
-from volery.protos.errors import InvalidRequest
-from volery.router.chats import Chat
+from volery.common.text.chats import Chat
+from volery.protos.api.errors import InvalidRequest
 from volery.router.prompts import PromptEncoder
 
 from support.models import BOS, EOS, TURN, byte_tokenizer

@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from volery.protos.errors import Exhausted, GenerationFailed
-from volery.protos.outputs import Output
+from volery.protos.api.errors import Exhausted, GenerationFailed
+from volery.protos.api.outputs import Output
 from volery.router.streams import MAX_UNREAD, Stream
 
 

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from volery.workers.devices import Recording
+from volery.workers.devices import CudaGraph
 
 aten = torch.ops.aten
 
@@ -77,7 +77,7 @@ def record_tape(run):
         tensor.copy_(before)
     with _NoTransfers(), _Tape() as tape:
         run()
-    return Recording(tape.replay)
+    return CudaGraph(tape.replay)
 
 
 def record_call(run):
@@ -93,4 +93,4 @@ def record_call(run):
         return 0
 
     run()
-    return Recording(lambda: launch(0, 0), ctypes.cast(launch, ctypes.c_void_p).value, 1)
+    return CudaGraph(lambda: launch(0, 0), ctypes.cast(launch, ctypes.c_void_p).value, 1)

@@ -2,7 +2,7 @@
 
 from tokenizers import AddedToken
 
-from volery.workers.engine.sampler import Sampler
+from volery.workers.engine.sampling.sampler import Sampler
 
 from support.models import EOS, byte_tokenizer, random_model, save
 from support.servers import LocalCluster

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from volery.kernels.reference import Kernels
 from volery.protos.pipeline.spec import read_pipelines
 from volery.workers import Pipeline
+from volery.workers.models.cache import ModelCache
 from volery.workers.pipelines.pipeline import Progress
-from volery.workers.pipelines.shelf import ModelShelf
 
 from support.engines import options
 from support.oracle import logits_of
@@ -89,17 +89,17 @@ def eager(file, model, **settings):
 
 def with_triton_kernels(file, model, precision):
     """Its graphs can be traced. They cannot run, as there is no GPU."""
-    triton_kernels = pytest.importorskip("volery.kernels.gpu").TritonKernels
+    triton_kernels = pytest.importorskip("volery.kernels.gpu.kernels").TritonKernels
     (spec,) = read_pipelines([file])
     nodes = {
         name: replace(node, precision=precision) if hasattr(node, "precision") else node
         for name, node in spec.nodes.items()
     }
-    shelf = ModelShelf(str(model), options(device="cpu"))
+    model_cache = ModelCache(str(model), options(device="cpu"))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("volery.workers.engine.startup.select_kernels", lambda d, t, _: Kernels(d, t))
-        pipeline = Pipeline(replace(spec, nodes=nodes), shelf, emulate_fp8=True)
-    kernels = shelf.get().decoder.kernels
+        patch.setattr("volery.workers.models.loader.select_kernels", lambda d, t, _: Kernels(d, t))
+        pipeline = Pipeline(replace(spec, nodes=nodes), model_cache, emulate_fp8=True)
+    kernels = model_cache.get().decoder.kernels
     kernels.__class__ = triton_kernels
     kernels.__init__(kernels.device, kernels.dtype)
     return pipeline

@@ -12,13 +12,13 @@ from http.client import HTTPConnection
 import openai
 import orjson
 
-from volery.protos.checkpoint import load_tokenizer
+from volery.common.hub import load_tokenizer
 from volery.protos.pipeline.spec import read_pipelines
 from volery.router.accounts.records import key_digest
-from volery.router.options import FrontOptions, RouterOptions
+from volery.router.options import ApiOptions, RouterOptions
 from volery.router.service import RouterService
-from volery.workers.replica import load_replica
-from volery.workers.server import WorkerServer
+from volery.workers.serving.replica import load_replica
+from volery.workers.serving.server import WorkerServer
 
 from support.engines import options
 
@@ -48,7 +48,7 @@ class LocalCluster:
         pipelines=(),
         specs=(),
         router=None,
-        fronts=None,
+        api_options=None,
         ledger=":memory:",
         compile="off",
         **settings,
@@ -58,7 +58,7 @@ class LocalCluster:
             threading.Thread(target=LocalCluster._loop.run_forever, daemon=True).start()
         self.folder, self.specs = folder, read_pipelines(pipelines) + list(specs)
         self.ledger, self.compile = ledger, compile
-        self.fronts = FrontOptions(grpc_port=0, http_port=0, **fronts or {})
+        self.api_options = ApiOptions(grpc_port=0, http_port=0, **api_options or {})
         self.options = RouterOptions(**router or {})
         self.workers, self.endpoints, self.engines = [], [], []
         self.run(self.start_router())
@@ -113,12 +113,12 @@ class LocalCluster:
         dispatcher = self.fleet.dispatcher
 
         async def release():
-            for desk in dispatcher.desks:
-                del desk.wants_round
-                dispatcher.report(desk, desk.load)
+            for view in dispatcher.workers:
+                del view.wants_round
+                dispatcher.report(view, view.load)
 
-        for desk in dispatcher.desks:
-            desk.wants_round = lambda lane: False
+        for view in dispatcher.workers:
+            view.wants_round = lambda queue_for: False
         try:
             yield
         finally:
@@ -126,11 +126,11 @@ class LocalCluster:
 
     def as_one_round(self, calls):
         """They arrive in their order. Returns their futures, all done."""
-        (desk,), futures = self.fleet.dispatcher.desks, []
+        (view,), futures = self.fleet.dispatcher.workers, []
         with ThreadPoolExecutor(len(calls)) as threads, self.holding_rounds():
             for call in calls:
                 futures.append(threads.submit(call))
-                eventually(lambda: len(desk.generation) + len(desk.pipelines) == len(futures))
+                eventually(lambda: len(view.generation) + len(view.pipelines) == len(futures))
         return futures
 
     async def start_router(self):
@@ -149,9 +149,9 @@ class LocalCluster:
         )
         self.fleet, self._linked = self.service.fleet, set()
         self.fleet.watchers.append(note)
-        await self.service.start(self.fronts)
+        await self.service.start(self.api_options)
         ports = {name: getattr(self.service, name) for name in ("grpc_port", "http_port")}
-        self.fronts = replace(self.fronts, **ports)
+        self.api_options = replace(self.api_options, **ports)
         self.address = f"127.0.0.1:{self.service.grpc_port}"
         self.url = f"http://127.0.0.1:{self.service.http_port}"
 

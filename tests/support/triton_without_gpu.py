@@ -16,7 +16,7 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
 from volery.kernels.checks import CASES, QUANTISING_CASES, check_fp8_kernels, check_kernels
-from volery.kernels.gpu import TritonKernels
+from volery.kernels.gpu.kernels import TritonKernels
 
 from support.shapes import AWKWARD, PUBLISHED
 

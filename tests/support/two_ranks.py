@@ -14,9 +14,9 @@ from unittest import mock
 import torch
 
 from volery.workers import Engine
-from volery.workers.engine.runner import ModelRunner
-from volery.workers.engine.startup import load_model
-from volery.workers.gang import Gang, Meeting
+from volery.workers.distributed.group import Rendezvous, TensorParallelGroup
+from volery.workers.engine.execution.runner import ModelRunner
+from volery.workers.models.loader import load_model
 
 from support.capture import record_call
 from support.engines import greedy, options
@@ -28,11 +28,11 @@ OPTIONS = options(device="cpu", max_running=4, max_step_tokens=16)
 def lead(folder, prompt, wrong):
     """Prints the tokens. With `wrong`, the other rank's replays add nothing to the sums."""
     listener = socket.create_server((HOST, 0))
-    meeting = Meeting(HOST, listener.getsockname()[1], 2)
+    rendezvous = Rendezvous(HOST, listener.getsockname()[1], 2)
     code = f"from support.two_ranks import *; follow({folder!r}, {meeting!r}, {wrong})"
     other = subprocess.Popen([sys.executable, "-c", code])
     try:
-        model = _load(folder, meeting, 0, listener)
+        model = _load(folder, rendezvous, 0, listener)
         engine = Engine(model.decoder, model.vocabulary, OPTIONS)
         engine.runner.use_graphs(record_call)
         print(json.dumps(engine.generate([prompt], greedy(8))[0].token_ids))
@@ -40,12 +40,12 @@ def lead(folder, prompt, wrong):
         other.kill()
 
 
-def follow(folder, meeting, wrong):
-    decoder = _load(folder, meeting, 1).decoder
-    add_up = decoder.gang.add_up
+def follow(folder, rendezvous, wrong):
+    decoder = _load(folder, rendezvous, 1).decoder
+    all_reduce = decoder.tp_group.all_reduce
 
     def without_its_part(run):
-        with mock.patch.object(decoder.gang, "add_up", lambda x: add_up(x.zero_())):
+        with mock.patch.object(decoder.tp_group, "add_up", lambda x: all_reduce(x.zero_())):
             run()
 
     runner = ModelRunner(decoder, OPTIONS)
@@ -53,7 +53,7 @@ def follow(folder, meeting, wrong):
     runner.follow()
 
 
-def _load(folder, meeting, rank, listener=None):
+def _load(folder, rendezvous, rank, listener=None):
     torch.set_num_threads(1)
-    gang = Gang(meeting, rank, HOST, False, lambda: os._exit(1), listener)
-    return load_model(folder, OPTIONS, gang)
+    tp_group = TensorParallelGroup(rendezvous, rank, HOST, False, lambda: os._exit(1), listener)
+    return load_model(folder, OPTIONS, tp_group)

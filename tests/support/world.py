@@ -6,14 +6,14 @@ from itertools import pairwise
 
 import pytest
 
-from volery.protos.block_hash import block_hash
-from volery.workers.engine.batching import make_queue
-from volery.workers.engine.blocks import BlockManager
-from volery.workers.engine.options import EngineOptions
-from volery.workers.engine.scheduler import Scheduler
-from volery.workers.engine.sequence import Sequence
-from volery.workers.engine.shares import FairShares
-from volery.workers.engine.sharing import GroupFinder
+from volery.protos.wire.block_hash import block_hash
+from volery.workers.engine.execution.shared_prefixes import GroupFinder
+from volery.workers.engine.scheduling.batching import make_queue
+from volery.workers.engine.scheduling.scheduler import Scheduler
+from volery.workers.engine.scheduling.shares import FairShares
+from volery.workers.kv.blocks import BlockManager
+from volery.workers.kv.sequence import Sequence
+from volery.workers.options import EngineOptions
 
 B = 2
 

@@ -20,25 +20,25 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from volery.protos.errors import InvalidRequest, failure
-from volery.protos.frames import Load, Request
-from volery.protos.outputs import Logprob, Output, extend_output
-from volery.protos.sampling import ModelLimits, SamplingParams, check_request, check_token_ids
-from volery.protos.vocabulary import Vocabulary
-from volery.workers.devices import Mark, upload
-from volery.workers.engine.batching import make_queue
-from volery.workers.engine.blocks import BlockManager
-from volery.workers.engine.choice import Choice
+from volery.common.text.vocabulary import Vocabulary
+from volery.protos.api.errors import InvalidRequest, failure
+from volery.protos.api.outputs import Logprob, Output, extend_output
+from volery.protos.api.sampling import ModelLimits, SamplingParams, check_request, check_token_ids
+from volery.protos.wire.frames import Load, Request
+from volery.workers.devices import DeviceEvent, upload
+from volery.workers.engine.execution.memory import LOGPROB_ROWS
+from volery.workers.engine.execution.runner import ModelRunner
 from volery.workers.engine.grammar import Grammars, Matcher, is_constrained
-from volery.workers.engine.memory import LOGPROB_ROWS
-from volery.workers.engine.options import EngineOptions
-from volery.workers.engine.runner import ModelRunner
-from volery.workers.engine.sampler import Draw, Sampler
-from volery.workers.engine.scheduler import Chunk, Scheduler
-from volery.workers.engine.sequence import Sequence
-from volery.workers.engine.shares import FairShares
-from volery.workers.engine.startup import check_generates, load_model
+from volery.workers.engine.sampling.choice import Choice
+from volery.workers.engine.sampling.sampler import Draw, Sampler
+from volery.workers.engine.scheduling.batching import make_queue
+from volery.workers.engine.scheduling.scheduler import Chunk, Scheduler
+from volery.workers.engine.scheduling.shares import FairShares
+from volery.workers.kv.blocks import BlockManager
+from volery.workers.kv.sequence import Sequence
 from volery.workers.models.decoder import Decoder
+from volery.workers.models.loader import check_generates, load_model
+from volery.workers.options import EngineOptions
 
 
 class _Queued(NamedTuple):
@@ -49,8 +49,8 @@ class _Queued(NamedTuple):
     prompt_logprobs: list[tuple[Choice, Callable[[], list[Logprob]]]]
     num_chunks: int
     num_tokens: int
-    start: Mark
-    end: Mark
+    start: DeviceEvent
+    end: DeviceEvent
 
 
 class Engine:
@@ -156,7 +156,7 @@ class Engine:
         """
         if not (chunks := self.scheduler.schedule()):
             return self._update()
-        start = Mark(self._device)
+        start = DeviceEvent(self._device)
         hidden = self.runner.run(chunks)
         outputs = self._update()
         self._queued = self._draw(chunks, hidden, start)
@@ -193,7 +193,7 @@ class Engine:
                 self.cancel(request_id)
         return [choices[index] for choices in wholes.values() for index in sorted(choices)]
 
-    def _draw(self, chunks: list[Chunk], hidden: Tensor, start: Mark) -> _Queued:
+    def _draw(self, chunks: list[Chunk], hidden: Tensor, start: DeviceEvent) -> _Queued:
         choices, rows, scored, row = [], [], [], 0
         for chunk in chunks:
             first, row = row, row + chunk.end - chunk.start
@@ -213,7 +213,7 @@ class Engine:
             token_ids, draws = self._sampler.sample(self._decoder.logits(last), states)
             if self._overlap:
                 self.runner.expect([choice.sequence for choice in choices], token_ids)
-        return _Queued(choices, draws, scored, len(chunks), row, start, Mark(self._device))
+        return _Queued(choices, draws, scored, len(chunks), row, start, DeviceEvent(self._device))
 
     def _score(
         self, choice: Choice, chunk: Chunk, hidden: Tensor

@@ -4,10 +4,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from volery.protos.checkpoint import load_tokenizer, refuse_unless, unsupported_options
-from volery.protos.sentence_model import read_sentence_model
-from volery.protos.userfiles import read_json
-from volery.protos.vocabulary import Vocabulary
+from volery.common.hub import load_tokenizer, refuse_unless, unsupported_options
+from volery.common.sentence_model import read_sentence_model
+from volery.common.text.vocabulary import Vocabulary
+from volery.common.userfiles import read_json
 from volery.workers.models.config import ModelConfig, read_config
 from volery.workers.models.tensors import StoredTensors
 

@@ -8,12 +8,12 @@ from typing import Any, Literal
 import torch
 from transformers import AutoConfig
 
+from volery.common.hub import refuse_unless, unsupported_options
+from volery.common.userfiles import read_json
 from volery.kernels.checks import KernelShape
-from volery.protos.checkpoint import refuse_unless, unsupported_options
-from volery.protos.errors import SetupError, first_line
-from volery.protos.userfiles import read_json
+from volery.protos.api.errors import SetupError, first_line
 from volery.workers.models import keys
-from volery.workers.models.rope import read_rope
+from volery.workers.models.layers.rope import read_rope
 
 Head = Literal["lm", "classifier"] | None
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from volery.kernels.cpu import CpuKernels
+from volery.kernels.cpu.kernels import CpuKernels
 from volery.kernels.reference import Fp8, Kernels, PagedBatch, to_fp8
-from volery.workers.gang import Gang
+from volery.workers.distributed.group import TensorParallelGroup
 from volery.workers.models.config import LayerShape, ModelConfig
 
 
@@ -42,7 +42,7 @@ def decoder_layer(
     batch: PagedBatch,
     rope: Tensor,
     rows: Tensor | None = None,
-    gang: Gang | None = None,
+    tp_group: TensorParallelGroup | None = None,
 ) -> Tensor:
     """[T, hidden] -> [T, hidden], writing the tokens' keys and values into `cache`.
 
@@ -52,9 +52,11 @@ def decoder_layer(
 
     def add_projection(x: Tensor, inner: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """In a gang, each rank has a part of the product, and rank 0 adds the rest."""
-        x = k.linear(inner, weight, config.hidden, None if gang and gang.rank else _plus(x, bias))
-        if gang:
-            gang.add_up(x)
+        x = k.linear(
+            inner, weight, config.hidden, None if tp_group and tp_group.rank else _plus(x, bias)
+        )
+        if tp_group:
+            tp_group.all_reduce(x)
         return x
 
     if w.qkv_scales is None:
@@ -96,22 +98,26 @@ class Decoder:
     final_norm: Tensor
     head: Tensor  # the same tensor as `embedding` if they are tied; unused unless it generates
     rope: Tensor
-    gang: Gang | None = None  # with one, this is a rank's slice; only rank 0 has embedding and head
+    tp_group: TensorParallelGroup | None = (
+        None  # with one, this is a rank's slice; only rank 0 has embedding and head
+    )
 
     def forward(self, token_ids: Tensor, batch: PagedBatch, caches: list[Tensor]) -> Tensor:
         """[T] -> [T, hidden], before the final norm."""
-        k, gang = self.kernels, self.gang
-        if gang and gang.rank:
+        k, tp_group = self.kernels, self.tp_group
+        if tp_group and tp_group.rank:
             x = self.final_norm.new_empty(len(token_ids), self.config.hidden)
         else:
             x = k.embed(token_ids, self.embedding)
-        if gang:
-            gang.share(x)
+        if tp_group:
+            tp_group.broadcast(x)
         elif isinstance(k, CpuKernels) and self.layers[0].down_scales is None:
             return k.layers(x, self._all_weights, caches, batch, self.rope, self.config.eps)
         batch = k.plan_attention(batch, self.config.kv_heads)
         for weights, cache in zip(self.layers, caches, strict=True):
-            x = decoder_layer(k, self.config, x, weights, cache, batch, self.rope, gang=gang)
+            x = decoder_layer(
+                k, self.config, x, weights, cache, batch, self.rope, tp_group=tp_group
+            )
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from volery.protos.errors import SetupError
+from volery.protos.api.errors import SetupError
 from volery.workers.models.config import ModelConfig
 from volery.workers.models.weights import WeightSource
 

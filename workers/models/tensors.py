@@ -10,8 +10,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from volery.protos.checkpoint import refuse_unless, weight_files
-from volery.protos.errors import SetupError
+from volery.common.hub import refuse_unless, weight_files
+from volery.protos.api.errors import SetupError
 from volery.workers.models.config import ModelConfig
 
 Shape = tuple[int, ...]

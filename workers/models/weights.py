@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from volery.kernels.reference import Kernels
-from volery.workers.gang import Gang
+from volery.workers.distributed.group import TensorParallelGroup
 from volery.workers.models.config import ModelConfig
 from volery.workers.models.decoder import Decoder, LayerWeights
-from volery.workers.models.rope import rope_table
+from volery.workers.models.layers.rope import rope_table
 from volery.workers.models.tensors import StoredTensors
 
 # Gives the tensor of a transformers name, which must have this shape.
@@ -26,7 +26,7 @@ def build_decoder(
     read: WeightSource,
     kernels: Kernels,
     max_context: int,
-    gang: Gang | None = None,
+    tp_group: TensorParallelGroup | None = None,
 ) -> Decoder:
     hidden, inner = config.hidden, config.intermediate
     q_width, kv_width = config.heads * config.head_dim, config.kv_heads * config.head_dim
@@ -63,7 +63,7 @@ def build_decoder(
     # The largest tensors go first, while there is the most room for their unpacked copies.
     table = (config.vocab_size, hidden)
     embedding = head = torch.empty(0)
-    if not (gang and gang.rank):
+    if not (tp_group and tp_group.rank):
         embedding = head = kernels.pack(read("model.embed_tokens.weight", table))
         if config.generates and not config.tied_embeddings:
             head = kernels.pack(read("lm_head.weight", table))
@@ -75,5 +75,5 @@ def build_decoder(
         final_norm=vector(read("model.norm.weight", (hidden,))),
         head=head,
         rope=rope_table(config.rope, config.head_dim, max_context).to(kernels.device),
-        gang=gang,
+        tp_group=tp_group,
     )

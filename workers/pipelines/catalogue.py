@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from volery.protos.errors import InvalidRequest
-from volery.protos.pipeline.catalogue import Rows
+from volery.common.pipelines.catalogue import Rows
+from volery.protos.api.errors import InvalidRequest
 from volery.protos.pipeline.inputs import Text
 from volery.protos.pipeline.messages import CatalogueFile, CatalogueState
 from volery.workers.pipelines.trie import Trie

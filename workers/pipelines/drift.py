@@ -8,15 +8,15 @@ import numpy as np
 
 from volery.protos.pipeline import schema
 from volery.protos.pipeline.spec import PipelineSpec
+from volery.workers.models.cache import ModelCache
 from volery.workers.pipelines.pipeline import Pipeline
 from volery.workers.pipelines.samples import sample_inputs
-from volery.workers.pipelines.shelf import ModelShelf
 
 _PORTS = {schema.Score: ".all", schema.Embed: "", schema.Beam: ".scores"}
 
 
 def fp8_drift(
-    spec: PipelineSpec, shelf: ModelShelf, inputs: Mapping[str, Any] | None = None
+    spec: PipelineSpec, model_cache: ModelCache, inputs: Mapping[str, Any] | None = None
 ) -> dict[str, dict[str, float]]:
     """For each FP8 node, how its numbers differ from those in full precision, on one request.
 
@@ -29,7 +29,7 @@ def fp8_drift(
     def run(fp8_node: str | None) -> Mapping[str, Any]:
         full = {n: replace(x, precision="full") for n, x in models.items() if n != fp8_node}
         variant = replace(spec, nodes={**spec.nodes, **full}, outputs=refs)
-        pipeline = Pipeline(variant, shelf, emulate_fp8=True)
+        pipeline = Pipeline(variant, model_cache, emulate_fp8=True)
         return pipeline.run(**inputs or sample_inputs(spec, pipeline.catalogues))
 
     exact, drift = run(None) if refs else {}, {}

@@ -8,8 +8,8 @@ into short chores, which the pipeline's own thread does between two batches.
 import logging
 from collections.abc import Callable, Iterator, Mapping
 
-from volery.kernels.build import BuildError
-from volery.protos.errors import first_line
+from volery.kernels.cpu.build import BuildError
+from volery.protos.api.errors import first_line
 from volery.protos.pipeline.messages import BuildState
 from volery.workers.devices import Recorder, check_usable
 from volery.workers.pipelines.catalogue import Catalogue
@@ -18,7 +18,7 @@ from volery.workers.pipelines.runner import StageRunner
 from volery.workers.pipelines.runtime.build import Build
 from volery.workers.pipelines.runtime.eager import EagerRuntime
 from volery.workers.pipelines.runtime.native import CompiledGraph, NativeRuntime, native_classes
-from volery.workers.pipelines.runtime.vetting import verify
+from volery.workers.pipelines.runtime.verify import verify
 
 logger = logging.getLogger(__name__)
 

@@ -7,21 +7,21 @@ from enum import Enum, auto
 from os import PathLike, fspath
 from typing import Any
 
-from volery.protos.errors import InvalidRequest, SetupError
-from volery.protos.pipeline.catalogue import parse_catalogue
+from volery.common.pipelines.catalogue import parse_catalogue
+from volery.common.userfiles import read_bytes
+from volery.protos.api.errors import InvalidRequest, SetupError
 from volery.protos.pipeline.inputs import check_inputs
 from volery.protos.pipeline.messages import CatalogueFile, PipelineResult, PipelineState
 from volery.protos.pipeline.spec import PipelineSpec, read_pipelines
-from volery.protos.userfiles import read_bytes
 from volery.workers.devices import Recorder, cuda_recorder
-from volery.workers.engine.memory import device_memory
-from volery.workers.engine.options import EngineOptions
+from volery.workers.engine.execution.memory import device_memory
+from volery.workers.models.cache import ModelCache
+from volery.workers.options import EngineOptions
 from volery.workers.pipelines.catalogue import Catalogue
 from volery.workers.pipelines.forms import Forms
 from volery.workers.pipelines.job import Job
 from volery.workers.pipelines.nodes.beam import BeamNode
 from volery.workers.pipelines.plan import Planner
-from volery.workers.pipelines.shelf import ModelShelf
 
 logger = logging.getLogger(__name__)
 
@@ -44,14 +44,14 @@ class Pipeline:
     def __init__(
         self,
         spec: PipelineSpec,
-        shelf: ModelShelf,
+        model_cache: ModelCache,
         emulate_fp8: bool = False,
         record: Recorder | None = None,
     ) -> None:
         """It starts in the eager form. On a GPU, `record` is by default CUDA's own."""
         self.spec = spec
-        self.plan = plan = Planner(spec, shelf, emulate_fp8)
-        self.device, options = plan.device, shelf.options
+        self.plan = plan = Planner(spec, model_cache, emulate_fp8)
+        self.device, options = plan.device, model_cache.options
         on_gpu = self.device.type == "cuda"
         self._overlap = on_gpu if options.overlap is None else options.overlap
         self.short_run = _SHORT_GPU_RUN if on_gpu else 0
@@ -88,8 +88,10 @@ class Pipeline:
         It is compiled unless the cache has it. If that fails it runs eagerly, and says so.
         """
         (spec,) = read_pipelines([file])
-        shelf = ModelShelf(None if model is None else fspath(model), options or EngineOptions())
-        pipeline = cls(spec, shelf)
+        model_cache = ModelCache(
+            None if model is None else fspath(model), options or EngineOptions()
+        )
+        pipeline = cls(spec, model_cache)
         if compiled:
             pipeline.forms.start_build(background=False)
         pipeline.forms.finish_chores()

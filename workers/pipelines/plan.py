@@ -8,13 +8,14 @@ import logging
 
 from volery.kernels.checks import check_fp8_kernels
 from volery.kernels.reference import has_fp8
-from volery.protos.errors import SetupError
+from volery.protos.api.errors import SetupError
 from volery.protos.pipeline import schema
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.protos.pipeline.typecheck import reads, source_of
-from volery.workers.engine.startup import Model, choose_device, step_tokens
+from volery.workers.models.cache import ModelCache
 from volery.workers.models.config import ModelConfig
 from volery.workers.models.decoder import Decoder
+from volery.workers.models.loader import Model, choose_device, step_tokens
 from volery.workers.pipelines.nodes.base import Node, Stage, TensorNode
 from volery.workers.pipelines.nodes.beam import BeamNode
 from volery.workers.pipelines.nodes.lists import LookupNode, SumNode, TopKNode
@@ -22,16 +23,17 @@ from volery.workers.pipelines.nodes.prefill import BLOCK
 from volery.workers.pipelines.nodes.scoring import EmbedNode, ScoreNode
 from volery.workers.pipelines.nodes.template import TemplateNode
 from volery.workers.pipelines.runtime.program import Program
-from volery.workers.pipelines.shelf import ModelShelf
 
 logger = logging.getLogger(__name__)
 
 
 class Planner:
-    def __init__(self, spec: PipelineSpec, shelf: ModelShelf, emulate_fp8: bool = False) -> None:
+    def __init__(
+        self, spec: PipelineSpec, model_cache: ModelCache, emulate_fp8: bool = False
+    ) -> None:
         """With `emulate_fp8`, a device that has no FP8 computes as one that has would, slowly."""
-        self._spec, self._shelf, self._emulate_fp8 = spec, shelf, emulate_fp8
-        self.device = choose_device(shelf.options)
+        self._spec, self._model_cache, self._emulate_fp8 = spec, model_cache, emulate_fp8
+        self.device = choose_device(model_cache.options)
         self.stages: list[Stage] = []
         self.nodes: dict[str, Node] = {}
         self.decoders: dict[str, Decoder] = {}  # by node
@@ -46,7 +48,7 @@ class Planner:
                 default=0,
             )
             if level == len(self.stages):
-                budget = step_tokens(shelf.options, self.device)
+                budget = step_tokens(model_cache.options, self.device)
                 self.stages.append(Stage(spec, Program(self.device), budget))
             try:
                 self.nodes[name] = self._make(name, node, self.stages[level])
@@ -60,7 +62,7 @@ class Planner:
     def can_be_captured(self) -> bool:
         return all(decoder.kernels.own_attention for decoder in self.decoders.values())
 
-    def _make(self, name: str, node: schema.Node, stage: Stage) -> Node:
+    def _make(self, name: str, node: schema.NodeSpec, stage: Stage) -> Node:
         match node:
             case schema.Template():
                 reader = next(iter(self._spec.readers(name).values()))
@@ -87,7 +89,7 @@ class Planner:
 
     def _model(self, name: str | None) -> Model:
         try:
-            return self._shelf.get(name)
+            return self._model_cache.get(name)
         except SetupError as error:
             raise SetupError(f"model: {error}") from error
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice, takewhile
 
-from volery.protos.errors import GenerationFailed, first_line
+from volery.protos.api.errors import GenerationFailed, first_line
 from volery.workers.devices import check_usable
 from volery.workers.pipelines.job import Job
 from volery.workers.pipelines.pipeline import Pipeline, Progress

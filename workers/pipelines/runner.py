@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from volery.workers.devices import Mark, Recorder, download, relative_error
+from volery.workers.devices import DeviceEvent, Recorder, download, relative_error
 from volery.workers.pipelines.catalogue import Catalogue
 from volery.workers.pipelines.job import Job
 from volery.workers.pipelines.nodes.base import Stage
@@ -21,7 +21,7 @@ _REPLAY_TOLERANCE = 0.02
 class Queued(NamedTuple):
     """A run that is all in the device's queue. The runtime is free for the next."""
 
-    done: Mark
+    done: DeviceEvent
     results: dict[Register, Tensor]  # on the host, once `done` is reached
     node_seconds: Callable[[], dict[str, float]]
 
@@ -41,7 +41,7 @@ class StageRunner:
             return None
         wanted = {r: n for node in self.stage.tensor_nodes for r, n in node.results(jobs).items()}
         results = {r: download(self._runtime.read(r)[:rows]) for r, rows in wanted.items()}
-        return Queued(Mark(self.stage.program.device), results, self._runtime.stopwatch())
+        return Queued(DeviceEvent(self.stage.program.device), results, self._runtime.stopwatch())
 
     def collect(self, jobs: list[Job], run: Queued) -> None:
         run.done.wait()

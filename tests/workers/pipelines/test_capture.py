@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from volery.protos.pipeline.messages import CatalogueFile
 from volery.protos.pipeline.spec import read_pipelines
 from volery.workers import Pipeline
-from volery.workers.devices import Recording
+from volery.workers.devices import CudaGraph
+from volery.workers.models.cache import ModelCache
 from volery.workers.pipelines.graphs import beam
 from volery.workers.pipelines.queue import PipelineQueue
 from volery.workers.pipelines.runtime.capture import SpanRecorder
 from volery.workers.pipelines.runtime.eager import EagerRuntime
-from volery.workers.pipelines.shelf import ModelShelf
 
 from support.capture import HostAccess, record_tape
 from support.engines import options
@@ -38,14 +38,14 @@ SEARCH = {
 
 def captured(file, model, record=record_tape, **settings):
     (spec,) = read_pipelines([file])
-    shelf = ModelShelf(str(model), options(device="cpu", max_step_tokens=128, **settings))
-    return Pipeline(spec, shelf, record=record)
+    model_cache = ModelCache(str(model), options(device="cpu", max_step_tokens=128, **settings))
+    return Pipeline(spec, model_cache, record=record)
 
 
 def counting(replays):
     def record(run):
         replay = record_tape(run).replay
-        return Recording(lambda: replays.append(replay()))
+        return CudaGraph(lambda: replays.append(replay()))
 
     return record
 
@@ -195,7 +195,7 @@ def test_the_launches_of_the_triton_kernels_read_nothing_on_the_host(file, famil
         assert all(type(size) is int for size in grid)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("volery.kernels.gpu.TritonKernels.launch", launch)
+        patch.setattr("volery.kernels.gpu.kernels.TritonKernels.launch", launch)
         recorder = SpanRecorder(stage.program, EagerRuntime(stage.program), record_tape)
         for span in stage.program.spans:
             recorder.record(span, span.shapes[0], stage.resident(pipeline.catalogues))

@@ -17,16 +17,16 @@ from hypothesis import strategies as st
 
 from volery.client import Build as BuildStatus
 from volery.client import Client
-from volery.kernels.build import cache_folder
+from volery.kernels.cpu.build import cache_folder
 from volery.protos.pipeline.spec import read_pipelines
 from volery.workers import Pipeline
+from volery.workers.models.cache import ModelCache
 from volery.workers.pipelines.graphs import lists
 from volery.workers.pipelines.runtime import build, cache
 from volery.workers.pipelines.runtime.child import JobFailed
 from volery.workers.pipelines.runtime.export import compile_graph, export_graph
 from volery.workers.pipelines.runtime.native import native_classes
 from volery.workers.pipelines.runtime.program import Graph, Layout
-from volery.workers.pipelines.shelf import ModelShelf
 
 from support.capture import record_call
 from support.engines import options
@@ -120,8 +120,8 @@ def test_the_compiled_form_takes_over_with_recordings_of_its_own(compiled, file,
         return record_call(lambda: launches.append(run()))
 
     (spec,) = read_pipelines([file])
-    shelf = ModelShelf(str(tiny[1]), options(device="cpu", max_step_tokens=128))
-    pipeline = Pipeline(spec, shelf, record=record)
+    model_cache = ModelCache(str(tiny[1]), options(device="cpu", max_step_tokens=128))
+    pipeline = Pipeline(spec, model_cache, record=record)
     pipeline.forms.finish_chores()
     pipeline.forms.start_build(background=False)
     assert pipeline.state.form == "compiled"
@@ -148,7 +148,7 @@ def add_twice(k, *, x, inner, weight):
 
 def test_a_gpus_residual_is_added_in_place_when_compiled(compiled, tmp_path):
     """The operator is the same on a CPU."""
-    kernels = pytest.importorskip("volery.kernels.gpu").TritonKernels(CPU, torch.float32)
+    kernels = pytest.importorskip("volery.kernels.gpu.kernels").TritonKernels(CPU, torch.float32)
     tensors = {"x": torch.randn(3, 5), "inner": torch.randn(3, 7), "weight": torch.randn(5, 7)}
     layouts = {name: Layout(x.dtype, tuple(x.shape)) for name, x in tensors.items()}
     compile_graph(Graph(partial(add_twice, kernels), layouts), CPU, tmp_path)

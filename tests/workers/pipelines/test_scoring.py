@@ -9,10 +9,10 @@ from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from volery.protos.pipeline.spec import read_pipelines
 from volery.workers import Engine, GenerationFailed, InvalidRequest, SetupError
+from volery.workers.models.cache import ModelCache
 from volery.workers.pipelines.drift import fp8_drift
 from volery.workers.pipelines.samples import sample_inputs
-from volery.workers.pipelines.shelf import ModelShelf
-from volery.workers.replica import load_replica
+from volery.workers.serving.replica import load_replica
 
 from support.engines import options
 from support.models import BOS, EOS, FAMILIES, TINY, random_model, save
@@ -280,6 +280,6 @@ def test_fp8_drift_is_that_of_transformers_with_its_mlp_rounded(tmp_path, caplog
             module.weight.data = rounded(module.weight.data)
             module.register_forward_pre_hook(lambda _, args: rounded(args[0]))
     gaps = (torch.tensor([yes_probability(model, ids("q", x)) for x in DOCUMENTS]) - exact).abs()
-    drift = fp8_drift(*read_pipelines([file]), ModelShelf(str(folder), options()), inputs)
+    drift = fp8_drift(*read_pipelines([file]), ModelCache(str(folder), options()), inputs)
     assert gaps.max() > 2e-3
     assert_same(drift, {"it": {"values": 8, "mean": gaps.mean(), "largest": gaps.max()}}, 5e-4)

@@ -12,10 +12,10 @@ from transformers import PreTrainedTokenizerFast
 
 from volery.protos.pipeline.spec import parse_pipeline, read_pipelines
 from volery.workers import InvalidRequest, Pipeline
-from volery.workers.engine.startup import load_model
+from volery.workers.models.cache import ModelCache
+from volery.workers.models.loader import load_model
 from volery.workers.pipelines.job import Job
 from volery.workers.pipelines.nodes.template import TemplateNode
-from volery.workers.pipelines.shelf import ModelShelf
 
 from support.engines import options
 from support.models import BOS, EOS, REAL_MODEL, TURN
@@ -110,7 +110,7 @@ def test_qwen3_rerankers_format_on_real_paragraphs(smol, language):
 def test_qwen3_rerankers_score_is_the_sigmoid_of_yes_less_no(smol, real):
     (spec,) = read_pipelines([EXAMPLES / "qwen3-reranker.yaml"])
     spec.nodes["pairs"] = replace(spec.nodes["pairs"], max_total_tokens=8192)
-    pipeline = Pipeline(spec, ModelShelf("smol", options(), {"smol": smol}))
+    pipeline = Pipeline(spec, ModelCache("smol", options(), {"smol": smol}))
     (model, tokenizer), query = real, "boiling point of water"
     documents = ["Water boils at 100 degrees Celsius.", "Herons eat fish."]
     prefix, body, suffix = spec.nodes["pairs"].text

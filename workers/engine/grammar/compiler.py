@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import msgpack
 
-from volery.protos.errors import GenerationFailed, InvalidRequest
-from volery.protos.frames import Request
-from volery.protos.replies import ReplyForm
-from volery.protos.schemas import ANY_OBJECT, MAX_SCHEMA_CHARACTERS
-from volery.protos.vocabulary import Vocabulary
+from volery.common.text.formats import ReplyForm
+from volery.common.text.vocabulary import Vocabulary
+from volery.protos.api.errors import GenerationFailed, InvalidRequest
+from volery.protos.api.schemas import ANY_OBJECT, MAX_SCHEMA_CHARACTERS
+from volery.protos.wire.frames import Request
 from volery.workers.engine.grammar import native
 from volery.workers.engine.grammar.lark import Constraints
 from volery.workers.engine.grammar.matcher import Grammar, Matcher, Pool

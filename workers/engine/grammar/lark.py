@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from volery.protos.replies import END_THINK, THINK, ReplyForm
+from volery.common.text.formats import END_THINK, THINK, ReplyForm
 from volery.workers.engine.grammar.prefill import Prefill
 from volery.workers.engine.grammar.simplify import simplify
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from volery.protos.replies import TAGGED_CALLS, ReplyForm
+from volery.common.text.formats import TAGGED_CALLS, ReplyForm
 
 _OPENING, _CLOSING, _ = TAGGED_CALLS
 _SPACE = " \t\n\r"

@@ -11,7 +11,7 @@ import weakref
 from multiprocessing.connection import Connection
 from typing import Any
 
-from volery.protos.errors import GenerationFailed
+from volery.protos.api.errors import GenerationFailed
 from volery.workers.engine.grammar import trial
 from volery.workers.engine.grammar.lark import Constraints
 from volery.workers.engine.grammar.native import Tokens

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import psutil
 
-from volery.protos.errors import first_line
+from volery.protos.api.errors import first_line
 from volery.workers.engine.grammar import native
 from volery.workers.engine.grammar.lark import Constraints, LarkWriter
 from volery.workers.engine.grammar.native import Program, Tokens

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from volery.protos.errors import GenerationFailed
+from volery.protos.api.errors import GenerationFailed
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.workers.devices import upload_together
 from volery.workers.pipelines.catalogue import Catalogue

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from volery.common.pipelines.catalogue import Rows
 from volery.protos.pipeline import schema
-from volery.protos.pipeline.catalogue import Rows
 from volery.workers.devices import round_up
-from volery.workers.engine.startup import Model
 from volery.workers.models.decoder import Decoder
+from volery.workers.models.loader import Model
 from volery.workers.pipelines.catalogue import Catalogue, Index
 from volery.workers.pipelines.graphs.beam import Search, beam_step, extensions_kept
 from volery.workers.pipelines.job import Job

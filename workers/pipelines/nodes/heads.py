@@ -9,12 +9,12 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from volery.protos.errors import InvalidRequest, SetupError
+from volery.protos.api.errors import InvalidRequest, SetupError
+from volery.protos.api.sampling import check_token_ids
 from volery.protos.pipeline import schema
 from volery.protos.pipeline.spec import PipelineSpec
-from volery.protos.sampling import check_token_ids
-from volery.workers.engine.startup import Model
 from volery.workers.models.config import ModelConfig
+from volery.workers.models.loader import Model
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from volery.protos.errors import InvalidRequest
+from volery.protos.api.errors import InvalidRequest
 from volery.protos.pipeline import schema
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.workers.pipelines.catalogue import Catalogue

@@ -21,10 +21,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from volery.kernels.reference import QUERY_SLICE, Kernels, PagedBatch
-from volery.protos.errors import InvalidRequest
+from volery.protos.api.errors import InvalidRequest
 from volery.workers.devices import round_up
 from volery.workers.models.decoder import Decoder
-from volery.workers.models.rope import rope_table
+from volery.workers.models.layers.rope import rope_table
 from volery.workers.pipelines.graphs import layers
 from volery.workers.pipelines.nodes.base import REQUESTS, Feed, Stage, extended
 from volery.workers.pipelines.nodes.template import TemplateNode, common_length, shared_length

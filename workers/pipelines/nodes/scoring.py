@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from volery.protos.errors import SetupError
+from volery.protos.api.errors import SetupError
 from volery.protos.pipeline import schema
-from volery.workers.engine.startup import Model
 from volery.workers.models.decoder import Decoder
+from volery.workers.models.loader import Model
 from volery.workers.pipelines.graphs import heads
 from volery.workers.pipelines.job import Job
 from volery.workers.pipelines.nodes.base import (

@@ -5,11 +5,11 @@ from itertools import chain
 
 import numpy as np
 
-from volery.protos.errors import SetupError
+from volery.common.pipelines.catalogue import TOKEN_NAME, Rows
+from volery.common.text.markers import encode
+from volery.protos.api.errors import SetupError
 from volery.protos.pipeline import schema
-from volery.protos.pipeline.catalogue import TOKEN_NAME, Rows
-from volery.protos.tokenizing import encode
-from volery.workers.engine.startup import Model
+from volery.workers.models.loader import Model
 from volery.workers.pipelines.trie import Trie
 
 _CHARACTERS_AT_ONCE = 1 << 19  # bounds the memory of a large catalogue's encodings

@@ -10,14 +10,14 @@ import secrets
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
-from volery.protos.errors import CONTEXT_OVERFLOW, InvalidRequest, SetupError
+from volery.common.text.markers import TokenizerPair, encode
+from volery.protos.api.errors import CONTEXT_OVERFLOW, InvalidRequest, SetupError
+from volery.protos.api.sampling import check_token_ids
 from volery.protos.pipeline import schema
 from volery.protos.pipeline.inputs import Text
 from volery.protos.pipeline.schema import Placeholder
 from volery.protos.pipeline.spec import PipelineSpec
-from volery.protos.sampling import check_token_ids
-from volery.protos.tokenizing import TokenizerPair, encode
-from volery.workers.engine.startup import Model
+from volery.workers.models.loader import Model
 from volery.workers.pipelines.job import Job
 from volery.workers.pipelines.nodes.base import Node
 

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 from filelock import FileLock, Timeout
 
-from volery.kernels.build import BuildError, build_library, library_path
+from volery.kernels.cpu.build import BuildError, build_library, library_path
 from volery.workers.host import usable_cores
 from volery.workers.pipelines.runtime import native
 from volery.workers.pipelines.runtime.cache import GraphCache

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import torch
 
-from volery.kernels.build import cache_folder
-from volery.kernels.tuning import this_cpu
+from volery.kernels.cpu.build import cache_folder
+from volery.kernels.cpu.tuning import this_cpu
 from volery.workers.pipelines.runtime.program import Graph
 
 FORMAT = 2
@@ -21,8 +21,12 @@ FORMAT = 2
 _PACKAGE_ROOT = Path(__file__).parents[3]
 _GRAPHS = _PACKAGE_ROOT / "workers" / "pipelines" / "graphs"
 # What a graph depends on besides its own module's imports. One that has moved is an error.
-_ALSO_TRACED = "kernels/cpu.py", "kernels/gpu.py", "workers/pipelines/runtime/export.py"
-_OPERATORS = "kernels/csrc/ops.cpp"
+_ALSO_TRACED = (
+    "kernels/cpu/kernels.py",
+    "kernels/gpu/kernels.py",
+    "workers/pipelines/runtime/export.py",
+)
+_OPERATORS = "kernels/cpu/csrc/ops.cpp"
 
 
 class GraphCache:

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from volery.workers.devices import Mark, Recording, on_free_cores
+from volery.workers.devices import CudaGraph, DeviceEvent, on_free_cores
 from volery.workers.pipelines.runtime.program import Call, Graph, LoopTest, Program, Register, Span
 
 _CALLS_AHEAD = 4  # how far the host may run ahead of a GPU in a run that has to pause in time
@@ -27,7 +27,7 @@ class Replay(NamedTuple):
     resident: dict[Register, Tensor]
     inputs: dict[Register, Tensor]
     outputs: dict[Register, Tensor]
-    recording: Recording
+    cuda_graph: CudaGraph
 
 
 class Runtime(Protocol):
@@ -63,7 +63,7 @@ class EagerRuntime:
 
     def start(self, inputs: Mapping[Register, Tensor]) -> None:
         self._assign(inputs)
-        self._laps: list[tuple[str | None, Mark]] = []  # whose time each mark ends
+        self._laps: list[tuple[str | None, DeviceEvent]] = []  # whose time each mark ends
         self._turns: Counter[str] = Counter()
         self._next = 0
 
@@ -72,7 +72,7 @@ class EagerRuntime:
     def advance(self, seconds: float) -> bool:
         instructions, device = self._program.instructions, self._program.device
         deadline, calls = time.perf_counter() + seconds, 0
-        self._laps.append((None, Mark(device)))
+        self._laps.append((None, DeviceEvent(device)))
         while True:
             step = instructions[self._next]
             self._next = self._test(step) if isinstance(step, LoopTest) else self._execute(step)
@@ -80,10 +80,10 @@ class EagerRuntime:
             if isinstance(step, Call) and seconds < math.inf and not ended:
                 calls += 1
                 if calls % _CALLS_AHEAD == 0:
-                    Mark(device).wait()
+                    DeviceEvent(device).wait()
             late = time.perf_counter() > deadline
             if ended or late or instructions[self._next].node != step.node:
-                self._laps.append((step.node, Mark(device)))
+                self._laps.append((step.node, DeviceEvent(device)))
             if ended or late:
                 return ended
 
@@ -129,7 +129,7 @@ class EagerRuntime:
         for register, buffer in replay.inputs.items():
             if (value := self.read(register)).data_ptr() != buffer.data_ptr():
                 buffer.copy_(value)
-        replay.recording.replay()
+        replay.cuda_graph.replay()
         self._assign(replay.outputs)
         return replay.span.end
 

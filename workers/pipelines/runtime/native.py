@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from volery.kernels.build import load_library
+from volery.kernels.cpu.build import load_library
 from volery.workers.devices import on_free_cores
 from volery.workers.pipelines.runtime.eager import Replay
 from volery.workers.pipelines.runtime.program import Call, Program, Register, Span
@@ -65,11 +65,11 @@ class NativeRuntime:
     def use_replays(self, replays: Sequence[Replay]) -> None:
         self._native.clear_replays()
         self._replays = list(replays)  # C++ has only the addresses of their graphs
-        for span, resident, inputs, outputs, recording in replays:
+        for span, resident, inputs, outputs, cuda_graph in replays:
             self._native.add_replay(
                 *(span.first, span.end),
                 *(*_columns(resident), *_columns(inputs), *_columns(outputs)),
-                *(recording.launch, recording.graph),
+                *(cuda_graph.launch, cuda_graph.graph),
             )
 
 

@@ -8,11 +8,29 @@ ADDRESS, KEY, seen = os.environ["ADDRESS"], os.environ["VOLERY_API_KEY"], {}
 PROMPT, HELLO = "The capital of France is", [{"role": "user", "content": "Say hello."}]
 GREEDY = {"max_tokens": 5, "temperature": 0}
 EVERY_OPTION = {
-    **{"max_tokens": 4, "temperature": 0.5, "top_k": 1, "top_p": 0.9, "min_p": 0.1, "seed": 3},
-    **{"repetition_penalty": 1.1, "presence_penalty": 0.1, "frequency_penalty": 0.1, "n": 2},
-    **{"logit_bias": {7: -1}, "logprobs": 1, "prompt_logprobs": 0, "stop": "zebra"},
-    **{"stop_token_ids": [9], "ignore_eos": True, "model": "small", "request_id": "mine"},
-    **{"cache_salt": "salt", "bid": 0.5, "idempotency_key": "once", "timeout": 120, "value": None},
+    "max_tokens": 4,
+    "temperature": 0.5,
+    "top_k": 1,
+    "top_p": 0.9,
+    "min_p": 0.1,
+    "seed": 3,
+    "repetition_penalty": 1.1,
+    "presence_penalty": 0.1,
+    "frequency_penalty": 0.1,
+    "n": 2,
+    "logit_bias": {7: -1},
+    "logprobs": 1,
+    "prompt_logprobs": 0,
+    "stop": "zebra",
+    "stop_token_ids": [9],
+    "ignore_eos": True,
+    "model": "small",
+    "request_id": "mine",
+    "cache_salt": "salt",
+    "bid": 0.5,
+    "idempotency_key": "once",
+    "timeout": 120,
+    "value": None,
 }
 
 with Client(ADDRESS, KEY, retry_s=5) as client:

@@ -258,7 +258,7 @@ TORCH_LIBRARY(volery_runtime, m) {
       .def("stopwatch", &Runtime::stopwatch);
 }
 
-// kernels/gpu.py declares it.
+// kernels/gpu/kernels.py declares it.
 TORCH_LIBRARY_IMPL(volery_gpu, CompositeExplicitAutograd, m) {
   m.impl("add_product", [](const at::Tensor& sums, const at::Tensor& x, const at::Tensor& weight) {
     sums.addmm_(x, weight.t());

@@ -1,0 +1,1 @@
+"""What Volery is measured against."""

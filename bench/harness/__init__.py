@@ -1,0 +1,1 @@
+"""Runs workloads on Volery, and times them."""

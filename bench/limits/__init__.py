@@ -1,1 +1,0 @@
-"""`volery bench overload --only limits`: the worst input for each limit, and one just past it."""

@@ -1,0 +1,1 @@
+"""`volery simulate`: the real schedulers on a cluster of discrete events."""

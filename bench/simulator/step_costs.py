@@ -1,0 +1,45 @@
+"""The simulator's stand-in for a model: how long a step takes."""
+
+from dataclasses import dataclass
+
+from volery.bench.workloads.traces import Row
+from volery.common.options import Options, setting
+from volery.workers.engine.scheduling.scheduler import Chunk
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepCosts(Options):
+    """The defaults are calculated, not measured: an 8B model in 16 bits, on a card that does about
+    600 TFLOP/s and reads 3 TB/s."""
+
+    step_ms: float = setting(6.0, "fixed time of a step, to read the weights")
+    token_us: float = setting(27.0, "time for each token in a step")
+    pair_ns: float = setting(1.0, "time for a prompt's token to attend to one before it")
+    kv_ns: float = setting(44.0, "time to read one token's KV, for each sequence in a step")
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            self._require(name, 0 <= value < 1e9, "from 0 to 1e9")
+        self._require("token_us", self.token_us > 0, "above 0")
+
+    def step(self, chunks: list[Chunk]) -> tuple[int, float]:
+        """Its tokens, and its seconds."""
+        tokens, pairs, read = len(chunks), 0.0, 0
+        for chunk in chunks:
+            read += chunk.end
+            if more := chunk.end - chunk.start - 1:
+                tokens += more
+                pairs += more * (chunk.start + chunk.end) / 2
+        return tokens, self._seconds(1, tokens, pairs, read)
+
+    def uncached(self, row: Row, kv_tokens: int, max_running: int, step_tokens: int) -> float:
+        """A request's part of a full worker's time, if none of it is cached."""
+        prompt, decodes = row.input_length, row.output_length - 1
+        length, chunks = prompt + decodes / 2, prompt / step_tokens
+        steps = max(chunks, row.output_length * max(length / kv_tokens, 1 / max_running))
+        read = decodes * length + (chunks / 2 + 1) * prompt
+        return self._seconds(steps, prompt + decodes, prompt**2 / 2, read)
+
+    def _seconds(self, steps: float, tokens: int, pairs: float, read: float) -> float:
+        attention = pairs * self.pair_ns + read * self.kv_ns
+        return steps * self.step_ms / 1e3 + tokens * self.token_us / 1e6 + attention / 1e9

@@ -1,0 +1,1 @@
+"""One package for each `volery bench` command. Its flags.py loads no torch."""

@@ -1,0 +1,114 @@
+"""`volery bench replay`: a trace on a live cluster, beside what the simulator makes of it."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable
+from typing import Any
+
+from rich.table import Table
+
+from volery.bench.simulator.outcomes import Outcome, summarise
+from volery.bench.simulator.simulation import Hardware, Simulation
+from volery.bench.simulator.step_costs import StepCosts
+from volery.bench.workloads.traces import Row, Trace, token_ids
+from volery.client import AsyncClient
+from volery.protos.api.errors import SetupError
+from volery.router.options import RouterOptions
+from volery.router.scheduling.dispatcher import Dispatcher
+from volery.workers.options import EngineOptions
+
+Report = dict[str, Any]
+
+
+class Replay:
+    """Each replay has a cache salt of its own, so it starts cold on a cluster that is not."""
+
+    def __init__(self, client: AsyncClient, trace: Trace, concurrency: int | None) -> None:
+        """With no `concurrency`, requests are sent at the trace's times."""
+        self._client, self._trace, self._concurrency = client, trace, concurrency
+        self._salt = secrets.token_hex(8)
+        self._start = time.perf_counter()
+
+    async def run(self, progress: Callable[[int], object] = int) -> Report:
+        status = await self._client.status()
+        if not (workers := [worker for worker in status.workers if worker.kv_blocks_total]):
+            raise SetupError("the cluster has no worker that generates")
+        room, trace = min(worker.max_context for worker in workers), self._trace
+        if not (rows := [x for x in trace.rows if x.input_length + x.output_length <= room]):
+            raise SetupError(f"no request of the trace fits {room:,} tokens; lower --block-tokens")
+        hardware = Hardware(
+            speeds=[1] * len(workers),
+            kv_tokens=workers[0].kv_blocks_total * workers[0].block_size,
+            block_size=workers[0].block_size,
+            step_tokens=workers[0].max_step_tokens,
+            options=EngineOptions(batching=workers[0].batching),  # type: ignore[arg-type]
+            costs=await self._calibrate(len(workers), min(workers[0].max_step_tokens, room // 2)),
+        )
+        live = summarise(await self._send_all(rows, progress), [worker.id for worker in workers])
+
+        options = {name: getattr(status, name) for name in ("placement", "round_size", "admission")}
+        simulation = Simulation(hardware, Dispatcher(RouterOptions(**options)))
+        outcomes = simulation.run(Trace(rows, trace.block_size), self._concurrency)
+        simulated = summarise(outcomes, simulation.workers)
+        return live | {"refused": len(trace.rows) - len(rows), "simulated": simulated}
+
+    async def _calibrate(self, workers: int, tokens: int) -> StepCosts:
+        """One prompt and a few decode steps on each worker. They also warm it up."""
+        size, steps = self._trace.block_size, min(tokens, 8)
+        rows = [Row(0, tokens, steps, [2**40 + i] * -(-tokens // size)) for i in range(workers)]
+        probes = await asyncio.gather(*map(self._send, rows))
+        step_s = min(x.ended - x.first_token for x in probes) / max(steps - 1, 1)
+        token_s = min(x.ttft for x in probes) / tokens
+        return StepCosts(step_ms=1e3 * step_s, token_us=1e6 * token_s, pair_ns=0, kv_ns=0)
+
+    async def _send_all(self, rows: list[Row], progress: Callable[[int], object]) -> list[Outcome]:
+        self._start, tasks = time.perf_counter(), []
+        places = asyncio.Semaphore(self._concurrency or len(rows))
+        try:
+            async with asyncio.TaskGroup() as group:
+                for row in rows:
+                    await places.acquire()
+                    if not self._concurrency:
+                        await asyncio.sleep(row.seconds - self._now())
+                    tasks.append(group.create_task(self._send(row)))
+                    tasks[-1].add_done_callback(lambda _: places.release())
+                    progress(len(tasks))
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        return [task.result() for task in tasks]
+
+    async def _send(self, row: Row) -> Outcome:
+        prompt = token_ids(row, self._trace.block_size)
+        outcome = Outcome(row, self._now())
+        async for piece in self._client.stream(
+            prompt,
+            max_tokens=row.output_length,
+            temperature=0,
+            ignore_eos=True,
+            cache_salt=self._salt,
+        ):
+            outcome.first_token = outcome.first_token or self._now()
+            outcome.cached_tokens, outcome.worker = piece.cached_tokens, piece.worker
+        outcome.ended = self._now()
+        return outcome
+
+    def _now(self) -> float:
+        return time.perf_counter() - self._start
+
+
+def as_table(report: Report) -> Table:
+    headers = "requests/s", "ratio", "hits", "simulated", "busiest", "TTFT mean", "p99"
+    table = Table("cluster", *headers, box=None, caption_justify="left", pad_edge=False)
+    first = report["runs"][0]
+    for run in report["runs"]:
+        table.add_row(
+            run["cluster"],
+            f"{run['requests_per_s']:,.2f}",
+            f"{run['requests_per_s'] / first['requests_per_s']:.2f}",
+            *(f"{x['hit_rate']:.1%}" for x in (run, run["simulated"])),
+            f"{run['load_max_over_mean']:.2f}",
+            *(f"{run[key]:.2f} s" for key in ("ttft_mean_s", "ttft_p99_s")),
+        )
+    table.caption = "{requests:,} requests; {refused:,} left out as too long.".format(**first)
+    return table

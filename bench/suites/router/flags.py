@@ -1,0 +1,22 @@
+"""The flags of `volery bench router`."""
+
+import argparse
+
+from volery.bench.flags import show, within
+from volery.cluster.commands import Commands
+from volery.cluster.commands.demo import MODEL
+
+
+def register(kinds: Commands) -> None:
+    parser = kinds.add_parser("router", help="what gRPC and HTTP cost, with a fake worker")
+    parser.add_argument("model", nargs="?", default=MODEL, help=f"for its tokenizer ({MODEL})")
+    parser.add_argument("--scale", type=within(float, 1), default=1, help="shrinks every count")
+    parser.add_argument("--step-ms", type=within(float, 1000), default=20, help="between tokens")
+    parser.add_argument("--json", action="store_true")
+    parser.set_defaults(run=_run)
+
+
+def _run(args: argparse.Namespace) -> None:
+    from volery.bench.suites.router.suite import as_table, run_benchmark
+
+    show(args, run_benchmark(args.model, args.scale, args.step_ms / 1e3), as_table)

@@ -1,0 +1,142 @@
+"""`volery bench router`: what the router adds, over gRPC and over HTTP, with a fake worker.
+
+The worker, the router and the clients each have a process. What a front *adds* is its round trip
+less that of the same request sent straight to the worker.
+"""
+
+import asyncio
+import contextlib
+import multiprocessing
+import statistics
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from itertools import pairwise
+from multiprocessing.connection import Connection
+from typing import Any
+
+import psutil
+import uvloop
+from rich.table import Table
+
+from volery.bench.suites.router.callers import DirectCaller, GrpcCaller, HttpCaller
+from volery.bench.suites.router.fake_worker import FakeWorker
+from volery.common.hub import find_model, load_tokenizer
+from volery.protos.wire.frames import Endpoint
+
+Report = dict[str, Any]
+Streamer = Callable[[str, int], AsyncIterator[int]]
+
+PROMPT = "Where do puffins nest, and how many eggs do they lay in a year?"
+STREAMS, SECONDS, CALLS = 1000, 8, 2000
+
+
+def run_benchmark(model: str, scale: float = 1, step_s: float = 0.02) -> Report:
+    """Each stream is offered a token every `step_s`."""
+    with (
+        _process(_work, step_s) as (_, endpoint),
+        _process(_route, model, endpoint) as (router, ports),
+    ):
+        return uvloop.run(_measure(endpoint, ports, router, scale, step_s))
+
+
+async def _measure(
+    worker: Endpoint, ports: tuple[int, int], router: psutil.Process, scale: float, step_s: float
+) -> Report:
+    streams, tokens = max(round(STREAMS * scale), 2), max(round(scale * SECONDS / step_s), 8)
+    fronts: dict[str, Any] = {"gRPC": GrpcCaller(ports[0]), "HTTP": HttpCaller(ports[1])}
+    callers = {**fronts, "direct": DirectCaller(worker)}
+    times: dict[str, list[float]] = {name: [] for name in callers}
+    for _ in range(20):  # they take turns
+        for name, caller in callers.items():
+            for _ in range(max(round(CALLS * scale / 20), 1)):
+                start = time.perf_counter()
+                await caller.call(PROMPT)
+                times[name].append(1e3 * (time.perf_counter() - start))
+    direct, rows = statistics.median(times["direct"]), []
+    for name, front in fronts.items():
+        median = statistics.median(times[name])
+        row = {"front": name, "call_p50_ms": median, "added_ms": median - direct}
+        rows.append(row | await _relay(front.stream, streams, tokens, router))
+    return {"streams": streams, "offered_tokens_per_s": streams / step_s, "fronts": rows}
+
+
+async def _relay(stream: Streamer, count: int, tokens: int, router: psutil.Process) -> Report:
+    async def read() -> list[float]:
+        pieces = [(time.perf_counter(), length) async for length in stream(PROMPT, tokens)]
+        if sum(length for _, length in pieces) != tokens:
+            raise RuntimeError("a stream lost tokens")
+        return [b - a for (a, _), (b, _) in pairwise(pieces)]
+
+    start, before = time.perf_counter(), sum(router.cpu_times()[:2])
+    gaps = sorted(
+        gap for each in await asyncio.gather(*(read() for _ in range(count))) for gap in each
+    )
+    seconds = time.perf_counter() - start
+    return {
+        "tokens_per_s": count * tokens / seconds,
+        "gap_p50_ms": 1e3 * gaps[len(gaps) // 2],
+        "gap_p99_ms": 1e3 * gaps[len(gaps) * 99 // 100],
+        "router_cpu": (sum(router.cpu_times()[:2]) - before) / seconds,
+    }
+
+
+@contextlib.contextmanager
+def _process(
+    main: Callable[..., Awaitable[object]], *args: object
+) -> Iterator[tuple[psutil.Process, Any]]:
+    """`main` starts something and returns its address. It lives until the pipe closes."""
+    ours, theirs = multiprocessing.Pipe()
+    child = multiprocessing.get_context("spawn").Process(target=_child, args=(theirs, main, args))
+    child.start()
+    try:
+        theirs.close()
+        yield psutil.Process(child.pid), ours.recv()
+    finally:
+        child.terminate()
+        child.join()
+
+
+def _child(pipe: Connection, main: Callable[..., Awaitable[object]], args: tuple[object]) -> None:
+    async def live() -> None:
+        async with contextlib.AsyncExitStack() as kept:
+            pipe.send(await main(kept, *args))
+            await asyncio.to_thread(pipe.poll, None)
+
+    uvloop.run(live())
+
+
+async def _work(_: contextlib.AsyncExitStack, step_s: float) -> Endpoint:
+    return await FakeWorker(step_s).start()
+
+
+async def _route(
+    kept: contextlib.AsyncExitStack, model: str, endpoint: Endpoint
+) -> tuple[int, int]:
+    from volery.router.options import ApiOptions, RouterOptions
+    from volery.router.service import RouterService, tune_process
+
+    async def discover() -> list[Endpoint]:
+        return [endpoint]
+
+    tokenizer = load_tokenizer(find_model(model, weights=False))
+    service = RouterService(model, tokenizer, discover, RouterOptions(), ":memory:", "")
+    await service.start(ApiOptions(grpc_port=0, http_port=0))
+    tune_process()
+    kept.push_async_callback(service.stop, 0)
+    await service.fleet.limits()
+    return service.grpc_port, service.http_port
+
+
+def as_table(report: Report) -> Table:
+    headers = "call p50", "added", "tokens/s", "gap p50", "p99", "router CPU"
+    table = Table("", *headers, box=None, caption_justify="left", pad_edge=False)
+    cells = (
+        "{front}|{call_p50_ms:.2f} ms|{added_ms:.2f} ms|{tokens_per_s:,.0f}|"
+        "{gap_p50_ms:.0f} ms|{gap_p99_ms:.0f} ms|{router_cpu:.0%}"
+    )
+    for row in report["fronts"]:
+        table.add_row(*cells.format(**row).split("|"))
+    table.caption = "{streams:,} streams, offered {offered_tokens_per_s:,.0f} tokens/s.".format(
+        **report
+    )
+    return table

@@ -1,0 +1,1 @@
+"""The requests, traces and random models that benchmarks use."""

@@ -1,0 +1,83 @@
+"""Models with random weights, for machines that have no network."""
+
+from typing import Any
+
+import torch
+
+from volery.common.text.vocabulary import Vocabulary
+from volery.workers.models.config import parse_config
+from volery.workers.models.loader import Model, load_decoder
+from volery.workers.models.weights import WeightSource
+from volery.workers.options import EngineOptions
+
+QWEN3_0_6B: dict[str, Any] = {
+    "model_type": "qwen3",
+    "vocab_size": 151936,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 8192,
+    "rope_theta": 1e6,
+    "tie_word_embeddings": True,
+    "dtype": "bfloat16",
+}
+QWEN3_1_7B = QWEN3_0_6B | {"hidden_size": 2048, "intermediate_size": 6144}
+QWEN3_8B = QWEN3_0_6B | {
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "tie_word_embeddings": False,
+}
+TINY = QWEN3_0_6B | {
+    "vocab_size": 512,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 16,
+}
+
+
+def random_peer(shape: dict[str, Any], device: torch.device) -> Any:
+    """transformers' model with seeded random weights, in the type that Volery would compute in."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    with device:
+        dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
+        return AutoModelForCausalLM.from_config(AutoConfig.for_model(**shape), dtype=dtype).eval()
+
+
+def model_of(peer: Any, shape: dict[str, Any]) -> Model:
+    """The same weights on Volery's kernels."""
+    tensors = peer.state_dict()
+    return _model(shape, lambda name, _: tensors[name], peer.device)
+
+
+def random_model(shape: dict[str, Any], device: torch.device) -> Model:
+    """Quicker than a peer's, where no peer is needed."""
+    return _model(shape, random_weights(device), device)
+
+
+def random_weights(device: torch.device) -> WeightSource:
+    """Seeded, and of the sizes that transformers starts a model with."""
+    generator = torch.Generator(device).manual_seed(0)
+
+    def weights(_: str, size: tuple[int, ...]) -> torch.Tensor:
+        ones = torch.ones(size, dtype=torch.bfloat16, device=device)
+        return ones if len(size) == 1 else ones.normal_(0, 0.02, generator=generator)
+
+    return weights
+
+
+def _model(shape: dict[str, Any], weights: WeightSource, device: torch.device) -> Model:
+    config = parse_config(dict(shape))
+    decoder = load_decoder(
+        config, weights, EngineOptions(device="cuda" if device.type == "cuda" else "cpu")
+    )
+    return Model(decoder, weights, Vocabulary.without_text(config.vocab_size))

@@ -1,0 +1,1 @@
+"""What router and workers both use. Internal."""

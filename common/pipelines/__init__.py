@@ -1,0 +1,1 @@
+"""Reads pipeline files and catalogues, and writes the built-in pipelines."""

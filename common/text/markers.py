@@ -1,0 +1,85 @@
+"""A model's tokenizer in two forms, so that users' text cannot forge a marker. Internal.
+
+A *marker* is a token that gives a prompt its structure: any special token, and any other added
+token that a template writes, such as Qwen's <tool_response>.
+"""
+
+import re
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from tokenizers import AddedToken, Tokenizer
+
+from volery.common.text.formats import END_THINK, THINK
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
+_WINDOW = 16 << 10  # characters in one search, which holds the GIL
+
+
+class TokenizerPair:
+    """Safe to use from several threads; the batch calls let go of the GIL."""
+
+    def __init__(self, tokenizer: "PreTrainedTokenizerFast", template: str = "") -> None:
+        """`template` is text whose added tokens are markers, as those of the chat template are."""
+        self._tokenizer = tokenizer
+        saved = tokenizer.backend_tokenizer.to_str()
+        self.marked = copy_tokenizer(saved, plain=False)  # reads markers' names as tokens
+        self.plain = copy_tokenizer(saved, plain=True)  # reads them as text
+        self.markers = self._markers_of(chat_template_text(tokenizer) + template)
+        names = sorted(self.markers.values(), key=len, reverse=True)
+        self.plain.add_special_tokens([AddedToken(name, special=True) for name in names])
+        self._names = re.compile("|".join(map(re.escape, names)) or "(?!)")
+        self._longest_name = max(map(len, names), default=0)
+        self.longest_token = max(map(len, self.marked.get_vocab()))
+
+    def guarding(self, template: str) -> "TokenizerPair":
+        """A pair whose markers include this template's."""
+        known = self._markers_of(template).keys() <= self.markers.keys()
+        return self if known else TokenizerPair(self._tokenizer, template)
+
+    def replace_markers(self, text: str, replacement: Callable[[str], str]) -> str:
+        """The text with each marker's name replaced."""
+        parts: list[str] = []
+        done = 0
+        for start in range(0, len(text), _WINDOW):
+            end = start + _WINDOW
+            for match in self._names.finditer(text, max(start, done), end + self._longest_name):
+                if match.start() < end:
+                    parts += text[done : match.start()], replacement(match[0])
+                    done = match.end()
+        return "".join([*parts, text[done:]])
+
+    def has_marker(self, text: str) -> bool:
+        return len(self.replace_markers(text, lambda _: "")) < len(text)
+
+    def _markers_of(self, template: str) -> dict[int, str]:
+        """Added words and runs of white space are vocabulary, and in a template by chance."""
+        if END_THINK in template:  # some templates only ever close the block
+            template += THINK
+        return {
+            i: token.content
+            for i, token in self.marked.get_added_tokens_decoder().items()
+            if token.special or (token.content in template and re.search(r"[^\w\s]", token.content))
+        }
+
+
+def chat_template_text(tokenizer: "PreTrainedTokenizerFast") -> str:
+    """Of all its templates, if it has several."""
+    templates = tokenizer.chat_template or ""
+    return "".join(templates.values()) if isinstance(templates, dict) else templates
+
+
+def encode(tokenizer: Tokenizer, texts: list[str]) -> list[list[int]]:
+    """With no BOS or other token added."""
+    return [x.ids for x in tokenizer.encode_batch_fast(texts, add_special_tokens=False)]
+
+
+def copy_tokenizer(saved: str, plain: bool) -> Tokenizer:
+    """Some tokenizer files turn truncation or padding on; a prompt must get neither."""
+    copy = Tokenizer.from_str(saved)
+    copy.no_truncation()
+    copy.no_padding()
+    copy.encode_special_tokens = plain
+    return copy

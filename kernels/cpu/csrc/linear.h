@@ -1,0 +1,173 @@
+// The product with packed weights: out = x @ weight.T + add, in float32.
+//
+// The weight is cut into panels of kPanel output columns, stored [panel][k][column], so that a
+// tile reads it as one forward stream. Weights stay in the checkpoint's 16 bits and are widened in
+// registers, which halves the bytes that a decode step reads and loses nothing. Every output is
+// summed in the order of k, so a row's result does not depend on the rest of the batch.
+//
+// The gated form takes a weight of gate rows and then up rows, and gives silu(gate) * up without
+// ever writing either half to memory.
+#pragma once
+
+#include "op.h"
+#include "rowwise.h"
+
+namespace volery {
+
+constexpr int kPanel = 2 * kLanes;
+
+struct PanelRow {
+  Floats<> left, right;
+};
+
+inline PanelRow widen(const float* w) { return {load<Floats<>>(w), load<Floats<>>(w + kLanes)}; }
+
+inline PanelRow widen(const at::Half* w) { return {load_halves(w), load_halves(w + kLanes)}; }
+
+// bfloat16 is the top half of a float. Columns i and kLanes + i share a 32-bit word, so one
+// shift and one mask widen the row.
+inline PanelRow widen(const at::BFloat16* w) {
+  Bits<> pairs = load<Bits<>>(w);
+  return {(Floats<>)(pairs << 16), (Floats<>)(pairs & 0xffff0000)};
+}
+
+struct Product {
+  const float* x;
+  const float* add;  // may be null
+  float* out;
+  int64_t depth, width;
+  int64_t add_stride;  // 0 for a bias, `width` for a residual
+  bool gated;          // then the weight and the bias are twice `width` long
+};
+
+constexpr int kMostRows = 192;  // of a block
+
+// kernels/cpu/tuning.py chooses these for the CPU.
+constexpr int kStreamLocality = VOLERY_STREAM_LOCALITY;  // of prefetches for weights read once
+constexpr int64_t kBlockFloats = VOLERY_BLOCK_BYTES / sizeof(float);  // of x, in a block
+
+// One register tile: Rows rows of x by one panel. `ahead` is fetched into the cache meanwhile,
+// `ahead_step` bytes further for each k, with one prefetch for every Run values of k. Keep is that
+// prefetch's locality.
+template <int Rows, int Run, int Keep, class W>
+void product_tile(const float* x, int64_t depth, const W* panel, PanelRow* out, const char* ahead,
+                  int64_t ahead_step) {
+  PanelRow sums[Rows] = {};
+  auto accumulate = [&](int64_t k) __attribute__((always_inline)) {
+    auto [left, right] = widen(panel + k * kPanel);
+#pragma GCC unroll 12
+    for (int r = 0; r < Rows; ++r) {
+      sums[r].left += x[r * depth + k] * left;
+      sums[r].right += x[r * depth + k] * right;
+    }
+  };
+  int64_t k = 0;
+  for (; k + Run <= depth; k += Run, ahead += Run * ahead_step) {
+    __builtin_prefetch(ahead, 0, Keep);
+#pragma GCC unroll 8
+    for (int i = 0; i < Run; ++i) accumulate(k + i);
+  }
+  for (; k < depth; ++k) accumulate(k);
+#pragma GCC unroll 12
+  for (int r = 0; r < Rows; ++r) {
+    out[r].left = sums[r].left;
+    out[r].right = sums[r].right;
+  }
+}
+
+// A block of rows by one panel, into `sums`. `next` is the panel that this thread will take next.
+template <class W>
+void product_panel(const Product& p, int64_t first, int height, int64_t column, const W* panel,
+                   const W* next, PanelRow* sums) {
+  // The tiles of a panel share the fetching of the next one, so memory never stands idle.
+  // A lone tile is bound by memory as it is, and only looks a little ahead. It reads each weight
+  // once, so where the CPU allows, those do not push the KV and the interpreter out of the caches.
+  const int64_t tiles = ceil_div(height, kTileRows);
+  const int64_t step = ceil_div(kPanel * sizeof(W), tiles);
+  const char* ahead = tiles > 1 ? (const char*)next : (const char*)panel + 2048;
+  for_row_tiles(height, [&](int row, auto tile_rows) {
+    for (int64_t r = first + row; r < first + row + tile_rows(); ++r) {
+      __builtin_prefetch(p.out + r * p.width + column, 1, 2);
+      if (p.add_stride) __builtin_prefetch(p.add + r * p.width + column, 0, 2);
+    }
+    const float* x = p.x + (first + row) * p.depth;
+    // Long runs leave the loop almost nothing but products, but must not skip a cache line.
+    if (tile_rows() == kTileRows && 8 * step <= 64) {
+      product_tile<kTileRows, 8, 2>(x, p.depth, panel, sums + row, ahead, step);
+    } else if (tiles == 1) {
+      product_tile<tile_rows(), 1, kStreamLocality>(x, p.depth, panel, sums + row, ahead, step);
+    } else {
+      product_tile<tile_rows(), 1, 2>(x, p.depth, panel, sums + row, ahead, step);
+    }
+    ahead += step * p.depth;
+  });
+}
+
+// Writes one vector of a row's results. `up` counts only in the gated form.
+inline void finish(const Product& p, int64_t row, int64_t column, Floats<> sum, Floats<> up) {
+  const int64_t room = p.width - column;
+  if (room <= 0) return;
+  if (p.add) sum += load_some(p.add + row * p.add_stride + column, room);
+  if (p.gated) sum = silu(sum) * (p.add ? up + load<Floats<>>(p.add + p.width + column) : up);
+  store_some(p.out + row * p.width + column, sum, room);
+}
+
+template <class W>
+void product(const Product& p, const W* weight, int64_t rows) {
+  // A block of x stays in the L2 cache while the panels stream past it.
+  const int64_t most_rows = std::clamp<int64_t>(kBlockFloats / p.depth, 48, kMostRows) / 12 * 12;
+  const int64_t blocks = ceil_div(rows, most_rows);
+  const int64_t block_rows = ceil_div(ceil_div(rows, blocks), kTileRows) * kTileRows;
+  const int64_t panels = ceil_div(p.width, kPanel), panel_size = p.depth * kPanel;
+
+  parallel_ranges(ceil_div(rows, block_rows) * panels, [&](int64_t item) {
+    const int64_t first = item / panels * block_rows, column = item % panels * kPanel;
+    const int height = std::min(block_rows, rows - first);
+    const W *panel = weight + column * p.depth, *up_panel = panel + panels * panel_size;
+    PanelRow sums[kMostRows], up_sums[kMostRows];
+    product_panel(p, first, height, column, panel, p.gated ? up_panel : panel + panel_size, sums);
+    if (p.gated) product_panel(p, first, height, column, up_panel, panel + panel_size, up_sums);
+    const PanelRow* ups = p.gated ? up_sums : sums;
+    for (int r = 0; r < height; ++r) {
+      finish(p, first + r, column, sums[r].left, ups[r].left);
+      finish(p, first + r, column + kLanes, sums[r].right, ups[r].right);
+    }
+  });
+}
+
+inline Tensor project(const Tensor& x, const Tensor& weight, int64_t width, const MaybeTensor& add,
+                      bool gated) {
+  const int64_t weight_rows = gated ? 2 * width : width;
+  TORCH_CHECK(x.dim() == 2 && weight.dim() == 3 &&
+                  weight.size(0) == ceil_div(weight_rows, kPanel) && weight.size(1) == x.size(1) &&
+                  weight.size(2) == kPanel && !(gated && width % kPanel),
+              "volery::linear: x ", x.sizes(), " does not fit the packed weight ", weight.sizes());
+  const int64_t rows = x.size(0);
+  const bool residual = add && add->dim() == 2 && !gated;
+  TORCH_CHECK(!add || add->numel() == (residual ? rows : 1) * weight_rows,
+              "volery::linear: `add` is neither a bias nor a residual");
+  Tensor out = new_result({rows, width});
+  if (rows == 0) return out;
+  const Product p{data(x), add ? data(*add) : nullptr, data(out), x.size(1),
+                  width,   residual ? width : 0,       gated};
+  if (weight.scalar_type() == at::kBFloat16) {
+    product(p, data<at::BFloat16>(weight), rows);
+  } else if (weight.scalar_type() == at::kHalf) {
+    product(p, data<at::Half>(weight), rows);
+  } else {
+    product(p, data(weight), rows);
+  }
+  return out;
+}
+
+inline Tensor linear(const Tensor& x, const Tensor& weight, int64_t width, const MaybeTensor& add) {
+  return project(x, weight, width, add, false);
+}
+
+inline Tensor gated_linear(const Tensor& x, const Tensor& weight, int64_t width,
+                           const MaybeTensor& bias) {
+  if (width % kPanel == 0) return project(x, weight, width, bias, true);
+  return silu_mul(linear(x, weight, 2 * width, bias));  // the up rows start inside a panel
+}
+
+}  // namespace volery

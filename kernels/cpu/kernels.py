@@ -1,0 +1,143 @@
+"""The kernels in C++, for CPUs: float32 arithmetic on weights kept as stored. Internal."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from volery.kernels.cpu.build import load_library
+from volery.kernels.reference import Kernels, PagedBatch, PenaltyRows
+
+_ops = torch.ops.volery
+
+
+class CpuKernels(Kernels):
+    """Raises BuildError if the C++ can be neither found in the cache nor built."""
+
+    name = "c++"
+    own_attention = True
+
+    def __init__(self) -> None:
+        super().__init__(torch.device("cpu"), torch.float32)
+        _load_operators()
+        self._panel: int = _ops.panel_width()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return CpuKernels, ()  # so that another process loads the operators too
+
+    def pack(self, weight: Tensor) -> Tensor:
+        """[out, in] -> [panels, in, panel width], as csrc/linear.h describes."""
+        if weight.dtype not in (torch.bfloat16, torch.float16):
+            weight = weight.float()
+        if padding := -len(weight) % self._panel:
+            weight = F.pad(weight, (0, 0, 0, padding))
+        halves = weight.unflatten(0, (-1, 2, self._panel // 2))
+        order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)
+        return halves.permute(order).contiguous().flatten(2)
+
+    def embed(self, ids: Tensor, weight: Tensor) -> Tensor:
+        column = ids % self._panel
+        if weight.dtype == torch.bfloat16:
+            column = 2 * column % self._panel + 2 * column // self._panel
+        return weight[ids // self._panel, :, column].float().contiguous()
+
+    def linear(self, x: Tensor, weight: Tensor, width: int, add: Tensor | None = None) -> Tensor:
+        return _ops.linear.default(x, weight, width, add)
+
+    def gated_linear(self, x: Tensor, weight: Tensor, width: int, bias: Tensor | None) -> Tensor:
+        return _ops.gated_linear.default(x, weight, width, bias)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return _ops.rms_norm.default(x, weight, eps)
+
+    def silu_mul(self, gate_up: Tensor) -> Tensor:
+        return _ops.silu_mul.default(gate_up)
+
+    def keys(self, cache: Tensor) -> Tensor:
+        _, blocks, kv_heads, block_size, head_dim = cache.shape
+        return cache[0].view(blocks, kv_heads, head_dim, block_size).transpose(2, 3)
+
+    def rope_store(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        batch: PagedBatch,
+        rope: Tensor,
+        qk_norm: Tensor | None,
+        eps: float,
+    ) -> Tensor:
+        return _ops.rope_store.default(qkv, cache, batch.positions, batch.slots, rope, qk_norm, eps)
+
+    def attention(self, q: Tensor, cache: Tensor, batch: PagedBatch) -> Tensor:
+        return _ops.attention.default(q, cache, *_attention_arguments(batch))
+
+    def layers(
+        self,
+        x: Tensor,
+        weights: list[Tensor | None],
+        caches: list[Tensor],
+        batch: PagedBatch,
+        rope: Tensor,
+        eps: float,
+    ) -> Tensor:
+        """All of a decoder's layers, with their weights end to end as csrc/layers.h lists them."""
+        return _ops.layers.default(
+            x,
+            weights,
+            caches,
+            rope,
+            eps,
+            batch.positions,
+            batch.slots,
+            *_attention_arguments(batch),
+        )
+
+    def penalize(self, logits: Tensor, rows: PenaltyRows, ids: Tensor, terms: Tensor) -> None:
+        _ops.penalize.default(logits, rows.of_logits, rows.of_table, rows.lengths, ids, terms)
+
+    def score_floor(self, scores: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+        return _ops.score_floor.default(scores, top_k, top_p)
+
+    def gumbel_argmax(self, scores: Tensor, floor: Tensor, keys: Tensor) -> Tensor:
+        return _ops.gumbel_argmax.default(scores, floor, keys)
+
+
+@contextlib.contextmanager
+def torch_on_kernel_threads(cores: int) -> Iterator[None]:
+    """Within it, this thread's torch operators use only as many threads as the kernels, which shed
+    theirs on a busy machine (csrc/team_size.h). Neither uses more than `cores`."""
+    if not _load_operators.cache_info().currsize:  # other kernels are in use
+        yield
+        return
+    _ops.fit_torch.default(cores)
+    try:
+        yield
+    finally:
+        _ops.restore_torch.default()
+
+
+def _attention_arguments(b: PagedBatch) -> tuple[Tensor | None, ...]:
+    pages = b.query_starts, b.kv_lens, b.table_starts, b.block_table
+    return *pages, b.gaps, b.suffixes, b.members, b.group_starts, b.shared_lens
+
+
+@functools.cache
+def _load_operators() -> None:
+    """Load the library, and give torch.export the result shapes of a layer's operators."""
+    load_library(Path(__file__).parent / "csrc" / "ops.cpp")
+
+    def rope_store(qkv: Tensor, cache: Tensor, *_: object) -> Tensor:
+        kv_heads, head_dim = cache.shape[2], cache.shape[4]
+        return qkv.new_empty(qkv.shape[0], qkv.shape[1] // head_dim - 2 * kv_heads, head_dim)
+
+    fake = torch.library.register_fake
+    for name in ("volery::linear", "volery::gated_linear"):
+        fake(name, lambda x, weight, width, _: x.new_empty(x.shape[0], width))
+    fake("volery::rms_norm", lambda x, *_: x.new_empty(x.shape))
+    fake("volery::silu_mul", lambda x: x.new_empty(x.shape[0], x.shape[1] // 2))
+    fake("volery::rope_store", rope_store)
+    fake("volery::attention", lambda q, *_: q.new_empty(q.shape))

@@ -1,0 +1,1 @@
+"""What passes between a router and a worker. Internal."""

@@ -1,0 +1,322 @@
+"""The messages between a router and a worker, and their msgpack form. Internal.
+
+A router opens with Hello and the worker answers Welcome. Then Work goes one way and Step the other:
+one frame an engine step, whatever the number of requests. Empty ones are the heartbeat.
+"""
+
+import dataclasses
+import io
+from collections.abc import Callable, Iterator, Sequence
+from types import NoneType
+from typing import Any, Literal, NamedTuple
+
+import msgpack
+
+from volery.common.text.formats import ReplyForm
+from volery.protos.api.errors import BUSY, Exhausted, InvalidRequest, failure, first_line
+from volery.protos.api.outputs import Logprob, Output
+from volery.protos.api.sampling import ModelLimits, SamplingParams, check_params
+from volery.protos.pipeline.messages import BuildState, CatalogueFile, CatalogueState, PipelineState
+
+VERSION = 7
+CATALOGUE_PIECE_BYTES = 4 << 20
+
+
+class Endpoint(NamedTuple):
+    """How to reach a worker. It travels through Ray, whose own token guards it."""
+
+    worker_id: str
+    host: str
+    port: int
+    secret: str
+
+
+class Request(NamedTuple):
+    id: str
+    prompt_ids: Sequence[int]
+    params: SamplingParams
+    namespace: bytes = b""  # see block_hash.cache_namespace
+    ordered: bool = False  # internal: it starts after all that came before it, and before the rest
+    pinned_blocks: int = 0  # internal: so many of its cached blocks are kept while it waits
+    form: ReplyForm | None = None  # internal: set for a chat
+    # Internal: each choice's tokens from a worker that was lost, or None if it has ended.
+    resumed: Sequence[Sequence[int] | None] = ()
+    # Internal: whose share of the batch it counts in. With neither, it has a share of its own.
+    tenant: str = ""
+    batch: str = ""
+
+    def unfinished(self) -> dict[int, Sequence[int]]:
+        """Internal: the choices to run, each with the tokens that it has."""
+        done = self.resumed or [()] * self.params.n
+        return {index: tokens for index, tokens in enumerate(done) if tokens is not None}
+
+
+class Run(NamedTuple):
+    """A pipeline request. Its reply holds outputs, timings, catalogue versions and tokens."""
+
+    id: str
+    pipeline: str
+    inputs: dict[str, Any]
+    ordered: bool = False  # as in Request
+
+
+class CatalogueCall(NamedTuple):
+    """Gives a piece of a file or, with none, asks for one of the worker's. The last swaps it in.
+
+    A whole file in one frame would hold up both event loops.
+    """
+
+    id: str
+    pipeline: str
+    name: str
+    piece: CatalogueFile | None
+    start: int = 0
+    size: int = 0  # of the whole file that is given
+
+
+class Reply(NamedTuple):
+    id: str
+    value: Any
+    error: str | None = None
+    field: str | None = None  # set if the error is the caller's
+
+    @classmethod
+    def failure(cls, call_id: str, error: Exception) -> "Reply":
+        if isinstance(error, InvalidRequest):
+            return cls(call_id, None, error.problem, error.field)
+        if isinstance(error, Exhausted):
+            return cls(call_id, None, error.cause, BUSY)
+        return cls(call_id, None, first_line(error))
+
+    def as_output(self) -> Output:
+        return Output(self.id, error=self.error, error_field=self.field)
+
+    def unwrap(self) -> Any:
+        if self.error is None:
+            return self.value
+        raise failure(self.error, self.field)
+
+
+class Load(NamedTuple):
+    """A worker's state after a step. Each choice of a request counts as one."""
+
+    running: int = 0
+    waiting: int = 0
+    kv_blocks_in_use: int = 0  # held by live requests
+    kv_blocks_cached: int = 0  # held by nobody, kept for their prefix
+    preemptions: int = 0  # since the start
+    pipeline_requests: int = 0  # running or waiting
+    tip_tokens: int = 0
+    stop_share: float = 0
+    tokens_per_s: float = 0  # in large steps; 0 until there have been some
+    prefilled_tokens: int = 0  # computed so far, of the prompt that is part done
+    contested_share: int = 0  # the most sequences of one owner, while others wait at a full batch
+    stalled_sequences: int = 0  # that have waited long for their grammars, outside the engine
+    stalled_tokens: int = 0  # of their prompts
+
+
+class CacheChanges(NamedTuple):
+    """Block hashes, as packed 64-bit integers. No hash is both stored and evicted."""
+
+    serial: int  # counts a worker's changes, so that a gap shows
+    stored: bytes
+    evicted: bytes = b""
+    whole: bool = False  # a snapshot: `stored` is all that the worker has
+
+
+class Hello(NamedTuple):
+    version: int
+    secret: str
+
+
+class Welcome(NamedTuple):
+    pid: int
+    device: str
+    kernels: str
+    block_size: int
+    step_tokens: int
+    batching: str
+    limits: ModelLimits  # its kv_tokens is 0 if the worker runs pipelines only
+    pipelines: dict[str, PipelineState]
+
+
+class Work(NamedTuple):
+    """The cancellations apply last."""
+
+    requests: Sequence[Request] = ()
+    cancelled: Sequence[str] = ()
+    runs: Sequence[Run] = ()
+    catalogue_calls: Sequence[CatalogueCall] = ()
+    wants_snapshot: bool = False
+    backlog: int = 0  # requests that wait in the router for this worker
+
+
+class Tokens(NamedTuple):
+    """Most outputs are just one more token of a first choice. As columns, these cost the router no
+    object each."""
+
+    request_ids: Sequence[str] = ()
+    token_ids: Sequence[int] = ()
+    texts: Sequence[str] = ()
+
+    @classmethod
+    def of(cls, outputs: Sequence[Output]) -> "Tokens":
+        token_ids = [x.token_ids[0] for x in outputs]
+        return cls([x.request_id for x in outputs], token_ids, [x.text for x in outputs])
+
+
+WorkerState = Literal["serving", "draining", "drained", "crashed"]  # it hangs up after the last two
+
+
+class Step(NamedTuple):
+    outputs: Sequence[Output]
+    load: Load
+    replies: Sequence[Reply] = ()
+    cache: CacheChanges | None = None
+    tokens: Tokens = Tokens()
+    state: WorkerState = "serving"
+    pipelines: dict[str, PipelineState] | None = None  # with each heartbeat
+
+
+Frame = Hello | Welcome | Work | Step
+
+
+class BadFrame(ConnectionError):
+    """The peer does not speak this protocol."""
+
+
+def encode(frame: Frame) -> bytes:
+    return msgpack.packb((type(frame).__name__, frame), default=_plain)
+
+
+def decode(data: bytes) -> Frame:
+    try:
+        kind, fields = msgpack.unpackb(data, strict_map_key=False)
+        return _DECODERS[kind](*fields)
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        raise BadFrame(f"malformed frame: {type(error).__name__}") from error
+
+
+def unpack_logprobs(packed: bytes) -> Iterator[Logprob]:
+    """A decoded Output keeps its logprobs packed, since one prompt may have a million. Packed ones
+    can be joined as bytes."""
+    for token_id, logprob, text, top in msgpack.Unpacker(io.BytesIO(packed)) if packed else ():
+        yield Logprob(token_id, logprob, text, tuple(Logprob(*other[:3]) for other in top))
+
+
+_ANY_VOCABULARY = 2**31
+_REQUEST_TYPES = {
+    "id": str,
+    "prompt_ids": list,
+    "namespace": bytes,
+    "ordered": bool,
+    "pinned_blocks": int,
+    "tenant": str,
+    "batch": str,
+}
+_PARAM_NAMES = [field.name for field in dataclasses.fields(SamplingParams)]
+_OUTPUT_NAMES = [field.name for field in dataclasses.fields(Output)]
+
+
+def _plain(value: Output | SamplingParams) -> list[Any]:
+    if isinstance(value, Output) and (value.logprobs or value.prompt_logprobs):
+        value = dataclasses.replace(
+            value,
+            logprobs=[],
+            prompt_logprobs=[],
+            packed_logprobs=_pack_logprobs(value.logprobs),
+            packed_prompt_logprobs=_pack_logprobs(value.prompt_logprobs),
+        )
+    names = _OUTPUT_NAMES if isinstance(value, Output) else _PARAM_NAMES
+    return [getattr(value, name) for name in names]
+
+
+def _request(id: str, prompt_ids: list[int], params: list[Any], *rest: Any) -> Request:
+    named = dict(zip(_PARAM_NAMES, params, strict=True))
+    request = Request(id, prompt_ids, SamplingParams(**named), *rest)
+    for name, kind in _REQUEST_TYPES.items():
+        _expect(getattr(request, name), kind)
+    for tokens in _expect(request.resumed, list, tuple):
+        _expect(tokens, list, NoneType)
+    check_params(request.params, _ANY_VOCABULARY)  # the engine checks the ids against its own
+    if len(request.resumed) not in (0, request.params.n) or not request.unfinished():
+        raise ValueError("resumed")
+    return request._replace(form=None if request.form is None else ReplyForm(*request.form))
+
+
+def _run(id: str, pipeline: str, inputs: dict[str, Any], ordered: bool) -> Run:
+    return Run(_expect(id, str), _expect(pipeline, str), _expect(inputs, dict), ordered)
+
+
+def _expect(value: Any, *kinds: type) -> Any:
+    """A value of another type could get as far as the engine's thread, and end it."""
+    if type(value) not in kinds:
+        raise TypeError(type(value))
+    return value
+
+
+def _pack_logprobs(entries: list[Logprob]) -> bytes:
+    pack = msgpack.Packer().pack
+    return b"".join([pack(entry) for entry in entries])
+
+
+def _welcome(*fields: Any) -> Welcome:
+    *plain, limits, pipelines = fields
+    return Welcome._make([*plain, ModelLimits(*limits), _pipeline_states(pipelines)])
+
+
+def _pipeline_states(pipelines: dict[str, Any]) -> dict[str, PipelineState]:
+    return {
+        name: PipelineState(
+            form, peak, {x: CatalogueState(*y) for x, y in catalogues.items()}, BuildState(*build)
+        )
+        for name, (form, peak, catalogues, build) in pipelines.items()
+    }
+
+
+def _work(
+    requests: list[Any],
+    cancelled: list[str],
+    runs: list[Any],
+    calls: list[Any],
+    snapshot: bool,
+    backlog: int,
+) -> Work:
+    return Work(
+        [_request(*fields) for fields in requests],
+        [_expect(request_id, str) for request_id in cancelled],
+        [_run(*fields) for fields in runs],
+        [
+            x._replace(piece=x.piece and CatalogueFile(*x.piece))
+            for x in map(CatalogueCall._make, calls)
+        ],
+        snapshot,
+        _expect(backlog, int),
+    )
+
+
+def _step(
+    outputs: list[Any],
+    load: list[Any],
+    replies: list[Any],
+    cache: Any,
+    tokens: Any,
+    state: Any,
+    pipelines: Any,
+) -> Step:
+    lists = [Output(*fields) for fields in outputs], Load(*load), list(map(Reply._make, replies))
+    return Step(
+        *lists,
+        cache and CacheChanges(*cache),
+        Tokens(*tokens),
+        state,
+        pipelines and _pipeline_states(pipelines),
+    )
+
+
+_DECODERS: dict[str, Callable[..., Frame]] = {
+    "Hello": Hello,
+    "Welcome": _welcome,
+    "Work": _work,
+    "Step": _step,
+}

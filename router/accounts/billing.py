@@ -1,0 +1,179 @@
+"""One request's account, from its key to its charge.
+
+The payment is fixed when the round closes, and debited when the request ends. So one that the
+cluster fails costs nothing, even if it is the router that dies. The parts of a reply that is sent
+whole are debited together, when all of it is ready.
+"""
+
+import asyncio
+import hashlib
+import secrets
+import time
+from typing import NamedTuple, Self
+
+from volery.protos.api.errors import GenerationFailed, InvalidRequest, Unavailable
+from volery.protos.api.money import MICRO, Charge, to_micro
+from volery.router.accounts.bank import Bank, Paid
+from volery.router.accounts.records import Debit, Usage
+from volery.router.scheduling.worker_view import Ticket
+
+MAX_LABEL_CHARACTERS = 256
+
+
+class Caller(NamedTuple):
+    """Who asks, and what it is worth to them. Amounts are in credits."""
+
+    api_key: str = ""
+    bid: float | None = None
+    value: float | None = None
+    request_id: str = ""
+    idempotency_key: str = ""
+    number: int = 0  # in its batch
+    batch: "Batch | None" = None
+
+
+class Batch:
+    """The parts of one HTTP request, each a request of its own. Leaving its block with an error
+    frees the parts that are unpaid, and leaving it by a cancellation charges them."""
+
+    def __init__(self, size: int, *, pays_at_end: bool) -> None:
+        self.size = size
+        self.name = f"#{secrets.token_hex(6)}" if size > 1 else ""  # no tenant's starts with #
+        self.pays_at_end, self.failed = pays_at_end, False
+        self.served: dict[int, RequestBilling] = {}  # by number, while they are unpaid
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self.pays_at_end, self.failed = False, self.failed or isinstance(error, Exception)
+        for billing in self.served.values():
+            billing.give_up(failed=self.failed)
+
+    async def settle(self) -> list[Charge]:
+        """All parts have been served. Their payments go into one transaction."""
+        billings, self.served = [self.served[number] for number in range(self.size)], {}
+        payments = [billing.pay() for billing in billings]
+        return [
+            await billing.receipt(paying)
+            for billing, paying in zip(billings, payments, strict=True)
+        ]
+
+
+class RequestBilling:
+    """Leaving its block charges a request that its client gave up, and frees any other."""
+
+    def __init__(self, bank: Bank, caller: Caller, attempt: str, model: str) -> None:
+        """Raises Unauthenticated, Exhausted, InvalidRequest or Unavailable."""
+        self._account = account = bank.authenticate(caller.api_key)
+        if caller.bid is not None and caller.value is not None:
+            raise InvalidRequest("bid", "give a bid or a value, not both")
+        self._bid = None if caller.bid is None else to_micro("bid", caller.bid)
+        self._value = None if caller.value is None else to_micro("value", caller.value)
+        for name in ("request_id", "idempotency_key"):
+            if len(getattr(caller, name)) > MAX_LABEL_CHARACTERS:
+                raise InvalidRequest(name, f"is over {MAX_LABEL_CHARACTERS} characters")
+        if account:
+            account.check_running()
+            account.check_rate(time.time())
+        self.tenant = account.tenant.name if account else ""
+        usual = account.tenant.terms.default_bid if account else 0
+        self.highest_bid = next(x for x in (self._bid, self._value, usual) if x is not None)
+        self.cache_owner = account.tenant.name if account and account.tenant.terms.isolated else ""
+        self.used = Usage()  # the caller keeps it up to date
+        self.failed = False  # for a failure that the client hung up before reading
+        self._bank, self._caller, self._attempt, self._model = bank, caller, attempt, model
+        self.ticket = Ticket(prompt_tokens=0)
+        self._content: object = None
+        self._open_bid: int | None = None  # None before it bids, and after its round has closed
+        self._placed_at = self.queued_s = 0.0
+        self._unpriced = self._closed = False
+        self._debit: Debit | None = None  # from when it is closed until it is paid or freed
+
+    def __enter__(self) -> Self:
+        if self._account:
+            self._account.running += 1
+        return self
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if not self._closed:
+            self._close()
+            self.give_up(failed=isinstance(error, Unavailable | GenerationFailed | InvalidRequest))
+
+    def place_bid(self, ticket: Ticket, content: object) -> None:
+        """A retry has the same idempotency key, bid and `content`. Raises Exhausted."""
+        self._placed_at, now = time.monotonic(), time.time()
+        ticket.batch = self._caller.batch.name if self._caller.batch else ""
+        if not (account := self._account):
+            self.ticket, ticket.bid = ticket, self._bid or self._value or 0
+            return
+        account.check_rate(now)  # again, as others may have passed while this one was tokenised
+        account.count_tokens(ticket.prompt_tokens, now)
+        self.ticket, self._unpriced = ticket, self._bank.away
+        self._open_bid = 0 if self._unpriced else account.open_bid(self._bid, self._value, now)
+        ticket.tenant, ticket.bid = account.tenant.name, self._open_bid
+        self._content = content
+
+    def leave_queue(self) -> None:
+        """Only the first call counts: a request that moves has had its round."""
+        self.queued_s = self.queued_s or time.monotonic() - self._placed_at
+        if self._account and self._open_bid is not None:
+            self._account.close_bid(self._open_bid, self.ticket.payment)
+            self._open_bid = None
+
+    async def settle(self) -> Charge:
+        """The request has been served. Returns once any payment is committed, unless its batch pays
+        at the end, and has the true charge then."""
+        self._close()
+        if (batch := self._caller.batch) and batch.pays_at_end:
+            batch.served[self._caller.number] = self
+        elif batch and batch.failed:
+            self.give_up(failed=True)
+        else:
+            return await self.receipt(self.pay())
+        return await self.receipt(None)
+
+    def pay(self) -> Paid | None:
+        debit, self._debit = self._debit, None
+        return debit and self._bank.charge(debit)
+
+    async def receipt(self, paying: Paid | None) -> Charge:
+        ticket, paid = self.ticket, await asyncio.shield(paying) if paying else 0
+        amounts = ticket.bid / MICRO, (paid or 0) / MICRO
+        unpriced = self._unpriced or paid is None
+        return Charge(
+            ticket.round, ticket.place, ticket.round_size, *amounts, self.queued_s, unpriced
+        )
+
+    def give_up(self, failed: bool) -> None:
+        """It will not be delivered. It pays only if that is its client's doing."""
+        batch = self._caller.batch
+        if not (failed or self.failed or self._bank.closing or (batch and batch.failed)):
+            self.pay()
+        elif self._account and self._debit:
+            self._account.owed -= self._debit.amount
+            self._debit = None
+
+    def _close(self) -> None:
+        closed, self._closed, ticket, used = self._closed, True, self.ticket, self.used
+        if closed or not (account := self._account):
+            return
+        if self._open_bid is not None:
+            self.leave_queue()
+        account.running -= 1
+        if used.requests or not ticket.round:  # one that was sent and gave nothing keeps its count
+            uncounted = used.prompt_tokens + used.output_tokens - ticket.prompt_tokens
+            account.count_tokens(uncounted, time.time())
+        if used.requests:
+            self._bank.record(account.tenant.name, self._model, used)
+        if ticket.payment:
+            label, once = self._caller.request_id or self._attempt, self._retry_digest()
+            self._debit = Debit(
+                ticket.tenant, ticket.payment, self._attempt, once, self._model, label
+            )
+
+    def _retry_digest(self) -> str | None:
+        if not (key := self._caller.idempotency_key):
+            return None
+        same = self.tenant, key, self._caller.number, self._bid, self._value, self._content
+        return hashlib.sha256(repr(same).encode()).hexdigest()

@@ -1,0 +1,1 @@
+"""The gRPC and HTTP servers: thin translations onto the router."""

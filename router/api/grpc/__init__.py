@@ -1,0 +1,1 @@
+"""The volery.v1 services."""

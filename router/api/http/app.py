@@ -1,0 +1,110 @@
+"""The routes."""
+
+import time
+from functools import partial
+from importlib.metadata import version
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+from volery.protos.api.errors import InvalidRequest, NotFound
+from volery.router.accounts.billing import Caller
+from volery.router.api.http import bodies, pipelines, tokens
+from volery.router.api.http.answers import Answer, json_response
+from volery.router.api.http.chat import ChatWriter
+from volery.router.api.http.completions import CompletionWriter
+from volery.router.api.http.errors import Json, error_response
+from volery.router.api.http.routes import GuardedRoute, api_key
+from volery.router.core import Router
+
+_ERRORS: dict[int | str, Json] = {"4XX": {"description": "An error, in OpenAI's shape"}}
+
+
+def build_app(router: Router) -> FastAPI:
+    app = FastAPI(title="Volery", version=version("volery"), redoc_url=None)
+    app.state.router, offload = router, router.buffers.offload
+    app.add_exception_handler(HTTPException, lambda _, error: error_response(error))
+    api, started = APIRouter(route_class=GuardedRoute, responses=_ERRORS), int(time.time())
+
+    @api.post("/v1/chat/completions")
+    async def chat(body: bodies.ChatBody, request: Request) -> Response:
+        writer = await offload.run(request.state.size, partial(ChatWriter, router, body))
+        return writer.answer(_caller(body, request))
+
+    @api.post("/v1/completions")
+    async def completions(body: bodies.CompletionBody, request: Request) -> Response:
+        writer = await offload.run(request.state.size, partial(CompletionWriter, router, body))
+        return writer.answer(_caller(body, request))
+
+    @api.post("/v1/rerank")
+    @api.post("/v2/rerank", include_in_schema=False)
+    @api.post("/rerank", include_in_schema=False)
+    async def rerank(body: bodies.RerankBody, request: Request) -> Response:
+        caller, size = _caller(body, request), request.state.size
+        return Answer.whole(partial(pipelines.rerank, router, body, caller, size))
+
+    @api.post("/v1/embeddings")
+    async def embeddings(body: bodies.EmbeddingBody, request: Request) -> Response:
+        caller, size = _caller(body, request), request.state.size
+        return Answer.whole(partial(pipelines.embed, router, body, caller, size))
+
+    @api.post("/v1/pipelines/{name}")
+    async def run_pipeline(name: str, body: bodies.PipelineBody, request: Request) -> Response:
+        caller, size = _caller(body, request), request.state.size
+        return Answer.whole(partial(pipelines.run_pipeline, router, name, body, caller, size))
+
+    async def cards() -> dict[str, Json]:
+        card = {"object": "model", "created": started, "owned_by": "volery"}
+        found = {name: card | {"id": name} for name in (router.model, *router.pipelines)}
+        if router.fleet.links:
+            found[router.model]["max_model_len"] = (await router.fleet.limits()).max_length or None
+        return found
+
+    @api.get("/v1/models")
+    async def models() -> Response:
+        """The served model, and then the pipelines."""
+        return json_response({"object": "list", "data": list((await cards()).values())})
+
+    @api.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        if not (card := (await cards()).get(name)):
+            raise NotFound(f"model: none is called {name[:100]!r}")
+        return json_response(card)
+
+    @api.post("/tokenize")
+    async def tokenize(body: bodies.TokenizeBody, request: Request) -> Response:
+        """The ids that a completion's `prompt`, or a chat's `messages`, would be given."""
+        tenant, size = router.tenant(api_key(request)), request.state.size
+        return Answer.whole(partial(tokens.tokenize, router, body, tenant, size))
+
+    @api.post("/detokenize")
+    async def detokenize(body: bodies.DetokenizeBody) -> Response:
+        return Answer.whole(partial(tokens.detokenize, router, body))
+
+    @app.get("/health", responses={503: {"description": "No worker is ready"}})
+    async def health() -> Response:
+        """200 while at least one worker is linked. It needs no key."""
+        ready = bool(router.fleet.links)
+        return json_response({"ready": ready}, 200 if ready else 503)
+
+    app.include_router(api)
+    schema = app.openapi()  # kept, so that the page offers a field for the key
+    schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    schema["security"] = [{}, {"key": []}]
+    return app
+
+
+def _caller(body: bodies.Billed | bodies.PipelineBody, request: Request) -> Caller:
+    """A bid or a value in the body overrides both headers."""
+    headers, amounts = request.headers, [body.bid, body.value]
+    if amounts == [None, None]:
+        amounts = [_amount(request, name) for name in ("X-Volery-Bid", "X-Volery-Value")]
+    labels = headers.get("x-request-id", ""), headers.get("idempotency-key", "")
+    return Caller(api_key(request), amounts[0], amounts[1], *labels)
+
+
+def _amount(request: Request, header: str) -> float | None:
+    try:
+        return float(request.headers[header]) if header in request.headers else None
+    except ValueError:
+        raise InvalidRequest(header, "must be a number") from None

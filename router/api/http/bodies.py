@@ -1,0 +1,304 @@
+"""The request bodies. Null means the default, and open_keys.py judges a key that is not here.
+
+Only types are checked here. Ranges are checked where gRPC's are.
+"""
+
+from functools import cache
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic_core import PydanticCustomError
+
+from volery.common.text.chats import MAX_MESSAGES
+from volery.router.api.http.open_keys import Unsupported, never, objection
+
+MAX_BATCH = 2048  # prompts, documents or inputs in one request
+MAX_TOKENIZED = 1 << 20  # tokens from /tokenize, or to /detokenize
+MAX_TOOLS = 128
+_MOST_KEYS = 256
+
+# An error for each entry of a long list would hold the router up for seconds.
+T = TypeVar("T")
+Many = Annotated[list[T], Field(fail_fast=True)]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    unsupported: ClassVar[Unsupported] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _checked(cls, given: Any) -> Any:
+        if type(given) is not dict:
+            return given
+        if len(given) > _MOST_KEYS:
+            raise ValueError(f"has over {_MOST_KEYS} keys")
+        given, (keys, known) = {k: x for k, x in given.items() if x is not None}, _keys_of(cls)
+        for key in sorted(given.keys() - keys):
+            if problem := objection(key, given[key], known, cls.unsupported):
+                raise PydanticCustomError("unknown_key", problem, {"key": key})
+        return given
+
+
+@cache
+def _keys_of(model: type[Body]) -> tuple[frozenset[str], frozenset[str]]:
+    """Those that it takes, and all that it has heard of."""
+    keys = frozenset(field.alias or name for name, field in model.model_fields.items())
+    return keys, keys.union(model.unsupported)
+
+
+class Billed(Body):
+    model: str = ""
+    bid: float | None = Field(None, description="In credits. Or the header X-Volery-Bid")
+    value: float | None = Field(None, description="A paced bid. Or the header X-Volery-Value")
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class NamedSchema(Body):
+    schema_: dict[str, Any] = Field(alias="schema", description="It is always enforced")
+
+
+class ResponseFormat(Body):
+    unsupported = never("schema regex grammar")
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class StructuredOutputs(Body):
+    unsupported = {
+        **never("grammar structural_tag whitespace_pattern"),
+        "disable_additional_properties": (False,),
+    }
+
+    json_: dict[str, Any] | str | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Many[str] | None = Field(None, min_length=1)
+
+
+class Generate(Billed):
+    unsupported = {  # OpenAI's, vLLM's, SGLang's, llama.cpp's, Ollama's, TGI's and OpenRouter's
+        **never("max_new_tokens max_output_tokens max_length n_predict num_predict options"),
+        **never("stop_sequences stop_regex bad_words allowed_token_ids logits_processors"),
+        **never("guided_grammar guided_whitespace_pattern structural_tag grammar ebnf regex"),
+        **never("json_schema format truncate_prompt_tokens prompt_embeds lora_path lora"),
+        **never("prompt_logprobs samplers sampling_params extra_body custom_logit_processor"),
+        **dict.fromkeys(["min_tokens", "min_new_tokens", "mirostat", "top_a"], (0,)),
+        **dict.fromkeys(["no_repeat_ngram_size", "dry_multiplier", "xtc_probability"], (0,)),
+        **dict.fromkeys(["dynatemp_range", "epsilon_cutoff", "eta_cutoff"], (0,)),
+        **dict.fromkeys(["typical_p", "tfs_z", "repeat_penalty", "length_penalty"], (1,)),
+        **dict.fromkeys(["num_beams", "num_return_sequences", "guidance_scale"], (1,)),
+        **dict.fromkeys(["use_beam_search", "include_stop_str_in_output"], (False,)),
+        **dict.fromkeys(["no_stop_trim", "return_tokens_as_token_ids", "watermark"], (False,)),
+        **never("random_seed sampling_seed suppress_tokens bad_words_ids nvext"),
+        **dict.fromkeys(["mirostat_mode", "top_n_sigma"], (0, -1)),
+        "do_sample": (True,),
+        "truncate": (False,),
+    }
+
+    max_tokens: int | None = None
+    temperature: float = 1
+    top_k: int = 0
+    top_p: float = 1
+    min_p: float = 0
+    repetition_penalty: float = 1
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    logit_bias: dict[str, Any] = Field(default_factory=dict)
+    seed: int | None = None
+    n: int = 1
+    stop: str | Many[str] = Field(default_factory=list)
+    stop_token_ids: Many[int] = Field(default_factory=list)
+    ignore_eos: bool = False
+    cache_salt: str = ""
+    stream: bool = False
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    return_token_ids: bool = False
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Many[str] | None = Field(None, min_length=1)
+    skip_special_tokens: bool = True
+
+
+class CompletionBody(Generate):
+    unsupported = {
+        **Generate.unsupported,
+        **never("suffix messages system tools max_completion_tokens images"),
+        "top_logprobs": (0,),
+        "add_special_tokens": (True,),
+    }
+
+    prompt: str | Many[int] | Many[str] | Many[Many[int]]
+    max_tokens: int = 16
+    echo: bool = False
+    logprobs: int | None = None
+    best_of: int | None = Field(None, description="Must equal n")
+
+
+class TextPart(Body):
+    type: Literal["text"]
+    text: str
+
+
+class FunctionCall(Body):
+    name: str
+    arguments: str
+
+
+class ToolCall(Body):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+class Message(Body):
+    unsupported = {
+        **never("function_call audio images parts"),
+        **dict.fromkeys(["prefix", "partial"], (False,)),  # others' continue_final_message
+    }
+
+    role: str
+    content: str | Many[TextPart] = ""
+    name: str | None = None
+    tool_call_id: str | None = None
+    tool_calls: Many[ToolCall] = Field(default_factory=list)
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _as_text_parts(cls, parts: Any) -> Any:
+        """Clients hand back an earlier reply's refusal, which is text, and its thinking."""
+        if type(parts) is not list:
+            return parts
+        kinds = [part.get("type") if type(part) is dict else None for part in parts]
+        return [
+            {"type": "text", "text": part.get("refusal")} if kind == "refusal" else part
+            for part, kind in zip(parts, kinds, strict=True)
+            if kind not in ("thinking", "redacted_thinking")
+        ]
+
+
+class FunctionName(Body):
+    name: str
+
+
+class Function(FunctionName):
+    unsupported = never("input_schema inputSchema")
+
+    description: str = ""
+    parameters: dict[str, Any] = Field(
+        default_factory=lambda: {"type": "object", "properties": {}, "additionalProperties": False}
+    )
+    strict: bool = False
+
+
+class Tool(Body):
+    type: Literal["function"]
+    function: Function
+
+
+class NamedTool(Body):
+    type: Literal["function"]
+    function: FunctionName
+
+
+class Conversation(Body):
+    unsupported = {
+        **never("chat_template documents functions system reasoning_effort reasoning thinking"),
+        **never("enable_thinking think thinking_token_budget instructions text"),
+        "function_call": ("none", "auto"),
+    }
+
+    messages: Many[Message] = Field(max_length=MAX_MESSAGES)
+    tools: Many[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
+    tool_choice: NamedTool | Literal["none", "auto", "required"] = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+
+
+class ChatBody(Generate, Conversation):
+    unsupported = {
+        **Generate.unsupported,
+        **Conversation.unsupported,
+        **never("prompt audio"),
+        **dict.fromkeys(["echo", "add_special_tokens"], (False,)),
+        **dict.fromkeys(["include_reasoning", "separate_reasoning"], (True,)),
+        "web_search_options": (),
+        "best_of": (1,),
+        "modalities": ([], ["text"]),
+        "verbosity": ("medium",),
+    }
+
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+
+
+class TokenizeBody(Conversation):
+    model: str = ""
+    prompt: str | None = None
+    messages: Many[Message] = Field(default_factory=list, max_length=MAX_MESSAGES)
+    add_special_tokens: bool = Field(True, description="For `prompt`")
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    unsupported = {"skip_special_tokens": (False,)}
+
+    model: str = ""
+    tokens: Many[int] = Field(max_length=MAX_TOKENIZED)
+
+
+class Document(Body):
+    unsupported = never("image")
+
+    text: str
+
+
+class RerankBody(Billed):
+    unsupported = {
+        **never("top_k max_tokens_per_doc max_chunks_per_doc truncate_prompt_tokens instruct"),
+        **dict.fromkeys(["raw_scores", "return_embeddings"], (False,)),
+        **dict.fromkeys(["use_activation", "activation", "normalize"], (True,)),
+        **never("chat_template_kwargs"),
+        "rank_fields": ([], ["text"]),
+    }
+
+    query: str
+    documents: Many[str | Document] = Field(max_length=MAX_BATCH)
+    top_n: int = Field(0, ge=0, description="0 is all")
+    return_documents: bool = True
+    instruction: str | None = None
+
+
+class EmbeddingBody(Billed):
+    unsupported = {
+        **never("dimensions output_dimension truncate_prompt_tokens messages normalize"),
+        **never("input_type task prompt prompt_name instruction embd_normalize use_activation"),
+        "endianness": ("little", "native"),
+        **dict.fromkeys(["output_dtype", "embedding_type", "embed_dtype"], ("float", "float32")),
+        **dict.fromkeys(["truncate", "truncation", "late_chunking"], (False, "NONE")),
+        "add_special_tokens": (True,),
+    }
+
+    input: str | Many[int] | Many[str] | Many[Many[int]]
+    encoding_format: Literal["float", "base64"] = "float"
+
+
+class PipelineBody(Body):
+    model_config = ConfigDict(extra="allow")  # so that an input beside `inputs` can be noticed
+
+    inputs: dict[str, Any] = Field(default_factory=dict)
+    bid: float | None = None
+    value: float | None = None

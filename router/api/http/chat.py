@@ -1,0 +1,164 @@
+"""/v1/chat/completions."""
+
+import re
+
+import orjson
+
+from volery.common.text.chats import Chat
+from volery.common.text.formats import TAGGED_CALLS, CallFormat, ReplyForm
+from volery.common.text.tool_calls import CallParser
+from volery.protos.api.errors import InvalidRequest
+from volery.protos.api.outputs import Logprob, Output
+from volery.protos.api.schemas import ANY_OBJECT, schema_text
+from volery.protos.wire.frames import unpack_logprobs
+from volery.router.api.http.answers import json_array
+from volery.router.api.http.bodies import ChatBody, Conversation, Function, Message, NamedTool
+from volery.router.api.http.errors import Json
+from volery.router.api.http.generation import Writer, sampling_params
+from volery.router.core import Generation, Router
+from volery.router.limits.sizes import NodeCount
+
+
+class ChatWriter(Writer):
+    ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, router: Router, body: ChatBody) -> None:
+        if body.top_logprobs and not body.logprobs:
+            raise InvalidRequest("top_logprobs", "needs logprobs to be true")
+        newer = body.max_completion_tokens
+        params = sampling_params(
+            body,
+            max_tokens=body.max_tokens if newer is None else newer,
+            logprobs=body.top_logprobs if body.logprobs else None,
+        )
+        self._call_format = call_format = router.encoder.template.call_format
+        chat = chat_of(body, call_format, constrained=bool(params.constraint))
+        super().__init__(router, body, [chat], params)
+        self._tools = {x.function.name for x in body.tools if body.tool_choice != "none"}
+        self._chat = chat
+        self._parsers: dict[int, CallParser | None] = {}  # for each choice that has begun
+
+    def choice(self, number: int, generation: Generation, output: Output) -> Json:
+        message: Json = {"content": output.text}
+        if output.index not in self._parsers:
+            message["role"] = "assistant"
+            self._parsers[output.index] = self._parser(generation)
+        if output.reasoning:  # clients know it by either name
+            message["reasoning"] = message["reasoning_content"] = output.reasoning
+        finish_reason: str | None = output.finish_reason
+        if parser := self._parsers[output.index]:
+            content, calls = parser.push(output.text, last=bool(finish_reason))
+            message["content"] = content or (None if parser.calls else "")
+            if calls:
+                message["tool_calls"] = calls
+            if parser.calls and parser.whole and finish_reason == "stop":
+                finish_reason = "tool_calls"
+        logprobs = None
+        if self._params.logprobs is not None:
+            entries = (
+                self._logprob(x) | {"top_logprobs": list(map(self._logprob, x.top))}
+                for x in unpack_logprobs(output.packed_logprobs)
+            )
+            logprobs = {"content": json_array(entries)}
+        return {
+            "delta" if self._body.stream else "message": message,
+            "logprobs": logprobs,
+            "finish_reason": finish_reason,
+        }
+
+    def work_bytes(self, generation: Generation, output: Output) -> int:
+        prefill = 0 if output.index in self._parsers else len(self._chat.prefill)
+        return super().work_bytes(generation, output) + prefill
+
+    def _parser(self, generation: Generation) -> CallParser | None:
+        if not (self._call_format and self._tools):
+            return None
+        prefill = self._router.encoder.form(self._chat, generation.prompt_ids).prefill
+        return CallParser(self._call_format, self._tools, prefill)
+
+    def _logprob(self, entry: Logprob) -> Json:
+        spelling = list(self._router.encoder.spelling(entry.token_id))
+        return {"token": entry.text, "logprob": entry.logprob, "bytes": spelling}
+
+
+def chat_of(body: Conversation, call_format: CallFormat | None, constrained: bool = False) -> Chat:
+    """`constrained` says that a reply which is no call has a grammar of its own."""
+    if body.tools and body.tool_choice != "none" and not call_format:
+        raise InvalidRequest("tools", "the model's chat template has no known form of tool calls")
+    opens, nodes = body.add_generation_prompt, NodeCount()
+    return Chat(
+        [_message(message, nodes) for message in body.messages],
+        [{"type": "function", "function": _function(tool.function)} for tool in body.tools],
+        body.chat_template_kwargs,
+        not body.continue_final_message if opens is None else opens,
+        body.continue_final_message,
+        _form(body, call_format, constrained),
+    )
+
+
+def _form(body: Conversation, call_format: CallFormat | None, constrained: bool) -> ReplyForm:
+    functions = {tool.function.name: tool.function for tool in body.tools}
+    if len(functions) < len(body.tools) or not all(
+        re.fullmatch(r"[\w.-]{1,64}", x, re.A) for x in functions
+    ):
+        raise InvalidRequest(
+            "tools", "each needs its own name, of 1 to 64 letters, digits and _ . -"
+        )
+    choice, many = body.tool_choice, body.parallel_tool_calls
+    if isinstance(choice, NamedTool):
+        functions, many = {k: x for k, x in functions.items() if k == choice.function.name}, False
+    must_call = choice not in ("auto", "none")
+    if must_call and not functions:
+        raise InvalidRequest("tool_choice", "asks for a function that is not among the tools")
+    if must_call and constrained:
+        raise InvalidRequest("tool_choice", "forces a call, so structured output cannot apply")
+    held = must_call or constrained or not many or any(x.strict for x in functions.values())
+    if choice == "none" or not held:
+        return ReplyForm()
+    tools = []
+    for name, function in functions.items():
+        if function.parameters.get("type", "object") != "object":
+            raise InvalidRequest("tools", f"the parameters of {name} must have the type object")
+        schema = schema_text("tools", {"type": "object"} | function.parameters)
+        tools.append((name, schema if must_call or function.strict else ANY_OBJECT))
+    return ReplyForm("none", tools, call_format == TAGGED_CALLS, must_call, many)
+
+
+def _function(function: Function) -> Json:
+    """Templates read all of these without asking whether they are there."""
+    given, usual = function.parameters, {"type": "object", "properties": {}}
+    if "parameters" not in function.model_fields_set:
+        given = {}
+    parameters = given if "properties" in given else usual | given
+    return {"name": function.name, "description": function.description, "parameters": parameters}
+
+
+def _message(message: Message, nodes: NodeCount) -> Json:
+    """A template tests for keys, so those that were not given stay out."""
+    content = message.content
+    fields: Json = {
+        "name": message.name,
+        "tool_call_id": message.tool_call_id,
+        "reasoning_content": message.reasoning_content or message.reasoning,
+        "tool_calls": [
+            {
+                "id": call.id,
+                "type": "function",
+                "function": {
+                    "name": call.function.name,
+                    "arguments": _parsed(call.function.arguments, nodes),
+                },
+            }
+            for call in message.tool_calls
+        ],
+    }
+    text = content if isinstance(content, str) else "\n".join(part.text for part in content)
+    return {"role": message.role, "content": text} | {k: x for k, x in fields.items() if x}
+
+
+def _parsed(arguments: str, nodes: NodeCount) -> object:
+    """Templates write them as JSON themselves. A call that was cut short stays as it is."""
+    try:
+        return nodes.loads(arguments.encode() or b"{}")
+    except orjson.JSONDecodeError:
+        return arguments

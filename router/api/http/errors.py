@@ -1,0 +1,70 @@
+"""Errors in OpenAI's shape."""
+
+import logging
+import re
+from typing import Any
+
+from fastapi import Response
+from fastapi.responses import JSONResponse
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+
+from volery.protos.api import errors
+
+logger = logging.getLogger(__name__)
+
+Json = dict[str, Any]
+
+_KINDS: dict[type[Exception], tuple[int, str, str | None]] = {  # status, type and code
+    errors.InvalidRequest: (400, "invalid_request_error", None),
+    errors.Unauthenticated: (401, "authentication_error", "invalid_api_key"),
+    errors.NotFound: (404, "invalid_request_error", "model_not_found"),
+    errors.TooSlow: (408, "invalid_request_error", None),
+    errors.Exhausted: (429, "rate_limit_error", "rate_limit_exceeded"),
+    errors.GenerationFailed: (500, "server_error", None),
+    errors.Unavailable: (503, "server_error", None),
+}
+
+
+def error_response(error: Exception) -> Response:
+    status, body = describe(error)
+    response = JSONResponse(body, status)
+    if isinstance(error, HTTPException):
+        response.headers.update(error.headers or {})
+    if status in (429, 503):
+        response.headers["retry-after"] = str(getattr(error, "retry_after_s", 1))
+    if status == 408:
+        response.headers["connection"] = "close"
+    return response
+
+
+def describe(error: Exception) -> tuple[int, Json]:
+    """The status and the body."""
+    if not isinstance(error, (HTTPException, *_KINDS)):
+        logger.error("an HTTP request failed", exc_info=error)
+        error = errors.GenerationFailed("the router failed; its log has the cause")
+    if isinstance(error, HTTPException):
+        status, kind, code, message = error.status_code, "invalid_request_error", None, error.detail
+    else:
+        status, kind, code = next(x for kind, x in _KINDS.items() if isinstance(error, kind))
+        message = str(error)
+    param = None
+    if isinstance(error, errors.InvalidRequest):
+        param, code = error.field, "context_length_exceeded" if error.is_overflow else None
+    message = message[: errors.MAX_MESSAGE]
+    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def as_invalid(error: ValidationError) -> errors.InvalidRequest:
+    """Of a union's complaints, the one that got furthest. Its path also names types, which go."""
+    problems = error.errors(include_url=False, include_input=False)
+    problem = max(problems, key=lambda x: len(x["loc"]) + ("key" in x.get("ctx", {})))
+    steps = list(filter(_is_key, problem["loc"]))
+    if key := problem.get("ctx", {}).get("key"):
+        steps.append(key)
+    path = "".join(f"[{x}]" if isinstance(x, int) else f".{x[:100]}" for x in steps).lstrip(".")
+    return errors.InvalidRequest(path or "body", problem["msg"])
+
+
+def _is_key(step: str | int) -> bool:
+    return not re.search(r"^(str|int|bool|float|[A-Z]\w+)$|\[", str(step))

@@ -1,0 +1,98 @@
+"""What happens before any route's own code: the key is checked, and the body is read, counted and
+validated."""
+
+from collections.abc import Callable, Coroutine
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import orjson
+from fastapi import Request, Response
+from fastapi.routing import APIRoute
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import Receive, Scope, Send
+
+from volery.router.accounts.records import key_of
+from volery.router.api.http.bodies import Body
+from volery.router.api.http.errors import as_invalid, error_response
+from volery.router.core import Router
+from volery.router.limits.sizes import MAX_REQUEST_BYTES
+from volery.router.limits.transfers import Transfers
+
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+
+
+def api_key(request: Request) -> str:
+    return key_of(request.headers.get("authorization", ""))
+
+
+class GuardedRoute(APIRoute):
+    """FastAPI is handed a body that is already a model. `request.state.size` has its bytes."""
+
+    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
+        with ExitStack() as scope["state"]["lifetime"]:  # it outlasts the answer
+            await super().handle(scope, receive, send)
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handle = super().get_route_handler()
+        model: Any = self.body_field and self.body_field.field_info.annotation
+
+        async def guarded(request: Request) -> Response:
+            router: Router = request.app.state.router
+            try:
+                tenant = router.tenant(api_key(request))
+                if model:
+                    request._json = await _body(request, model, router, tenant)
+                    request._body = b"{}"  # FastAPI looks at it only to see that there is one
+                return await handle(request)
+            except ClientDisconnect:
+                return Response(status_code=499)
+            except Exception as error:
+                return error_response(error)
+
+        return guarded
+
+
+async def _body(request: Request, model: type[Body], router: Router, tenant: str) -> Body:
+    """Any web page can make a browser post to loopback, but not with JSON's content type."""
+    buffers, text = router.buffers, await _read(request, router.buffers.requests)
+    if request.headers.get("content-type", "").split(";")[0].strip().lower() != "application/json":
+        raise HTTPException(415, "the Content-Type must be application/json")
+    request.state.size = size = len(text)
+    try:  # orjson refuses what no tokenizer takes: NaN, and halves of surrogate pairs
+        given = await buffers.parse(
+            size,
+            lambda nodes: nodes.add_json(text),
+            partial(orjson.loads, text),
+            tenant,
+            request.state.lifetime,
+        )
+    except orjson.JSONDecodeError as error:
+        raise HTTPException(400, f"the body is not valid JSON: {error}") from None
+    return await buffers.offload.run(size, partial(_validated, model, given))
+
+
+def _validated(model: type[Body], given: object) -> Body:
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        raise as_invalid(error) from None
+
+
+async def _read(request: Request, transfers: Transfers) -> bytes:
+    too_large = HTTPException(413, f"the body is over {MAX_REQUEST_BYTES >> 20} MiB")
+    if int(request.headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async with transfers.waiting() as transfer:
+            async for part in request.stream():
+                body += part
+                if len(body) > MAX_REQUEST_BYTES:
+                    raise too_large
+                transfers.progress(transfer, len(body))
+        return bytes(body).removeprefix(_BYTE_ORDER_MARK)
+    finally:
+        body.clear()  # an error's traceback would keep it until the next full collection

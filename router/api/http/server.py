@@ -1,0 +1,58 @@
+"""uvicorn on the router's own event loop.
+
+Serve's HTTP proxy costs several times as much for each call, and queues without bound.
+"""
+
+import asyncio
+import contextlib
+import socket
+from functools import partial
+
+import uvicorn
+
+from volery.protos.api.address import join_address
+from volery.protos.api.errors import SetupError
+from volery.router.api.http.app import build_app
+from volery.router.api.http.connection import Connection
+from volery.router.api.tls import ssl_context
+from volery.router.core import Router
+from volery.router.options import ApiOptions
+
+_KEEP_ALIVE_S = 75  # longer than load balancers keep an idle connection
+
+
+class HttpServer(uvicorn.Server):
+    def __init__(self, router: Router, options: ApiOptions) -> None:
+        """The port is shared, like gRPC's, since two routers overlap in an upgrade."""
+        super().__init__(
+            uvicorn.Config(
+                build_app(router),
+                http=partial(Connection, router.buffers),  # type: ignore[arg-type]
+                lifespan="off",
+                ws="none",
+                log_config=None,
+                access_log=False,
+                server_header=False,
+                proxy_headers=False,
+                timeout_keep_alive=_KEEP_ALIVE_S,
+            )
+        )
+        self.config.load()
+        self.config.ssl, host, port = ssl_context(options), options.host, options.http_port
+        try:
+            family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
+            bound = socket.create_server((host, port), family=family, reuse_port=True)
+        except OSError as error:
+            raise SetupError(f"cannot listen on {join_address(host, port)}: {error}") from error
+        bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+        self.port = bound.getsockname()[1]
+        self._serving = asyncio.create_task(self.serve([bound]))
+
+    def capture_signals(self) -> contextlib.nullcontext[None]:  # type: ignore[override]
+        """They are Ray's."""
+        return contextlib.nullcontext()
+
+    async def stop(self, grace_s: float) -> None:
+        """Take no more connections, and give those that are open so long to finish."""
+        self.config.timeout_graceful_shutdown, self.should_exit = grace_s, True  # type: ignore[assignment]
+        await self._serving

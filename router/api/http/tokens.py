@@ -1,0 +1,57 @@
+"""/tokenize and /detokenize."""
+
+import orjson
+
+from volery.protos.api.errors import InvalidRequest
+from volery.protos.api.sampling import check_token_ids
+from volery.router.api.http.answers import Parts
+from volery.router.api.http.bodies import MAX_TOKENIZED, DetokenizeBody, TokenizeBody
+from volery.router.api.http.chat import chat_of
+from volery.router.api.http.errors import Json
+from volery.router.core import Router
+from volery.router.limits.sizes import MAX_REQUEST_BYTES
+
+_BYTES_PER_TOKEN = 32  # for Offload: a token costs about as much to spell as so many do to parse
+
+
+async def tokenize(router: Router, body: TokenizeBody, tenant: str, size: int) -> Parts:
+    router.check_model(body.model)
+    if (body.prompt is None) != bool(body.messages):
+        raise InvalidRequest("prompt", "give either a prompt or messages")
+    if body.messages and body.add_special_tokens and "add_special_tokens" in body.model_fields_set:
+        raise InvalidRequest("add_special_tokens", "a chat's template adds its own")
+    encoder, offload, limits = router.encoder, router.buffers.offload, await router.fleet.limits()
+    call_format = encoder.template.call_format
+    prompt = await offload.run(
+        size, lambda: chat_of(body, call_format) if body.prompt is None else body.prompt
+    )
+    # Callers count the tokens of texts that do not fit, to know how much to cut.
+    roomy = limits._replace(max_context=MAX_TOKENIZED, kv_tokens=MAX_TOKENIZED)
+    too_many = InvalidRequest("prompt", f"has over {MAX_TOKENIZED:,} tokens")
+    try:
+        ids = await router.tokenise(prompt, roomy, tenant, body.add_special_tokens)
+    except InvalidRequest as error:
+        raise too_many if error.is_overflow else error from None
+    if len(ids) > MAX_TOKENIZED:
+        raise too_many
+
+    def reply() -> Parts:
+        fields: Json = {"count": len(ids), "max_model_len": limits.max_length, "tokens": ids}
+        if body.return_token_strs:
+            fields["token_strs"] = [encoder.spelling(x).decode(errors="replace") for x in ids]
+        return [orjson.dumps(fields)]
+
+    return await offload.run(_BYTES_PER_TOKEN * len(ids), reply)
+
+
+async def detokenize(router: Router, body: DetokenizeBody) -> Parts:
+    router.check_model(body.model)
+    encoder, limits = router.encoder, await router.fleet.limits()
+
+    def reply() -> Parts:
+        check_token_ids("tokens", body.tokens, limits.vocab_size)
+        if sum(len(encoder.spelling(x)) for x in body.tokens) > MAX_REQUEST_BYTES:
+            raise InvalidRequest("tokens", f"spell over {MAX_REQUEST_BYTES >> 20} MiB of text")
+        return [orjson.dumps({"prompt": encoder.decode(body.tokens)})]
+
+    return await router.buffers.offload.run(_BYTES_PER_TOKEN * len(body.tokens), reply)

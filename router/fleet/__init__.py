@@ -1,0 +1,1 @@
+"""The links to the workers, and what happens when one breaks."""

@@ -1,0 +1,145 @@
+"""Keeps a link to every live worker."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
+
+from volery.protos.api.errors import Unavailable
+from volery.protos.api.sampling import ModelLimits
+from volery.protos.wire.frames import Endpoint
+from volery.router.fleet.catalogues import CatalogueKeeper
+from volery.router.fleet.link import WorkerLink, WorkerLost
+from volery.router.scheduling.dispatcher import Dispatcher
+from volery.router.scheduling.worker_view import Ticket
+
+logger = logging.getLogger(__name__)
+
+Discover = Callable[[], Awaitable[list[Endpoint]]]
+
+DISCOVERY_PERIOD_S = 1.0
+
+
+class Fleet:
+    """Discovery only adds workers. One leaves when its link breaks, not when a listing omits it."""
+
+    def __init__(self, discover: Discover, dispatcher: Dispatcher) -> None:
+        self.dispatcher = dispatcher
+        self.links: list[WorkerLink] = []
+        self.watchers: list[Callable[[], Awaitable[None]]] = []  # told when `links` changes
+        self.block_size = 0  # this and the limits stay as they were while there is no worker
+        self._limits: ModelLimits | None = None
+        self._most_links = 0
+        self._changed = asyncio.Condition()
+        self.catalogues = CatalogueKeeper(self.links)
+        self._discover = discover
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    async def limits(self) -> ModelLimits:
+        """Those of the roomiest worker: pools differ if devices do. Waits for the first worker."""
+        if not self._limits:
+            async with self.patience():
+                await self.linked()
+        assert self._limits
+        return self._limits
+
+    async def linked(self, pipelines: Iterable[str] = ()) -> None:
+        """Until some worker has all of these."""
+        await self._wait(lambda: any(x.about.pipelines.keys() >= {*pipelines} for x in self.links))
+
+    @asynccontextmanager
+    async def patience(self) -> AsyncIterator[None]:
+        """Bounds a wait for workers."""
+        try:
+            async with asyncio.timeout(self.dispatcher.options.worker_wait_s):
+                yield
+        except TimeoutError:
+            raise Unavailable("no worker is ready") from None
+
+    async def wait_for(self, ticket: Ticket, spare: bool = False) -> None:
+        """Until a worker can take it; with `spare`, and another is left, if there ever were two."""
+
+        def enough() -> bool:
+            wanted = min(self._most_links, 2) if spare else 1
+            return len(self.links) >= wanted and bool(ticket.fitting(self.dispatcher.workers))
+
+        await self._wait(enough)
+
+    @asynccontextmanager
+    async def turn(self, ticket: Ticket) -> AsyncIterator[WorkerLink]:
+        """Wait until the ticket's round closes. Raises its refusal, if it gets one instead.
+
+        A round's members wake in its order, in one turn of the event loop, and so share a frame.
+        """
+        notified = asyncio.Event()
+        ticket.notify = lambda _: notified.set()
+        try:
+            self.dispatcher.submit(ticket)
+            await notified.wait()
+            if ticket.refusal:
+                raise ticket.refusal
+            if not ticket.view.open:  # the worker never saw it
+                raise WorkerLost(ticket.view.id, "drained")
+            yield next(link for link in self.links if link.view is ticket.view)
+        finally:
+            self.dispatcher.end(ticket)
+
+    async def run(self) -> None:
+        try:
+            while True:
+                try:
+                    endpoints = await self._discover()
+                except Exception as error:  # the links that exist go on without it
+                    logger.info("could not list the workers: %r", error)
+                    endpoints = []
+                for endpoint in endpoints:
+                    if endpoint.worker_id not in self._tasks:
+                        self._tasks[endpoint.worker_id] = asyncio.create_task(self._keep(endpoint))
+                await asyncio.sleep(DISCOVERY_PERIOD_S / (1 if self.links else 5))
+        finally:
+            for task in self._tasks.values():
+                task.cancel()
+            await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+
+    async def _wait(self, holds: Callable[[], bool]) -> None:
+        async with self._changed:
+            await self._changed.wait_for(holds)
+
+    async def _keep(self, endpoint: Endpoint) -> None:
+        try:
+            link = await WorkerLink.connect(endpoint, self.dispatcher)
+            joining = asyncio.create_task(self._join(link))
+            try:
+                await link.relay()
+            finally:
+                joining.cancel()
+                self.dispatcher.leave(link.view)
+                if link in self.links:
+                    self.links.remove(link)
+                    self._most_links -= link.view.draining  # it was meant to go
+                    await self._tell_watchers()
+        except OSError as error:
+            logger.warning("no link to worker %s: %s", endpoint.worker_id, error)
+        finally:
+            del self._tasks[endpoint.worker_id]
+
+    async def _join(self, link: WorkerLink) -> None:
+        try:
+            await self.catalogues.admit(link)
+        except ConnectionError as error:
+            logger.warning("worker %s cannot be used: %s", link.id, error)
+            link.close()
+        else:
+            self.links.append(link)
+            self.dispatcher.join(link.view)
+            await self._tell_watchers()
+
+    async def _tell_watchers(self) -> None:
+        if abouts := [link.about for link in self.links]:
+            self._limits = max((x.limits for x in abouts), key=lambda x: x.max_length)
+            self.block_size = max(x.block_size for x in abouts)
+            self._most_links = max(self._most_links, len(abouts))
+        async with self._changed:
+            self._changed.notify_all()
+        for watcher in self.watchers:
+            await watcher()

@@ -1,0 +1,224 @@
+"""The router's end of the channel to one worker."""
+
+import asyncio
+import secrets
+import time
+from collections import deque
+from typing import Any
+
+from volery.protos.api.errors import Unavailable
+from volery.protos.api.outputs import Output
+from volery.protos.pipeline.messages import CatalogueFile, CatalogueState, PipelineResult
+from volery.protos.wire.channel import HEARTBEAT_S, Channel
+from volery.protos.wire.frames import (
+    CATALOGUE_PIECE_BYTES,
+    VERSION,
+    BadFrame,
+    CatalogueCall,
+    Endpoint,
+    Hello,
+    Reply,
+    Request,
+    Run,
+    Step,
+    Welcome,
+    Work,
+    WorkerState,
+)
+from volery.router.scheduling.dispatcher import Dispatcher
+from volery.router.scheduling.worker_view import Stage, Ticket, WorkerView
+from volery.router.streams import Stream
+
+_CONNECT_TIMEOUT_S = 5
+_FRAME_BYTES = 4 << 20  # about: packing a frame holds up the event loop
+
+Item = Request | Run | CatalogueCall | str  # a string cancels the call with that id
+
+
+class WorkerLost(Unavailable):
+    def __init__(self, worker_id: str, state: WorkerState) -> None:
+        super().__init__(f"worker {worker_id} was lost")
+        self.state = state  # the last that it reported
+
+
+class WorkerLink:
+    def __init__(
+        self, worker_id: str, channel: Channel, welcome: Welcome, dispatcher: Dispatcher
+    ) -> None:
+        self.id = worker_id
+        self.about = welcome
+        self.view = WorkerView(worker_id, welcome, dispatcher.index)
+        self._dispatcher = dispatcher
+        self._channel = channel
+        self._streams: dict[str, tuple[Stream, Ticket]] = {}
+        self._calls: dict[str, tuple[asyncio.Future[Reply], Ticket | None]] = {}
+        self._unsent: deque[tuple[Item, int]] = deque()  # each with its size
+        self._broken = False
+        self._heard_at = time.monotonic()
+        self._state: WorkerState = "serving"
+        self.output_tokens = 0
+        self.token_gaps: deque[float] = deque(maxlen=1024)  # in seconds, one for each step
+        self._tokens_at = 0.0
+
+    @classmethod
+    async def connect(cls, endpoint: Endpoint, dispatcher: Dispatcher) -> "WorkerLink":
+        """Raises OSError if the worker cannot be reached, or turns the router away."""
+        async with asyncio.timeout(_CONNECT_TIMEOUT_S):
+            streams = await asyncio.open_connection(endpoint.host, endpoint.port)
+        channel = Channel(*streams, dispatcher.options.heartbeat_limit_s)
+        try:
+            channel.send(Hello(VERSION, endpoint.secret))
+            return cls(endpoint.worker_id, channel, await channel.receive(Welcome), dispatcher)
+        except BaseException:
+            channel.close()
+            raise
+
+    @property
+    def overdue(self) -> bool:
+        return time.monotonic() - self._heard_at > 2 * HEARTBEAT_S
+
+    async def generate(self, request: Request, stream: Stream, ticket: Ticket) -> None:
+        """Returns when the stream has ended. Raises WorkerLost."""
+        self._streams[request.id] = stream, ticket
+        try:
+            await self._call(request, _size(request))
+        finally:
+            self._streams.pop(request.id, None)
+
+    async def run(self, run: Run, ticket: Ticket) -> PipelineResult:
+        outputs, timings, versions, tokens = await self._call(run, 8 * ticket.prompt_tokens, ticket)
+        return PipelineResult(
+            outputs, timings=timings, catalogues=versions, tokens=tokens, worker=self.id
+        )
+
+    async def get_catalogue(self, pipeline: str, name: str) -> tuple[CatalogueFile, CatalogueState]:
+        content, state = bytearray(), None
+        while True:
+            call = CatalogueCall(secrets.token_hex(8), pipeline, name, None, len(content))
+            before, (state, (file_name, piece, stamp), size) = state, await self._call(call)
+            if content and state != before:  # another router has replaced it meanwhile
+                content.clear()
+                continue
+            content += piece
+            if len(content) >= size:
+                return CatalogueFile(file_name, content, stamp), CatalogueState(*state)
+
+    async def put_catalogue(self, pipeline: str, name: str, file: CatalogueFile) -> CatalogueState:
+        size = len(file.content)
+        for start in range(0, size or 1, CATALOGUE_PIECE_BYTES):
+            piece = file._replace(content=file.content[start : start + CATALOGUE_PIECE_BYTES])
+            call = CatalogueCall(secrets.token_hex(8), pipeline, name, piece, start, size)
+            fields, *_ = await self._call(call, len(piece.content))
+        self.about.pipelines[pipeline].catalogues[name] = state = CatalogueState(*fields)
+        return state
+
+    def close(self) -> None:
+        """Makes `relay` end."""
+        self._channel.close()
+
+    async def relay(self) -> None:
+        """Pass outputs to their streams until the link breaks, then tell those who wait."""
+        heartbeat = asyncio.create_task(self._beat())
+        try:
+            while True:
+                self._take(await self._channel.receive(Step))
+        except (TypeError, ValueError, LookupError) as error:
+            raise BadFrame(f"a frame's fields: {type(error).__name__}") from error
+        finally:
+            self._broken = True
+            heartbeat.cancel()
+            self._channel.close()
+            for waiter, _ in self._calls.values():
+                if not waiter.done():
+                    waiter.set_exception(self._lost())
+
+    def _take(self, step: Step) -> None:
+        if step.cache and not self.view.cache.apply(step.cache):
+            self._channel.send(Work(wants_snapshot=True))
+        if count := len(step.tokens.token_ids) + len(step.outputs):
+            self.output_tokens += count
+            before, self._tokens_at = self._tokens_at, time.monotonic()
+            if step.tokens.token_ids or any(map(self._goes_on, step.outputs)):
+                self.token_gaps.append(self._tokens_at - before)
+        for request_id, token_id, text in zip(*step.tokens, strict=True):
+            if entry := self._streams.get(request_id):
+                entry[0].put_token(token_id, text)
+        for output in step.outputs:
+            if entry := self._streams.get(output.request_id):
+                stream, ticket = entry
+                stream.put(output)
+                if stream.ended:
+                    self._end(output.request_id)
+                elif ticket.stage is Stage.SENT:
+                    self._dispatcher.start(ticket)
+        for reply in step.replies:
+            waiter, run = self._calls.get(reply.id, (None, None))
+            if run:
+                self._dispatcher.end(run)
+            if waiter and not waiter.done():
+                waiter.set_result(reply)
+        self.about.pipelines.update(step.pipelines or {})
+        self._state, self._heard_at = step.state, time.monotonic()
+        if step.state == "draining" and self.view.open and not self.view.draining:
+            self._dispatcher.drain(self.view)
+        if step.state in ("serving", "draining"):
+            self._dispatcher.report(self.view, step.load)
+
+    def _goes_on(self, output: Output) -> bool:
+        entry = self._streams.get(output.request_id)
+        return bool(entry and entry[1].stage is Stage.RUNNING)
+
+    async def _call(
+        self, call: Request | Run | CatalogueCall, size: int = 0, ticket: Ticket | None = None
+    ) -> Any:
+        if self._broken:
+            raise self._lost()
+        waiter = asyncio.get_running_loop().create_future()
+        self._calls[call.id] = waiter, ticket
+        self._send_soon(call, size)
+        try:
+            return (await waiter).unwrap()
+        except asyncio.CancelledError:
+            self._send_soon(call.id)
+            raise
+        finally:
+            del self._calls[call.id]
+
+    def _lost(self) -> WorkerLost:
+        return WorkerLost(self.id, self._state)
+
+    def _end(self, request_id: str) -> None:
+        stream, ticket = self._streams.pop(request_id)
+        self._dispatcher.end(ticket)
+        if stream.error:  # it may be the router's own
+            self._send_soon(request_id)
+        if not (waiter := self._calls[request_id][0]).done():
+            waiter.set_result(Reply(request_id, None))
+
+    def _send_soon(self, item: Item, size: int = 0) -> None:
+        """All that one turn of the event loop brings goes out as one frame, unless it is large."""
+        if not self._unsent:
+            asyncio.get_running_loop().call_soon(self._send)
+        self._unsent.append((item, size))
+
+    def _send(self) -> None:
+        unsent, room = [], _FRAME_BYTES
+        while self._unsent and room > 0:
+            item, size = self._unsent.popleft()
+            unsent.append(item)
+            room -= size
+        if self._unsent:
+            asyncio.get_running_loop().call_soon(self._send)
+        kinds = Request, str, Run, CatalogueCall  # Work's fields
+        lists: list[Any] = [[x for x in unsent if type(x) is kind] for kind in kinds]
+        self._channel.send(Work(*lists)._replace(backlog=self.view.num_queued))
+
+    async def _beat(self) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_S)
+            self._send()
+
+
+def _size(request: Request) -> int:
+    tools = request.form.tools if request.form else ()
+    return 4 * len(request.prompt_ids) + request.params.size + sum(len(x) for _, x in tools)

@@ -1,0 +1,1 @@
+"""Bounds what one client can cost the router."""

@@ -1,0 +1,139 @@
+"""Turns what the router knows into metrics and log lines, once a second."""
+
+import asyncio
+import json
+import logging
+import sys
+from collections import deque
+from collections.abc import Hashable
+from typing import Any
+
+from volery.protos.api import errors
+from volery.protos.api.money import MICRO
+from volery.router.core import RequestRecord, Router
+from volery.router.fleet.link import WorkerLink
+from volery.router.observability.metrics import Metrics
+
+PERIOD_S = 1.0
+_MOST_UNREPORTED = 65_536
+_REQUESTS_IN_A_TURN = 8  # of the event loop
+
+_REASONS: dict[type[BaseException], str] = {
+    errors.InvalidRequest: "invalid",
+    errors.NotFound: "invalid",
+    errors.Unauthenticated: "unauthenticated",
+    errors.OverCap: "capped",
+    errors.Exhausted: "overloaded",
+    errors.Unavailable: "unavailable",
+    Exception: "failed",
+    BaseException: "abort",  # its client hung up, or its deadline passed
+}
+
+
+class Monitor:
+    def __init__(
+        self, router: Router, metrics: Metrics, log: "logging.LoggerAdapter[Any] | None"
+    ) -> None:
+        self._router, self._metrics, self._log = router, metrics, log
+        self._ended: deque[RequestRecord] = deque(maxlen=_MOST_UNREPORTED)
+        self._totals: dict[Hashable, int] = {}  # as of the last report
+        for reason in set(_REASONS.values()) - {"abort"}:
+            _add(metrics.failures, 0, {"reason": reason})
+        router.on_end = self._ended.append
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(PERIOD_S)
+            await self.report()
+
+    async def report(self) -> None:
+        router, m = self._router, self._metrics
+        before, self._totals = self._totals, {}
+
+        def follow(counter: Any, source: Hashable, total: int, tags: dict[str, str]) -> None:
+            self._totals[counter, source] = total
+            _add(counter, total - before.get((counter, source), 0), tags)
+
+        m.workers.set(len(router.fleet.links))
+        m.ledger_away.set(int(router.bank.away))
+        follow(m.moves, None, router.failover.moves, {})
+        for link in router.fleet.links:
+            tags = {"worker": str(link.view.slot)}
+            follow(m.output_tokens, link, link.output_tokens, tags)
+            before.setdefault((m.preemptions, link), link.view.load.preemptions)  # another's
+            follow(m.preemptions, link, link.view.load.preemptions, tags)
+            self._worker(link, tags)
+        for count in range(1, len(self._ended) + 1):
+            self._count_request(self._ended.popleft())
+            if not count % _REQUESTS_IN_A_TURN:
+                await asyncio.sleep(0)
+
+    def _worker(self, link: WorkerLink, tags: dict[str, str]) -> None:
+        m, about, load = self._metrics, link.about, link.view.load
+        m.running.set(load.running, tags)
+        m.waiting.set(load.waiting + link.view.num_queued, tags)
+        m.kv_use.set(load.kv_blocks_in_use * about.block_size / (about.limits.kv_tokens or 1), tags)
+        m.tip_tokens.set(load.tip_tokens, tags)
+        m.stop_share.set(load.stop_share, tags)
+        failed = any(pipeline.build.phase == "failed" for pipeline in about.pipelines.values())
+        m.fallback.set(int(failed or "torch" in about.kernels), tags)
+        while link.token_gaps:
+            m.inter_token.observe(link.token_gaps.popleft())
+
+    def _count_request(self, record: RequestRecord) -> None:
+        m, billing, stream = self._metrics, record.billing, record.stream
+        outcome = "ok"
+        if record.error:
+            outcome = next(x for kind, x in _REASONS.items() if issubclass(record.error, kind))
+        if outcome == "abort":
+            m.successes.inc(1, {"finished_reason": outcome})  # where vLLM counts it
+        elif record.error:
+            m.failures.inc(1, {"reason": outcome})
+        if not (billing and billing.ticket.round):  # refusals may come in floods, and get no line
+            if outcome in ("unavailable", "failed"):
+                self._write(record, outcome)
+            return
+
+        ticket, seconds = billing.ticket, record.ended - record.began
+        m.placed.inc(1, {"worker": str(ticket.view.slot)})
+        m.round_size.observe(ticket.round_size)
+        _add(m.prices, ticket.payment / MICRO)
+        if stream and stream.first_token_at:
+            m.first_token.observe(stream.first_token_at - record.began)
+            m.queue_time.observe(billing.queued_s + stream.waited_s)
+            m.prompt_tokens.inc(ticket.prompt_tokens)
+            m.cache_queries.inc(ticket.prompt_tokens)
+            _add(m.cache_hits, stream.cached_tokens)
+            _add(m.expected_hits, ticket.prompt_tokens - ticket.uncached_tokens)
+        if stream and not record.error:
+            m.end_to_end.observe(seconds)
+            for reason in stream.finished.values():
+                m.successes.inc(1, {"finished_reason": reason})
+        elif not record.error:
+            m.pipeline_time.observe(seconds, {"pipeline": record.pipeline})
+            for node, own in record.timings.items():
+                m.node_time.observe(own, {"pipeline": record.pipeline, "node": node})
+        self._write(record, outcome)
+
+    def _write(self, record: RequestRecord, outcome: str) -> None:
+        """As JSON, so that a client's id cannot forge a line."""
+        if not (self._log and (billing := record.billing)):
+            return
+        fields = {
+            "request_id": record.label or record.id,
+            "outcome": outcome,
+            "tenant": billing.tenant,
+            "worker": record.worker,
+            "pipeline": record.pipeline,
+            "prompt_tokens": billing.used.prompt_tokens,
+            "cached_tokens": billing.used.cached_tokens,
+            "output_tokens": billing.used.output_tokens,
+            "queued_s": round(billing.queued_s, 4),
+            "seconds": round(record.ended - record.began, 4),
+        }
+        self._log.info("%s", json.dumps({name: x for name, x in fields.items() if x}))
+
+
+def _add(counter: Any, amount: float, tags: dict[str, str] | None = None) -> None:
+    """Ray refuses 0. A series should exist before its first event, or `rate` misses that one."""
+    counter.inc(max(amount, sys.float_info.min), tags)

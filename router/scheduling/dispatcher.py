@@ -1,0 +1,182 @@
+"""Places each request on a worker, and hands each worker its queue a round at a time.
+
+It has no sockets and no clock, so the simulator drives this very class.
+"""
+
+from itertools import count, islice
+
+from volery.protos.api.errors import Exhausted, Unavailable
+from volery.protos.wire.frames import Load
+from volery.router.options import RouterOptions
+from volery.router.scheduling.index import PrefixIndex
+from volery.router.scheduling.ordering import order_round
+from volery.router.scheduling.placement import PLACEMENTS
+from volery.router.scheduling.worker_queue import WorkerQueue
+from volery.router.scheduling.worker_view import Stage, Ticket, WorkerView
+
+_MOST_VICTIMS = 4  # of the workers with a backlog, how many an idle one looks at
+_FULL = "the queue is full (max_queue, max_queue_tokens, tenant_share), and no bid in it is lower"
+
+
+class NoWorker(Unavailable):
+    """None of the workers that there are now can take the request."""
+
+
+class Dispatcher:
+    def __init__(self, options: RouterOptions) -> None:
+        self.options = options
+        self.workers: list[WorkerView] = []
+        self.index = PrefixIndex()
+        self._placement = PLACEMENTS[options.placement](self.index)
+        self._arrivals, self._rounds = count(), count(1)
+        self._freed: set[WorkerView] = set()  # those whose work has fallen since their last report
+
+    def join(self, worker: WorkerView) -> None:
+        """A new worker starts level with the least used one, so that it is not flooded."""
+        worker.recent_tokens = min((other.recent_tokens for other in self.workers), default=0) / 2
+        self.workers.append(worker)
+        worker.open = True
+        self.report(worker, worker.load)
+
+    def leave(self, worker: WorkerView) -> None:
+        """Its queue is placed anew. What it had been sent is lost. It need not have joined."""
+        if worker.open:
+            self.workers.remove(worker)
+        worker.open = False
+        self._freed.discard(worker)
+        for queue in (worker.generation, worker.pipelines):
+            for ticket in list(queue.sent):
+                worker.drop(ticket)
+            self._place_anew(worker, queue)
+        worker.cache.close()
+
+    def submit(self, ticket: Ticket) -> None:
+        """The ticket is notified once, perhaps before this returns, unless it is ended first."""
+        if not (fitting := ticket.fitting(self.workers)):
+            self._refuse(ticket, NoWorker("no worker is ready"))
+            return
+        ticket.arrival = next(self._arrivals)
+        if self.options.admission != "auction":
+            ticket.bid = 0
+        (worker := self._place(ticket, fitting)).take(ticket)
+        if worker.recent_tokens > max(worker.about.limits.kv_tokens, 64 * worker.about.step_tokens):
+            for other in self.workers:
+                other.recent_tokens /= 2
+        queue = worker.queue_for(ticket)
+        if ticket.urgent:
+            queue.hand_over(ticket)
+            ticket.stage, ticket.ordered = Stage.SENT, True
+            ticket.notify(ticket)
+            return
+        self._send(worker, queue)
+        while shed := queue.excess(self.options, ticket.tenant):
+            self._refuse(shed, Exhausted(_FULL))
+
+    def check_room(self, tenant: str, bid: int, tokens: int) -> None:
+        """Raises Exhausted if a generation of this size would be shed from every queue."""
+        bid *= self.options.admission == "auction"
+        queues = [worker.generation for worker in self.workers if worker.max_length]
+        rivals = (queue.excess(self.options, tenant, tokens) for queue in queues)
+        if queues and all(rival and rival.bid >= bid for rival in rivals):
+            raise Exhausted(_FULL)
+
+    def drain(self, worker: WorkerView) -> None:
+        """Its queue is placed anew. It keeps what it has been sent."""
+        worker.draining = True
+        for queue in (worker.generation, worker.pipelines):
+            self._place_anew(worker, queue)
+
+    def start(self, ticket: Ticket) -> None:
+        """Its first token has come. A report must follow."""
+        ticket.worker.start(ticket)
+        ticket.on_start()
+        self._freed.add(ticket.worker)
+
+    def end(self, ticket: Ticket) -> None:
+        """It has finished, failed or been cancelled, at any stage. A second call does nothing.
+
+        If the worker had it, the next report fills the gap.
+        """
+        if ticket.stage is not Stage.ENDED:
+            ticket.worker.drop(ticket)
+            if ticket.worker.open:
+                self._freed.add(ticket.worker)
+
+    def report(self, worker: WorkerView, load: Load) -> None:
+        worker.report(load)
+        if not worker.open:
+            return
+        may_take_over = not worker.draining and (worker in self._freed or not worker.num_in_flight)
+        self._freed.discard(worker)
+        for queue in (worker.generation, worker.pipelines):
+            if may_take_over and not queue and worker.wants_round(queue):
+                self._take_over(worker, queue)
+            self._send(worker, queue)
+        queue = worker.generation
+        if load.contested_share and (members := queue.close_extra_round(load.contested_share)):
+            self._send_round(members, worker, queue)
+
+    def order(self, members: list[Ticket], worker: WorkerView) -> list[Ticket]:
+        """Benchmarks override it."""
+        return order_round(members, worker, self.options)
+
+    def _place(self, ticket: Ticket, fitting: list[WorkerView]) -> WorkerView:
+        """A worker that drains, or whose queue is full, is the last resort."""
+
+        def full(worker: WorkerView) -> bool:
+            return bool(
+                worker.queue_for(ticket).excess(self.options, ticket.tenant, ticket.prompt_tokens)
+            )
+
+        if (worker := self._placement.place(ticket, fitting)).draining or full(worker):
+            staying = [other for other in fitting if not other.draining] or fitting
+            roomy = [other for other in staying if not full(other)]
+            return self._placement.place(ticket, roomy or staying)
+        return worker
+
+    def _place_anew(self, worker: WorkerView, queue: WorkerQueue) -> None:
+        queued = list(queue.newest_first())
+        for ticket in queued:
+            worker.drop(ticket)
+        for ticket in reversed(queued):
+            self.submit(ticket)
+
+    def _refuse(self, ticket: Ticket, refusal: Exception) -> None:
+        self.end(ticket)
+        ticket.refusal = refusal
+        ticket.notify(ticket)
+
+    def _send(self, worker: WorkerView, queue: WorkerQueue) -> None:
+        while queue and worker.wants_round(queue):
+            members = queue.close_round(self.options.round_size, self.options.admission != "fcfs")
+            self._send_round(members, worker, queue)
+
+    def _send_round(self, members: list[Ticket], worker: WorkerView, queue: WorkerQueue) -> None:
+        number, ordered = next(self._rounds), any(ticket.bid for ticket in members)
+        members = self.order(members, worker)
+        queue.latest += members
+        for place, ticket in enumerate(members, 1):
+            ticket.round, ticket.round_size, ticket.place = number, len(members), place
+            ticket.stage, ticket.ordered = Stage.SENT, ordered
+            ticket.notify(ticket)
+
+    def _take_over(self, idle: WorkerView, queue: WorkerQueue) -> None:
+        """Look at the ends of the longest queues, a round's worth of each."""
+        size, generates = self.options.round_size, queue is idle.generation
+        queues = {x: x.generation if generates else x.pipelines for x in self.workers}
+        backlogged = sorted(filter(queues.get, queues), key=lambda worker: -worker.open_tokens)
+        moved: list[Ticket] = []
+        for victim in backlogged[:_MOST_VICTIMS]:
+            behind_tokens = 0
+            for ticket in list(islice(queues[victim].newest_first(), size - len(moved))):
+                if ticket.fitting([idle]) and self._placement.should_move(
+                    ticket, behind_tokens, idle
+                ):
+                    victim.drop(ticket)
+                    idle.take(ticket)
+                    moved.append(ticket)
+                else:
+                    behind_tokens += ticket.work_tokens
+        for ticket in sorted(moved, key=lambda x: x.arrival):  # oldest first again
+            queue.remove(ticket)
+            queue.add(ticket)

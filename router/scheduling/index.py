@@ -1,0 +1,107 @@
+"""The router's index of the workers' prefix caches.
+
+A worker evicts a prefix only after all that extends it, so a block's hash stands for the blocks
+before it too, and a match can be found by bisection.
+"""
+
+import itertools
+from array import array
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator, Sequence
+
+from volery.protos.wire.frames import CacheChanges
+from volery.router.scheduling.expected import ExpectedPrompts
+
+_SHARDS = 256  # so that no table is large enough to stall the router when it grows
+
+
+class PrefixIndex:
+    """Who holds each block, by their reports, and who is about to. A worker is a slot number."""
+
+    def __init__(self) -> None:
+        self.expected = ExpectedPrompts()
+        self._holders: list[dict[int, int]] = [{} for _ in range(_SHARDS)]  # a bit for each slot
+        self._slots: set[int] = set()
+
+    def held(self, hashes: Sequence[int]) -> Iterator[tuple[int, Iterable[int]]]:
+        """Falling numbers of a prompt's leading blocks, each with the slots that hold just so many.
+
+        The search goes only as far as it is read. It gallops, as the next answer is often near.
+        """
+        shards, depth, seen = self._holders, len(hashes), 0
+
+        def no_others(block: int) -> bool:
+            return shards[block % _SHARDS].get(block, 0) | seen == seen
+
+        while depth:
+            step = 2 if seen else depth + 1
+            while step <= depth and no_others(hashes[depth - step]):
+                depth, step = depth - step, 2 * step
+            if depth := bisect_left(hashes, True, max(depth - step + 1, 0), depth, key=no_others):
+                holders = shards[hashes[depth - 1] % _SHARDS].get(hashes[depth - 1], 0)
+                yield depth, _slots(holders & ~seen)
+                seen, depth = seen | holders, depth - 1
+
+    def open_slot(self) -> int:
+        self._slots.add(slot := next(x for x in itertools.count() if x not in self._slots))
+        return slot
+
+    def close_slot(self, slot: int) -> None:
+        self._slots.remove(slot)
+
+    def flip(self, slot: int, blocks: Iterable[int]) -> None:
+        """Each block was held by the slot and no longer is, or the reverse."""
+        bit = 1 << slot
+        for block in blocks:
+            shard = self._holders[block % _SHARDS]
+            if (holders := shard.setdefault(block, 0)) == bit:
+                del shard[block]
+            else:
+                shard[block] = holders ^ bit if holders else bit  # most share this one integer
+
+
+class WorkerIndex:
+    """One worker's part of the index. `held` is never larger than the worker's pool."""
+
+    def __init__(self, index: PrefixIndex) -> None:
+        self.slot = index.open_slot()
+        self.held: dict[int, None] = {}  # not a set, which the garbage collector would walk
+        self.expected = index.expected
+        self._index = index
+        self._serial: int | None = None  # of the last changes; None while a snapshot is awaited
+
+    def apply(self, changes: CacheChanges) -> bool:
+        """Returns False, once, if changes were missed. The caller must then ask for a snapshot."""
+        if changes.whole:
+            self._clear()
+        elif self._serial is None:
+            return True
+        elif changes.serial != self._serial + 1:
+            self._clear()
+            return False
+        self._serial = changes.serial
+        stored = dict.fromkeys(x for x in array("Q", changes.stored) if x not in self.held)
+        evicted = [x for x in array("Q", changes.evicted) if self.held.pop(x, 0) is None]
+        self.held |= stored
+        self._index.flip(self.slot, [*stored, *evicted])
+        return True
+
+    def match(self, hashes: Sequence[int]) -> int:
+        """How many of a prompt's leading blocks the worker has, or is about to have."""
+        held = bisect_left(hashes, True, key=lambda block: block not in self.held)
+        return max([held, *(n for n, slots in self.expected.along(hashes) if self.slot in slots)])
+
+    def close(self) -> None:
+        """It must be expecting nothing."""
+        self._clear()
+        self._index.close_slot(self.slot)
+
+    def _clear(self) -> None:
+        self._index.flip(self.slot, self.held)
+        self._serial, self.held = None, {}
+
+
+def _slots(mask: int) -> Iterator[int]:
+    while mask:
+        yield (slot := mask.bit_length() - 1)
+        mask ^= 1 << slot

@@ -1,0 +1,108 @@
+"""Chooses the worker for a request."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Literal
+
+from volery.router.scheduling.index import PrefixIndex
+from volery.router.scheduling.worker_view import Ticket, WorkerView
+
+PlacementName = Literal["prefix", "round-robin", "least-loaded"]
+
+
+class Placement(ABC):
+    def __init__(self, index: PrefixIndex) -> None:
+        self._index = index
+
+    @abstractmethod
+    def place(self, ticket: Ticket, workers: Sequence[WorkerView]) -> WorkerView:
+        """The ticket fits each of `desks`."""
+
+    def should_move(self, ticket: Ticket, behind_tokens: int, idle: WorkerView) -> bool:
+        """Whether a ticket that still waits in the router is better off with an idle worker."""
+        return False
+
+
+class LowestCost(Placement):
+    """The worker with the lowest expected cost, in tokens of the fastest worker's time:
+
+        (open work + RECENT_WEIGHT * recent work + uncached tokens) * slowness
+            + MISS_WEIGHT * uncached tokens
+
+    A miss costs more than its own time: it delays all who come later, and pushes other prefixes out
+    of the pool. So a hot prefix spreads only when its queue is several times its length. Recent
+    work evens the workers out when there are no queues to do it.
+    """
+
+    MISS_WEIGHT = 7
+    RECENT_WEIGHT = 0.05
+
+    def place(self, ticket: Ticket, workers: Sequence[WorkerView]) -> WorkerView:
+        """The best worker for a miss, then ever shorter matches for as long as one could win."""
+        fastest, tokens, miss = _fastest(workers), ticket.prompt_tokens, self.MISS_WEIGHT
+        recent, index, hashes = self.RECENT_WEIGHT, self._index, ticket.hashes
+        best, lowest, least_work, by_slot = workers[0], math.inf, math.inf, {}
+        for worker in workers:
+            by_slot[worker.slot] = worker
+            if (work := worker.open_tokens + recent * worker.recent_tokens) < least_work:
+                least_work = work
+            if (cost := (work + tokens) / (worker.speed or fastest)) < lowest:
+                best, lowest = worker, cost
+        lowest = lowest * fastest + miss * tokens
+        for matches in (index.expected.along(hashes)[::-1], index.held(hashes)):
+            for blocks, slots in matches:
+                missed = tokens - blocks * ticket.block_size
+                if least_work + (1 + miss) * missed >= lowest:
+                    break
+                for worker in filter(None, map(by_slot.get, slots)):
+                    work = worker.open_tokens + recent * worker.recent_tokens + missed
+                    if (
+                        cost := work * fastest / (worker.speed or fastest) + miss * missed
+                    ) < lowest:
+                        best, lowest = worker, cost
+        return best
+
+    def should_move(self, ticket: Ticket, behind_tokens: int, idle: WorkerView) -> bool:
+        fastest = _fastest((ticket.worker, idle))
+
+        def cost(worker: WorkerView, missed: int, not_ahead: int) -> float:
+            work = (
+                worker.open_tokens
+                - not_ahead
+                + self.RECENT_WEIGHT * (worker.recent_tokens - not_ahead)
+            )
+            return (work + missed) * fastest / (worker.speed or fastest) + self.MISS_WEIGHT * missed
+
+        staying = cost(ticket.worker, ticket.uncached_tokens, ticket.work_tokens + behind_tokens)
+        return cost(idle, idle.uncached_tokens(ticket), 0) < staying
+
+
+def _fastest(workers: Sequence[WorkerView]) -> float:
+    """A worker that is not yet measured counts as this fast, so that it gets work."""
+    return max([worker.speed for worker in workers]) or 1.0
+
+
+class RoundRobin(Placement):
+    _turn = -1
+
+    def place(self, ticket: Ticket, workers: Sequence[WorkerView]) -> WorkerView:
+        self._turn += 1
+        return workers[self._turn % len(workers)]
+
+
+class LeastLoaded(RoundRobin):
+    """The worker with the fewest choices in flight. Equals take turns."""
+
+    def place(self, ticket: Ticket, workers: Sequence[WorkerView]) -> WorkerView:
+        least = min(worker.num_in_flight for worker in workers)
+        return super().place(
+            ticket, [worker for worker in workers if worker.num_in_flight == least]
+        )
+
+
+PLACEMENTS: dict[PlacementName, type[Placement]] = {
+    "prefix": LowestCost,
+    "round-robin": RoundRobin,
+    "least-loaded": LeastLoaded,
+}

@@ -1,0 +1,146 @@
+"""One worker's queue in the router, which goes out a round at a time.
+
+The backlog waits here and not at the worker, so that it can still be put in order, or moved to
+another worker. On a quiet cluster every round is one request, sent at once.
+
+Who is in a round never depends on bids. That keeps the auction truthful, and bounds every wait.
+
+Rounds are measured in sequences, so a request counts `n` times. If one owner fills the worker's
+batch, its queue stands still; an *extra round* then takes those with less past it, so that the
+worker can give them their share.
+"""
+
+import heapq
+from collections import Counter, OrderedDict, deque
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from volery.router.options import RouterOptions
+    from volery.router.scheduling.worker_view import Ticket
+
+# A round closes when the worker has less than both of these left to start. The second holds back
+# short prompts from a worker whose batch or pool is full.
+LOW_STEPS = 2
+LOW_SEQUENCES = 32
+
+_REMEMBERED = 256
+
+
+class WorkerQueue:
+    def __init__(self) -> None:
+        self._queued: dict[int, Ticket] = {}  # by arrival, oldest first
+        self._by_owner: OrderedDict[str, OrderedDict[Ticket, None]] = OrderedDict()  # in turn
+        self._tokens = 0
+        self._owner_tokens: dict[str, int] = {}
+        self._lowest: list[tuple[int, int]] = []  # a heap of bid and minus arrival; some are stale
+        self.sent: dict[Ticket, None] = {}  # and not yet started
+        self.sent_tokens = self._sent_sequences = 0
+        self._at_worker: Counter[str] = Counter()  # each owner's sequences, started or not
+        self._extra_round: list[Ticket] = []
+        self.latest: deque[Ticket] = deque(maxlen=_REMEMBERED)  # in the order that they were sent
+
+    def __len__(self) -> int:
+        return len(self._queued)
+
+    def newest_first(self) -> Iterator["Ticket"]:
+        return reversed(self._queued.values())
+
+    def excess(
+        self, options: "RouterOptions", tenant: str, coming: int | None = None
+    ) -> "Ticket | None":
+        """The request to shed while the queue, or the tenant's part of it, is over its bounds: the
+        lowest bid, and of equal ones the newest. `coming` counts one more of so many tokens.
+
+        One request alone is within any bound.
+        """
+
+        def over(requests: int, tokens: int, share: float) -> bool:
+            requests, tokens = requests + (coming is not None), tokens + (coming or 0)
+            full = requests > options.max_queue * share or tokens > options.max_queue_tokens * share
+            return full and requests > 1
+
+        own = self._by_owner.get(tenant) if tenant else None
+        if own and over(len(own), self._owner_tokens[tenant], options.tenant_share):
+            return min(reversed(own), key=lambda ticket: ticket.bid)
+        if not over(len(self), self._tokens, 1):
+            return None
+        while -self._lowest[0][1] not in self._queued:
+            heapq.heappop(self._lowest)
+        return self._queued[-self._lowest[0][1]]
+
+    def add(self, ticket: "Ticket") -> None:
+        if len(self._lowest) > 2 * len(self._queued):
+            self._lowest = sorted((x.bid, -x.arrival) for x in self._queued.values())
+        self._queued[ticket.arrival] = ticket
+        self._by_owner.setdefault(ticket.owner, OrderedDict())[ticket] = None
+        self._count(ticket.owner, ticket.prompt_tokens)
+        heapq.heappush(self._lowest, (ticket.bid, -ticket.arrival))
+
+    def remove(self, ticket: "Ticket") -> None:
+        if ticket in self.sent:
+            del self.sent[ticket]
+            self.sent_tokens -= ticket.uncached_tokens
+            self._sent_sequences -= ticket.choices
+            return
+        del self._queued[ticket.arrival], self._by_owner[ticket.owner][ticket]
+        self._count(ticket.owner, -ticket.prompt_tokens)
+        if not self._by_owner[ticket.owner]:
+            del self._by_owner[ticket.owner], self._owner_tokens[ticket.owner]
+
+    def hand_over(self, ticket: "Ticket") -> None:
+        self.remove(ticket)
+        self.sent[ticket] = None
+        self.sent_tokens += ticket.uncached_tokens
+        self._sent_sequences += ticket.choices
+        self.count_at_worker(ticket, 1)
+
+    def count_at_worker(self, ticket: "Ticket", sign: int) -> None:
+        if ticket.owner:
+            self._at_worker[ticket.owner] += sign * ticket.choices
+            if not self._at_worker[ticket.owner]:
+                del self._at_worker[ticket.owner]
+
+    def runs_low(self, step_tokens: int, tokens_aside: int, sequences_aside: int = 0) -> bool:
+        """Those set aside have been sent, and the worker has begun them or cannot."""
+        tokens, sequences = self.sent_tokens - tokens_aside, self._sent_sequences - sequences_aside
+        return sequences < LOW_SEQUENCES and tokens < LOW_STEPS * step_tokens
+
+    def close_round(self, size: int, fair: bool) -> list["Ticket"]:
+        """The round's members, oldest first, which now count as sent. The last may pass `size`.
+
+        If it is `fair`, owners take places in turn, and the next round goes on where this stopped.
+        """
+        members: list[Ticket] = []
+        while size > 0 and self._queued:
+            line = next(iter(self._by_owner.values())) if fair else self._queued.values()
+            members.append(ticket := self._take(next(iter(line))))
+            size -= ticket.choices
+        return sorted(members, key=lambda ticket: ticket.arrival)
+
+    def close_extra_round(self, largest_share: int) -> list["Ticket"]:
+        """Those that the owner of `largest_share` sequences would give way to, up to half of that.
+
+        It is empty until all of the last one have started.
+        """
+        if any(ticket in self.sent for ticket in self._extra_round):
+            return []
+        members, size = [], largest_share // 2
+        owners = deque(self._by_owner)
+        while size > 0 and owners:
+            owner = owners.popleft()
+            if owner in self._by_owner and self._at_worker[owner] + 1 < largest_share:
+                members.append(ticket := self._take(next(iter(self._by_owner[owner]))))
+                size -= ticket.choices
+                owners.append(owner)
+        self._extra_round = sorted(members, key=lambda ticket: ticket.arrival)
+        return self._extra_round
+
+    def _take(self, ticket: "Ticket") -> "Ticket":
+        self._by_owner.move_to_end(ticket.owner)
+        self.hand_over(ticket)
+        return ticket
+
+    def _count(self, owner: str, tokens: int) -> None:
+        self._tokens += tokens
+        self._owner_tokens[owner] = self._owner_tokens.get(owner, 0) + tokens

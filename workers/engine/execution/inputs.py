@@ -1,0 +1,115 @@
+"""A step's inputs: int32 columns in one fixed buffer, padded for a CUDA graph if need be."""
+
+from array import array
+from itertools import accumulate
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from volery.kernels.reference import PagedBatch
+from volery.workers.devices import DeviceEvent, round_up
+
+T = TypeVar("T")  # a column's values, tensor, length or filler
+
+_FEW_GROUPS = 8  # with room for more, attention splits each shared prefix among fewer programs
+
+
+class Columns(NamedTuple, Generic[T]):
+    """All but the first two are PagedBatch's."""
+
+    token_ids: T
+    sources: T  # for a token that the host has not seen yet, its row in the last draw; else -1
+    positions: T
+    slots: T
+    query_starts: T
+    kv_lens: T
+    table_starts: T
+    members: T
+    group_starts: T
+    shared_lens: T
+
+
+class StepShape(NamedTuple):
+    tokens: int
+    sequences: int
+    groups: int
+
+    def lengths(self) -> Columns[int]:
+        t, s = self.tokens, self.sequences
+        return Columns(t, t, t, t, s + 1, s, s, s, self.groups + 1, s)
+
+    def padded(self, most: "StepShape") -> "StepShape":
+        """The next of a few shapes. A step with no prefill keeps one token for each sequence.
+
+        Spare tokens cost their products, while spare sequences and groups cost next to nothing.
+        """
+        tokens = min(round_up(self.tokens), most.tokens)
+        if self.tokens == self.sequences:
+            tokens = sequences = min(tokens, most.sequences)
+        else:
+            sequences = min(most.sequences, tokens - 1)
+        groups = _FEW_GROUPS if self.groups <= _FEW_GROUPS else sequences
+        return StepShape(tokens, sequences, min(groups, sequences // 2) if self.groups else 0)
+
+
+def padded_shapes(most: StepShape, tokens: int, grouped: bool) -> list[StepShape]:
+    """Every padded shape of a step of up to so many tokens, the largest first."""
+    steps = (
+        StepShape(count, sequences, groups)
+        for count in range(1, tokens + 1)
+        for sequences in {min(count, most.sequences), min(count - 1, most.sequences)} - {0}
+        for groups in ((0, 1, _FEW_GROUPS + 1) if grouped else (0,))
+    )
+    return sorted({step.padded(most) for step in steps}, reverse=True)
+
+
+class StepBuffer:
+    """The columns never move, and reach the device in one copy. The block table follows them."""
+
+    def __init__(
+        self, most: StepShape, table_size: int, spare_slot: int, device: torch.device
+    ) -> None:
+        """Padding writes its keys and values to `spare_slot`."""
+        aligned = (-(-length // 4) * 4 for length in most.lengths())  # to 16 bytes, for Triton
+        *self._starts, self._table_start = accumulate(aligned, initial=0)
+        size = self._table_start + table_size
+        self._host = torch.zeros(size, dtype=torch.int32, pin_memory=device.type == "cuda")
+        self._device = self._host.to(device)  # the same memory, on a CPU
+        self._view = self._host.numpy()
+        self._spare_slot = spare_slot
+        self._copied = DeviceEvent(device)
+
+    def write(self, columns: Columns["array[int]"], table: "array[int]", shape: StepShape) -> int:
+        """Returns how much of the buffer is in use."""
+        ends = columns.query_starts[-1], columns.group_starts[-1]
+        fillers = Columns(0, -1, 0, self._spare_slot, ends[0], 0, 0, 0, ends[1], 0)
+        self._copied.wait()
+        for at, column, length, filler in zip(
+            self._starts, columns, shape.lengths(), fillers, strict=True
+        ):
+            self._view[at : at + len(column)] = column
+            self._view[at + len(column) : at + length] = filler
+        used = self._table_start + len(table)
+        self._view[self._table_start : used] = table
+        return used
+
+    def on_host(self, used: int) -> Tensor:
+        self._copied.wait()
+        return self._host[:used]
+
+    def upload(self, used: int) -> None:
+        if self._device.is_cuda:
+            self._device[:used].copy_(self._host[:used], non_blocking=True)
+            self._copied = DeviceEvent(self._device.device)
+
+    def read(self, shape: StepShape) -> tuple[Tensor, Tensor, PagedBatch]:
+        """The token ids, their sources and the batch, as views on the device."""
+        spans = zip(self._starts, shape.lengths(), strict=True)
+        c: Columns[Tensor] = Columns._make(self._device[at : at + length] for at, length in spans)
+        batch = PagedBatch(*c[2:7], self._device[self._table_start :])
+        if shape.groups:
+            batch = batch._replace(
+                members=c.members, group_starts=c.group_starts, shared_lens=c.shared_lens
+            )
+        return c.token_ids, c.sources, batch

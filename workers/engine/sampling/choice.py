@@ -1,0 +1,95 @@
+"""What happens to a choice's tokens once drawn: text, logprobs and the decision to stop."""
+
+import time
+from collections.abc import Iterable
+
+from volery.common.text.vocabulary import Vocabulary
+from volery.protos.api.outputs import Logprob, Output
+from volery.protos.wire.frames import Request
+from volery.workers.engine.sampling.sampler import NO_TOKEN, Draw, SamplingState
+from volery.workers.engine.sampling.text import ReasoningSplitter, TextStream
+from volery.workers.kv.sequence import Sequence
+
+
+class Choice:
+    """One of a request's n choices. They share the prompt's KV through the prefix cache."""
+
+    def __init__(
+        self,
+        request: Request,
+        index: int,
+        *,
+        seed: int,
+        max_length: int,
+        eos_ids: frozenset[int],
+        vocabulary: Vocabulary,
+    ) -> None:
+        prompt, params = request.prompt_ids, request.params
+        scores_prompt = index == 0 and params.prompt_logprobs is not None
+        scores_prompt &= not (request.resumed and request.resumed[0])
+        max_tokens = params.max_tokens or max_length - len(prompt)
+        self.request_id = request.id
+        self.index = index
+        self.made = time.perf_counter()
+        self.waited_s: float | None = None  # from then to its first step
+        self.sequence = Sequence(prompt, max_tokens, request.namespace, scores_prompt)
+        self.sequence.ordered, self.sequence.pinned_blocks = request.ordered, request.pinned_blocks
+        self.sequence.owner = request.tenant or request.batch or request.id
+        self.sequence.has_tenant = bool(request.tenant)
+        self.sampling = SamplingState(params, prompt, seed, index)
+        first = self.sequence.token_ids[0]
+        self.prompt_logprobs = [Logprob(first, None, vocabulary.label(first))] * scores_prompt
+        self._stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else eos_ids)}
+        self._stop_ids |= {
+            vocabulary.special_ids[x] for x in params.stop if x in vocabulary.special_ids
+        }
+        self._pieces = vocabulary.pieces
+        self._text = TextStream(b"".join(self._pieces[t] for t in prompt[-3:]), params.stop)
+        form = request.form
+        self._shown = vocabulary.special_markers if form else {}  # a chat reply is parsed by these
+        if not params.skip_special_tokens:
+            self._shown = vocabulary.special_names
+        thinks = form and form.reasoning != "none"
+        self._splitter = ReasoningSplitter(form.reasoning == "begun") if form and thinks else None
+
+    def resume(self, token_ids: Iterable[int]) -> None:
+        """Take on tokens that another worker drew. All of a choice's state follows from them."""
+        for token in token_ids:
+            self.sequence.token_ids.append(token)
+            self.emit(Draw(token, None))
+
+    def failure(self, draw: Draw) -> Output | None:
+        """Why the draw cannot be used."""
+        if (matcher := self.sampling.matcher) and matcher.is_error():
+            problem = f"the grammar failed: {matcher.get_error().splitlines()[0]}"
+            field = self.sampling.params.constraint or "tools"
+            return Output(self.request_id, self.index, error=problem, error_field=field)
+        if draw.token_id == NO_TOKEN:
+            return Output(
+                self.request_id, self.index, error="the model's scores are NaN or infinite"
+            )
+        return None
+
+    def emit(self, draw: Draw) -> Output:
+        """The output for the token that was just added to the sequence."""
+        token, sequence = draw.token_id, self.sequence
+        self.sampling.record(token)
+        stop_id = token in self._stop_ids
+        full = len(sequence.token_ids) == sequence.max_length
+        piece = b"" if stop_id else self._pieces[token] or self._shown.get(token, b"")
+        text, reasoning = self._text.push(piece, last=stop_id or full), ""
+        if self._splitter:
+            reasoning, text = self._splitter.push(text, stop_id or full or self._text.stopped)
+        prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, []
+        return Output(
+            self.request_id,
+            self.index,
+            text,
+            [token],
+            "stop" if stop_id or self._text.stopped else "length" if full else None,
+            sequence.num_cached_tokens or 0,
+            [draw.logprob] if draw.logprob else [],
+            prompt_logprobs,
+            reasoning=reasoning,
+            waited_s=self.waited_s or 0,
+        )

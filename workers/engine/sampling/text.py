@@ -1,0 +1,87 @@
+"""Turns a choice's bytes into text that is safe to send: no half characters, no stop strings."""
+
+import codecs
+from collections.abc import Sequence
+
+from volery.common.text.formats import END_THINK, THINK, unfinished_marker
+
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+
+
+class TextStream:
+    """Whatever way the bytes are cut, the pieces join to the same text."""
+
+    def __init__(self, prompt_tail: bytes, stops: Sequence[str]) -> None:
+        """`prompt_tail` is the prompt's last few bytes, which may end inside a character."""
+        self.stopped = False
+        self._stops = stops
+        self._openers = {stop[0] for stop in stops}
+        self._longest = max(map(len, stops), default=0)
+        self._held = ""  # may turn out to be the start of a stop string
+        self._utf8 = _Utf8Decoder(errors="replace")
+        self._utf8.decode(prompt_tail)
+        self._prompt_unfinished = bool(self._utf8.getstate()[0])
+
+    def push(self, piece: bytes, last: bool = False) -> str:
+        """The text that can be sent now. `last` lets go of everything that was held back."""
+        if self._prompt_unfinished and (piece or last):
+            # The output may finish the prompt's character. If it does not, those bytes are the
+            # prompt's own fault, and leave no mark in the output.
+            self._prompt_unfinished = False
+            if not piece or piece[0] & 0xC0 != 0x80:
+                self._utf8.reset()
+        text = self._held + self._utf8.decode(piece, last)
+        if not self._stops:
+            return text
+
+        matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if matches:
+            self.stopped = True
+            return text[: min(matches)[1]]  # the first to be complete
+        safe = len(text) if last else self._start_of_possible_stop(text)
+        self._held = text[safe:]
+        return text[:safe]
+
+    def _start_of_possible_stop(self, text: str) -> int:
+        for at in range(max(0, len(text) - self._longest + 1), len(text)):
+            if text[at] in self._openers:
+                rest = text[at:]
+                if any(stop.startswith(rest) for stop in self._stops):
+                    return at
+        return len(text)
+
+
+class ReasoningSplitter:
+    """Parts a reply into its opening <think> block and the rest, without the line breaks around the
+    markers. Whatever way the text is cut, the parts join to the same two texts."""
+
+    def __init__(self, begun: bool) -> None:
+        self._inside, self._done = begun, False
+        self._at_start = begun  # of a part, where line breaks are dropped
+        self._held = ""
+
+    def push(self, text: str, last: bool) -> tuple[str, str]:
+        """The reasoning and the answer that can be sent now."""
+        text, self._held, reasoning = self._held + text, "", ""
+        if not (self._inside or self._done):
+            if (opening := text.lstrip()).startswith(THINK):
+                text, self._inside, self._at_start = opening[len(THINK) :], True, True
+            elif THINK.startswith(opening) and not last:
+                self._held = text
+                return "", ""
+            else:
+                self._done = True
+        if not self._done:
+            reasoning, closed, text = self._trimmed(text).partition(END_THINK)
+            if not closed:
+                end = len(reasoning) if last else unfinished_marker(reasoning, END_THINK)
+                safe = reasoning[:end].rstrip("\n")
+                self._held = reasoning[len(safe) :]
+                return safe, ""
+            self._done = self._at_start = True
+        return reasoning.rstrip("\n"), self._trimmed(text)
+
+    def _trimmed(self, text: str) -> str:
+        if self._at_start:
+            self._at_start = not (text := text.lstrip("\n"))
+        return text

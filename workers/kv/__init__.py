@@ -1,0 +1,1 @@
+"""The KV cache: its tensors, and who holds which of its blocks. Internal."""

@@ -1,0 +1,1 @@
+"""The parts that every family's decoder is made of."""

@@ -1,0 +1,68 @@
+"""An engine's settings. The cluster's settings, flags and YAML keys extend these."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from volery.common.options import Options, setting
+from volery.protos.api.errors import SetupError
+
+CompileMode = Literal["background", "wait", "off"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions(Options):
+    device: Literal["auto", "cpu", "cuda"] = setting("auto", "auto takes a GPU if there is one")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = setting(
+        "auto",
+        "arithmetic and KV type; auto is float32 on a CPU, and on a GPU bfloat16 unless the "
+        "checkpoint is float16",
+    )
+    kv_dtype: Literal["auto", "float16"] = setting(
+        "auto", "on a CPU, float16 halves the KV cache and rounds it; auto is `dtype`"
+    )
+    allow_unsupported: bool = setting(
+        False, "serve a checkpoint whose options, tensors or code Volery would ignore"
+    )
+    max_context: int | None = setting(
+        None, "most tokens in a sequence, prompt and output together (default: the model's)"
+    )
+    kv_tokens: int | None = setting(
+        None, "size of each worker's KV pool (default: what memory_fraction leaves)"
+    )
+    memory_fraction: float | None = setting(
+        None, "share of a device's memory for its workers (default: 0.9 of a GPU, 0.5 of RAM)"
+    )
+    max_running: int = setting(256, "most sequences in a worker's batch")
+    max_step_tokens: int | None = setting(
+        None, "most tokens in one step (default: 512 on a CPU, 8192 on a GPU)"
+    )
+    block_size: int = setting(16, "tokens in a KV block: a power of two from 4 to 256")
+    batching: Literal["bandit", "q-learning", "rule", "fcfs"] = setting(
+        "bandit", "who runs together: one of Feather's stop policies, or first come, first served"
+    )
+    max_wait_s: float = setting(10.0, "how long Feather may pass a request over; 0 is no bound")
+    share_wait_s: float = setting(
+        2.0, "how long a sequence waits at a full batch before a larger owner's gives way to it"
+    )
+    shared_attention: bool = setting(True, "read a prefix once for all the sequences that share it")
+    cuda_graphs: bool = setting(True, "on a GPU, replay small steps and pipelines from CUDA graphs")
+    overlap: bool | None = setting(
+        None, "queue the next step or pipeline batch before this one is read (default: on a GPU)"
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        sizes = [2**i for i in range(2, 9)]
+        self._require("block_size", self.block_size in sizes, "a power of two from 4 to 256")
+        self._at_least(max_context=2, kv_tokens=self.block_size, max_running=1, max_step_tokens=1)
+        self._fraction("memory_fraction")
+        self._at_least(max_wait_s=0, share_wait_s=0)
+
+    def check_device(self, on_gpu: bool) -> None:
+        """Internal: the options that depend on the device, once that is known."""
+        if not on_gpu and self.dtype not in ("auto", "float32"):
+            raise SetupError(f"--dtype {self.dtype} needs a GPU; a CPU computes in float32")
+        if on_gpu and self.kv_dtype != "auto":
+            raise SetupError(
+                "--kv-dtype is for a CPU; on a GPU the KV cache has the type of --dtype"
+            )

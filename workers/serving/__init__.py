@@ -1,0 +1,1 @@
+"""Puts an engine and pipelines on a cluster. Internal."""

@@ -1,0 +1,55 @@
+"""All that one worker holds on its device: an engine, pipelines, or both."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from volery.protos.pipeline.spec import PipelineSpec
+from volery.workers.distributed.group import TensorParallelGroup
+from volery.workers.engine.engine import Engine
+from volery.workers.models.cache import ModelCache
+from volery.workers.models.decoder import Decoder
+from volery.workers.models.loader import load_model, step_tokens
+from volery.workers.options import CompileMode, EngineOptions
+from volery.workers.pipelines.pipeline import Pipeline
+from volery.workers.pipelines.runtime.build import CHILD_BYTES
+
+
+@dataclass(frozen=True)
+class Replica:
+    decoder: Decoder  # of the served model
+    engine: Engine | None
+    step_tokens: int
+    pipelines: dict[str, Pipeline] = field(default_factory=dict)
+
+
+def load_replica(
+    model: str,
+    options: EngineOptions,
+    specs: Sequence[PipelineSpec] = (),
+    *,
+    pipelines_only: bool = False,
+    compile: CompileMode = "off",
+    share: float = 1,
+    tp_group: TensorParallelGroup | None = None,
+    pins: Mapping[str, str] | None = None,
+) -> Replica:
+    """The pipelines come first, since the KV pool takes what memory they leave."""
+    loaded = {model: load_model(model, options, tp_group)} if tp_group else None
+    model_cache = ModelCache(model, options, loaded, pins)
+    served = model_cache.get()
+    pipelines = {spec.name: Pipeline(spec, model_cache) for spec in specs}
+    for pipeline in pipelines.values():
+        if compile != "off":
+            pipeline.forms.start_build(background=compile == "background")
+    budget = step_tokens(options, served.decoder.kernels.device)
+    if pipelines_only:
+        return Replica(served.decoder, None, budget, pipelines)
+    spare = max((pipeline.scratch_bytes for pipeline in pipelines.values()), default=0)
+    spare += sum(pipeline.graph_bytes for pipeline in pipelines.values())
+    if served.decoder.kernels.device.type == "cpu":  # pages count as taken only once they are used
+        spare += sum(pipeline.buffer_bytes for pipeline in pipelines.values())
+    elif any(pipeline.state.build.phase == "building" for pipeline in pipelines.values()):
+        spare += CHILD_BYTES
+    engine = Engine(served.decoder, served.vocabulary, options, share, spare)
+    _ = engine.grammars.tokenizer
+    return Replica(served.decoder, engine, budget, pipelines)
