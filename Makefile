@@ -1,13 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
-FOLDERS := bench client cluster examples kernels protos router workers
+FOLDERS := bench client cluster common examples kernels protos router workers
 CXX_SOURCES := $(shell find $(FOLDERS) -name '*.cpp' -o -name '*.h')
 LINKS := build/links
 CUDA_ENV := build/cuda
 LOWEST_ENV := build/lowest
 # Between them, these use each dependency: models, grammars, both APIs, the ledger and Ray.
-LOWEST_TESTS := tests/protos tests/workers/models/test_models.py tests/workers/engine/test_tokens.py \
-	tests/workers/engine/grammar/test_grammar.py tests/router/api/test_grpc.py tests/router/api/test_http_chat.py \
+LOWEST_TESTS := tests/protos tests/common tests/workers/models/test_models.py \
+	tests/workers/engine/test_tokens.py tests/workers/engine/grammar/test_grammar.py \
+	tests/router/api/test_grpc.py tests/router/api/test_http_chat.py \
 	tests/router/accounts/test_ledger.py tests/cluster/test_environment.py
 
 .PHONY: demo test test-lowest check check-cuda format protos links

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 from rich.console import Console
 from rich.table import Table
 
-from volery.cluster.commands import Commands
-from volery.cluster.commands.demo import MODEL
+from volery.common.hub import SMALL_MODEL
+from volery.common.options import Commands
 from volery.workers.options import EngineOptions
 
 if TYPE_CHECKING:
     from volery.workers.models.loader import Model
 
-ANY_MODEL = f"`random` has Qwen3-0.6B's shape (default: that on a GPU, {MODEL} on a CPU)"
+ANY_MODEL = f"`random` has Qwen3-0.6B's shape (default: that on a GPU, {SMALL_MODEL} on a CPU)"
 
 
 def bench_command(
@@ -82,7 +82,7 @@ def load(name: str | None) -> tuple[str, "Model", Callable[[], Any]]:
     from volery.workers.models.loader import choose_device, load_model
 
     device = choose_device(EngineOptions())
-    name = name or ("random" if device.type == "cuda" else MODEL)
+    name = name or ("random" if device.type == "cuda" else SMALL_MODEL)
     if name == "random":
         peer = models.random_peer(models.QWEN3_0_6B, device)
         return name, models.model_of(peer, models.QWEN3_0_6B), lambda: peer

@@ -4,14 +4,14 @@ import asyncio
 from collections.abc import AsyncGenerator
 from functools import cached_property
 from os import PathLike
-from typing import Any, Self, Unpack
+from typing import Any, Self
 
 import grpc
 
 from volery.client import requests, results
 from volery.client.connection import DEFAULT_RETRY_S, Attempts, Tls, open_aio_channel
 from volery.client.errors import VoleryError, as_volery_error
-from volery.client.requests import Messages, Options, Prompt
+from volery.client.requests import Messages, Prompt
 from volery.client.results import Catalogue, Completion, Status
 from volery.protos import volery_pb2 as pb
 from volery.protos.api.address import DEFAULT_ADDRESS
@@ -37,20 +37,16 @@ class AsyncClient:
         self._address = address
         self._metadata = requests.metadata(api_key)
 
-    async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
+    async def generate(self, prompt: Prompt, **options: Any) -> Completion:
         return await self._unary(requests.prompt_request(prompt, options), options.get("timeout"))
 
-    async def chat(self, messages: Messages, **options: Unpack[Options]) -> Completion:
+    async def chat(self, messages: Messages, **options: Any) -> Completion:
         return await self._unary(requests.chat_request(messages, options), options.get("timeout"))
 
-    def stream(
-        self, prompt: Prompt, **options: Unpack[Options]
-    ) -> AsyncGenerator[Completion, None]:
+    def stream(self, prompt: Prompt, **options: Any) -> AsyncGenerator[Completion, None]:
         return self._stream(requests.prompt_request(prompt, options), options.get("timeout"))
 
-    def stream_chat(
-        self, messages: Messages, **options: Unpack[Options]
-    ) -> AsyncGenerator[Completion, None]:
+    def stream_chat(self, messages: Messages, **options: Any) -> AsyncGenerator[Completion, None]:
         return self._stream(requests.chat_request(messages, options), options.get("timeout"))
 
     async def run(

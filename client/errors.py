@@ -6,6 +6,8 @@ from typing import Any
 
 import grpc
 
+from volery.protos.api.errors import SetupError
+
 
 class VoleryError(grpc.RpcError):
     """A call failed. Like any gRPC error, it has `code()` and `details()`."""
@@ -34,3 +36,17 @@ def as_volery_error() -> Iterator[None]:
         trailers: Any = error.trailing_metadata() or ()
         hints = [float(value) for key, value in trailers if key == "retry-after"]
         raise VoleryError(error.code(), error.details() or "", *hints[:1]) from None
+
+
+@contextmanager
+def reaching(address: str) -> Iterator[None]:
+    """Puts gRPC's account of a failed connection in plain words."""
+    try:
+        yield
+    except VoleryError as error:
+        if any(x in error.details().lower() for x in ("ssl", "tls", "handshake")):
+            raise
+        unreachable = any(x in error.details() for x in ("to connect", "resol", "lookup"))
+        if error.code() == grpc.StatusCode.UNAVAILABLE and unreachable:
+            raise SetupError(f"no cluster answers at {address}") from error
+        raise

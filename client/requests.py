@@ -6,52 +6,25 @@ import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 import grpc
 
 from volery.client.errors import VoleryError
 from volery.protos import volery_pb2 as pb
+from volery.protos.api.sampling import PARAMETERS
 from volery.protos.pipeline.values import value_to_proto
 
-_OFFER = "bid", "value", "request_id", "idempotency_key"
+_OF_THE_CALLER = "bid", "value", "request_id", "idempotency_key"
 _PIECE_BYTES = 1 << 20
 
 Prompt = str | Iterable[int]
 Messages = Iterable[Mapping[str, str]]
 
 
-class Options(TypedDict, total=False):
-    """A generation's keyword arguments. None means the default; volery.proto describes each."""
-
-    max_tokens: int | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    repetition_penalty: float | None
-    presence_penalty: float | None
-    frequency_penalty: float | None
-    logit_bias: Mapping[int, float] | None
-    seed: int | None
-    n: int | None
-    logprobs: int | None
-    prompt_logprobs: int | None
-    stop: str | Sequence[str] | None
-    stop_token_ids: Sequence[int] | None
-    ignore_eos: bool | None
-    json_schema: str | Mapping[str, Any] | None
-    json_object: bool | None
-    regex: str | None
-    choice: Sequence[str] | None
-    skip_special_tokens: bool | None
-    model: str | None
-    request_id: str | None
-    cache_salt: str | None
-    bid: float | None
-    value: float | None
-    idempotency_key: str | None
-    timeout: float | None  # seconds for the whole call
+# A generation's keyword arguments: the sampling parameters, and these. None means the default.
+Options = Mapping[str, Any]
+_OF_THE_REQUEST = "model", "cache_salt", *_OF_THE_CALLER
 
 
 def metadata(api_key: str | None) -> tuple[tuple[str, str], ...]:
@@ -79,11 +52,11 @@ def chat_request(messages: Messages, options: Options) -> pb.GenerateRequest:
 
 
 def run_request(pipeline: str, inputs: Mapping[str, Any]) -> pb.RunRequest:
-    """An input that is None is left to its default. The names in _OFFER are not inputs."""
+    """An input that is None is left to its default. The names in _OF_THE_CALLER are not inputs."""
     request = pb.RunRequest(pipeline=pipeline)
     for name, value in inputs.items():
         try:
-            if name in _OFFER:
+            if name in _OF_THE_CALLER:
                 request.MergeFrom(pb.RunRequest(**{name: value}))
             elif value is not None:
                 request.inputs[name].CopyFrom(value_to_proto(value))
@@ -108,16 +81,16 @@ def catalogue_pieces(
 def _request(options: Options) -> pb.GenerateRequest:
     request = pb.GenerateRequest()
     for name, value in options.items():
-        if name not in Options.__annotations__:
-            raise TypeError(f"unknown option {name!r}")
-        if name in pb.GenerateRequest.DESCRIPTOR.fields_by_name:
+        if name in _OF_THE_REQUEST:
             _set(request, name, value, **{name: value})
-        elif name != "timeout":
-            if name in ("stop", "choice") and isinstance(value, str):
+        elif name in PARAMETERS:
+            if PARAMETERS[name].kind is Sequence and isinstance(value, str):
                 value = [value]
             elif name == "json_schema" and isinstance(value, Mapping):
                 value = json.dumps(value)
             _set(request, name, value, params={name: value})
+        elif name != "timeout":
+            raise TypeError(f"unknown option {name!r}")
     return request
 
 

@@ -3,14 +3,13 @@
 import time
 from collections.abc import Generator
 from os import PathLike
-from typing import Any, Self, Unpack
+from typing import Any, Self
 
 from volery.client import results
 from volery.client.connection import DEFAULT_RETRY_S, Attempts, Tls, open_channel
 from volery.client.errors import VoleryError, as_volery_error
 from volery.client.requests import (
     Messages,
-    Options,
     Prompt,
     catalogue_pieces,
     chat_request,
@@ -43,23 +42,23 @@ class Client:
         self._stub = VoleryStub(self._channel)
         self._metadata = metadata(api_key)
 
-    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
-        """Continue a text or a list of token ids."""
+    def generate(self, prompt: Prompt, **options: Any) -> Completion:
+        """Continue a text or a list of token ids.
+
+        The options are the fields of SamplingParams in volery.proto; `model`, `cache_salt`, `bid`,
+        `value`, `request_id` and `idempotency_key`; and `timeout`, in seconds.
+        """
         return self._unary(prompt_request(prompt, options), options.get("timeout"))
 
-    def chat(self, messages: Messages, **options: Unpack[Options]) -> Completion:
+    def chat(self, messages: Messages, **options: Any) -> Completion:
         """Answer messages that each have a `role` and a `content`."""
         return self._unary(chat_request(messages, options), options.get("timeout"))
 
-    def stream(
-        self, prompt: Prompt, **options: Unpack[Options]
-    ) -> Generator[Completion, None, None]:
+    def stream(self, prompt: Prompt, **options: Any) -> Generator[Completion, None, None]:
         """`generate`, piece by piece. Closing or dropping the iterator cancels the request."""
         return self._stream(prompt_request(prompt, options), options.get("timeout"))
 
-    def stream_chat(
-        self, messages: Messages, **options: Unpack[Options]
-    ) -> Generator[Completion, None, None]:
+    def stream_chat(self, messages: Messages, **options: Any) -> Generator[Completion, None, None]:
         """`chat`, piece by piece."""
         return self._stream(chat_request(messages, options), options.get("timeout"))
 

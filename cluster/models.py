@@ -16,7 +16,6 @@ from volery.protos.pipeline.spec import PipelineSpec
 from volery.workers.models.checkpoint import Checkpoint
 from volery.workers.models.config import ModelConfig
 from volery.workers.models.loader import check_generates, context_limit
-from volery.workers.models.shards import check_ranks
 from volery.workers.pipelines.nodes.heads import head_labels
 from volery.workers.pipelines.plan import check_model_fits
 
@@ -54,7 +53,7 @@ class ClusterModels:
         """That each model can do what is asked of it. This pins the pipelines' models too."""
         served = self._configs[self.pins[settings.model]]
         context_limit(served, settings)
-        check_ranks(served, settings.tensor_parallel)
+        served.layer.check_ranks(settings.tensor_parallel)
         if not settings.pipelines_only:
             check_generates(served)
         built_in = {"reranker": settings.reranker, "embedder": settings.embedder}

@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from volery.cluster.settings import Settings
 from volery.common.pipelines import builtin
+from volery.common.pipelines.files import read_pipelines
 from volery.common.userfiles import blaming
-from volery.protos.pipeline.spec import PipelineSpec, read_pipelines
+from volery.protos.pipeline.spec import PipelineSpec
 
 
 def with_pipelines(

@@ -105,7 +105,7 @@ class Settings(ApiOptions, RouterOptions, EngineOptions):
         return "" if model == self.model else f"{flag} {model}: "
 
     def part(self, kind: type[P]) -> P:
-        """The engine's settings, the router's or its fronts'."""
+        """The engine's settings, the router's or its APIs'."""
         return kind(**{f.name: getattr(self, f.name) for f in fields(kind)})
 
 

@@ -1,31 +1,24 @@
-"""Finds a model's files, so that router and workers read the same ones. Internal.
+"""Finds a model's files, so that router and workers read the same ones.
 
 A model is named by its folder, by its hub name, or by `NAME@REVISION`.
 """
 
 import glob
-import json
-import logging
 import reprlib
-import tempfile
-from collections.abc import Iterable, Mapping
 from pathlib import Path, PurePath
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from volery.common.userfiles import read_json, read_text
+from volery.common.userfiles import read_json
 from volery.protos.api.errors import SetupError, first_line
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerFast
+    pass
 
-logger = logging.getLogger(__name__)
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for the demo and the benchmarks
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
-_VOCABULARIES = "tokenizer.json", "tokenizer.model", "vocab.json"
-_TOKENIZER_SETTINGS = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
-# What the families' tokenizer classes assume where a checkpoint does not say.
-_USUAL_TOKENS = {"bos_token": ["<s>"], "eos_token": ["</s>", "<|endoftext|>"]}
 
 
 def find_model(model: str, *, weights: bool = True) -> Path:
@@ -108,81 +101,3 @@ def inner_path(value: object, where: str) -> str:
         if not path.is_absolute() and ".." not in path.parts:
             return value
     raise SetupError(f"{where} must be a path in the model's folder, not {reprlib.repr(value)}")
-
-
-def unsupported_options(
-    file: str, values: Mapping[str, Any], neutral: Mapping[str, tuple[object, ...]]
-) -> list[str]:
-    """`neutral` has the options that Volery does not apply, each with the values that change
-    nothing. Null and an empty list or block never do."""
-    return [
-        f"{file} has {key} {_brief(value)}, which is not supported"
-        for key, value in values.items()
-        if key in neutral and value not in (None, [], {}, *neutral[key])
-    ]
-
-
-def _brief(value: object) -> str:
-    text = json.dumps(value, default=str)
-    return text if len(text) <= 80 else f"{text[:80]}..."
-
-
-def refuse_unless(allowed: bool, problems: Iterable[str]) -> None:
-    """For what would make a model's answers differ from those that its authors get."""
-    if (found := list(problems)) and not allowed:
-        more = f"; and {len(found) - 4} more" * (len(found) > 4)
-        raise SetupError(
-            f"{'; '.join(found[:4])}{more}. --allow-unsupported serves the model regardless, "
-            "and its answers may then be wrong"
-        )
-    for problem in found:
-        logger.warning("ANSWERS MAY BE WRONG, as allow_unsupported is set: %s", problem)
-
-
-def load_tokenizer(folder: Path) -> "PreTrainedTokenizerFast":
-    """With a tokenizer.json, the ids are that file's, whatever class the checkpoint names."""
-    if not any((folder / x).exists() for x in _VOCABULARIES):
-        raise SetupError(f"{folder} has no tokenizer.json")
-    try:
-        if (folder / "tokenizer.json").exists():
-            tokenizer = _from_tokenizer_json(folder)
-        else:
-            from transformers import AutoTokenizer
-
-            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except SetupError:
-        raise
-    except Exception as error:
-        raise SetupError(
-            f"cannot load the tokenizer in {folder}; check tokenizer.json and "
-            f"tokenizer_config.json ({first_line(error)})"
-        ) from error
-    template = tokenizer.chat_template or ""
-    texts = template.values() if isinstance(template, dict) else [template]
-    if not all(isinstance(text, str) for text in texts):
-        raise SetupError(f"{folder / 'tokenizer_config.json'}: chat_template must be text")
-    return tokenizer
-
-
-def _from_tokenizer_json(folder: Path) -> Any:
-    """A family's own class would keep the vocabulary and replace the rules for splitting text.
-
-    transformers fails on a byte order mark, or puts it into prompts, so it is given clean copies.
-    """
-    from transformers import PreTrainedTokenizerFast
-
-    settings = {x: read_json(folder / x) for x in _TOKENIZER_SETTINGS if (folder / x).exists()}
-    templates = [*folder.glob("chat_template.jinja"), *folder.glob("*_chat_templates/*.jinja")]
-    with tempfile.TemporaryDirectory(prefix="volery-tokenizer-") as name:
-        clean = Path(name)
-        for file, values in settings.items():
-            (clean / file).write_text(json.dumps(values))
-        for path in [folder / "tokenizer.json", *templates]:
-            (copy := clean / path.relative_to(folder)).parent.mkdir(exist_ok=True)
-            copy.write_text(read_text(path), "utf-8")
-        tokenizer = PreTrainedTokenizerFast.from_pretrained(clean)
-    for role, usual in _USUAL_TOKENS.items():
-        if not any(role in values for values in settings.values()):
-            added = tokenizer.get_added_vocab()
-            setattr(tokenizer, role, next((x for x in usual if x in added), None))
-    return tokenizer

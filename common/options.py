@@ -1,8 +1,9 @@
-"""What the settings of the engine, the router and the cluster are built from. Internal."""
+"""What the settings of the engine, the router and the cluster are built from."""
 
+import argparse
 import typing
 from dataclasses import dataclass, field, fields
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from volery.protos.api.errors import SetupError
 
@@ -37,3 +38,6 @@ class Options:
     def _require(self, name: str, holds: bool, rule: str) -> None:
         if not holds:
             raise SetupError(f"{name} must be {rule}, not {getattr(self, name)!r}")
+
+
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"

@@ -1,4 +1,4 @@
-"""How a pod's probe and its stop hook reach the replicas in it: through files. Internal.
+"""How a pod's probe and its stop hook reach the replicas in it: through files.
 
 They cannot go through Ray, whose head may lose its address first when a whole cluster is deleted.
 Each replica keeps touching KIND-PID in VOLERY_RUN_FOLDER, and drains at drain-KIND-PID.

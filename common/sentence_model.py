@@ -1,11 +1,12 @@
-"""What a checkpoint's sentence-transformers files say about its use. Internal."""
+"""What a checkpoint's sentence-transformers files say about its use."""
 
 import reprlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from volery.common.hub import inner_path, unsupported_options
+from volery.common.hub import inner_path
+from volery.common.strictness import unsupported_options
 from volery.common.userfiles import read_json, read_json_value
 from volery.protos.api.errors import SetupError
 

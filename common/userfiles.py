@@ -1,4 +1,4 @@
-"""Reads the files that people write by hand, however their editor saved them. Internal."""
+"""Reads the files that people write by hand, however their editor saved them."""
 
 import codecs
 import contextlib

@@ -8,7 +8,8 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from volery.kernels.reference import Fp8, Kernels, PagedBatch, PenaltyRows, to_fp8
+from volery.kernels.interface import Fp8, PagedBatch, PenaltyRows
+from volery.kernels.reference import Kernels, to_fp8
 
 # The largest error allowed, as a share of the largest expected value.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}

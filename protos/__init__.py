@@ -1,1 +1,1 @@
-"""What client, router and workers agree on: requests, the gRPC contract and the channel."""
+"""The contracts between client, router and workers. Only the gRPC stubs here are public."""

@@ -15,8 +15,9 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 from ray.util import metrics
 
-from volery.common.hub import find_model, load_tokenizer
+from volery.common.hub import find_model
 from volery.common.probes import answer_probes
+from volery.common.text.tokenizer import load_tokenizer
 from volery.protos.api.address import reachable_host
 from volery.protos.api.errors import SetupError
 from volery.protos.pipeline.spec import PipelineSpec

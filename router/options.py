@@ -7,7 +7,8 @@ from volery.common.options import Options, setting
 from volery.common.text.chats import ReasoningSetting
 from volery.protos.api.address import DEFAULT_GRPC_PORT, DEFAULT_HOST, DEFAULT_HTTP_PORT
 from volery.protos.api.errors import SetupError
-from volery.router.scheduling.placement import PlacementName
+
+PlacementName = Literal["prefix", "round-robin", "least-loaded"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import Tokenizer
 
 from volery.common.text.chats import Chat, ChatTemplate, ReasoningSetting, map_text
-from volery.common.text.formats import MARKERS, ReplyForm
+from volery.common.text.formats import MARKERS
 from volery.common.text.markers import TokenizerPair, encode
 from volery.common.text.vocabulary import Vocabulary
 from volery.protos.api.errors import InvalidRequest
+from volery.protos.api.request import ReplyForm
 from volery.protos.api.sampling import ModelLimits
 
 if TYPE_CHECKING:
@@ -41,12 +42,6 @@ class PromptEncoder:
         self._pair = pair = TokenizerPair(tokenizer, self.template.sample())
         self._vocabulary = Vocabulary.of(tokenizer, max(pair.marked.get_vocab().values()) + 1)
         self._tag = secrets.token_hex(8)
-        # The plain tokenizer learns a secret alias for each marker, which no message can spell.
-        added = pair.marked.get_added_tokens_decoder()
-        aliases = {i: _renamed(added[i], f"[{self._tag}.{i}]") for i in pair.markers}
-        pair.plain.add_tokens(list(aliases.values()))
-        self._aliases = {pair.markers[i]: x.content for i, x in aliases.items()}
-        self._real_ids = {pair.plain.token_to_id(x.content): i for i, x in aliases.items()}
 
     def check_size(self, characters: int, limits: ModelLimits) -> None:
         """Refuse, without tokenising it, a text that even the longest tokens could not make fit."""
@@ -62,16 +57,18 @@ class PromptEncoder:
         if not text:
             return []  # BOS alone is no prompt
         wrap = add_special_tokens and not (self._bos and text.startswith(self._bos))
-        return self._encode(self._pair.marked, text, limits, wrap)
+        self._check_length(text, self._pair.marked, limits)
+        return self._pair.marked.encode_batch_fast([text], add_special_tokens=wrap)[0].ids
 
     def chat(self, chat: Chat, limits: ModelLimits | None = None) -> list[int]:
         """The template alone writes markers, BOS included. A message cannot forge one."""
         text = self.template.render(self._disguised(chat))
-        if self._tag not in text:
-            return self._encode(self._pair.marked, text, limits)
-        text = self._pair.replace_markers(text, self._aliases.__getitem__)
+        if self._tag not in text:  # no message spells one
+            return self.text(text, add_special_tokens=False, limits=limits)
+        text = self._pair.with_aliases(text)
         text = re.sub(f"{self._tag}([0-9a-f]+)-", lambda x: bytes.fromhex(x[1]).decode(), text)
-        return [self._real_ids.get(x, x) for x in self._encode(self._pair.plain, text, limits)]
+        self._check_length(text, self._pair.plain, limits)
+        return self._pair.encode_aliased([text])[0]
 
     def form(self, chat: Chat, prompt_ids: Sequence[int]) -> ReplyForm:
         return self.template.reply_form(chat, lambda: self.decode(prompt_ids[-_TAIL_TOKENS:]))
@@ -101,9 +98,7 @@ class PromptEncoder:
                     message["content"] = message["content"].replace(disguise(name), name)
         return replace(chat, messages=messages, tools=tools, variables=variables)
 
-    def _encode(
-        self, tokenizer: Tokenizer, text: str, limits: ModelLimits | None, wrap: bool = False
-    ) -> list[int]:
+    def _check_length(self, text: str, tokenizer: Tokenizer, limits: ModelLimits | None) -> None:
         if limits and len(text) > _UNCOUNTED_CHARACTERS:
             self.check_size(len(text), limits)  # a template may have made it longer
             least = 0
@@ -111,8 +106,3 @@ class PromptEncoder:
                 (ids,) = encode(tokenizer, [text[at : at + _SLICE_CHARACTERS]])
                 if (least := least + len(ids) - _TOKENS_PER_CUT) > limits.max_length:
                     raise limits.overflow("prompt", f"over {least} tokens cannot fit")
-        return tokenizer.encode_batch_fast([text], add_special_tokens=wrap)[0].ids
-
-
-def _renamed(token: AddedToken, name: str) -> AddedToken:
-    return AddedToken(name, lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized)

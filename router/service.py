@@ -1,4 +1,4 @@
-"""A whole router: its bank, its links to workers and both fronts. It needs no Ray."""
+"""A whole router: its accounts, its links to workers and both APIs. It needs no Ray."""
 
 import asyncio
 import contextlib
@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.router.accounts.bank import Bank
 from volery.router.accounts.database import Database
-from volery.router.api.grpc.service import start_grpc
+from volery.router.api.grpc.server import GrpcServer
 from volery.router.api.http.server import HttpServer
 from volery.router.core import Router
-from volery.router.fleet.fleet import Discover, Fleet
+from volery.router.fleet.fleet import Discover
 from volery.router.options import ApiOptions, RouterOptions
 from volery.router.prompts import PromptEncoder
-from volery.router.scheduling.dispatcher import Dispatcher
+from volery.router.served_model import ServedModel
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -55,20 +55,21 @@ class RouterService:
         admin_digest: str,
         pipelines: Sequence[PipelineSpec] = (),
     ) -> None:
-        self.fleet = Fleet(discover, Dispatcher(options))
         self.bank = Bank(Database(ledger), admin_digest, options.require_keys)
         encoder = PromptEncoder(tokenizer, options.reasoning)
-        self.router = Router(model, encoder, self.fleet, self.bank, pipelines)
+        self.model = ServedModel(model, encoder, discover, options, pipelines)
+        self.router = Router(self.model, self.bank, options)
 
     async def start(self, options: ApiOptions, await_worker: bool = False) -> None:
         """With `await_worker`, the ports open only once it can answer."""
-        self._linking = asyncio.create_task(self.fleet.run())
+        self._linking = asyncio.create_task(self.model.fleet.run())
         await self.bank.start()
         if await_worker:
-            await self.fleet.linked(self.router.pipelines)
-        self._grpc, self.grpc_port = await start_grpc(self.router, options)
+            await self.model.fleet.linked(self.model.pipelines)
+        self._grpc = GrpcServer(self.router, options)
+        await self._grpc.start()
         self._http = HttpServer(self.router, options)
-        self.http_port = self._http.port
+        self.grpc_port, self.http_port = self._grpc.port, self._http.port
 
     async def stop(self, grace_s: float) -> None:
         """Take no more requests, and give the open ones so long. The rest fail, and pay nothing."""

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from volery.protos.api.errors import GenerationFailed, InvalidRequest, SetupError
 from volery.protos.api.outputs import Logprob, Output
+from volery.protos.api.request import Request
 from volery.protos.api.sampling import SamplingParams
 from volery.protos.pipeline.messages import PipelineResult
-from volery.protos.wire.frames import Request
 from volery.workers.options import EngineOptions
 
 if TYPE_CHECKING:

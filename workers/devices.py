@@ -1,4 +1,4 @@
-"""What keeps the host from waiting for a GPU: queued copies, marks in the queue, and CUDA graphs.
+"""What keeps the host from waiting for a GPU: queued copies, events, and CUDA graphs.
 
 On a CPU, work is done by the time that its call returns, and the same names do no more than that.
 """
@@ -12,12 +12,13 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from volery.kernels.cpu.kernels import torch_on_kernel_threads
-from volery.workers.host import usable_cores
+from volery.workers.host import usable_cores, usable_memory
 
 _TORCH_TYPES = {
     np.bool_: torch.bool,
@@ -49,7 +50,7 @@ def upload_together(arrays: Sequence[NDArray[Any]], device: torch.device) -> lis
 
 
 def download(tensor: Tensor) -> Tensor:
-    """Its values are there once a later Mark has been reached."""
+    """Its values are there once a later DeviceEvent has been reached."""
     return tensor.to("cpu", non_blocking=True, copy=True)
 
 
@@ -68,6 +69,21 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
     error = torch.where(same, 0, actual - expected).norm()
     scale = expected.nan_to_num(0, 0, 0).norm().clamp(min=1e-30)
     return (error / scale).nan_to_num(math.inf, math.inf).item()
+
+
+class DeviceMemory(NamedTuple):
+    total_bytes: int
+    free_bytes: int
+    own_bytes: int  # held by this process
+
+
+def device_memory(device: torch.device) -> DeviceMemory:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(device)
+        context = 700_000_000  # CUDA's and cuBLAS's own, which torch does not count
+        return DeviceMemory(total, free, torch.cuda.memory_reserved(device) + context)
+    return DeviceMemory(*usable_memory(), psutil.Process().memory_info().rss)
 
 
 def check_usable(device: torch.device) -> None:
@@ -96,8 +112,8 @@ class DeviceEvent:
         if self._event:
             self._event.synchronize()
 
-    def seconds_since(self, earlier: "Mark") -> float:
-        """On the device's clock. This mark must have been reached."""
+    def seconds_since(self, earlier: "DeviceEvent") -> float:
+        """On the device's clock. This event must have been reached."""
         if self._event and earlier._event:
             return earlier._event.elapsed_time(self._event) / 1e3
         return self.made - earlier.made

@@ -58,6 +58,10 @@ class EngineOptions(Options):
         self._fraction("memory_fraction")
         self._at_least(max_wait_s=0, share_wait_s=0)
 
+    def step_tokens(self, on_gpu: bool) -> int:
+        """Internal: the most tokens in a step, and in a run that packs pipeline requests."""
+        return self.max_step_tokens or (8192 if on_gpu else 512)
+
     def check_device(self, on_gpu: bool) -> None:
         """Internal: the options that depend on the device, once that is known."""
         if not on_gpu and self.dtype not in ("auto", "float32"):

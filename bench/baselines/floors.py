@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from volery.bench.workloads.synthetic import LABELS, BeamSearch, Generation, Ranking, Workload
+from volery.workers.kv.layout import KVLayout
 from volery.workers.models.config import ModelConfig
 from volery.workers.models.decoder import Decoder
 
@@ -23,8 +24,8 @@ def useful_flops(config: ModelConfig, work: Workload) -> float:
             own = [len(prompt) - shared + n - 1 for prompt, n in lengths]
             head = sum(work.output_lengths) * c.vocab_size
     keys = prefixes * shared * (shared + 1) / 2 + sum(n * (shared + (n + 1) / 2) for n in own)
-    layer = (prefixes * shared + sum(own)) * c.layer_parameters + 2 * keys * c.heads * c.head_dim
-    return 2 * (c.layers * layer + head * c.hidden)
+    layer = (prefixes * shared + sum(own)) * c.layer.num_parameters + 2 * keys * c.layer.q_width
+    return 2 * (c.num_layers * layer + head * c.layer.hidden)
 
 
 def least_bytes(decoder: Decoder, work: Workload) -> float:
@@ -35,7 +36,7 @@ def least_bytes(decoder: Decoder, work: Workload) -> float:
     lengths = zip(work.prompts, work.output_lengths, strict=True)
     reads = sum((n - 1) * (len(prompt) - shared + n / 2) for prompt, n in lengths)
     reads += (steps - 1) * len(work.groups()) * shared
-    return steps * decoder.weight_bytes + reads * decoder.kv_bytes_per_token
+    return steps * decoder.weight_bytes + reads * KVLayout.of(decoder, 1).bytes_per_token
 
 
 def floor_seconds(decoder: Decoder, work: Workload, ceilings: Mapping[str, float]) -> float:

@@ -4,7 +4,7 @@ import heapq
 import itertools
 import random
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from volery.bench.simulator.outcomes import Outcome
@@ -15,12 +15,14 @@ from volery.protos.wire.block_hash import reusable_hashes
 from volery.protos.wire.frames import CacheChanges, Welcome
 from volery.router.scheduling.dispatcher import Dispatcher
 from volery.router.scheduling.index import PrefixIndex
-from volery.router.scheduling.worker_view import Stage, Ticket, WorkerView
+from volery.router.scheduling.ticket import Demand, Stage, Ticket
+from volery.router.scheduling.worker_view import WorkerView
 from volery.workers.engine.scheduling.batching import make_queue
-from volery.workers.engine.scheduling.scheduler import Chunk, Scheduler
+from volery.workers.engine.scheduling.output import SchedulerOutput
+from volery.workers.engine.scheduling.scheduler import Scheduler
 from volery.workers.engine.scheduling.shares import FairShares
-from volery.workers.kv import sequence as engine
 from volery.workers.kv.blocks import BlockManager
+from volery.workers.kv.sequence import Sequence
 from volery.workers.options import EngineOptions
 
 JITTER = 0.05  # a step's time varies by up to this share
@@ -29,7 +31,7 @@ _ANSWER = -(2**31)  # every generated token; no prompt has it
 
 @dataclass(frozen=True, kw_only=True)
 class Hardware:
-    speeds: Sequence[float]  # one for each worker; `costs` are those of speed 1
+    speeds: Collection[float]  # one for each worker; `costs` are those of speed 1
     kv_tokens: int
     block_size: int
     step_tokens: int = 8192
@@ -68,8 +70,8 @@ class _Worker:
         about = Welcome(0, "", "", size, hardware.step_tokens, options.batching, limits, {})
         self.view, self.speed = WorkerView(name, about, index), speed
         self.view.cache.apply(CacheChanges(0, b"", whole=True))
-        self.inbox: list[engine.Sequence] = []
-        self.step: tuple[list[Chunk], int, float] | None = None  # with its tokens and seconds
+        self.inbox: list[Sequence] = []
+        self.step: tuple[SchedulerOutput, float] | None = None  # with its seconds
 
 
 class Simulation:
@@ -87,7 +89,7 @@ class Simulation:
         self._step_ends: list[tuple[float, int, _Worker]] = []
         self._order = itertools.count()
         self._woken: list[_Worker] = []
-        self._open: dict[engine.Sequence, tuple[Ticket, Outcome]] = {}
+        self._open: dict[Sequence, tuple[Ticket, Outcome]] = {}
 
     def run(
         self,
@@ -115,7 +117,7 @@ class Simulation:
         outcome = Outcome(row, self.now)
         if not self._hardware.fits(row):
             return outcome
-        sequence = engine.Sequence(prompt_of(row, trace_block_size), row.output_length)
+        sequence = Sequence(prompt_of(row, trace_block_size), row.output_length)
         hashes = reusable_hashes(b"", sequence.token_ids, self._hardware.block_size)
         ticket = ticket_of(row, hashes, self._hardware.block_size)
         ticket.notify = lambda _: self._deliver(sequence)
@@ -124,15 +126,15 @@ class Simulation:
         self._wake()
         return outcome
 
-    def _deliver(self, sequence: engine.Sequence) -> None:
+    def _deliver(self, sequence: Sequence) -> None:
         ticket, outcome = self._open[sequence]
         if ticket.refusal:
             del self._open[sequence]
             return
-        outcome.worker = ticket.view.id
-        sequence.ordered, sequence.pinned_blocks = ticket.ordered, ticket.pinned_blocks
-        sequence.owner, sequence.has_tenant = ticket.tenant, bool(ticket.tenant)
-        self._woken.append(worker := self.workers[ticket.view.id])
+        outcome.worker = ticket.assignment.worker_id
+        sequence.ordered, sequence.pinned_blocks = ticket.round.ordered, ticket.round.pinned_blocks
+        sequence.owner, sequence.has_tenant = ticket.demand.tenant, bool(ticket.demand.tenant)
+        self._woken.append(worker := self.workers[ticket.assignment.worker_id])
         worker.inbox.append(sequence)
 
     def _wake(self) -> None:
@@ -145,28 +147,27 @@ class Simulation:
             worker.scheduler.add(sequence)
         worker.inbox.clear()
         worker.step = None
-        if chunks := worker.scheduler.schedule():
-            tokens, seconds = self._hardware.costs.step(chunks)
+        if (work := worker.scheduler.schedule()).chunks:
+            seconds = self._hardware.costs.step(work)
             seconds *= (1 + JITTER * (2 * self._draws.random() - 1)) / worker.speed
-            worker.step = chunks, tokens, seconds
+            worker.step = work, seconds
             heapq.heappush(self._step_ends, (self.now + seconds, next(self._order), worker))
 
     def _end_step(self) -> None:
         """As on a real worker, the next step has begun before the router hears of this one."""
         self.now, _, worker = heapq.heappop(self._step_ends)
         assert worker.step
-        scheduler, (chunks, tokens, seconds) = worker.scheduler, worker.step
-        scheduler.observe(len(chunks), tokens, seconds)
-        for chunk in chunks:
-            if chunk.samples:
-                scheduler.record(sequence := chunk.sequence, _ANSWER)
-                if chunk.end == sequence.num_prompt_tokens:
-                    self._first_token(sequence)
-                if chunk.end + 1 == sequence.max_length:
-                    scheduler.remove(sequence)
-                    ticket, outcome = self._open.pop(sequence)
-                    outcome.ended = self.now
-                    self.dispatcher.end(ticket)
+        scheduler, (work, seconds) = worker.scheduler, worker.step
+        sampled = [chunk for chunk in work.chunks if chunk.samples]
+        scheduler.update(work, {chunk.sequence: [_ANSWER] for chunk in sampled}, seconds)
+        for chunk in sampled:
+            if chunk.end == (sequence := chunk.sequence).num_prompt_tokens:
+                self._first_token(sequence)
+            if chunk.end + 1 == sequence.max_length:
+                scheduler.remove(sequence)
+                ticket, outcome = self._open.pop(sequence)
+                outcome.ended = self.now
+                self.dispatcher.end(ticket)
         if changes := scheduler.blocks.take_changes():
             worker.view.cache.apply(changes)
         load = scheduler.usage()
@@ -174,7 +175,7 @@ class Simulation:
         self.dispatcher.report(worker.view, load)
         self._wake()
 
-    def _first_token(self, sequence: engine.Sequence) -> None:
+    def _first_token(self, sequence: Sequence) -> None:
         ticket, outcome = self._open[sequence]
         assert ticket.stage is Stage.SENT
         outcome.first_token, outcome.cached_tokens = self.now, sequence.num_cached_tokens or 0
@@ -182,14 +183,14 @@ class Simulation:
 
 
 def ticket_of(row: Row, hashes: list[int], block_size: int) -> Ticket:
-    return Ticket(
+    demand = Demand(
         prompt_tokens=row.input_length,
         max_tokens=row.output_length,
         hashes=hashes,
         block_size=block_size,
         tenant=row.tenant,
-        bid=row.bid,
     )
+    return Ticket(demand, row.bid)
 
 
 def prompt_of(row: Row, block_size: int) -> "array[int]":
@@ -205,7 +206,7 @@ def pooled_hit_rate(trace: Trace, hardware: Hardware) -> float:
     blocks = BlockManager(hardware.num_blocks * len(hardware.speeds), hardware.block_size)
     rows, cached = [row for row in trace.rows if hardware.fits(row)], 0
     for row in rows:
-        sequence = engine.Sequence(prompt_of(row, trace.block_size), 0)
+        sequence = Sequence(prompt_of(row, trace.block_size), 0)
         blocks.admit(sequence)
         cached += sequence.num_computed
         sequence.num_computed = row.input_length

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from volery.bench.workloads.traces import Row
 from volery.common.options import Options, setting
-from volery.workers.engine.scheduling.scheduler import Chunk
+from volery.workers.engine.scheduling.output import SchedulerOutput
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,15 +22,10 @@ class StepCosts(Options):
             self._require(name, 0 <= value < 1e9, "from 0 to 1e9")
         self._require("token_us", self.token_us > 0, "above 0")
 
-    def step(self, chunks: list[Chunk]) -> tuple[int, float]:
-        """Its tokens, and its seconds."""
-        tokens, pairs, read = len(chunks), 0.0, 0
-        for chunk in chunks:
-            read += chunk.end
-            if more := chunk.end - chunk.start - 1:
-                tokens += more
-                pairs += more * (chunk.start + chunk.end) / 2
-        return tokens, self._seconds(1, tokens, pairs, read)
+    def step(self, work: SchedulerOutput) -> float:
+        """Its seconds."""
+        pairs = sum((x.end - x.start - 1) * (x.start + x.end) / 2 for x in work.chunks)
+        return self._seconds(1, work.num_tokens, pairs, sum(x.end for x in work.chunks))
 
     def uncached(self, row: Row, kv_tokens: int, max_running: int, step_tokens: int) -> float:
         """A request's part of a full worker's time, if none of it is cached."""

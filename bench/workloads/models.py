@@ -6,8 +6,8 @@ import torch
 
 from volery.common.text.vocabulary import Vocabulary
 from volery.workers.models.config import parse_config
+from volery.workers.models.layers.linear import WeightSource
 from volery.workers.models.loader import Model, load_decoder
-from volery.workers.models.weights import WeightSource
 from volery.workers.options import EngineOptions
 
 QWEN3_0_6B: dict[str, Any] = {

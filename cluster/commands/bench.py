@@ -1,25 +1,16 @@
-"""`volery bench`."""
+"""`volery bench`. Each suite has its own flags."""
 
-from volery.bench.suites.auction import flags as auction
-from volery.bench.suites.chaos import flags as chaos
-from volery.bench.suites.compare import flags as compare
-from volery.bench.suites.engine import flags as engine
-from volery.bench.suites.feather import flags as feather
-from volery.bench.suites.gpu import suite as gpu
-from volery.bench.suites.overload import flags as overload
-from volery.bench.suites.pipelines import flags as pipelines
-from volery.bench.suites.placement import flags as placement
-from volery.bench.suites.replay import flags as replay
-from volery.bench.suites.router import flags as router
-from volery.cluster.commands import Commands
+import pkgutil
+from importlib import import_module
+
+from volery.bench import suites
+from volery.cluster.settings import parse_settings
+from volery.common.options import Commands
 
 
 def register(commands: Commands) -> None:
     bench = commands.add_parser("bench", help="measure speed and memory")
+    bench.set_defaults(check_settings=parse_settings)
     kinds = bench.add_subparsers(required=True, metavar="KIND")
-    speed = compare, engine, pipelines, feather, replay, placement, auction, router
-    for module in (*speed, chaos, overload):
-        module.register(kinds)
-    on_gpu = kinds.add_parser("gpu", help="check and time every GPU path, in under 8 minutes")
-    gpu.add_flags(on_gpu)
-    on_gpu.set_defaults(run=gpu.run)
+    for suite in pkgutil.iter_modules(suites.__path__):
+        import_module(f"{suites.__name__}.{suite.name}.flags").register(kinds)

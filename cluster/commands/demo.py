@@ -6,20 +6,20 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 
 from volery.client import Client, Completion
-from volery.cluster.commands import Commands
 from volery.cluster.commands.query import print_stream
 from volery.cluster.commands.serve import running
 from volery.cluster.home import IN_MEMORY
 from volery.cluster.settings import Settings
+from volery.common.hub import SMALL_MODEL
+from volery.common.options import Commands
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _QUESTIONS = ("What is the capital of France?", "Explain in two sentences why the sky is blue.")
 _BIRDS = ("owl", "swift", "heron", "robin", "puffin", "falcon", "wren", "albatross")
 
 
 def register(commands: Commands) -> None:
     parser = commands.add_parser("demo", help="start two workers, stream answers, run a pipeline")
-    parser.add_argument("model", nargs="?", default=MODEL, help=f"default: {MODEL}")
+    parser.add_argument("model", nargs="?", default=SMALL_MODEL, help=f"default: {SMALL_MODEL}")
     parser.set_defaults(run=_demo)
 
 

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from volery.client import Client
-from volery.cluster.commands import Commands
 from volery.cluster.commands.query import CALL_FLAGS, client_command
+from volery.common.options import Commands
+from volery.common.pipelines.files import read_pipelines
 from volery.common.userfiles import read_json
 from volery.protos.api.errors import InvalidRequest, SetupError
-from volery.protos.pipeline.spec import CALL_OPTIONS, read_pipelines
+from volery.protos.pipeline.spec import CALL_OPTIONS
 from volery.workers.options import EngineOptions
 
 

@@ -5,17 +5,16 @@ import dataclasses
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-import grpc
-
-from volery.client import Client, Completion, Logprob, Tls, VoleryError
-from volery.cluster.commands import Commands
+from volery.client import Client, Completion, Logprob, Tls
+from volery.client.errors import reaching
 from volery.cluster.home import find_admin_key
+from volery.common.options import Commands
 from volery.protos.api.address import DEFAULT_ADDRESS
 from volery.protos.api.errors import SetupError
+from volery.protos.api.sampling import PARAMETERS, Parameter
 
 
 def _bias(text: str) -> tuple[int, float]:
@@ -28,27 +27,19 @@ CALL_FLAGS: dict[str, dict[str, Any]] = {
     "value": {"type": float, "metavar": "CREDITS", "help": "a bid, paced against the budget"},
     "timeout": {"type": float, "metavar": "SECONDS"},
 }
-_SAMPLING_FLAGS: dict[str, dict[str, Any]] = {
-    "max_tokens": {"type": int, "help": "default: until the model stops or the context is full"},
-    "temperature": {"type": float, "help": "0 is greedy (default: 1)"},
-    "top_k": {"type": int},
-    "top_p": {"type": float},
-    "min_p": {"type": float},
-    "repetition_penalty": {"type": float},
-    "presence_penalty": {"type": float},
-    "frequency_penalty": {"type": float},
-    "logit_bias": {"type": _bias, "action": "append", "metavar": "ID=BIAS"},
-    "seed": {"type": int},
-    "n": {"type": int, "help": "number of choices"},
-    "logprobs": {"type": int, "metavar": "TOP", "help": "shown with --json"},
-    "prompt_logprobs": {"type": int, "metavar": "TOP", "help": "shown with --json"},
-    "stop": {"action": "append", "metavar": "TEXT", "help": "may be repeated"},
-    "stop_token_ids": {"type": int, "action": "append", "metavar": "ID"},
-    "ignore_eos": {"action": "store_true"},
-    "json_schema": {"metavar": "JSON", "help": "the answer validates against it"},
-    "json_object": {"action": "store_true", "help": "the answer is a JSON object"},
-    "regex": {"help": "the answer matches it"},
-    "choice": {"action": "append", "metavar": "TEXT", "help": "the answer is one of these"},
+
+
+def _flag(parameter: Parameter) -> dict[str, Any]:
+    if parameter.kind is bool:
+        return {"action": argparse.BooleanOptionalAction, "help": parameter.help}
+    if parameter.entry_kind:
+        kind = _bias if parameter.kind is Mapping else parameter.entry_kind
+        return {"type": kind, "action": "append", "help": f"{parameter.help}; may be repeated"}
+    return {"type": parameter.kind, "help": parameter.help}
+
+
+_SAMPLING_FLAGS = {
+    **{name: _flag(parameter) for name, parameter in PARAMETERS.items()},
     "cache_salt": {"metavar": "TEXT", "help": "share cached prefixes only with the same salt"},
     **CALL_FLAGS,
 }
@@ -106,20 +97,6 @@ def tls_of(args: argparse.Namespace) -> Tls | None:
     except (OSError, ValueError) as error:
         raise SetupError(f"TLS: {error}") from error
     return tls if args.tls or tls != Tls() else None
-
-
-@contextmanager
-def reaching(address: str) -> Iterator[None]:
-    """Puts gRPC's account of a failed connection in plain words."""
-    try:
-        yield
-    except VoleryError as error:
-        if any(x in error.details().lower() for x in ("ssl", "tls", "handshake")):
-            raise
-        unreachable = any(x in error.details() for x in ("to connect", "resol", "lookup"))
-        if error.code() == grpc.StatusCode.UNAVAILABLE and unreachable:
-            raise SetupError(f"no cluster answers at {address}") from error
-        raise
 
 
 def print_stream(pieces: Iterable[Completion]) -> str:

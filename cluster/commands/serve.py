@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from volery.client import PipelineReplica
-from volery.cluster.commands import Commands
 from volery.cluster.launch import Cluster, launch
 from volery.cluster.settings import Settings, add_flags, settings_from_flags
+from volery.common.options import Commands
 from volery.common.probes import drain_node
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

@@ -9,7 +9,7 @@ from volery.bench.simulator.report import as_table, plot, simulate
 from volery.bench.simulator.simulation import Hardware
 from volery.bench.simulator.step_costs import StepCosts
 from volery.bench.workloads.traces import read_trace
-from volery.cluster.commands import Commands
+from volery.common.options import Commands
 from volery.protos.api.errors import SetupError
 from volery.router.options import RouterOptions
 from volery.router.scheduling.placement import PLACEMENTS

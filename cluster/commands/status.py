@@ -12,8 +12,8 @@ from rich.table import Table
 from rich.text import Text
 
 from volery.client import Build, Client, Status, VoleryError
-from volery.cluster.commands import Commands
 from volery.cluster.commands.query import as_plain, client_command
+from volery.common.options import Commands
 
 _PERIOD_S = 1.0
 _PASSING = grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED

@@ -10,12 +10,12 @@ from itertools import chain
 from typing import Any
 
 from volery.client.connection import open_channel
-from volery.client.errors import as_volery_error
+from volery.client.errors import as_volery_error, reaching
 from volery.client.requests import metadata
-from volery.cluster.commands import Commands
-from volery.cluster.commands.query import add_connection_flags, reaching, tls_of
+from volery.cluster.commands.query import add_connection_flags, tls_of
 from volery.cluster.commands.rows import Row, print_csv, print_json, print_table
 from volery.cluster.home import admin_key
+from volery.common.options import Commands
 from volery.protos import admin_pb2 as pb
 from volery.protos.admin_pb2_grpc import AdminStub
 from volery.protos.api.errors import SetupError

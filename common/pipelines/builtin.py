@@ -5,9 +5,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from volery.common.hub import find_model, load_tokenizer
+from volery.common.hub import find_model
 from volery.common.pipelines import prompts
 from volery.common.sentence_model import read_sentence_model
+from volery.common.text.tokenizer import load_tokenizer
 from volery.common.userfiles import read_json
 from volery.protos.api.errors import SetupError
 from volery.protos.pipeline.spec import PipelineSpec, parse_pipeline

@@ -6,16 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
-from volery.common.text.formats import (
-    BARE_CALL,
-    END_THINK,
-    TAGGED_CALLS,
-    THINK,
-    CallFormat,
-    ReplyForm,
-)
+from volery.common.text.formats import BARE_CALL, END_THINK, TAGGED_CALLS, THINK, CallFormat
 from volery.common.text.markers import chat_template_text
 from volery.protos.api.errors import InvalidRequest, first_line
+from volery.protos.api.request import ReplyForm
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast

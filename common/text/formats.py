@@ -1,7 +1,8 @@
-"""The form that a chat model's reply takes: a block of reasoning, and calls of tools. Internal."""
+"""The markers with which chat models set off their reasoning and their calls of tools."""
 
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
+
+from volery.protos.api.request import ReplyForm
 
 THINK, END_THINK = "<think>", "</think>"
 
@@ -18,20 +19,9 @@ TAGGED_CALLS = CallFormat("<tool_call>", "</tool_call>", "arguments")  # Hermes,
 BARE_CALL = CallFormat("", "", "parameters")  # Llama 3: the whole reply is one call
 MARKERS = THINK, END_THINK, TAGGED_CALLS.opening, TAGGED_CALLS.closing
 
-Reasoning = Literal["none", "allowed", "begun"]  # "begun" if the prompt has opened the block
 
-
-class ReplyForm(NamedTuple):
-    reasoning: Reasoning = "none"
-    tools: Sequence[tuple[str, str]] = ()  # names and JSON schemas that calls are held to, if any
-    tagged: bool = True
-    must_call: bool = False
-    many_calls: bool = True
-    prefill: str = ""  # the answer so far, which the prompt ends with; it has no reasoning in it
-
-    @property
-    def call_format(self) -> CallFormat:
-        return TAGGED_CALLS if self.tagged else BARE_CALL
+def call_format_of(form: ReplyForm) -> CallFormat:
+    return TAGGED_CALLS if form.tagged else BARE_CALL
 
 
 def unfinished_marker(text: str, marker: str) -> int:

@@ -1,10 +1,11 @@
-"""A model's tokenizer in two forms, so that users' text cannot forge a marker. Internal.
+"""A model's tokenizer in two forms, so that users' text cannot forge a marker.
 
 A *marker* is a token that gives a prompt its structure: any special token, and any other added
 token that a template writes, such as Qwen's <tool_response>.
 """
 
 import re
+import secrets
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -30,6 +31,13 @@ class TokenizerPair:
         self.markers = self._markers_of(chat_template_text(tokenizer) + template)
         names = sorted(self.markers.values(), key=len, reverse=True)
         self.plain.add_special_tokens([AddedToken(name, special=True) for name in names])
+        # It then learns a secret alias for each marker, which no user can spell.
+        added, tag = self.marked.get_added_tokens_decoder(), secrets.token_hex(8)
+        aliases = {i: _renamed(added[i], f"[{tag}.{i}]") for i in self.markers}
+        self.plain.add_tokens(list(aliases.values()))
+        self._aliases = {self.markers[i]: alias.content for i, alias in aliases.items()}
+        self._real_ids = {self.plain.token_to_id(alias.content): i for i, alias in aliases.items()}
+        self._any_alias = re.compile(rf"\[{tag}\.(\d+)\]")
         self._names = re.compile("|".join(map(re.escape, names)) or "(?!)")
         self._longest_name = max(map(len, names), default=0)
         self.longest_token = max(map(len, self.marked.get_vocab()))
@@ -51,8 +59,17 @@ class TokenizerPair:
                     done = match.end()
         return "".join([*parts, text[done:]])
 
-    def has_marker(self, text: str) -> bool:
-        return len(self.replace_markers(text, lambda _: "")) < len(text)
+    def with_aliases(self, text: str) -> str:
+        """For a template's own text. Users' text may be put into the result."""
+        return self.replace_markers(text, self._aliases.__getitem__)
+
+    def without_aliases(self, text: str) -> str:
+        return self._any_alias.sub(lambda alias: self.markers[int(alias[1])], text)
+
+    def encode_aliased(self, texts: list[str]) -> list[list[int]]:
+        """An alias gives its marker, and a marker's name is ordinary text."""
+        real = self._real_ids.get
+        return [list(map(real, ids, ids)) for ids in encode(self.plain, texts)]
 
     def _markers_of(self, template: str) -> dict[int, str]:
         """Added words and runs of white space are vocabulary, and in a template by chance."""
@@ -83,3 +100,7 @@ def copy_tokenizer(saved: str, plain: bool) -> Tokenizer:
     copy.no_padding()
     copy.encode_special_tokens = plain
     return copy
+
+
+def _renamed(token: AddedToken, name: str) -> AddedToken:
+    return AddedToken(name, lstrip=token.lstrip, rstrip=token.rstrip, normalized=token.normalized)

@@ -4,9 +4,9 @@ import json
 import re
 import secrets
 from collections.abc import Collection
+from typing import Any
 
 from volery.common.text.formats import CallFormat, unfinished_marker
-from volery.router.api.http.errors import Json
 
 _HEAD = re.compile(
     r'\s*\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]*)"\s*,'
@@ -29,7 +29,7 @@ class CallParser:
         self._names = names
         self._step = self._text if self._opening else self._head
         self._held = self._gap = self._content = ""  # the gap is white space before a call
-        self._deltas: list[Json] = []
+        self._deltas: list[dict[str, Any]] = []
         self._depth, self._in_string, self._escaped = 0, False, False
         self._broken = False
         self._num_prefilled = 0  # of the characters that are held back
@@ -42,7 +42,7 @@ class CallParser:
         """Whether the arguments of every call have been closed."""
         return not (self._broken or self._depth)
 
-    def push(self, text: str, last: bool) -> tuple[str, list[Json]]:
+    def push(self, text: str, last: bool) -> tuple[str, list[dict[str, Any]]]:
         """The content that can be sent now, and at most one OpenAI delta for each call."""
         self._held += text
         while self._step(last):

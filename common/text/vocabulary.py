@@ -1,7 +1,4 @@
-"""The bytes that each token stands for. With these, decoding is a look-up and a UTF-8 decoder.
-
-Internal.
-"""
+"""The bytes that each token stands for. With these, decoding is a look-up and a UTF-8 decoder."""
 
 import json
 import re

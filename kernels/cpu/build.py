@@ -1,4 +1,4 @@
-"""Builds the C++ that ships with the package, on first use. Internal.
+"""Builds the C++ that ships with the package, on first use.
 
 A library is cached under a digest of its sources, the flags, the torch version and the CPU's
 features, so a cache folder may be shared by unlike machines.

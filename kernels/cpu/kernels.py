@@ -1,4 +1,4 @@
-"""The kernels in C++, for CPUs: float32 arithmetic on weights kept as stored. Internal."""
+"""The kernels in C++, for CPUs: float32 arithmetic on weights kept as stored."""
 
 import contextlib
 import functools
@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from volery.kernels.cpu.build import load_library
-from volery.kernels.reference import Kernels, PagedBatch, PenaltyRows
+from volery.kernels.interface import PagedBatch, PenaltyRows
+from volery.kernels.reference import Kernels
 
 _ops = torch.ops.volery
 
@@ -73,28 +74,9 @@ class CpuKernels(Kernels):
         return _ops.rope_store.default(qkv, cache, batch.positions, batch.slots, rope, qk_norm, eps)
 
     def attention(self, q: Tensor, cache: Tensor, batch: PagedBatch) -> Tensor:
-        return _ops.attention.default(q, cache, *_attention_arguments(batch))
-
-    def layers(
-        self,
-        x: Tensor,
-        weights: list[Tensor | None],
-        caches: list[Tensor],
-        batch: PagedBatch,
-        rope: Tensor,
-        eps: float,
-    ) -> Tensor:
-        """All of a decoder's layers, with their weights end to end as csrc/layers.h lists them."""
-        return _ops.layers.default(
-            x,
-            weights,
-            caches,
-            rope,
-            eps,
-            batch.positions,
-            batch.slots,
-            *_attention_arguments(batch),
-        )
+        pages = batch.query_starts, batch.kv_lens, batch.table_starts, batch.block_table
+        groups = batch.members, batch.group_starts, batch.shared_lens
+        return _ops.attention.default(q, cache, *pages, batch.gaps, batch.suffixes, *groups)
 
     def penalize(self, logits: Tensor, rows: PenaltyRows, ids: Tensor, terms: Tensor) -> None:
         _ops.penalize.default(logits, rows.of_logits, rows.of_table, rows.lengths, ids, terms)
@@ -118,11 +100,6 @@ def torch_on_kernel_threads(cores: int) -> Iterator[None]:
         yield
     finally:
         _ops.restore_torch.default()
-
-
-def _attention_arguments(b: PagedBatch) -> tuple[Tensor | None, ...]:
-    pages = b.query_starts, b.kv_lens, b.table_starts, b.block_table
-    return *pages, b.gaps, b.suffixes, b.members, b.group_starts, b.shared_lens
 
 
 @functools.cache

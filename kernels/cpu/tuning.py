@@ -1,4 +1,4 @@
-"""The constants of the C++ product that depend on the CPU, as compiler flags. Internal."""
+"""The constants of the C++ product that depend on the CPU, as compiler flags."""
 
 import platform
 from pathlib import Path

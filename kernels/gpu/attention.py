@@ -1,4 +1,4 @@
-"""Launches the kernels of triton_attention.py, with tiles that suit the GPU. Internal."""
+"""Launches the kernels of triton_attention.py, with tiles that suit the GPU."""
 
 import math
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from volery.kernels.gpu import triton_attention
-from volery.kernels.reference import PagedBatch
+from volery.kernels.interface import PagedBatch
 
 _PROGRAMS_TO_FILL = 512  # on an H100, 256 is faster for even lengths, but leaves no slack
 _BEAM_PROGRAMS = 256  # fewer, as every split adds a part for each of hundreds of beams

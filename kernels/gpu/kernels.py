@@ -1,4 +1,4 @@
-"""The kernels in Triton, for GPUs. Plain products stay with cuBLAS. Internal."""
+"""The kernels in Triton, for GPUs. Plain products stay with cuBLAS."""
 
 import copy
 from typing import Any
@@ -9,7 +9,8 @@ from triton import cdiv, next_power_of_2
 
 from volery.kernels.gpu import triton_kernels, triton_sampling
 from volery.kernels.gpu.attention import Attention, head_sizes, plan_decode
-from volery.kernels.reference import Fp8, Kernels, PagedBatch, PenaltyRows, has_fp8
+from volery.kernels.interface import Fp8, PagedBatch, PenaltyRows
+from volery.kernels.reference import Kernels, has_fp8
 
 LEAST_FUSED_ROWS = 512  # fewer make too few tiles of the fused gated product to fill a GPU
 LEAST_SEARCHED_ROWS = 16  # a search has one program a row, while a sort fills the GPU with any

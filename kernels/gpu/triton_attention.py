@@ -1,4 +1,4 @@
-"""Flash attention over pages. triton_kernels.py has the conventions. Internal.
+"""Flash attention over pages. triton_kernels.py has the conventions.
 
 A tile's ROWS are (token, query head) pairs, so the heads of a group share each load of K and V.
 Each row carries an online softmax: its highest score so far (`peak`), and relative to that its sum

@@ -1,4 +1,4 @@
-"""A layer's GPU kernels, apart from attention. Internal.
+"""A layer's GPU kernels, apart from attention.
 
 kernels/reference.py states what each computes, and gpu.py launches them.
 

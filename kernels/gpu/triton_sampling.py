@@ -1,4 +1,4 @@
-"""The sampler's GPU kernels. triton_kernels.py has the conventions. Internal."""
+"""The sampler's GPU kernels. triton_kernels.py has the conventions."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""Where a router listens unless it is told otherwise, and how an address is written. Internal."""
+"""Where a router listens unless it is told otherwise, and how an address is written."""
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_GRPC_PORT = 50051

@@ -1,27 +1,27 @@
-"""Translates between the gRPC messages and the plain types used elsewhere. Internal."""
+"""Translates between the gRPC messages and the plain types used elsewhere."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from volery.protos import volery_pb2 as pb
 from volery.protos.api.outputs import FinishReason, Logprob, Output
-from volery.protos.api.sampling import SamplingParams
+from volery.protos.api.sampling import PARAMETERS, SamplingParams
 from volery.protos.wire.frames import unpack_logprobs
 
 FINISH_REASONS: dict[int, FinishReason] = {
     pb.FINISH_REASON_STOP: "stop",
     pb.FINISH_REASON_LENGTH: "length",
 }
+_CONTAINERS: dict[type, type] = {Sequence: tuple, Mapping: dict}
 _FINISH_CODES: dict[FinishReason | None, Any] = {v: k for k, v in FINISH_REASONS.items()}
 
 
 def params_from_proto(message: pb.SamplingParams) -> SamplingParams:
     """Fields that are not set keep their defaults."""
     given: dict[str, Any] = {field.name: value for field, value in message.ListFields()}
-    given["logit_bias"] = dict(message.logit_bias)
-    given["stop"] = tuple(message.stop)
-    given["stop_token_ids"] = tuple(message.stop_token_ids)
-    given["choice"] = tuple(message.choice)
+    for name, value in given.items():
+        if plain := _CONTAINERS.get(PARAMETERS[name].kind):
+            given[name] = plain(value)
     return SamplingParams(**given)
 
 

@@ -1,4 +1,4 @@
-"""Credits, the unit of bids, and the whole micro-credits that they are counted in. Internal."""
+"""Credits, the unit of bids, and the whole micro-credits that they are counted in."""
 
 import math
 from dataclasses import dataclass

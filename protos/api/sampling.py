@@ -1,11 +1,16 @@
-"""A request's sampling parameters, and the one check of a request that every entry point uses."""
+"""The one declaration of the sampling parameters, and the one check of a request.
+
+The HTTP bodies, the Python clients and the command line take their parameters from here.
+"""
 
 import reprlib
+import typing
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import Field, dataclass, field, fields
 from itertools import compress
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from types import UnionType
+from typing import Any, NamedTuple, TypeVar
 
 from volery.protos.api.errors import CONTEXT_OVERFLOW, InvalidRequest
 from volery.protos.api.schemas import MAX_SCHEMA_CHARACTERS, check_schema, schema_text
@@ -17,31 +22,47 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
 
 
+T = TypeVar("T")
+
+
+def _parameter(default: T, help: str, limits: tuple[float, float] | None = None) -> T:
+    """A number has `limits`. volery.proto has a field of the same name, with the details."""
+    return field(default=default, metadata={"help": help, "limits": limits})
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class SamplingParams:
-    """How to choose tokens and when to stop. protos/volery.proto describes each field."""
+    """How to choose tokens and when to stop."""
 
-    max_tokens: int | None = None
-    temperature: float = 1.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Mapping[int, float] = field(default_factory=dict)
-    seed: int | None = None
-    n: int = 1
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
-    stop: Sequence[str] = ()
-    stop_token_ids: Sequence[int] = ()
-    ignore_eos: bool = False
-    json_schema: str | Mapping[str, Any] | None = None
-    json_object: bool = False
-    regex: str | None = None
-    choice: Sequence[str] = ()
-    skip_special_tokens: bool = True
+    max_tokens: int | None = _parameter(
+        None, "default: until the model stops or the context is full", (1, 2**31 - 1)
+    )
+    temperature: float = _parameter(1.0, "0 is greedy (default: 1)", (0, 100))
+    top_k: int = _parameter(0, "keep so many of the best tokens; 0 is all", (-1, 2**31 - 1))
+    top_p: float = _parameter(1.0, "keep the best tokens up to this probability", (0, 1))
+    min_p: float = _parameter(0.0, "drop tokens under this share of the best one's chance", (0, 1))
+    repetition_penalty: float = _parameter(1.0, "divides the scores of seen tokens", (0.01, 100))
+    presence_penalty: float = _parameter(0.0, "taken once from each output token's score", (-2, 2))
+    frequency_penalty: float = _parameter(0.0, "the same, for each time it was output", (-2, 2))
+    logit_bias: Mapping[int, float] = field(
+        default_factory=dict, metadata={"help": "ID=BIAS, added to that token's score"}
+    )
+    seed: int | None = _parameter(None, "fixes the random draws", (-(2**63), 2**63 - 1))
+    n: int = _parameter(1, "number of choices", (1, MAX_CHOICES))
+    logprobs: int | None = _parameter(
+        None, "report each token's logprob, and so many of the best", (0, MAX_TOP_LOGPROBS)
+    )
+    prompt_logprobs: int | None = _parameter(None, "the same for the prompt", (0, MAX_TOP_LOGPROBS))
+    stop: Sequence[str] = _parameter((), "end a choice at any of these texts")
+    stop_token_ids: Sequence[int] = _parameter((), "end a choice at any of these tokens")
+    ignore_eos: bool = _parameter(False, "go on past the end-of-text token")
+    json_schema: str | Mapping[str, Any] | None = _parameter(
+        None, "the answer validates against it"
+    )
+    json_object: bool = _parameter(False, "the answer is a JSON object")
+    regex: str | None = _parameter(None, "the answer matches it")
+    choice: Sequence[str] = _parameter((), "the answer is one of these")
+    skip_special_tokens: bool = _parameter(True, "leave special tokens' names out of the text")
 
     def __post_init__(self) -> None:
         if isinstance(self.stop, str):  # one string, not one for each of its characters
@@ -88,30 +109,41 @@ class ModelLimits(NamedTuple):
         return InvalidRequest(name, f"{problem}. {limit}")
 
 
-# name: (type, lowest, highest). A field whose default is None may also be None.
-_RANGES: dict[str, tuple[type, float, float]] = {
-    "max_tokens": (Integral, 1, 2**31 - 1),
-    "temperature": (Real, 0, 100),
-    "top_k": (Integral, -1, 2**31 - 1),
-    "top_p": (Real, 0, 1),
-    "min_p": (Real, 0, 1),
-    "repetition_penalty": (Real, 0.01, 100),
-    "presence_penalty": (Real, -2, 2),
-    "frequency_penalty": (Real, -2, 2),
-    "seed": (Integral, -(2**63), 2**63 - 1),
-    "n": (Integral, 1, MAX_CHOICES),
-    "logprobs": (Integral, 0, MAX_TOP_LOGPROBS),
-    "prompt_logprobs": (Integral, 0, MAX_TOP_LOGPROBS),
-}
-_DEFAULTS = SamplingParams()
+class Parameter(NamedTuple):
+    """Internal: one field of SamplingParams."""
+
+    kind: type  # int, float, bool or str; Sequence or Mapping for several values
+    entry_kind: type | None  # of a Sequence's values
+    default: Any
+    help: str
+    limits: tuple[float, float] | None
+
+
+def _describe(each: Field[Any]) -> Parameter:
+    hint: Any = typing.get_args(each.type)[0] if isinstance(each.type, UnionType) else each.type
+    return Parameter(
+        kind=typing.get_origin(hint) or hint,
+        entry_kind=next(iter(typing.get_args(hint)), None),
+        default=getattr(SamplingParams(), each.name),
+        help=each.metadata["help"],
+        limits=each.metadata.get("limits"),
+    )
+
+
+PARAMETERS = {each.name: _describe(each) for each in fields(SamplingParams)}
 
 
 def check_params(params: SamplingParams, vocab_size: int) -> None:
     """Raise InvalidRequest for a parameter of the wrong type or outside its range."""
-    for name, limits in _RANGES.items():
-        value = getattr(params, name)
-        if value is not getattr(_DEFAULTS, name):
-            _check_number(name, value, *limits)
+    for name, parameter in PARAMETERS.items():
+        if (value := getattr(params, name)) is parameter.default:
+            continue
+        if parameter.limits:
+            _check_number(
+                name, value, Integral if parameter.kind is int else Real, *parameter.limits
+            )
+        elif parameter.kind is bool and value not in (True, False, None):
+            raise InvalidRequest(name, "must be true or false")
     for name in ("stop_token_ids", "logit_bias"):
         if len(getattr(params, name)) > MAX_LISTED_IDS:
             raise InvalidRequest(name, f"has over {MAX_LISTED_IDS:,} token ids")
@@ -124,8 +156,6 @@ def check_params(params: SamplingParams, vocab_size: int) -> None:
     for stop in params.stop:
         if not isinstance(stop, str) or not 0 < len(stop) <= MAX_STOP_CHARACTERS:
             raise InvalidRequest("stop", f"each must be 1 to {MAX_STOP_CHARACTERS} characters")
-    if not isinstance(params.skip_special_tokens, bool):
-        raise InvalidRequest("skip_special_tokens", "must be true or false")
     if name := params.constraint:
         _check_constraint(name, params)
 

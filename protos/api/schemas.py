@@ -1,4 +1,4 @@
-"""The checks of a JSON schema that need no compiler. Internal.
+"""The checks of a JSON schema that need no compiler.
 
 They run on the router's event loop, so each limit is checked before the work that it bounds.
 """

@@ -4,11 +4,9 @@ import graphlib
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from volery.common.userfiles import read_yaml
 from volery.protos.api.errors import InvalidRequest, SetupError, did_you_mean
 from volery.protos.pipeline import schema
 from volery.protos.pipeline.fields import Fault, as_mapping, convert, fill
@@ -59,16 +57,6 @@ class PipelineSpec:
 
     def fault(self, where: str, problem: object) -> SetupError:
         return SetupError(f"{self.file}: {where}: {problem}")
-
-
-def read_pipelines(files: Iterable[str | PathLike[str]]) -> list[PipelineSpec]:
-    specs: dict[str, PipelineSpec] = {}
-    for file in files:
-        path = Path(file).expanduser().absolute()
-        spec = parse_pipeline(read_yaml(path), path)
-        if (other := specs.setdefault(spec.name, spec)).file != path:
-            raise spec.fault("name", f"{spec.name} is also the name in {other.file}")
-    return list(specs.values())
 
 
 def parse_pipeline(values: Mapping[str, Any], file: Path) -> PipelineSpec:

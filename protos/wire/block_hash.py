@@ -1,4 +1,4 @@
-"""Names for full KV blocks. A block's hash covers every token up to its end. Internal.
+"""Names for full KV blocks. A block's hash covers every token up to its end.
 
 xxHash is fast but not collision-proof, so whoever reuses KV also compares the contents.
 """

@@ -1,4 +1,4 @@
-"""Frames over a TCP connection, each after its length in four bytes. Internal.
+"""Frames over a TCP connection, each after its length in four bytes.
 
 Tokens take this way and not a Serve handle, whose cost for each message would cap a router at a
 few thousand tokens a second.

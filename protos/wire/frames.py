@@ -1,4 +1,4 @@
-"""The messages between a router and a worker, and their msgpack form. Internal.
+"""The messages between a router and a worker, and their msgpack form.
 
 A router opens with Hello and the worker answers Welcome. Then Work goes one way and Step the other:
 one frame an engine step, whatever the number of requests. Empty ones are the heartbeat.
@@ -12,9 +12,9 @@ from typing import Any, Literal, NamedTuple
 
 import msgpack
 
-from volery.common.text.formats import ReplyForm
 from volery.protos.api.errors import BUSY, Exhausted, InvalidRequest, failure, first_line
 from volery.protos.api.outputs import Logprob, Output
+from volery.protos.api.request import ReplyForm, Request
 from volery.protos.api.sampling import ModelLimits, SamplingParams, check_params
 from volery.protos.pipeline.messages import BuildState, CatalogueFile, CatalogueState, PipelineState
 
@@ -29,26 +29,6 @@ class Endpoint(NamedTuple):
     host: str
     port: int
     secret: str
-
-
-class Request(NamedTuple):
-    id: str
-    prompt_ids: Sequence[int]
-    params: SamplingParams
-    namespace: bytes = b""  # see block_hash.cache_namespace
-    ordered: bool = False  # internal: it starts after all that came before it, and before the rest
-    pinned_blocks: int = 0  # internal: so many of its cached blocks are kept while it waits
-    form: ReplyForm | None = None  # internal: set for a chat
-    # Internal: each choice's tokens from a worker that was lost, or None if it has ended.
-    resumed: Sequence[Sequence[int] | None] = ()
-    # Internal: whose share of the batch it counts in. With neither, it has a share of its own.
-    tenant: str = ""
-    batch: str = ""
-
-    def unfinished(self) -> dict[int, Sequence[int]]:
-        """Internal: the choices to run, each with the tokens that it has."""
-        done = self.resumed or [()] * self.params.n
-        return {index: tokens for index, tokens in enumerate(done) if tokens is not None}
 
 
 class Run(NamedTuple):
@@ -158,6 +138,11 @@ class Tokens(NamedTuple):
     request_ids: Sequence[str] = ()
     token_ids: Sequence[int] = ()
     texts: Sequence[str] = ()
+
+    @staticmethod
+    def can_hold(x: Output) -> bool:
+        more = x.index or x.finish_reason or x.logprobs or x.reasoning or x.error
+        return len(x.token_ids) == 1 and not more
 
     @classmethod
     def of(cls, outputs: Sequence[Output]) -> "Tokens":

@@ -1,5 +1,5 @@
 """Tenants and their money, in whole micro-credits.
 
 ledger.py is the database. account.py is one tenant's caps and open bids in this router, and bank.py
-keeps the two in step. tab.py takes one request from its key to its charge.
+keeps the two in step. billing.py takes one request from its key to its charge.
 """

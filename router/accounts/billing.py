@@ -15,7 +15,7 @@ from volery.protos.api.errors import GenerationFailed, InvalidRequest, Unavailab
 from volery.protos.api.money import MICRO, Charge, to_micro
 from volery.router.accounts.bank import Bank, Paid
 from volery.router.accounts.records import Debit, Usage
-from volery.router.scheduling.worker_view import Ticket
+from volery.router.scheduling.ticket import Demand, Ticket
 
 MAX_LABEL_CHARACTERS = 256
 
@@ -83,7 +83,7 @@ class RequestBilling:
         self.used = Usage()  # the caller keeps it up to date
         self.failed = False  # for a failure that the client hung up before reading
         self._bank, self._caller, self._attempt, self._model = bank, caller, attempt, model
-        self.ticket = Ticket(prompt_tokens=0)
+        self.ticket = Ticket(Demand(prompt_tokens=0))
         self._content: object = None
         self._open_bid: int | None = None  # None before it bids, and after its round has closed
         self._placed_at = self.queued_s = 0.0
@@ -100,25 +100,25 @@ class RequestBilling:
             self._close()
             self.give_up(failed=isinstance(error, Unavailable | GenerationFailed | InvalidRequest))
 
-    def place_bid(self, ticket: Ticket, content: object) -> None:
+    def place_bid(self, demand: Demand, content: object) -> Ticket:
         """A retry has the same idempotency key, bid and `content`. Raises Exhausted."""
         self._placed_at, now = time.monotonic(), time.time()
-        ticket.batch = self._caller.batch.name if self._caller.batch else ""
-        if not (account := self._account):
-            self.ticket, ticket.bid = ticket, self._bid or self._value or 0
-            return
-        account.check_rate(now)  # again, as others may have passed while this one was tokenised
-        account.count_tokens(ticket.prompt_tokens, now)
-        self.ticket, self._unpriced = ticket, self._bank.away
-        self._open_bid = 0 if self._unpriced else account.open_bid(self._bid, self._value, now)
-        ticket.tenant, ticket.bid = account.tenant.name, self._open_bid
-        self._content = content
+        bid, batch = self._bid or self._value or 0, self._caller.batch
+        if account := self._account:
+            account.check_rate(now)  # again, as others may have passed while this one was tokenised
+            account.count_tokens(demand.prompt_tokens, now)
+            self._unpriced, self._content = self._bank.away, content
+            bid = 0 if self._unpriced else account.open_bid(self._bid, self._value, now)
+            self._open_bid = bid
+        demand = demand._replace(tenant=self.tenant, batch=batch.name if batch else "")
+        self.ticket = Ticket(demand, bid)
+        return self.ticket
 
     def leave_queue(self) -> None:
         """Only the first call counts: a request that moves has had its round."""
         self.queued_s = self.queued_s or time.monotonic() - self._placed_at
         if self._account and self._open_bid is not None:
-            self._account.close_bid(self._open_bid, self.ticket.payment)
+            self._account.close_bid(self._open_bid, self.ticket.round.payment)
             self._open_bid = None
 
     async def settle(self) -> Charge:
@@ -142,7 +142,12 @@ class RequestBilling:
         amounts = ticket.bid / MICRO, (paid or 0) / MICRO
         unpriced = self._unpriced or paid is None
         return Charge(
-            ticket.round, ticket.place, ticket.round_size, *amounts, self.queued_s, unpriced
+            ticket.round.number,
+            ticket.round.place,
+            ticket.round.size,
+            *amounts,
+            self.queued_s,
+            unpriced,
         )
 
     def give_up(self, failed: bool) -> None:
@@ -161,15 +166,17 @@ class RequestBilling:
         if self._open_bid is not None:
             self.leave_queue()
         account.running -= 1
-        if used.requests or not ticket.round:  # one that was sent and gave nothing keeps its count
-            uncounted = used.prompt_tokens + used.output_tokens - ticket.prompt_tokens
+        if (
+            used.requests or not ticket.round.number
+        ):  # one that was sent and gave nothing keeps its count
+            uncounted = used.prompt_tokens + used.output_tokens - ticket.demand.prompt_tokens
             account.count_tokens(uncounted, time.time())
         if used.requests:
             self._bank.record(account.tenant.name, self._model, used)
-        if ticket.payment:
+        if ticket.round.payment:
             label, once = self._caller.request_id or self._attempt, self._retry_digest()
             self._debit = Debit(
-                ticket.tenant, ticket.payment, self._attempt, once, self._model, label
+                ticket.demand.tenant, ticket.round.payment, self._attempt, once, self._model, label
             )
 
     def _retry_digest(self) -> str | None:

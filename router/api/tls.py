@@ -1,4 +1,4 @@
-"""The router's certificate, checked at start and given to both fronts."""
+"""The router's certificate, checked at start and given to both servers."""
 
 import ssl
 from pathlib import Path

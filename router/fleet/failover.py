@@ -18,8 +18,9 @@ from volery.protos.api.errors import GenerationFailed, InvalidRequest
 from volery.router.fleet.fleet import Fleet
 from volery.router.fleet.link import WorkerLink, WorkerLost
 from volery.router.limits.quotas import Quota
+from volery.router.options import RouterOptions
 from volery.router.scheduling.dispatcher import NoWorker
-from volery.router.scheduling.worker_view import Ticket
+from volery.router.scheduling.ticket import Ticket
 
 REMEMBERED_S = 600
 _MOST_REMEMBERED = 4096
@@ -33,9 +34,8 @@ class _Record(NamedTuple):
 
 
 class Failover:
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, options: RouterOptions) -> None:
         self.moves = 0
-        options = fleet.dispatcher.options
         self._fleet, self._most = fleet, options.max_moves
         waiting = "tokens that wait for a worker"
         self._parked = Quota(waiting, options.max_queue_tokens, options.tenant_share)
@@ -66,8 +66,11 @@ class Failover:
                     self._suspects.pop(_digest(content), None)
                 return result
             except NoWorker:  # there was none, or its own went while it was queued
-                ticket.refusal = None
-                held = (ticket.tenant, ticket.prompt_tokens) if ticket is first else ("", 0)
+                held = (
+                    (ticket.demand.tenant, ticket.demand.prompt_tokens)
+                    if ticket is first
+                    else ("", 0)
+                )
                 with self._parked.holding(*held):
                     async with self._fleet.patience():
                         await self._fleet.wait_for(ticket)
@@ -80,7 +83,7 @@ class Failover:
                 if strikes > self._most:
                     problem = f"{strikes} worker(s) died while running this request (max_moves)"
                     raise GenerationFailed(problem) from lost
-                ticket = first.moved(progress())
+                ticket = Ticket(first.demand.after(progress()), urgent=True)
 
     async def _await_trial(self, ticket: Ticket, stack: AsyncExitStack) -> None:
         """The next suspect goes at this one's first token, or at its end."""

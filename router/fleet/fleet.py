@@ -11,7 +11,7 @@ from volery.protos.wire.frames import Endpoint
 from volery.router.fleet.catalogues import CatalogueKeeper
 from volery.router.fleet.link import WorkerLink, WorkerLost
 from volery.router.scheduling.dispatcher import Dispatcher
-from volery.router.scheduling.worker_view import Ticket
+from volery.router.scheduling.ticket import Stage, Ticket
 
 logger = logging.getLogger(__name__)
 
@@ -24,9 +24,8 @@ class Fleet:
     """Discovery only adds workers. One leaves when its link breaks, not when a listing omits it."""
 
     def __init__(self, discover: Discover, dispatcher: Dispatcher) -> None:
-        self.dispatcher = dispatcher
+        self.dispatcher, self._options = dispatcher, dispatcher.options
         self.links: list[WorkerLink] = []
-        self.watchers: list[Callable[[], Awaitable[None]]] = []  # told when `links` changes
         self.block_size = 0  # this and the limits stay as they were while there is no worker
         self._limits: ModelLimits | None = None
         self._most_links = 0
@@ -43,15 +42,20 @@ class Fleet:
         assert self._limits
         return self._limits
 
+    async def until(self, holds: Callable[[], bool]) -> None:
+        """It is tried again each time that a link opens or breaks."""
+        async with self._changed:
+            await self._changed.wait_for(holds)
+
     async def linked(self, pipelines: Iterable[str] = ()) -> None:
         """Until some worker has all of these."""
-        await self._wait(lambda: any(x.about.pipelines.keys() >= {*pipelines} for x in self.links))
+        await self.until(lambda: any(x.about.pipelines.keys() >= {*pipelines} for x in self.links))
 
     @asynccontextmanager
     async def patience(self) -> AsyncIterator[None]:
         """Bounds a wait for workers."""
         try:
-            async with asyncio.timeout(self.dispatcher.options.worker_wait_s):
+            async with asyncio.timeout(self._options.worker_wait_s):
                 yield
         except TimeoutError:
             raise Unavailable("no worker is ready") from None
@@ -61,9 +65,9 @@ class Fleet:
 
         def enough() -> bool:
             wanted = min(self._most_links, 2) if spare else 1
-            return len(self.links) >= wanted and bool(ticket.fitting(self.dispatcher.workers))
+            return len(self.links) >= wanted and any(x.view.fits(ticket.demand) for x in self.links)
 
-        await self._wait(enough)
+        await self.until(enough)
 
     @asynccontextmanager
     async def turn(self, ticket: Ticket) -> AsyncIterator[WorkerLink]:
@@ -78,9 +82,10 @@ class Fleet:
             await notified.wait()
             if ticket.refusal:
                 raise ticket.refusal
-            if not ticket.view.open:  # the worker never saw it
-                raise WorkerLost(ticket.view.id, "drained")
-            yield next(link for link in self.links if link.view is ticket.view)
+            worker_id = ticket.assignment.worker_id
+            if ticket.stage is Stage.ENDED:  # the worker went before it saw the request
+                raise WorkerLost(worker_id, "drained")
+            yield next(link for link in self.links if link.id == worker_id)
         finally:
             self.dispatcher.end(ticket)
 
@@ -101,10 +106,6 @@ class Fleet:
                 task.cancel()
             await asyncio.gather(*self._tasks.values(), return_exceptions=True)
 
-    async def _wait(self, holds: Callable[[], bool]) -> None:
-        async with self._changed:
-            await self._changed.wait_for(holds)
-
     async def _keep(self, endpoint: Endpoint) -> None:
         try:
             link = await WorkerLink.connect(endpoint, self.dispatcher)
@@ -117,7 +118,7 @@ class Fleet:
                 if link in self.links:
                     self.links.remove(link)
                     self._most_links -= link.view.draining  # it was meant to go
-                    await self._tell_watchers()
+                    await self._note_change()
         except OSError as error:
             logger.warning("no link to worker %s: %s", endpoint.worker_id, error)
         finally:
@@ -132,14 +133,12 @@ class Fleet:
         else:
             self.links.append(link)
             self.dispatcher.join(link.view)
-            await self._tell_watchers()
+            await self._note_change()
 
-    async def _tell_watchers(self) -> None:
+    async def _note_change(self) -> None:
         if abouts := [link.about for link in self.links]:
             self._limits = max((x.limits for x in abouts), key=lambda x: x.max_length)
             self.block_size = max(x.block_size for x in abouts)
             self._most_links = max(self._most_links, len(abouts))
         async with self._changed:
             self._changed.notify_all()
-        for watcher in self.watchers:
-            await watcher()

@@ -4,10 +4,11 @@ import asyncio
 import secrets
 import time
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
 from volery.protos.api.errors import Unavailable
 from volery.protos.api.outputs import Output
+from volery.protos.api.request import Request
 from volery.protos.pipeline.messages import CatalogueFile, CatalogueState, PipelineResult
 from volery.protos.wire.channel import HEARTBEAT_S, Channel
 from volery.protos.wire.frames import (
@@ -18,7 +19,6 @@ from volery.protos.wire.frames import (
     Endpoint,
     Hello,
     Reply,
-    Request,
     Run,
     Step,
     Welcome,
@@ -26,7 +26,8 @@ from volery.protos.wire.frames import (
     WorkerState,
 )
 from volery.router.scheduling.dispatcher import Dispatcher
-from volery.router.scheduling.worker_view import Stage, Ticket, WorkerView
+from volery.router.scheduling.ticket import Stage, Ticket
+from volery.router.scheduling.worker_view import WorkerView
 from volery.router.streams import Stream
 
 _CONNECT_TIMEOUT_S = 5
@@ -41,6 +42,16 @@ class WorkerLost(Unavailable):
         self.state = state  # the last that it reported
 
 
+class _Generating(NamedTuple):
+    stream: Stream
+    ticket: Ticket
+
+
+class _Awaited(NamedTuple):
+    waiter: asyncio.Future[Reply]
+    ticket: Ticket | None  # of a pipeline request
+
+
 class WorkerLink:
     def __init__(
         self, worker_id: str, channel: Channel, welcome: Welcome, dispatcher: Dispatcher
@@ -50,8 +61,8 @@ class WorkerLink:
         self.view = WorkerView(worker_id, welcome, dispatcher.index)
         self._dispatcher = dispatcher
         self._channel = channel
-        self._streams: dict[str, tuple[Stream, Ticket]] = {}
-        self._calls: dict[str, tuple[asyncio.Future[Reply], Ticket | None]] = {}
+        self._streams: dict[str, _Generating] = {}
+        self._calls: dict[str, _Awaited] = {}
         self._unsent: deque[tuple[Item, int]] = deque()  # each with its size
         self._broken = False
         self._heard_at = time.monotonic()
@@ -79,14 +90,16 @@ class WorkerLink:
 
     async def generate(self, request: Request, stream: Stream, ticket: Ticket) -> None:
         """Returns when the stream has ended. Raises WorkerLost."""
-        self._streams[request.id] = stream, ticket
+        self._streams[request.id] = _Generating(stream, ticket)
         try:
             await self._call(request, _size(request))
         finally:
             self._streams.pop(request.id, None)
 
     async def run(self, run: Run, ticket: Ticket) -> PipelineResult:
-        outputs, timings, versions, tokens = await self._call(run, 8 * ticket.prompt_tokens, ticket)
+        outputs, timings, versions, tokens = await self._call(
+            run, 8 * ticket.demand.prompt_tokens, ticket
+        )
         return PipelineResult(
             outputs, timings=timings, catalogues=versions, tokens=tokens, worker=self.id
         )
@@ -142,7 +155,7 @@ class WorkerLink:
                 self.token_gaps.append(self._tokens_at - before)
         for request_id, token_id, text in zip(*step.tokens, strict=True):
             if entry := self._streams.get(request_id):
-                entry[0].put_token(token_id, text)
+                entry.stream.put_token(token_id, text)
         for output in step.outputs:
             if entry := self._streams.get(output.request_id):
                 stream, ticket = entry
@@ -166,7 +179,7 @@ class WorkerLink:
 
     def _goes_on(self, output: Output) -> bool:
         entry = self._streams.get(output.request_id)
-        return bool(entry and entry[1].stage is Stage.RUNNING)
+        return bool(entry and entry.ticket.stage is Stage.RUNNING)
 
     async def _call(
         self, call: Request | Run | CatalogueCall, size: int = 0, ticket: Ticket | None = None
@@ -174,7 +187,7 @@ class WorkerLink:
         if self._broken:
             raise self._lost()
         waiter = asyncio.get_running_loop().create_future()
-        self._calls[call.id] = waiter, ticket
+        self._calls[call.id] = _Awaited(waiter, ticket)
         self._send_soon(call, size)
         try:
             return (await waiter).unwrap()
@@ -192,7 +205,7 @@ class WorkerLink:
         self._dispatcher.end(ticket)
         if stream.error:  # it may be the router's own
             self._send_soon(request_id)
-        if not (waiter := self._calls[request_id][0]).done():
+        if not (waiter := self._calls[request_id].waiter).done():
             waiter.set_result(Reply(request_id, None))
 
     def _send_soon(self, item: Item, size: int = 0) -> None:
@@ -209,9 +222,14 @@ class WorkerLink:
             room -= size
         if self._unsent:
             asyncio.get_running_loop().call_soon(self._send)
-        kinds = Request, str, Run, CatalogueCall  # Work's fields
-        lists: list[Any] = [[x for x in unsent if type(x) is kind] for kind in kinds]
-        self._channel.send(Work(*lists)._replace(backlog=self.view.num_queued))
+        work = Work(
+            requests=[x for x in unsent if isinstance(x, Request)],
+            cancelled=[x for x in unsent if isinstance(x, str)],
+            runs=[x for x in unsent if isinstance(x, Run)],
+            catalogue_calls=[x for x in unsent if isinstance(x, CatalogueCall)],
+            backlog=self.view.num_queued,
+        )
+        self._channel.send(work)
 
     async def _beat(self) -> None:
         while True:

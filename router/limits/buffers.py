@@ -1,4 +1,4 @@
-"""What the fronts share to keep a client's bytes from harming others: while a request arrives,
+"""What both APIs share to keep a client's bytes from harming others: while a request arrives,
 while it is parsed and open, and while its reply waits to be read."""
 
 from collections.abc import Callable

@@ -47,17 +47,17 @@ class Monitor:
             await self.report()
 
     async def report(self) -> None:
-        router, m = self._router, self._metrics
+        router, model, m = self._router, self._router.model(), self._metrics
         before, self._totals = self._totals, {}
 
         def follow(counter: Any, source: Hashable, total: int, tags: dict[str, str]) -> None:
             self._totals[counter, source] = total
             _add(counter, total - before.get((counter, source), 0), tags)
 
-        m.workers.set(len(router.fleet.links))
+        m.workers.set(len(model.links))
         m.ledger_away.set(int(router.bank.away))
-        follow(m.moves, None, router.failover.moves, {})
-        for link in router.fleet.links:
+        follow(m.moves, None, model.num_moves, {})
+        for link in model.links:
             tags = {"worker": str(link.view.slot)}
             follow(m.output_tokens, link, link.output_tokens, tags)
             before.setdefault((m.preemptions, link), link.view.load.preemptions)  # another's
@@ -89,22 +89,24 @@ class Monitor:
             m.successes.inc(1, {"finished_reason": outcome})  # where vLLM counts it
         elif record.error:
             m.failures.inc(1, {"reason": outcome})
-        if not (billing and billing.ticket.round):  # refusals may come in floods, and get no line
+        if not (
+            billing and billing.ticket.round.number
+        ):  # refusals may come in floods, and get no line
             if outcome in ("unavailable", "failed"):
                 self._write(record, outcome)
             return
 
         ticket, seconds = billing.ticket, record.ended - record.began
-        m.placed.inc(1, {"worker": str(ticket.view.slot)})
-        m.round_size.observe(ticket.round_size)
-        _add(m.prices, ticket.payment / MICRO)
+        m.placed.inc(1, {"worker": str(ticket.assignment.slot)})
+        m.round_size.observe(ticket.round.size)
+        _add(m.prices, ticket.round.payment / MICRO)
         if stream and stream.first_token_at:
             m.first_token.observe(stream.first_token_at - record.began)
             m.queue_time.observe(billing.queued_s + stream.waited_s)
-            m.prompt_tokens.inc(ticket.prompt_tokens)
-            m.cache_queries.inc(ticket.prompt_tokens)
+            m.prompt_tokens.inc(ticket.demand.prompt_tokens)
+            m.cache_queries.inc(ticket.demand.prompt_tokens)
             _add(m.cache_hits, stream.cached_tokens)
-            _add(m.expected_hits, ticket.prompt_tokens - ticket.uncached_tokens)
+            _add(m.expected_hits, ticket.demand.prompt_tokens - ticket.assignment.uncached_tokens)
         if stream and not record.error:
             m.end_to_end.observe(seconds)
             for reason in stream.finished.values():

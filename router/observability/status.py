@@ -6,18 +6,18 @@ from volery.router.fleet.link import WorkerLink
 
 
 def status_of(router: Router) -> pb.StatusResponse:
-    workers = [_worker_status(link) for link in router.fleet.links]
-    options = router.fleet.dispatcher.options
+    model = router.model()
+    workers, options = list(map(_worker_status, model.links)), model.options
     pipelines = [
         pb.Pipeline(
             name=name,
             inputs={key: x.type for key, x in spec.inputs.items()},
             outputs=spec.outputs,
         )
-        for name, spec in router.pipelines.items()
+        for name, spec in model.pipelines.items()
     ]
     return pb.StatusResponse(
-        model=router.model,
+        model=model.name,
         workers=workers,
         pipelines=pipelines,
         placement=options.placement,
@@ -25,7 +25,7 @@ def status_of(router: Router) -> pb.StatusResponse:
         admission=options.admission,
         ledger_away=router.bank.away,
         open_requests=router.open.total,
-        moves=router.failover.moves,
+        moves=model.num_moves,
     )
 
 

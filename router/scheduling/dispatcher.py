@@ -1,7 +1,4 @@
-"""Places each request on a worker, and hands each worker its queue a round at a time.
-
-It has no sockets and no clock, so the simulator drives this very class.
-"""
+"""Places each request on a worker, and hands each worker its queue a round at a time."""
 
 from itertools import count, islice
 
@@ -9,10 +6,11 @@ from volery.protos.api.errors import Exhausted, Unavailable
 from volery.protos.wire.frames import Load
 from volery.router.options import RouterOptions
 from volery.router.scheduling.index import PrefixIndex
-from volery.router.scheduling.ordering import order_round
+from volery.router.scheduling.ordering import Place, order_round
 from volery.router.scheduling.placement import PLACEMENTS
+from volery.router.scheduling.ticket import Assignment, RoundResult, Stage, Ticket
 from volery.router.scheduling.worker_queue import WorkerQueue
-from volery.router.scheduling.worker_view import Stage, Ticket, WorkerView
+from volery.router.scheduling.worker_view import WorkerView
 
 _MOST_VICTIMS = 4  # of the workers with a backlog, how many an idle one looks at
 _FULL = "the queue is full (max_queue, max_queue_tokens, tenant_share), and no bid in it is lower"
@@ -29,6 +27,7 @@ class Dispatcher:
         self.index = PrefixIndex()
         self._placement = PLACEMENTS[options.placement](self.index)
         self._arrivals, self._rounds = count(), count(1)
+        self._placed: dict[Ticket, WorkerView] = {}  # until they end
         self._freed: set[WorkerView] = set()  # those whose work has fallen since their last report
 
     def join(self, worker: WorkerView) -> None:
@@ -46,30 +45,29 @@ class Dispatcher:
         self._freed.discard(worker)
         for queue in (worker.generation, worker.pipelines):
             for ticket in list(queue.sent):
-                worker.drop(ticket)
+                self._drop(ticket)
             self._place_anew(worker, queue)
         worker.cache.close()
 
     def submit(self, ticket: Ticket) -> None:
         """The ticket is notified once, perhaps before this returns, unless it is ended first."""
-        if not (fitting := ticket.fitting(self.workers)):
+        if not (fitting := [x for x in self.workers if x.fits(ticket.demand)]):
             self._refuse(ticket, NoWorker("no worker is ready"))
             return
-        ticket.arrival = next(self._arrivals)
         if self.options.admission != "auction":
             ticket.bid = 0
-        (worker := self._place(ticket, fitting)).take(ticket)
+        self._assign(ticket, worker := self._place(ticket, fitting), next(self._arrivals))
         if worker.recent_tokens > max(worker.about.limits.kv_tokens, 64 * worker.about.step_tokens):
             for other in self.workers:
                 other.recent_tokens /= 2
         queue = worker.queue_for(ticket)
         if ticket.urgent:
             queue.hand_over(ticket)
-            ticket.stage, ticket.ordered = Stage.SENT, True
+            ticket.stage, ticket.round = Stage.SENT, RoundResult(ordered=True)
             ticket.notify(ticket)
             return
         self._send(worker, queue)
-        while shed := queue.excess(self.options, ticket.tenant):
+        while shed := queue.excess(self.options, ticket.demand.tenant):
             self._refuse(shed, Exhausted(_FULL))
 
     def check_room(self, tenant: str, bid: int, tokens: int) -> None:
@@ -88,19 +86,20 @@ class Dispatcher:
 
     def start(self, ticket: Ticket) -> None:
         """Its first token has come. A report must follow."""
-        ticket.worker.start(ticket)
+        (worker := self._placed[ticket]).start(ticket)
+        ticket.stage = Stage.RUNNING
         ticket.on_start()
-        self._freed.add(ticket.worker)
+        self._freed.add(worker)
 
     def end(self, ticket: Ticket) -> None:
         """It has finished, failed or been cancelled, at any stage. A second call does nothing.
 
         If the worker had it, the next report fills the gap.
         """
-        if ticket.stage is not Stage.ENDED:
-            ticket.worker.drop(ticket)
-            if ticket.worker.open:
-                self._freed.add(ticket.worker)
+        if worker := self._placed.get(ticket):
+            self._drop(ticket)
+            if worker.open:
+                self._freed.add(worker)
 
     def report(self, worker: WorkerView, load: Load) -> None:
         worker.report(load)
@@ -116,7 +115,7 @@ class Dispatcher:
         if load.contested_share and (members := queue.close_extra_round(load.contested_share)):
             self._send_round(members, worker, queue)
 
-    def order(self, members: list[Ticket], worker: WorkerView) -> list[Ticket]:
+    def order(self, members: list[Ticket], worker: WorkerView) -> list[Place]:
         """Benchmarks override it."""
         return order_round(members, worker, self.options)
 
@@ -125,7 +124,9 @@ class Dispatcher:
 
         def full(worker: WorkerView) -> bool:
             return bool(
-                worker.queue_for(ticket).excess(self.options, ticket.tenant, ticket.prompt_tokens)
+                worker.queue_for(ticket).excess(
+                    self.options, ticket.demand.tenant, ticket.demand.prompt_tokens
+                )
             )
 
         if (worker := self._placement.place(ticket, fitting)).draining or full(worker):
@@ -134,10 +135,20 @@ class Dispatcher:
             return self._placement.place(ticket, roomy or staying)
         return worker
 
+    def _assign(self, ticket: Ticket, worker: WorkerView, arrival: int) -> None:
+        uncached_tokens = worker.uncached_tokens(ticket.demand)
+        ticket.assignment = Assignment(worker.id, worker.slot, uncached_tokens, arrival)
+        ticket.stage, ticket.refusal, self._placed[ticket] = Stage.QUEUED, None, worker
+        worker.take(ticket)
+
+    def _drop(self, ticket: Ticket) -> None:
+        self._placed.pop(ticket).drop(ticket)
+        ticket.stage = Stage.ENDED
+
     def _place_anew(self, worker: WorkerView, queue: WorkerQueue) -> None:
         queued = list(queue.newest_first())
         for ticket in queued:
-            worker.drop(ticket)
+            self._drop(ticket)
         for ticket in reversed(queued):
             self.submit(ticket)
 
@@ -153,11 +164,11 @@ class Dispatcher:
 
     def _send_round(self, members: list[Ticket], worker: WorkerView, queue: WorkerQueue) -> None:
         number, ordered = next(self._rounds), any(ticket.bid for ticket in members)
-        members = self.order(members, worker)
-        queue.latest += members
-        for place, ticket in enumerate(members, 1):
-            ticket.round, ticket.round_size, ticket.place = number, len(members), place
-            ticket.stage, ticket.ordered = Stage.SENT, ordered
+        places = self.order(members, worker)
+        queue.latest.extend(place.ticket for place in places)
+        for place, (ticket, payment, pinned_blocks) in enumerate(places, 1):
+            ticket.round = RoundResult(number, len(places), place, payment, ordered, pinned_blocks)
+            ticket.stage = Stage.SENT
             ticket.notify(ticket)
 
     def _take_over(self, idle: WorkerView, queue: WorkerQueue) -> None:
@@ -169,14 +180,14 @@ class Dispatcher:
         for victim in backlogged[:_MOST_VICTIMS]:
             behind_tokens = 0
             for ticket in list(islice(queues[victim].newest_first(), size - len(moved))):
-                if ticket.fitting([idle]) and self._placement.should_move(
-                    ticket, behind_tokens, idle
+                if idle.fits(ticket.demand) and self._placement.should_move(
+                    ticket, behind_tokens, victim, idle
                 ):
-                    victim.drop(ticket)
-                    idle.take(ticket)
+                    self._drop(ticket)
+                    self._assign(ticket, idle, ticket.assignment.arrival)
                     moved.append(ticket)
                 else:
                     behind_tokens += ticket.work_tokens
-        for ticket in sorted(moved, key=lambda x: x.arrival):  # oldest first again
+        for ticket in sorted(moved, key=lambda x: x.assignment.arrival):  # oldest first again
             queue.remove(ticket)
             queue.add(ticket)

@@ -10,34 +10,41 @@ worker's cache and never on bids, so the payments stay truthful:
 
 from bisect import bisect_left
 from collections.abc import Container, Iterable, Sequence
+from typing import NamedTuple
 
 from volery.router.options import RouterOptions
 from volery.router.scheduling.auction import hold_auction
 from volery.router.scheduling.prefix_tree import PrefixNode, depth_first, lift, prefix_tree
-from volery.router.scheduling.worker_view import Ticket, WorkerView
+from volery.router.scheduling.ticket import Ticket
+from volery.router.scheduling.worker_view import WorkerView
 
 _CROWDED = 0.25  # of the usual share may be pinned in an overflowing pool: pins shrink its batch
 
 
-def order_round(members: list[Ticket], worker: WorkerView, options: RouterOptions) -> list[Ticket]:
+class Place(NamedTuple):
+    ticket: Ticket
+    payment: int = 0
+    pinned_blocks: int = 0
+
+
+def order_round(members: list[Ticket], worker: WorkerView, options: RouterOptions) -> list[Place]:
     if len(members) == 1 or options.admission == "fcfs":
-        return members
-    prompts, bids = [ticket.hashes for ticket in members], [ticket.bid for ticket in members]
+        return list(map(Place, members))
+    prompts, bids = [x.demand.hashes for x in members], [x.bid for x in members]
     nodes = prefix_tree(prompts)
     if not any(bids):
-        return [members[number] for number in depth_first(nodes[0])]
+        return [Place(members[number]) for number in depth_first(nodes[0])]
+    pins: dict[int, int] = {}
     if options.lift_resident:
-        nodes = _reshape(nodes, members, worker, options.pin_fraction)
-    order, payments = hold_auction(nodes, bids, [ticket.tenant for ticket in members])
-    for ticket, payment in zip(members, payments, strict=True):
-        ticket.payment = payment
-    return [members[number] for number in order]
+        nodes, pins = _reshape(nodes, prompts, worker, options.pin_fraction)
+    order, payments = hold_auction(nodes, bids, [x.demand.tenant for x in members])
+    return [Place(members[number], payments[number], pins.get(number, 0)) for number in order]
 
 
 def _reshape(
-    nodes: list[PrefixNode], members: list[Ticket], worker: WorkerView, share: float
-) -> list[PrefixNode]:
-    prompts = [ticket.hashes for ticket in members]
+    nodes: list[PrefixNode], prompts: list[Sequence[int]], worker: WorkerView, share: float
+) -> tuple[list[PrefixNode], dict[int, int]]:
+    """The tree that the auction orders, and the blocks that its requests pin."""
     pool = worker.about.limits.kv_tokens // worker.about.block_size
     resident: Container[int] = worker.cache.held
 
@@ -49,14 +56,12 @@ def _reshape(
         found = [_match(hashes, resident) for hashes in prompts]
         warm = [i for i, hashes in enumerate(prompts) if 2 * found[i] > len(hashes)]
         size = len({block for i in warm for block in prompts[i][: found[i]]})
-        if size > pool * share * _CROWDED and len(warm) < len(members):
+        if size > pool * share * _CROWDED and len(warm) < len(prompts):
             first = prefix_tree(prompts, warm)
             lift(first, is_resident, pool)
-            rest = prefix_tree(prompts, sorted({*range(len(members))} - {*warm}))
-            return [PrefixNode(0, 0, [first[0], rest[0]], fixed=True), *first, *rest]
-    for number, blocks in lift(nodes, is_resident, int(pool * share)).items():
-        members[number].pinned_blocks = blocks
-    return nodes
+            rest = prefix_tree(prompts, sorted({*range(len(prompts))} - {*warm}))
+            return [PrefixNode(0, 0, [first[0], rest[0]], fixed=True), *first, *rest], {}
+    return nodes, lift(nodes, is_resident, int(pool * share))
 
 
 def _distinct_blocks(nodes: list[PrefixNode], prompts: list[Sequence[int]]) -> int:
@@ -67,9 +72,9 @@ def _distinct_blocks(nodes: list[PrefixNode], prompts: list[Sequence[int]]) -> i
 def _left_by(newest_first: Iterable[Ticket], pool: int) -> set[int]:
     """The blocks of these requests that a pool still has after them, as it evicts the oldest."""
     blocks: set[int] = set()
-    for ticket in newest_first:
-        own = ticket.hashes[_match(ticket.hashes, blocks) :]
-        if (pool := pool - len(own) - 1 - ticket.output_tokens // ticket.block_size) < 0:
+    for demand in (ticket.demand for ticket in newest_first):
+        own = demand.hashes[_match(demand.hashes, blocks) :]
+        if (pool := pool - len(own) - 1 - demand.output_tokens // demand.block_size) < 0:
             break
         blocks.update(own)
     return blocks

@@ -3,12 +3,11 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Literal
 
+from volery.router.options import PlacementName
 from volery.router.scheduling.index import PrefixIndex
-from volery.router.scheduling.worker_view import Ticket, WorkerView
-
-PlacementName = Literal["prefix", "round-robin", "least-loaded"]
+from volery.router.scheduling.ticket import Ticket
+from volery.router.scheduling.worker_view import WorkerView
 
 
 class Placement(ABC):
@@ -17,9 +16,11 @@ class Placement(ABC):
 
     @abstractmethod
     def place(self, ticket: Ticket, workers: Sequence[WorkerView]) -> WorkerView:
-        """The ticket fits each of `desks`."""
+        """The ticket fits each of `workers`."""
 
-    def should_move(self, ticket: Ticket, behind_tokens: int, idle: WorkerView) -> bool:
+    def should_move(
+        self, ticket: Ticket, behind_tokens: int, busy: WorkerView, idle: WorkerView
+    ) -> bool:
         """Whether a ticket that still waits in the router is better off with an idle worker."""
         return False
 
@@ -40,8 +41,8 @@ class LowestCost(Placement):
 
     def place(self, ticket: Ticket, workers: Sequence[WorkerView]) -> WorkerView:
         """The best worker for a miss, then ever shorter matches for as long as one could win."""
-        fastest, tokens, miss = _fastest(workers), ticket.prompt_tokens, self.MISS_WEIGHT
-        recent, index, hashes = self.RECENT_WEIGHT, self._index, ticket.hashes
+        fastest, tokens, miss = _fastest(workers), ticket.demand.prompt_tokens, self.MISS_WEIGHT
+        recent, index, hashes = self.RECENT_WEIGHT, self._index, ticket.demand.hashes
         best, lowest, least_work, by_slot = workers[0], math.inf, math.inf, {}
         for worker in workers:
             by_slot[worker.slot] = worker
@@ -52,7 +53,7 @@ class LowestCost(Placement):
         lowest = lowest * fastest + miss * tokens
         for matches in (index.expected.along(hashes)[::-1], index.held(hashes)):
             for blocks, slots in matches:
-                missed = tokens - blocks * ticket.block_size
+                missed = tokens - blocks * ticket.demand.block_size
                 if least_work + (1 + miss) * missed >= lowest:
                     break
                 for worker in filter(None, map(by_slot.get, slots)):
@@ -63,8 +64,10 @@ class LowestCost(Placement):
                         best, lowest = worker, cost
         return best
 
-    def should_move(self, ticket: Ticket, behind_tokens: int, idle: WorkerView) -> bool:
-        fastest = _fastest((ticket.worker, idle))
+    def should_move(
+        self, ticket: Ticket, behind_tokens: int, busy: WorkerView, idle: WorkerView
+    ) -> bool:
+        fastest = _fastest((busy, idle))
 
         def cost(worker: WorkerView, missed: int, not_ahead: int) -> float:
             work = (
@@ -74,8 +77,8 @@ class LowestCost(Placement):
             )
             return (work + missed) * fastest / (worker.speed or fastest) + self.MISS_WEIGHT * missed
 
-        staying = cost(ticket.worker, ticket.uncached_tokens, ticket.work_tokens + behind_tokens)
-        return cost(idle, idle.uncached_tokens(ticket), 0) < staying
+        staying = cost(busy, ticket.assignment.uncached_tokens, ticket.work_tokens + behind_tokens)
+        return cost(idle, idle.uncached_tokens(ticket.demand), 0) < staying
 
 
 def _fastest(workers: Sequence[WorkerView]) -> float:

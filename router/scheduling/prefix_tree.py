@@ -13,7 +13,7 @@ class PrefixNode:
 
     depth: int
     first: int  # its first arrival
-    children: list["Node | int"]  # in the order of their first arrivals
+    children: list["PrefixNode | int"]  # in the order of their first arrivals
     fixed: bool = False  # bids do not reorder its children
 
 

@@ -13,11 +13,9 @@ worker can give them their share.
 import heapq
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from volery.router.options import RouterOptions
-    from volery.router.scheduling.worker_view import Ticket
+from volery.router.options import RouterOptions
+from volery.router.scheduling.ticket import Ticket
 
 # A round closes when the worker has less than both of these left to start. The second holds back
 # short prompts from a worker whose batch or pool is full.
@@ -43,12 +41,12 @@ class WorkerQueue:
     def __len__(self) -> int:
         return len(self._queued)
 
-    def newest_first(self) -> Iterator["Ticket"]:
+    def newest_first(self) -> Iterator[Ticket]:
         return reversed(self._queued.values())
 
     def excess(
-        self, options: "RouterOptions", tenant: str, coming: int | None = None
-    ) -> "Ticket | None":
+        self, options: RouterOptions, tenant: str, coming: int | None = None
+    ) -> Ticket | None:
         """The request to shed while the queue, or the tenant's part of it, is over its bounds: the
         lowest bid, and of equal ones the newest. `coming` counts one more of so many tokens.
 
@@ -69,44 +67,44 @@ class WorkerQueue:
             heapq.heappop(self._lowest)
         return self._queued[-self._lowest[0][1]]
 
-    def add(self, ticket: "Ticket") -> None:
+    def add(self, ticket: Ticket) -> None:
         if len(self._lowest) > 2 * len(self._queued):
-            self._lowest = sorted((x.bid, -x.arrival) for x in self._queued.values())
-        self._queued[ticket.arrival] = ticket
-        self._by_owner.setdefault(ticket.owner, OrderedDict())[ticket] = None
-        self._count(ticket.owner, ticket.prompt_tokens)
-        heapq.heappush(self._lowest, (ticket.bid, -ticket.arrival))
+            self._lowest = sorted((x.bid, -x.assignment.arrival) for x in self._queued.values())
+        self._queued[ticket.assignment.arrival] = ticket
+        self._by_owner.setdefault(ticket.demand.owner, OrderedDict())[ticket] = None
+        self._count(ticket.demand.owner, ticket.demand.prompt_tokens)
+        heapq.heappush(self._lowest, (ticket.bid, -ticket.assignment.arrival))
 
-    def remove(self, ticket: "Ticket") -> None:
+    def remove(self, ticket: Ticket) -> None:
         if ticket in self.sent:
             del self.sent[ticket]
-            self.sent_tokens -= ticket.uncached_tokens
-            self._sent_sequences -= ticket.choices
+            self.sent_tokens -= ticket.assignment.uncached_tokens
+            self._sent_sequences -= ticket.demand.choices
             return
-        del self._queued[ticket.arrival], self._by_owner[ticket.owner][ticket]
-        self._count(ticket.owner, -ticket.prompt_tokens)
-        if not self._by_owner[ticket.owner]:
-            del self._by_owner[ticket.owner], self._owner_tokens[ticket.owner]
+        del self._queued[ticket.assignment.arrival], self._by_owner[ticket.demand.owner][ticket]
+        self._count(ticket.demand.owner, -ticket.demand.prompt_tokens)
+        if not self._by_owner[ticket.demand.owner]:
+            del self._by_owner[ticket.demand.owner], self._owner_tokens[ticket.demand.owner]
 
-    def hand_over(self, ticket: "Ticket") -> None:
+    def hand_over(self, ticket: Ticket) -> None:
         self.remove(ticket)
         self.sent[ticket] = None
-        self.sent_tokens += ticket.uncached_tokens
-        self._sent_sequences += ticket.choices
+        self.sent_tokens += ticket.assignment.uncached_tokens
+        self._sent_sequences += ticket.demand.choices
         self.count_at_worker(ticket, 1)
 
-    def count_at_worker(self, ticket: "Ticket", sign: int) -> None:
-        if ticket.owner:
-            self._at_worker[ticket.owner] += sign * ticket.choices
-            if not self._at_worker[ticket.owner]:
-                del self._at_worker[ticket.owner]
+    def count_at_worker(self, ticket: Ticket, sign: int) -> None:
+        if ticket.demand.owner:
+            self._at_worker[ticket.demand.owner] += sign * ticket.demand.choices
+            if not self._at_worker[ticket.demand.owner]:
+                del self._at_worker[ticket.demand.owner]
 
     def runs_low(self, step_tokens: int, tokens_aside: int, sequences_aside: int = 0) -> bool:
         """Those set aside have been sent, and the worker has begun them or cannot."""
         tokens, sequences = self.sent_tokens - tokens_aside, self._sent_sequences - sequences_aside
         return sequences < LOW_SEQUENCES and tokens < LOW_STEPS * step_tokens
 
-    def close_round(self, size: int, fair: bool) -> list["Ticket"]:
+    def close_round(self, size: int, fair: bool) -> list[Ticket]:
         """The round's members, oldest first, which now count as sent. The last may pass `size`.
 
         If it is `fair`, owners take places in turn, and the next round goes on where this stopped.
@@ -115,10 +113,10 @@ class WorkerQueue:
         while size > 0 and self._queued:
             line = next(iter(self._by_owner.values())) if fair else self._queued.values()
             members.append(ticket := self._take(next(iter(line))))
-            size -= ticket.choices
-        return sorted(members, key=lambda ticket: ticket.arrival)
+            size -= ticket.demand.choices
+        return sorted(members, key=lambda ticket: ticket.assignment.arrival)
 
-    def close_extra_round(self, largest_share: int) -> list["Ticket"]:
+    def close_extra_round(self, largest_share: int) -> list[Ticket]:
         """Those that the owner of `largest_share` sequences would give way to, up to half of that.
 
         It is empty until all of the last one have started.
@@ -131,13 +129,13 @@ class WorkerQueue:
             owner = owners.popleft()
             if owner in self._by_owner and self._at_worker[owner] + 1 < largest_share:
                 members.append(ticket := self._take(next(iter(self._by_owner[owner]))))
-                size -= ticket.choices
+                size -= ticket.demand.choices
                 owners.append(owner)
-        self._extra_round = sorted(members, key=lambda ticket: ticket.arrival)
+        self._extra_round = sorted(members, key=lambda ticket: ticket.assignment.arrival)
         return self._extra_round
 
-    def _take(self, ticket: "Ticket") -> "Ticket":
-        self._by_owner.move_to_end(ticket.owner)
+    def _take(self, ticket: Ticket) -> Ticket:
+        self._by_owner.move_to_end(ticket.demand.owner)
         self.hand_over(ticket)
         return ticket
 

@@ -8,7 +8,7 @@ import pytest
 from volery.bench.simulator.report import simulate
 from volery.bench.simulator.simulation import Hardware
 from volery.bench.simulator.step_costs import StepCosts
-from volery.bench.suites.placement import suite as placing
+from volery.bench.suites.placement import suite as placement
 from volery.bench.suites.replay import suite as replay
 from volery.bench.workloads.traces import Row, Trace, few_shot, read_trace
 from volery.protos.api.errors import SetupError
@@ -158,4 +158,4 @@ def test_a_replay_gets_the_hits_that_the_simulator_predicts(tiny, trace_file):
 
 
 def test_the_placement_benchmark_runs():
-    assert placing.as_table(placing.run_benchmark(scale=0.02)).row_count == 3
+    assert placement.as_table(placement.run_benchmark(scale=0.02)).row_count == 3

@@ -21,16 +21,15 @@ import torch
 from triton.runtime.jit import JITFunction
 
 from volery.bench.workloads.models import QWEN3_0_6B, random_weights
+from volery.common.pipelines.files import read_pipelines
 from volery.common.text.vocabulary import Vocabulary
 from volery.kernels.cpu.build import build_library
 from volery.kernels.gpu.kernels import TritonKernels
-from volery.protos.pipeline.spec import read_pipelines
 from volery.workers import EngineOptions, Pipeline
 from volery.workers.host import usable_cores
 from volery.workers.models.cache import ModelCache
 from volery.workers.models.config import parse_config
-from volery.workers.models.loader import Model
-from volery.workers.models.weights import build_decoder
+from volery.workers.models.loader import Model, build_decoder
 from volery.workers.pipelines.runtime import native
 from volery.workers.pipelines.runtime.export import compile_graph
 

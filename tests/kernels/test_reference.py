@@ -8,7 +8,8 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from volery.kernels.checks import KernelShape, check_kernels
 from volery.kernels.cpu.kernels import CpuKernels
-from volery.kernels.reference import Kernels, PagedBatch, to_fp8
+from volery.kernels.interface import PagedBatch
+from volery.kernels.reference import Kernels, to_fp8
 from volery.kernels.select import verified
 
 CPU = torch.device("cpu")

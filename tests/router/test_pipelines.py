@@ -111,7 +111,7 @@ def test_abandoned_requests_leave_nothing_behind(cluster, client):
         assert Code.DEADLINE_EXCEEDED in set(threads.map(abandon, range(100)))
     eventually(lambda: not any(link.view.num_in_flight for link in cluster.fleet.links))
     eventually(lambda: not any(w.pipeline_requests for w in client.status().workers))
-    eventually(lambda: not any(worker._owners for worker in cluster.workers))
+    eventually(lambda: not any(worker.connections.open_calls for worker in cluster.workers))
 
 
 def test_the_commands(cluster, oracle, tmp_path):

@@ -8,7 +8,8 @@ from volery.protos.wire.block_hash import reusable_hashes
 from volery.protos.wire.frames import CacheChanges, Load, Welcome
 from volery.router.options import RouterOptions
 from volery.router.scheduling.dispatcher import Dispatcher
-from volery.router.scheduling.worker_view import Ticket, WorkerView
+from volery.router.scheduling.ticket import Demand, Ticket
+from volery.router.scheduling.worker_view import WorkerView
 
 BLOCK, STEP = 4, 100
 
@@ -43,16 +44,23 @@ class Dispatching:
 
     def submit(self, prefix=(), own=1, max_tokens=8, **fields):
         prompt = [*prefix, *[next(self._own)] * own]
-        ticket = Ticket(
+        own_fields = {name: fields.pop(name) for name in ("bid", "urgent") if name in fields}
+        demand = Demand(
             prompt_tokens=len(prompt),
             max_tokens=max_tokens,
             block_size=BLOCK,
             hashes=() if "pipeline" in fields else hashes_of(prompt),
-            notify=lambda x: (self.refused if x.refusal else self.sent).append(x),
             **fields,
         )
+        ticket = Ticket(demand, notify=self._note, **own_fields)
         self.dispatcher.submit(ticket)
         return ticket
+
+    def _note(self, ticket):
+        (self.refused if ticket.refusal else self.sent).append(ticket)
+
+    def worker_of(self, ticket):
+        return next(x for x in self.all if x.id == ticket.assignment.worker_id)
 
     def block(self, **fields):
         """A prompt that keeps the next round from closing."""
@@ -63,6 +71,6 @@ class Dispatching:
         before = len(self.sent)
         for ticket in tickets:
             self.dispatcher.end(ticket)
-        for view in dict.fromkeys(ticket.view for ticket in tickets):
+        for view in dict.fromkeys(map(self.worker_of, tickets)):
             self.dispatcher.report(view, view.load)
         return self.sent[before:]

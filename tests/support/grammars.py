@@ -3,10 +3,9 @@
 import functools
 import json
 
-from volery.common.text.formats import ReplyForm
 from volery.common.text.vocabulary import Vocabulary
+from volery.protos.api.request import ReplyForm, Request
 from volery.protos.api.sampling import SamplingParams
-from volery.protos.wire.frames import Request
 from volery.workers.engine.grammar import Grammars
 from volery.workers.engine.grammar.matcher import compute_masks
 

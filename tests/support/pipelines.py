@@ -8,8 +8,8 @@ import torch
 import yaml
 from hypothesis import strategies as st
 
+from volery.common.pipelines.files import read_pipelines
 from volery.kernels.reference import Kernels
-from volery.protos.pipeline.spec import read_pipelines
 from volery.workers import Pipeline
 from volery.workers.models.cache import ModelCache
 from volery.workers.pipelines.pipeline import Progress

@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from volery.bench.processes import listener
+from volery.bench.harness.child import listener
 
 VOLERY = str(Path(sys.executable).with_name("volery"))
 FREE_PORTS = "--grpc-port", "0", "--http-port", "0"

@@ -12,8 +12,8 @@ from http.client import HTTPConnection
 import openai
 import orjson
 
-from volery.common.hub import load_tokenizer
-from volery.protos.pipeline.spec import read_pipelines
+from volery.common.pipelines.files import read_pipelines
+from volery.common.text.tokenizer import load_tokenizer
 from volery.router.accounts.records import key_digest
 from volery.router.options import ApiOptions, RouterOptions
 from volery.router.service import RouterService
@@ -101,7 +101,7 @@ class LocalCluster:
         """As when its process dies: it hangs up without a word."""
 
         async def hang_up():
-            for router in self.workers[number]._routers:
+            for router in self.workers[number].connections.routers:
                 router.close()
 
         self.endpoints[number] = None
@@ -118,7 +118,7 @@ class LocalCluster:
                 dispatcher.report(view, view.load)
 
         for view in dispatcher.workers:
-            view.wants_round = lambda queue_for: False
+            view.wants_round = lambda queue: False
         try:
             yield
         finally:
@@ -139,28 +139,32 @@ class LocalCluster:
                 e for e, w in zip(self.endpoints, self.workers, strict=False) if e and w.healthy
             ]
 
-        async def note():
-            self._linked |= {link.id for link in self.fleet.links}
-
         accounts = self.ledger, key_digest(ADMIN_KEY)
         tokenizer = load_tokenizer(self.folder)
         self.service = RouterService(
             "tiny", tokenizer, discover, self.options, *accounts, self.specs
         )
-        self.fleet, self._linked = self.service.fleet, set()
-        self.fleet.watchers.append(note)
+        self.fleet, self._linked = self.service.model.fleet, set()
+        self._noting = asyncio.create_task(self.fleet.until(self._note_links))
         await self.service.start(self.api_options)
         ports = {name: getattr(self.service, name) for name in ("grpc_port", "http_port")}
         self.api_options = replace(self.api_options, **ports)
         self.address = f"127.0.0.1:{self.service.grpc_port}"
         self.url = f"http://127.0.0.1:{self.service.http_port}"
 
+    def _note_links(self):
+        """Even those that break at once."""
+        self._linked |= {link.id for link in self.fleet.links}
+        return False
+
     def restart_router(self):
+        self._loop.call_soon_threadsafe(self._noting.cancel)
         self.run(self.service.stop(0))
         self.run(self.start_router())
         eventually(lambda: len(self.fleet.links) == sum(w.healthy for w in self.workers))
 
     async def _stop(self):
+        self._noting.cancel()
         await self.service.stop(0)
         for worker in self.workers:
             await worker.stop()

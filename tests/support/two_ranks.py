@@ -1,4 +1,4 @@
-"""A gang of two over gloo, with graphs whose replay on the CPU calls what was recorded again.
+"""Two tensor-parallel ranks over gloo, with graphs whose replay calls what was recorded again.
 
 Each rank needs a process of its own, as torch's process group is global.
 """
@@ -29,7 +29,7 @@ def lead(folder, prompt, wrong):
     """Prints the tokens. With `wrong`, the other rank's replays add nothing to the sums."""
     listener = socket.create_server((HOST, 0))
     rendezvous = Rendezvous(HOST, listener.getsockname()[1], 2)
-    code = f"from support.two_ranks import *; follow({folder!r}, {meeting!r}, {wrong})"
+    code = f"from support.two_ranks import *; follow({folder!r}, {rendezvous!r}, {wrong})"
     other = subprocess.Popen([sys.executable, "-c", code])
     try:
         model = _load(folder, rendezvous, 0, listener)
@@ -45,7 +45,7 @@ def follow(folder, rendezvous, wrong):
     all_reduce = decoder.tp_group.all_reduce
 
     def without_its_part(run):
-        with mock.patch.object(decoder.tp_group, "add_up", lambda x: all_reduce(x.zero_())):
+        with mock.patch.object(decoder.tp_group, "all_reduce", lambda x: all_reduce(x.zero_())):
             run()
 
     runner = ModelRunner(decoder, OPTIONS)

@@ -45,7 +45,7 @@ class World:
         self.live, self.finished = [], []
         self.truth, self.scored, self.memory = {}, {}, {}
         self.in_flight = deque()
-        self.computed = 0
+        self.computed, self.tokens_per_step = 0, 1
         self.finder = GroupFinder(size, least_blocks=1)
 
     def add(
@@ -65,20 +65,20 @@ class World:
         self.live.remove(sequence)
 
     def step(self):
-        chunks = self.scheduler.schedule()
+        chunks, num_tokens = step = self.scheduler.schedule()
         assert len(chunks) <= self.limits[0]
-        assert sum(chunk.end - chunk.start for chunk in chunks) <= self.limits[1]
+        assert sum(chunk.end - chunk.start for chunk in chunks) == num_tokens <= self.limits[1]
         self._check_groups(chunks)
         self.now += 1
-        self.scheduler.queue.observe(1, decoding=True)
-        self.in_flight.append(self._run(chunks))
+        self.in_flight.append((step, self._run(chunks)))
         while len(self.in_flight) > self.lag:
-            for sequence, token in self.in_flight.popleft():
-                if sequence in self.live:
-                    self.scheduler.record(sequence, token)
-                    if len(sequence.token_ids) == sequence.max_length:
-                        self.cancel(sequence)
-                        self.finished.append(sequence)
+            step, drawn = self.in_flight.popleft()
+            accepted = {sequence: tokens for sequence, tokens in drawn if sequence in self.live}
+            self.scheduler.update(step, accepted, 1)
+            for sequence in accepted:
+                if len(sequence.token_ids) == sequence.max_length:
+                    self.cancel(sequence)
+                    self.finished.append(sequence)
         return chunks
 
     def _check_groups(self, chunks):
@@ -113,8 +113,10 @@ class World:
             self.scored[sequence] += chunk.scored
             if chunk.samples:
                 assert end == len(self.truth[sequence])
-                self.truth[sequence].append(next_token(self.truth[sequence]))
-                drawn.append((sequence, self.truth[sequence][-1]))
+                truth = self.truth[sequence]
+                while len(truth) < min(end + self.tokens_per_step, sequence.max_length):
+                    truth.append(next_token(truth))
+                drawn.append((sequence, truth[end:]))
         return drawn
 
     def check_accounts(self):

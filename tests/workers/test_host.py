@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from volery.workers import host
-from volery.workers.engine.execution.memory import device_memory
+from volery.workers.devices import device_memory
 
 V1 = "7 1 0:3 {root} {folder}/{name} rw shared:9 - cgroup cgroup rw,{name}"
 V2 = "7 1 0:3 {root} {folder} rw shared:9 - cgroup2 cgroup2 rw,nsdelegate"

@@ -18,6 +18,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from volery.workers.distributed.shards import Shard
+
 _TIMEOUT = timedelta(minutes=10)  # for the ranks to meet, and for a collective within a step
 # For a rank that waits while another loads or is idle. One that dies is noticed in other ways.
 _PATIENCE = timedelta(days=3650)
@@ -43,13 +45,16 @@ class TensorParallelGroup:
         on_loss: Callable[[], object],
         listener: socket.socket | None = None,
     ) -> None:
-        """`host` is this process's address. Rank 0 has the `listener` of the meeting's port, as
+        """`host` is this process's address. Rank 0 has the `listener` of the rendezvous's port, as
         torch would listen on every interface."""
         self.rank, self.size, self._on_loss = rank, rendezvous.size, on_loss
+        self.shard = Shard(rank, self.size)
         if interface := _interface_of(host):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         store = dist.TCPStore(
-            *rendezvous,
+            rendezvous.host,
+            rendezvous.port,
+            world_size=self.size,
             is_master=not rank,
             timeout=_TIMEOUT,
             master_listen_fd=listener.detach() if listener else None,

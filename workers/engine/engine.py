@@ -23,18 +23,19 @@ from torch import Tensor
 from volery.common.text.vocabulary import Vocabulary
 from volery.protos.api.errors import InvalidRequest, failure
 from volery.protos.api.outputs import Logprob, Output, extend_output
+from volery.protos.api.request import Request
 from volery.protos.api.sampling import ModelLimits, SamplingParams, check_request, check_token_ids
-from volery.protos.wire.frames import Load, Request
+from volery.protos.wire.frames import CacheChanges, Load
 from volery.workers.devices import DeviceEvent, upload
 from volery.workers.engine.execution.memory import LOGPROB_ROWS
 from volery.workers.engine.execution.runner import ModelRunner
 from volery.workers.engine.grammar import Grammars, Matcher, is_constrained
 from volery.workers.engine.sampling.choice import Choice
-from volery.workers.engine.sampling.sampler import Draw, Sampler
+from volery.workers.engine.sampling.sampler import NO_TOKEN, Draw, Sampler
 from volery.workers.engine.scheduling.batching import make_queue
-from volery.workers.engine.scheduling.scheduler import Chunk, Scheduler
+from volery.workers.engine.scheduling.output import Chunk, SchedulerOutput
+from volery.workers.engine.scheduling.scheduler import Scheduler
 from volery.workers.engine.scheduling.shares import FairShares
-from volery.workers.kv.blocks import BlockManager
 from volery.workers.kv.sequence import Sequence
 from volery.workers.models.decoder import Decoder
 from volery.workers.models.loader import check_generates, load_model
@@ -47,8 +48,7 @@ class _Queued(NamedTuple):
     choices: list[Choice]
     draws: Callable[[], list[Draw]]
     prompt_logprobs: list[tuple[Choice, Callable[[], list[Logprob]]]]
-    num_chunks: int
-    num_tokens: int
+    work: SchedulerOutput
     start: DeviceEvent
     end: DeviceEvent
 
@@ -73,7 +73,7 @@ class Engine:
         self._device = device = decoder.kernels.device
         self.options = options
         self.runner = runner = ModelRunner(decoder, options, share, spare_bytes)
-        blocks = BlockManager(runner.num_blocks, options.block_size)
+        blocks = runner.cache.blocks
         queue = make_queue(options, blocks, time.monotonic, device.type == "cuda")
         shares = FairShares(time.monotonic, options.share_wait_s)
         self.scheduler = Scheduler(
@@ -81,8 +81,8 @@ class Engine:
         )
         self._overlap = device.type == "cuda" if options.overlap is None else options.overlap
         self._queued: _Queued | None = None
-        kv_tokens = blocks.num_blocks * blocks.block_size
-        self.limits = ModelLimits(decoder.config.vocab_size, len(decoder.rope), kv_tokens)
+        kv_tokens = runner.cache.num_tokens
+        self.limits = ModelLimits(decoder.config.vocab_size, decoder.max_context, kv_tokens)
         self.grammars = Grammars(vocabulary, decoder.config.eos_ids)
         self._decoder = decoder
         self._vocabulary = vocabulary
@@ -106,6 +106,10 @@ class Engine:
     def busy(self) -> bool:
         """Whether any request is unfinished."""
         return bool(self._requests)
+
+    def take_cache_changes(self) -> CacheChanges | None:
+        """Internal: how the prefix cache has changed since the last call."""
+        return self.runner.cache.blocks.take_changes()
 
     def usage(self) -> Load:
         return self.scheduler.usage()
@@ -154,12 +158,12 @@ class Engine:
 
         With `overlap`, the outputs are those of the step before.
         """
-        if not (chunks := self.scheduler.schedule()):
+        if not (work := self.scheduler.schedule()).chunks:
             return self._update()
         start = DeviceEvent(self._device)
-        hidden = self.runner.run(chunks)
+        hidden = self.runner.run(work)
         outputs = self._update()
-        self._queued = self._draw(chunks, hidden, start)
+        self._queued = self._draw(work, hidden, start)
         return outputs if self._overlap else self._update()
 
     def generate(
@@ -193,9 +197,9 @@ class Engine:
                 self.cancel(request_id)
         return [choices[index] for choices in wholes.values() for index in sorted(choices)]
 
-    def _draw(self, chunks: list[Chunk], hidden: Tensor, start: DeviceEvent) -> _Queued:
+    def _draw(self, work: SchedulerOutput, hidden: Tensor, start: DeviceEvent) -> _Queued:
         choices, rows, scored, row = [], [], [], 0
-        for chunk in chunks:
+        for chunk in work.chunks:
             first, row = row, row + chunk.end - chunk.start
             if not (choice := self._choices.get(chunk.sequence)):
                 continue  # it stopped in the step before
@@ -213,7 +217,7 @@ class Engine:
             token_ids, draws = self._sampler.sample(self._decoder.logits(last), states)
             if self._overlap:
                 self.runner.expect([choice.sequence for choice in choices], token_ids)
-        return _Queued(choices, draws, scored, len(chunks), row, start, DeviceEvent(self._device))
+        return _Queued(choices, draws, scored, work, start, DeviceEvent(self._device))
 
     def _score(
         self, choice: Choice, chunk: Chunk, hidden: Tensor
@@ -234,19 +238,23 @@ class Engine:
         if not step:
             return []
         step.end.wait()
-        seconds = step.end.seconds_since(step.start)
-        self.scheduler.observe(step.num_chunks, step.num_tokens, seconds)
+        draws = list(zip(step.choices, step.draws(), strict=True))
+        accepted = {
+            choice.sequence: [draw.token_id]
+            for choice, draw in draws
+            if draw.token_id != NO_TOKEN and choice.sequence in self._choices
+        }
+        self.scheduler.update(step.work, accepted, step.end.seconds_since(step.start))
         for choice, logprobs in step.prompt_logprobs:
             choice.prompt_logprobs += logprobs()
         outputs = []
-        for choice, draw in zip(step.choices, step.draws(), strict=True):
+        for choice, draw in draws:
             if choice.sequence not in self._choices:
                 continue  # it was cancelled, or another choice of its request has just failed
             if failed := choice.failure(draw):
                 self.cancel(choice.request_id)
                 outputs.append(failed)
                 continue
-            self.scheduler.record(choice.sequence, draw.token_id)
             outputs.append(choice.emit(draw))
             if outputs[-1].finish_reason:
                 self._end(choice)

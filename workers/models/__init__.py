@@ -1,1 +1,1 @@
-"""One decoder for the Llama, Qwen2 and Qwen3 families. Internal."""
+"""Reads a checkpoint of any family, and runs its decoder. Internal."""

@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from volery.common.hub import load_tokenizer, refuse_unless, unsupported_options
 from volery.common.sentence_model import read_sentence_model
+from volery.common.strictness import refuse_unless, unsupported_options
+from volery.common.text.tokenizer import load_tokenizer
 from volery.common.text.vocabulary import Vocabulary
 from volery.common.userfiles import read_json
 from volery.workers.models.config import ModelConfig, read_config
@@ -52,5 +53,5 @@ class Checkpoint:
 
     def tensors(self) -> tuple[ModelConfig, StoredTensors]:
         """Check the weights' files too. They may correct the configuration."""
-        tensors = StoredTensors(self.folder)
+        tensors = StoredTensors(self.folder, self.config.family)
         return tensors.match(self.config, self.allow_unsupported), tensors

@@ -1,23 +1,27 @@
 """Reads a checkpoint's configuration, and refuses what the decoder does not compute."""
 
+import math
 import reprlib
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from torch import Tensor
 from transformers import AutoConfig
 
-from volery.common.hub import refuse_unless, unsupported_options
+from volery.common.strictness import refuse_unless, unsupported_options
 from volery.common.userfiles import read_json
 from volery.kernels.checks import KernelShape
 from volery.protos.api.errors import SetupError, first_line
 from volery.workers.models import keys
-from volery.workers.models.layers.rope import read_rope
+from volery.workers.models.family import Family
+from volery.workers.models.layers.rope import read_rope, rope_table
+from volery.workers.models.layers.spec import LayerSpec, VocabularySpec
+from volery.workers.models.registry import FAMILIES
 
 Head = Literal["lm", "classifier"] | None
 
-_FAMILIES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3"}
 # By what follows the family in an architecture's name.
 _HEADS: dict[str, Head] = {
     "ForCausalLM": "lm",
@@ -27,43 +31,18 @@ _HEADS: dict[str, Head] = {
 _MAX_SIZE = 1 << 24
 _LOWER_LIMITS = {"num_hidden_layers": 1 << 12, "num_labels": 1 << 20, "vocab_size": 1 << 22}
 _READ_KEYS = {*keys.HONOURED, *keys.NEUTRAL, *keys.ROPE_HONOURED, *keys.ROPE_NEUTRAL}
+_READ_KEYS.update(*(family.own_keys for family in FAMILIES.values()))
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "half": torch.float16}
 
 
 @dataclass(frozen=True, kw_only=True)
-class LayerShape:
-    """All that a layer's code depends on, beside its weights."""
-
-    hidden: int
-    intermediate: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    eps: float
-
-    @property
-    def qkv_width(self) -> int:
-        return (self.heads + 2 * self.kv_heads) * self.head_dim
-
-    @property
-    def layer_parameters(self) -> int:
-        """Those of its matrices."""
-        return self.hidden * (self.qkv_width + self.heads * self.head_dim + 3 * self.intermediate)
-
-    def shape(self) -> "LayerShape":
-        return LayerShape(**{x.name: getattr(self, x.name) for x in fields(LayerShape)})
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModelConfig(LayerShape):
-    vocab_size: int
-    layers: int
+class ModelConfig:
+    family: Family
+    vocabulary: VocabularySpec
+    layer: LayerSpec
+    num_layers: int
     max_positions: int
     rope: dict[str, Any]  # transformers' `rope_parameters`
-    qk_norm: bool
-    qkv_bias: bool
-    output_bias: bool
-    mlp_bias: bool
     tied_embeddings: bool
     dtype: torch.dtype  # as stored
     eos_ids: frozenset[int]
@@ -80,17 +59,30 @@ class ModelConfig(LayerShape):
     def classifies(self) -> bool:
         return self.head == "classifier"
 
+    @property
+    def vocab_size(self) -> int:
+        return self.vocabulary.size
+
     def kernel_shape(self, block_size: int) -> KernelShape:
+        layer = self.layer
         return KernelShape(
-            hidden=self.hidden,
-            intermediate=self.intermediate,
-            heads=self.heads,
-            kv_heads=self.kv_heads,
-            head_dim=self.head_dim,
-            qk_norm=self.qk_norm,
+            hidden=layer.hidden,
+            intermediate=layer.intermediate,
+            heads=layer.heads,
+            kv_heads=layer.kv_heads,
+            head_dim=layer.head_dim,
+            qk_norm=layer.qk_norm,
             vocab=self.vocab_size,
             block_size=block_size,
         )
+
+    def rope_table(self, positions: int) -> Tensor:
+        """Attention kernels scale by 1 / sqrt(head_dim). Queries and keys both pass through this
+        table, so its gain gives any other scale."""
+        layer, table = self.layer, rope_table(self.rope, self.layer.head_dim, positions)
+        if layer.attention_scale is None:
+            return table
+        return table * math.sqrt(layer.attention_scale * math.sqrt(layer.head_dim))
 
 
 def read_config(
@@ -126,8 +118,8 @@ def parse_config(
     """
     family, architecture, problems = _architecture(values)
     hf = _with_defaults(family, values)
-    head_dim = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
-    if head_dim % 8 or not head_dim:
+    layer = family.layer(hf)
+    if (head_dim := layer.head_dim) % 8 or not head_dim:
         raise SetupError(f"config.json has head_dim {head_dim}, which must be a multiple of 8")
     if hf.num_attention_heads % hf.num_key_value_heads:
         raise SetupError(
@@ -137,22 +129,13 @@ def parse_config(
     if not 0 <= hf.rms_norm_eps <= 1:
         raise SetupError(f"config.json has rms_norm_eps {hf.rms_norm_eps}; it must be from 0 to 1")
     rope, max_positions, rope_problems = read_rope(values, head_dim, hf.max_position_embeddings)
-    attention_bias = family != "qwen2" and hf.attention_bias
     config = ModelConfig(
-        vocab_size=hf.vocab_size,
-        hidden=hf.hidden_size,
-        intermediate=hf.intermediate_size,
-        layers=hf.num_hidden_layers,
-        heads=hf.num_attention_heads,
-        kv_heads=hf.num_key_value_heads,
-        head_dim=head_dim,
+        family=family,
+        vocabulary=family.vocabulary(hf),
+        layer=layer,
+        num_layers=hf.num_hidden_layers,
         max_positions=min(max_positions, _MAX_SIZE),
-        eps=hf.rms_norm_eps,
         rope=rope,
-        qk_norm=family == "qwen3",
-        qkv_bias=family == "qwen2" or attention_bias,  # Qwen2's config does not show its bias
-        output_bias=attention_bias,
-        mlp_bias=family == "llama" and hf.mlp_bias,
         tied_embeddings=hf.tie_word_embeddings,
         dtype=_DTYPES.get(str(values.get("dtype") or values.get("torch_dtype")), torch.float32),
         eos_ids=_eos_ids("config.json", values, hf.vocab_size),
@@ -170,28 +153,29 @@ def parse_config(
     return config
 
 
-def _architecture(values: dict[str, Any]) -> tuple[str, str, list[str]]:
+def _architecture(values: dict[str, Any]) -> tuple[Family, str, list[str]]:
     """The family, the architecture, and whether that is a variant which Volery does not know."""
-    family, named = values.get("model_type"), values.get("architectures") or []
+    model_type, named = values.get("model_type"), values.get("architectures") or []
     if not isinstance(named, list) or not all(isinstance(name, str) for name in named):
         raise SetupError(f"config.json: architectures must list names, not {reprlib.repr(named)}")
-    runs = f"Volery runs the {', '.join(_FAMILIES.values())} families"
-    if not isinstance(family, str) or family not in _FAMILIES:
+    if not isinstance(model_type, str) or not (family := FAMILIES.get(model_type)):
+        names = ", ".join(sorted(family.name for family in FAMILIES.values()))
         raise SetupError(
             f"config.json has architecture {', '.join(named) or 'none'} and model_type "
-            f"{reprlib.repr(family)}, which is not supported; {runs}"
+            f"{reprlib.repr(model_type)}, which is not supported; Volery runs the {names} families"
         )
     # transformers goes by model_type, and early checkpoints spell their family LLaMA.
-    known = [f"{name}{head}".lower() for name in _FAMILIES for head in _HEADS]
+    alike = (x for x in FAMILIES.values() if x.own_keys == family.own_keys)
+    known = [f"{x.name}{head}".lower() for x in alike for head in _HEADS]
     problems = [
         f"config.json has architecture {name}, which is not supported"
         for name in named
         if name.lower() not in known
     ]
-    return family, named[0] if named else f"{_FAMILIES[family]}ForCausalLM", problems
+    return family, named[0] if named else f"{family.name}ForCausalLM", problems
 
 
-def _with_defaults(family: str, values: dict[str, Any]) -> Any:
+def _with_defaults(family: Family, values: dict[str, Any]) -> Any:
     """transformers' configuration, of only those keys that we take from it."""
     for name in keys.SIZES:
         size, most = values.get(name), _LOWER_LIMITS.get(name, _MAX_SIZE)
@@ -199,9 +183,14 @@ def _with_defaults(family: str, values: dict[str, Any]) -> Any:
             raise SetupError(
                 f"config.json: {name} must be an integer from 1 to {most}, not {reprlib.repr(size)}"
             )
-    given = {key: values[key] for key in keys.PARSED if key in values}
+    for name, (low, high) in family.own_keys.items():
+        if type(number := values.get(name, low)) not in (int, float) or not low <= number <= high:
+            raise SetupError(
+                f"config.json: {name} must be from {low:g} to {high:g}, not {reprlib.repr(number)}"
+            )
+    given = {key: values[key] for key in (*keys.PARSED, *family.own_keys) if key in values}
     try:
-        return AutoConfig.for_model(family, **given)
+        return AutoConfig.for_model(family.model_type, **given)
     except Exception as error:
         raise SetupError(
             f"config.json is not valid: {first_line(error.__cause__ or error)}"
@@ -211,12 +200,12 @@ def _with_defaults(family: str, values: dict[str, Any]) -> Any:
 def _implied(config: ModelConfig) -> keys.Neutral:
     """Keys that only vLLM reads, and that change nothing if they agree with the others."""
     return {
-        "bias": (False, config.output_bias),
-        "qkv_bias": (config.qkv_bias,),
-        "qk_norm": (config.qk_norm,),
+        "bias": (False, config.layer.output_bias),
+        "qkv_bias": (config.layer.qkv_bias,),
+        "qk_norm": (config.layer.qk_norm,),
         "unpadded_vocab_size": (config.vocab_size,),
-        "embedding_size": (config.hidden,),
-        "embedding_dim": (config.hidden,),
+        "embedding_size": (config.layer.hidden,),
+        "embedding_dim": (config.layer.hidden,),
     }
 
 

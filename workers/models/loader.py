@@ -1,23 +1,26 @@
 """Settles the options that depend on the machine and the model, and loads the model."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 
 from volery.common.hub import find_model
 from volery.common.text.markers import TokenizerPair
 from volery.common.text.vocabulary import Vocabulary
+from volery.kernels.reference import Kernels
 from volery.kernels.select import select_kernels
 from volery.protos.api.errors import SetupError
 from volery.workers.distributed.group import TensorParallelGroup
+from volery.workers.distributed.shards import WHOLE
 from volery.workers.models.checkpoint import Checkpoint
 from volery.workers.models.config import ModelConfig
 from volery.workers.models.decoder import Decoder
-from volery.workers.models.shards import shard
-from volery.workers.models.weights import WeightSource, build_decoder
+from volery.workers.models.layers.decoder_layer import DecoderLayer
+from volery.workers.models.layers.linear import Linear, LinearSpec, Shape, WeightSource
 from volery.workers.options import EngineOptions
 
 if TYPE_CHECKING:
@@ -60,11 +63,6 @@ def load_model(
     return Model(decoder, tensors.read, checkpoint.vocabulary, checkpoint.tokenizer)
 
 
-def step_tokens(options: EngineOptions, device: torch.device) -> int:
-    """The most tokens in an engine step, and in a run that packs several pipeline requests."""
-    return options.max_step_tokens or (8192 if device.type == "cuda" else 512)
-
-
 def check_generates(config: ModelConfig) -> None:
     if not config.generates:
         raise SetupError(
@@ -79,13 +77,52 @@ def load_decoder(
     options: EngineOptions,
     tp_group: TensorParallelGroup | None = None,
 ) -> Decoder:
-    if tp_group:
-        config, weights = shard(config, weights, tp_group.rank, tp_group.size)
-    max_context = context_limit(config, options)
-    device = choose_device(options)
-    shape = config.kernel_shape(options.block_size)
+    max_context, device = context_limit(config, options), choose_device(options)
+    shape = _for_rank(config, tp_group).kernel_shape(options.block_size)
     kernels = select_kernels(device, _dtype(config, options, device), shape)
     return build_decoder(config, weights, kernels, max_context, tp_group)
+
+
+def build_decoder(
+    config: ModelConfig,
+    read: WeightSource,
+    kernels: Kernels,
+    max_context: int,
+    tp_group: TensorParallelGroup | None = None,
+) -> Decoder:
+    shard, hidden = tp_group.shard if tp_group else WHOLE, config.layer.hidden
+
+    def table(name: str) -> Linear:
+        return Linear.load(LinearSpec({name: config.vocab_size}, hidden), read, kernels)
+
+    def layer(number: int) -> DecoderLayer:
+        def read_own(name: str, shape: Shape) -> Tensor:
+            return read(f"model.layers.{number}.{name}", shape)
+
+        return DecoderLayer.load(config.layer, read_own, kernels, shard)
+
+    # The largest tensors go first, while there is the most room for their unpacked copies.
+    embedding = head = Linear(torch.empty(0), width=0)
+    if not shard.rank:
+        embedding = head = table("model.embed_tokens")
+        if config.generates and not config.tied_embeddings:
+            head = table("lm_head")
+    return Decoder(
+        config=_for_rank(config, tp_group),
+        kernels=kernels,
+        embedding=embedding,
+        layers=[layer(number) for number in range(config.num_layers)],
+        final_norm=read("model.norm.weight", (hidden,)).to(
+            kernels.device, kernels.dtype, copy=True
+        ),
+        head=head,
+        rope=config.rope_table(max_context).to(kernels.device),
+        tp_group=tp_group,
+    )
+
+
+def _for_rank(config: ModelConfig, tp_group: TensorParallelGroup | None) -> ModelConfig:
+    return replace(config, layer=config.layer.for_shard(tp_group.shard)) if tp_group else config
 
 
 def context_limit(config: ModelConfig, options: EngineOptions) -> int:

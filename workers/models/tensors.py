@@ -10,11 +10,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from volery.common.hub import refuse_unless, weight_files
+from volery.common.hub import weight_files
+from volery.common.strictness import refuse_unless
 from volery.protos.api.errors import SetupError
 from volery.workers.models.config import ModelConfig
-
-Shape = tuple[int, ...]
+from volery.workers.models.family import Family
+from volery.workers.models.layers.linear import Shape
 
 _EMBEDDING = "embed_tokens.weight"
 _HEADS = {"lm": "lm_head.weight", "classifier": "score.weight"}
@@ -52,9 +53,9 @@ class _Stored(NamedTuple):
 
 
 class StoredTensors:
-    """`read` is a WeightSource. Names are held without their wrappers, `model.` among them."""
+    """`read` is a WeightSource. Names are held as Llama's, without wrappers such as `model.`."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, family: Family) -> None:
         self._folder = folder
         self._copies: dict[str, list[_Stored]] = defaultdict(list)
         for file in weight_files(folder):
@@ -63,7 +64,7 @@ class StoredTensors:
                     for name in tensors.keys():  # noqa: SIM118  # it is no dict
                         header = tensors.get_slice(name)
                         stored = _Stored(file, name, tuple(header.get_shape()), header.get_dtype())
-                        self._copies[_WRAPPERS.sub("", name)].append(stored)
+                        self._copies[_as_llamas(name, family)].append(stored)
             except (SafetensorError, OSError) as error:
                 raise SetupError(f"{file} is damaged or incomplete: {error}") from error
 
@@ -120,31 +121,19 @@ class StoredTensors:
         return stored
 
 
-def _tensor_shapes(c: ModelConfig) -> dict[str, Shape]:
-    q, kv = c.heads * c.head_dim, c.kv_heads * c.head_dim
-    layer: dict[str, Shape] = {
-        "input_layernorm.weight": (c.hidden,),
-        "post_attention_layernorm.weight": (c.hidden,),
-    }
-    for name, rows, columns, bias in (
-        ("self_attn.q_proj", q, c.hidden, c.qkv_bias),
-        ("self_attn.k_proj", kv, c.hidden, c.qkv_bias),
-        ("self_attn.v_proj", kv, c.hidden, c.qkv_bias),
-        ("self_attn.o_proj", c.hidden, q, c.output_bias),
-        ("mlp.gate_proj", c.intermediate, c.hidden, c.mlp_bias),
-        ("mlp.up_proj", c.intermediate, c.hidden, c.mlp_bias),
-        ("mlp.down_proj", c.hidden, c.intermediate, c.mlp_bias),
-    ):
-        layer[f"{name}.weight"] = rows, columns
-        if bias:
-            layer[f"{name}.bias"] = (rows,)
-    if c.qk_norm:
-        layer |= {f"self_attn.{x}_norm.weight": (c.head_dim,) for x in "qk"}
+def _as_llamas(name: str, family: Family) -> str:
+    name = _WRAPPERS.sub("", name)
+    for own, llamas in family.renamed_tensors.items():
+        name = name.replace(own, llamas)
+    return name
 
-    shapes: dict[str, Shape] = {_EMBEDDING: (c.vocab_size, c.hidden), "norm.weight": (c.hidden,)}
-    shapes |= {f"layers.{i}.{name}": x for i in range(c.layers) for name, x in layer.items()}
+
+def _tensor_shapes(c: ModelConfig) -> dict[str, Shape]:
+    hidden, layer = c.layer.hidden, c.layer.stored_shapes()
+    shapes: dict[str, Shape] = {_EMBEDDING: (c.vocab_size, hidden), "norm.weight": (hidden,)}
+    shapes |= {f"layers.{i}.{name}": x for i in range(c.num_layers) for name, x in layer.items()}
     if c.generates and not c.tied_embeddings:
-        shapes[_HEADS["lm"]] = c.vocab_size, c.hidden
+        shapes[_HEADS["lm"]] = c.vocab_size, hidden
     if c.classifies:
-        shapes[_HEADS["classifier"]] = len(c.labels), c.hidden
+        shapes[_HEADS["classifier"]] = len(c.labels), hidden
     return shapes

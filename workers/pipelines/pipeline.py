@@ -8,13 +8,13 @@ from os import PathLike, fspath
 from typing import Any
 
 from volery.common.pipelines.catalogue import parse_catalogue
+from volery.common.pipelines.files import read_pipelines
 from volery.common.userfiles import read_bytes
 from volery.protos.api.errors import InvalidRequest, SetupError
 from volery.protos.pipeline.inputs import check_inputs
 from volery.protos.pipeline.messages import CatalogueFile, PipelineResult, PipelineState
-from volery.protos.pipeline.spec import PipelineSpec, read_pipelines
-from volery.workers.devices import Recorder, cuda_recorder
-from volery.workers.engine.execution.memory import device_memory
+from volery.protos.pipeline.spec import PipelineSpec
+from volery.workers.devices import Recorder, cuda_recorder, device_memory
 from volery.workers.models.cache import ModelCache
 from volery.workers.options import EngineOptions
 from volery.workers.pipelines.catalogue import Catalogue
@@ -184,7 +184,7 @@ class Pipeline:
         """What a run at its bounds leaves free. Raises SetupError if it does not fit."""
         on_gpu = self.device.type == "cuda"  # where buffers count as taken before their use
         needed = self.scratch_bytes + (0 if on_gpu else self.buffer_bytes)
-        if needed > (free := device_memory(self.device)[1]):
+        if needed > (free := device_memory(self.device).free_bytes):
             raise SetupError(
                 f"{self.spec.file}: its bounds need {needed / 1e9:.1f} GB, and {free / 1e9:.1f} GB "
                 "are free; lower max_items, max_tokens, max_total_tokens, width or max_batch"

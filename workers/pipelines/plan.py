@@ -15,7 +15,7 @@ from volery.protos.pipeline.typecheck import reads, source_of
 from volery.workers.models.cache import ModelCache
 from volery.workers.models.config import ModelConfig
 from volery.workers.models.decoder import Decoder
-from volery.workers.models.loader import Model, choose_device, step_tokens
+from volery.workers.models.loader import Model, choose_device
 from volery.workers.pipelines.nodes.base import Node, Stage, TensorNode
 from volery.workers.pipelines.nodes.beam import BeamNode
 from volery.workers.pipelines.nodes.lists import LookupNode, SumNode, TopKNode
@@ -48,7 +48,7 @@ class Planner:
                 default=0,
             )
             if level == len(self.stages):
-                budget = step_tokens(model_cache.options, self.device)
+                budget = model_cache.options.step_tokens(self.device.type == "cuda")
                 self.stages.append(Stage(spec, Program(self.device), budget))
             try:
                 self.nodes[name] = self._make(name, node, self.stages[level])
@@ -122,7 +122,7 @@ def _lack_of_fp8(decoder: Decoder) -> str | None:
     kernels, c = decoder.kernels, decoder.config
     if not has_fp8(kernels.device):
         return "this device has no FP8"
-    if any(size % 16 for size in (c.hidden, c.intermediate, c.head_dim)):
+    if any(size % 16 for size in (c.layer.hidden, c.layer.intermediate, c.layer.head_dim)):
         return "FP8 needs sizes that are multiples of 16"
     for result in check_fp8_kernels(kernels, c.kernel_shape(BLOCK)):
         if result.problem:

@@ -20,6 +20,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from volery.common.probes import answer_probes
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.protos.wire.frames import Endpoint
+from volery.workers.distributed.group import Rendezvous, TensorParallelGroup
 from volery.workers.options import CompileMode, EngineOptions
 
 if TYPE_CHECKING:
@@ -63,7 +64,9 @@ class Worker:
         def load() -> Replica:
             _prepare_thread(plan)
             return load_replica(
-                *(plan.model, plan.options, plan.pipelines),
+                plan.model,
+                plan.options,
+                plan.pipelines,
                 pipelines_only=plan.pipelines_only,
                 compile=plan.compile,
                 share=plan.share,
@@ -102,7 +105,9 @@ class Worker:
             self._stopping = self._stopping or asyncio.create_task(stop(self._plan.drain_s))
             await asyncio.shield(self._stopping)
 
-    def _start_ranks(self, host: str) -> tuple[Callable[[], "Gang"], list["asyncio.Task[Any]"]]:
+    def _start_ranks(
+        self, host: str
+    ) -> tuple[Callable[[], "TensorParallelGroup"], list["asyncio.Task[Any]"]]:
         """The other ranks take the other bundles of this replica's placement group, and end when
         it does. Returns how to join them, and their ends."""
         from volery.workers.distributed.group import Rendezvous, TensorParallelGroup
@@ -128,7 +133,7 @@ class Worker:
 class Rank:
     """A further rank of a tensor-parallel worker."""
 
-    def follow(self, plan: WorkerPlan, rendezvous: "Meeting", rank: int) -> NoReturn:
+    def follow(self, plan: WorkerPlan, rendezvous: "Rendezvous", rank: int) -> NoReturn:
         from volery.workers.distributed.group import TensorParallelGroup
         from volery.workers.engine.execution.runner import ModelRunner
         from volery.workers.models.loader import load_model

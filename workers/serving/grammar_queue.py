@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from volery.protos.api.errors import Exhausted, InvalidRequest
-from volery.protos.wire.frames import Request
+from volery.protos.api.request import Request
 from volery.workers.engine.grammar import Grammars, Matcher, is_constrained
 from volery.workers.engine.grammar.compiler import Source
 from volery.workers.serving.loop import Ready
@@ -78,8 +78,8 @@ class GrammarQueue:
     async def start(self) -> None:
         """The first sandbox starts now, or the first grammar would outlast its hold."""
         if grammars := self._grammars:
-            lanes = range(len(self._sandboxes))
-            self._tasks = [asyncio.create_task(self._try(grammars, lane)) for lane in lanes]
+            numbers = range(len(self._sandboxes))
+            self._tasks = [asyncio.create_task(self._try(grammars, number)) for number in numbers]
             if grammars.tokenizer:
                 await asyncio.to_thread(self._sandboxes[0].start)
 
@@ -140,21 +140,21 @@ class GrammarQueue:
         if ready:
             self._submit(ready)
 
-    async def _try(self, grammars: Grammars, lane: int) -> None:
+    async def _try(self, grammars: Grammars, number: int) -> None:
         """Feeds one sandbox."""
         while True:
-            compile = await self._queues[lane].get()
+            compile = await self._queues[number].get()
             outcome: Matcher | Exception | None = None
             if compile.request_ids:
                 attempt = self._threads.submit(
-                    grammars.attempt, compile.source, self._sandboxes[lane]
+                    grammars.attempt, compile.source, self._sandboxes[number]
                 )
                 try:
                     outcome = await asyncio.wrap_future(attempt)
                 except Exception as error:
                     outcome = error
             if outcome is None and compile.request_ids:
-                self._queues[lane + 1].put(compile)
+                self._queues[number + 1].put(compile)
             else:
                 self._finish(compile, outcome)
 

@@ -17,7 +17,8 @@ from typing import NamedTuple
 
 from volery.protos.api.errors import InvalidRequest
 from volery.protos.api.outputs import Output
-from volery.protos.wire.frames import Load, Reply, Request, Step, Work
+from volery.protos.api.request import Request
+from volery.protos.wire.frames import Load, Reply, Step, Work
 from volery.workers.engine.grammar import Matcher
 from volery.workers.pipelines.job import Job
 from volery.workers.pipelines.queue import PipelineQueue
@@ -104,7 +105,7 @@ class WorkerLoop:
                 outputs += engine.step()
                 turn_s = max(MIN_TURN_S, time.perf_counter() - start)
             load = (engine.usage() if engine else Load())._replace(pipeline_requests=len(queue))
-            cache = engine.scheduler.blocks.take_changes() if engine else None
+            cache = engine.take_cache_changes() if engine else None
             self._report(Step(outputs, load, list(map(self._reply, ended)), cache))
 
     def _take(self, work: Work | Job | list[Ready]) -> list[Output]:

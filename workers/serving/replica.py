@@ -1,14 +1,18 @@
 """All that one worker holds on its device: an engine, pipelines, or both."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from volery.protos.api.sampling import ModelLimits
+from volery.protos.pipeline.messages import PipelineState
 from volery.protos.pipeline.spec import PipelineSpec
+from volery.protos.wire.frames import Load, Welcome
 from volery.workers.distributed.group import TensorParallelGroup
 from volery.workers.engine.engine import Engine
 from volery.workers.models.cache import ModelCache
 from volery.workers.models.decoder import Decoder
-from volery.workers.models.loader import load_model, step_tokens
+from volery.workers.models.loader import load_model
 from volery.workers.options import CompileMode, EngineOptions
 from volery.workers.pipelines.pipeline import Pipeline
 from volery.workers.pipelines.runtime.build import CHILD_BYTES
@@ -20,6 +24,27 @@ class Replica:
     engine: Engine | None
     step_tokens: int
     pipelines: dict[str, Pipeline] = field(default_factory=dict)
+
+    def describe(self) -> Welcome:
+        engine, kernels = self.engine, self.decoder.kernels
+        return Welcome(
+            pid=os.getpid(),
+            device=kernels.device.type,
+            kernels=kernels.name,
+            block_size=engine.options.block_size if engine else 1,
+            step_tokens=self.step_tokens,
+            batching=engine.options.batching if engine else "",
+            limits=engine.limits if engine else ModelLimits(self.decoder.config.vocab_size, 0, 0),
+            pipelines=self.pipeline_states(),
+        )
+
+    def pipeline_states(self) -> dict[str, PipelineState]:
+        return {name: pipeline.state for name, pipeline in self.pipelines.items()}
+
+    def kv_use(self, load: Load) -> float:
+        if not (engine := self.engine):
+            return 0
+        return load.kv_blocks_in_use * engine.options.block_size / engine.limits.kv_tokens
 
 
 def load_replica(
@@ -41,7 +66,7 @@ def load_replica(
     for pipeline in pipelines.values():
         if compile != "off":
             pipeline.forms.start_build(background=compile == "background")
-    budget = step_tokens(options, served.decoder.kernels.device)
+    budget = options.step_tokens(served.decoder.kernels.device.type == "cuda")
     if pipelines_only:
         return Replica(served.decoder, None, budget, pipelines)
     spare = max((pipeline.scratch_bytes for pipeline in pipelines.values()), default=0)

@@ -11,7 +11,7 @@ from volery.router.accounts.account import Account
 from volery.router.accounts.records import Tenant, Terms
 from volery.router.options import RouterOptions
 from volery.router.scheduling.dispatcher import Dispatcher
-from volery.router.scheduling.worker_view import Stage, Ticket
+from volery.router.scheduling.ticket import Stage, Ticket
 
 PERIOD_S = 600
 # Credits, for each thousand requests of the run. The last is more than its tenant can spend.
@@ -33,22 +33,25 @@ class _Accountant(Dispatcher):
         self.spending: dict[str, list[tuple[float, int]]] = {name: [(0, 0)] for name in budgets}
 
     def submit(self, ticket: Ticket) -> None:
-        account, deliver = self.accounts[ticket.tenant], ticket.notify
+        account, deliver = self.accounts[ticket.demand.tenant], ticket.notify
         ticket.bid = account.open_bid(None, ticket.bid, self.simulation.now)
 
         def notify(_: Ticket) -> None:
-            account.close_bid(ticket.bid, ticket.payment)
+            account.close_bid(ticket.bid, ticket.round.payment)
             deliver(ticket)
 
         ticket.notify = notify
         super().submit(ticket)
 
     def end(self, ticket: Ticket) -> None:
-        if ticket.payment and ticket.stage is not Stage.ENDED:
-            account, spending = self.accounts[ticket.tenant], self.spending[ticket.tenant]
-            account.owed -= ticket.payment
-            account.set_balance(account.tenant.balance - ticket.payment)
-            spending.append((self.simulation.now, spending[-1][1] + ticket.payment))
+        if ticket.round.payment and ticket.stage is not Stage.ENDED:
+            account, spending = (
+                self.accounts[ticket.demand.tenant],
+                self.spending[ticket.demand.tenant],
+            )
+            account.owed -= ticket.round.payment
+            account.set_balance(account.tenant.balance - ticket.round.payment)
+            spending.append((self.simulation.now, spending[-1][1] + ticket.round.payment))
         super().end(ticket)
 
 

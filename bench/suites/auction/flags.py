@@ -4,8 +4,8 @@ import argparse
 
 from volery.bench.flags import add_plot_flag, bench_command, show
 from volery.bench.suites.auction.suite import as_table, plot, run_benchmark
-from volery.cluster.commands import Commands
-from volery.cluster.commands.demo import MODEL
+from volery.common.hub import SMALL_MODEL
+from volery.common.options import Commands
 
 _PARTS = {
     "simulated": "five orders on 4 overloaded workers, under four kinds of cache pressure",
@@ -17,7 +17,9 @@ _PARTS = {
 
 def register(kinds: Commands) -> None:
     parser = bench_command(kinds, "auction", "the auction beside other orders", _PARTS)
-    parser.add_argument("model", nargs="?", default=MODEL, help=f"for `live` (default: {MODEL})")
+    parser.add_argument(
+        "model", nargs="?", default=SMALL_MODEL, help=f"for `live` (default: {SMALL_MODEL})"
+    )
     add_plot_flag(parser, "volery-auction.png")
     parser.set_defaults(run=_run)
 

@@ -7,9 +7,10 @@ import time
 from volery.bench.simulator.outcomes import Outcome
 from volery.bench.simulator.simulation import ticket_of
 from volery.bench.workloads.traces import Row, Trace, token_ids
+from volery.protos.api.request import Request
 from volery.protos.api.sampling import SamplingParams
 from volery.protos.wire.block_hash import reusable_hashes
-from volery.protos.wire.frames import Endpoint, Request
+from volery.protos.wire.frames import Endpoint
 from volery.router.fleet.fleet import Fleet
 from volery.router.scheduling.dispatcher import Dispatcher
 from volery.router.streams import Stream
@@ -48,7 +49,12 @@ class LiveWorker:
         ticket = ticket_of(row, reusable_hashes(b"", prompt, size), size)
         async with self._fleet.turn(ticket) as link:
             request = Request(
-                next(self._ids), prompt, params, b"", ticket.ordered, ticket.pinned_blocks
+                next(self._ids),
+                prompt,
+                params,
+                b"",
+                ticket.round.ordered,
+                ticket.round.pinned_blocks,
             )
             ticket.on_start = lambda: setattr(outcome, "first_token", time.perf_counter())
             await link.generate(request, stream := Stream(1, None), ticket)

@@ -28,7 +28,8 @@ from volery.protos.api.sampling import ModelLimits
 from volery.protos.wire.frames import Welcome
 from volery.router.options import RouterOptions
 from volery.router.scheduling.dispatcher import Dispatcher
-from volery.router.scheduling.worker_view import Ticket, WorkerView
+from volery.router.scheduling.ticket import Demand, Ticket
+from volery.router.scheduling.worker_view import WorkerView
 from volery.workers.options import EngineOptions
 
 Report = dict[str, Any]
@@ -94,9 +95,11 @@ def _price(requests: int, tenants: int) -> Report:
     for _ in range(11):
         members = [
             Ticket(
-                prompt_tokens=2000,
-                hashes=draws.choice(prefixes) + chain(4),
-                tenant=f"t{draws.randrange(tenants)}",
+                Demand(
+                    prompt_tokens=2000,
+                    hashes=draws.choice(prefixes) + chain(4),
+                    tenant=f"t{draws.randrange(tenants)}",
+                ),
                 bid=round(1e6 * draws.expovariate(1)),
             )
             for _ in range(requests)

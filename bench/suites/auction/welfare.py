@@ -11,8 +11,10 @@ from volery.protos.api.money import MICRO
 from volery.protos.wire.frames import Load
 from volery.router.options import RouterOptions
 from volery.router.scheduling.dispatcher import Dispatcher
+from volery.router.scheduling.ordering import Place
+from volery.router.scheduling.ticket import Stage, Ticket
 from volery.router.scheduling.worker_queue import LOW_STEPS
-from volery.router.scheduling.worker_view import Stage, Ticket, WorkerView
+from volery.router.scheduling.worker_view import WorkerView
 from volery.workers.options import EngineOptions
 
 GROUPS, MEMBERS = 8, 16
@@ -89,10 +91,10 @@ class Judge(Dispatcher):
         self._values.setdefault(ticket, ticket.bid)
         super().submit(ticket)
 
-    def order(self, members: list[Ticket], view: WorkerView) -> list[Ticket]:
-        return (
-            sorted(members, key=lambda x: -x.bid) if self._sorts else super().order(members, view)
-        )
+    def order(self, members: list[Ticket], worker: WorkerView) -> list[Place]:
+        if self._sorts:
+            return list(map(Place, sorted(members, key=lambda x: -x.bid)))
+        return super().order(members, worker)
 
     def start(self, ticket: Ticket) -> None:
         self._first_steps[ticket] = self._step
@@ -103,18 +105,20 @@ class Judge(Dispatcher):
             self._first_steps[ticket] = self._step
         super().end(ticket)
 
-    def report(self, view: WorkerView, load: Load) -> None:
+    def report(self, worker: WorkerView, load: Load) -> None:
         self._step += 1
-        super().report(view, load)
+        super().report(worker, load)
 
     def verdict(self) -> dict[str, Any]:
         """Welfare is value times share, summed over the rounds of more than one request. Tokens of
         one step keep their order of dispatch. It is given for each credit of value in those rounds,
         as contenders' rounds differ a little."""
         rounds = defaultdict(list)
-        for ticket in sorted(self._first_steps, key=lambda x: (self._first_steps[x], x.place)):
-            if ticket.round_size > 1 and self._values[ticket]:
-                rounds[ticket.round].append(ticket)
+        for ticket in sorted(
+            self._first_steps, key=lambda x: (self._first_steps[x], x.round.place)
+        ):
+            if ticket.round.size > 1 and self._values[ticket]:
+                rounds[ticket.round.number].append(ticket)
         served = [tickets for tickets in rounds.values() if len(tickets) > 1]
         welfare = sum(
             self._values[ticket] * (len(tickets) - place) / (len(tickets) - 1)
@@ -124,7 +128,7 @@ class Judge(Dispatcher):
         return {
             "welfare": welfare / MICRO,
             "welfare_per_value": welfare / sum(self._values[x] for each in served for x in each),
-            "revenue": sum(ticket.payment for ticket in self._first_steps) / MICRO,
+            "revenue": sum(ticket.round.payment for ticket in self._first_steps) / MICRO,
             "rounds": len(served),
             "mean_round": sum(map(len, served)) / len(served),
         }

@@ -7,9 +7,9 @@ import uvloop
 
 from volery.bench.flags import show, within
 from volery.bench.harness.child import Child, add_cluster_flags, served, settings_of
-from volery.bench.suites.chaos import suite as chaos
+from volery.bench.suites.chaos import suite
 from volery.client import AsyncClient
-from volery.cluster.commands import Commands
+from volery.common.options import Commands
 
 
 def register(kinds: Commands) -> None:
@@ -26,9 +26,9 @@ def _run(args: argparse.Namespace) -> int:
     async def run(child: Child) -> dict[str, Any]:
         async with AsyncClient(child.address) as client:
             plan = args.requests, args.kills, args.pauses, args.seed
-            return await chaos.Chaos(client, child.process).run(*plan)
+            return await suite.Chaos(client, child.process).run(*plan)
 
     with served(settings_of(args)) as child:
         report = uvloop.run(run(child))
-    show(args, report, chaos.as_table)
+    show(args, report, suite.as_table)
     return int(bool(report["lost"] or report["wrong"] or not report["idle_after"]))

@@ -10,8 +10,8 @@ from typing import Any
 from volery.bench.flags import add_plot_flag, bench_command, load, show, within
 from volery.bench.harness.child import served
 from volery.bench.workloads.synthetic import WORKLOADS, Generation
-from volery.cluster.commands import Commands
-from volery.cluster.commands.demo import MODEL
+from volery.common.hub import SMALL_MODEL
+from volery.common.options import Commands
 from volery.workers.options import EngineOptions
 
 _NAMES = "chat", "shared", "rank", "beam", "single"
@@ -22,7 +22,7 @@ def register(kinds: Commands) -> None:
     parts["scaling"] = "ten times the requests, and ten times the context"
     text = "a cluster of one worker beside transformers and other servers"
     parser = bench_command(kinds, "compare", text, parts)
-    parser.add_argument("model", nargs="?", default=MODEL, help=f"default: {MODEL}")
+    parser.add_argument("model", nargs="?", default=SMALL_MODEL, help=f"default: {SMALL_MODEL}")
     text = "an OpenAI-compatible server of the same model; may be repeated"
     parser.add_argument("--peer", action="append", type=_peer, metavar="NAME=URL", help=text)
     parser.add_argument("--no-transformers", action="store_true", help="it takes the longest")
@@ -45,7 +45,7 @@ def _peer(text: str) -> tuple[str, str]:
 def _run(args: argparse.Namespace) -> None:
     from volery.bench.baselines.on_server import Server
     from volery.bench.harness import on_pipelines
-    from volery.bench.suites.compare import suite as compare
+    from volery.bench.suites.compare import suite
 
     servers = [Server(*peer) for peer in args.peer or ()]
     name, model, peer = load(args.model)
@@ -53,7 +53,7 @@ def _run(args: argparse.Namespace) -> None:
         "kv_tokens": 16384,
         "kv_dtype": args.kv_dtype,
     }  # room for any workload
-    comparison = compare.Comparison(
+    comparison = suite.Comparison(
         model,
         EngineOptions(**options),
         None if args.no_transformers else peer(),
@@ -73,6 +73,6 @@ def _run(args: argparse.Namespace) -> None:
         settings = {"model": name, "workers": 1} | options
         with served(settings | {"pipelines": list(map(str, files)), "compile": "wait"}) as child:
             report = comparison.run(child.address, names, args.rounds, seed)
-    show(args, {"model": name, "seed": seed, "kv_dtype": args.kv_dtype} | report, compare.as_table)
+    show(args, {"model": name, "seed": seed, "kv_dtype": args.kv_dtype} | report, suite.as_table)
     if report["workloads"]:
-        compare.plot(report, args.plot)
+        suite.plot(report, args.plot)

@@ -4,8 +4,8 @@ import argparse
 
 from volery.bench.flags import bench_command, show, within
 from volery.bench.workloads.synthetic import WORKLOADS
-from volery.cluster.commands import Commands
-from volery.cluster.commands.demo import MODEL
+from volery.common.hub import SMALL_MODEL
+from volery.common.options import Commands
 
 
 def register(kinds: Commands) -> None:
@@ -13,7 +13,7 @@ def register(kinds: Commands) -> None:
     parser = bench_command(
         kinds, "engine", "the engine beside transformers and static batching", parts
     )
-    parser.add_argument("model", nargs="?", default=MODEL, help=f"default: {MODEL}")
+    parser.add_argument("model", nargs="?", default=SMALL_MODEL, help=f"default: {SMALL_MODEL}")
     parser.add_argument("--rounds", type=within(int, 1000), default=1, help="reports the median")
     parser.set_defaults(run=_run)
 

@@ -19,6 +19,7 @@ from volery.bench.workloads.synthetic import BATCHING_SLOTS, WORKLOADS, Draws, W
 from volery.common.text.vocabulary import Vocabulary
 from volery.protos.api.sampling import SamplingParams
 from volery.workers.engine.engine import Engine
+from volery.workers.kv.layout import KVLayout
 from volery.workers.options import EngineOptions
 
 _OPTIONS = EngineOptions(kv_tokens=16384)  # room for every workload, and small enough to fill
@@ -77,7 +78,7 @@ def beside_transformers(engine: Engine, peer: Any, work: Workload) -> Contenders
 
 def _peak_memory(engine: Engine) -> dict[str, int]:
     """This process's peak, loading included, with the pool full and after the dearest steps."""
-    for layer in engine.runner.caches:
+    for layer in engine.runner.cache.layers:
         layer.zero_()
     decoder = engine.runner.decoder
     ids = Draws(decoder.config.vocab_size, seed=-1).ids(min(2048, engine.limits.max_length - 4))
@@ -90,7 +91,7 @@ def _peak_memory(engine: Engine) -> dict[str, int]:
     )
     if decoder.kernels.device.type == "cuda":
         peak = torch.cuda.max_memory_reserved()
-    pool = decoder.kv_bytes_per_token * engine.limits.kv_tokens
+    pool = KVLayout.of(decoder, 1).bytes_per_token * engine.limits.kv_tokens
     return {"peak_bytes": peak, "weight_bytes": decoder.weight_bytes, "pool_bytes": pool}
 
 

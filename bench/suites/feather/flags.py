@@ -5,7 +5,7 @@ from pathlib import Path
 
 from volery.bench.flags import ANY_MODEL, add_plot_flag, bench_command, load, show
 from volery.bench.workloads.synthetic import FEATHER
-from volery.cluster.commands import Commands
+from volery.common.options import Commands
 from volery.protos.api.errors import SetupError
 
 _PARTS = {

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 
 from volery.bench.baselines.longest_prefix import LongestPrefixQueue
 from volery.bench.workloads.synthetic import Generation
+from volery.protos.api.request import Request
 from volery.protos.api.sampling import SamplingParams
-from volery.protos.wire.frames import Request
 from volery.workers.engine.engine import Engine
 from volery.workers.engine.scheduling.batching import make_queue
 from volery.workers.models.loader import Model
@@ -41,7 +41,7 @@ class Contender:
         else:
             options = replace(options, batching=way.policy)  # type: ignore[arg-type]
             scheduler.queue = make_queue(options, scheduler.blocks, lambda: self.seconds, on_gpu)
-        for name in ("add", "schedule", "observe", "remove"):
+        for name in ("add", "schedule", "update", "remove"):
             setattr(scheduler, name, self._timed(getattr(scheduler, name)))
         self.engine.runner.groups = self._timed(self.engine.runner.groups)  # type: ignore[method-assign]
 

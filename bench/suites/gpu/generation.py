@@ -19,7 +19,7 @@ from volery.bench.suites.engine.sampling import host_cost
 from volery.bench.suites.engine.suite import beside_transformers
 from volery.bench.suites.feather.stepping import Way
 from volery.bench.suites.feather.suite import DEFAULT, race_on
-from volery.bench.workloads import synthetic as workloads
+from volery.bench.workloads import synthetic
 from volery.bench.workloads.models import (
     QWEN3_0_6B,
     QWEN3_8B,
@@ -30,10 +30,12 @@ from volery.bench.workloads.models import (
 )
 from volery.bench.workloads.synthetic import GREEDY, SAMPLED, Draws, Groups
 from volery.kernels.checks import check_fp8_kernels, check_kernels
-from volery.kernels.reference import Kernels, PagedBatch, has_fp8
+from volery.kernels.interface import PagedBatch
+from volery.kernels.reference import Kernels, has_fp8
 from volery.kernels.select import gated_linear_seconds
 from volery.protos.api.sampling import SamplingParams
 from volery.workers.engine.engine import Engine
+from volery.workers.kv.layout import KVLayout
 from volery.workers.models.config import parse_config
 from volery.workers.models.loader import Model
 from volery.workers.options import EngineOptions
@@ -122,8 +124,8 @@ def attention(tiny: bool) -> Report:
 
         blocks = sequences * length // block
         random = partial(torch.randn, device=k.device, dtype=k.dtype)
-        q = random(sequences * queries, c.heads, c.head_dim)
-        cache = random(2, blocks, c.kv_heads, block, c.head_dim)
+        q = random(sequences * queries, c.layer.heads, c.layer.head_dim)
+        cache = random(2, blocks, c.layer.kv_heads, block, c.layer.head_dim)
         batch = PagedBatch(
             positions=steps(0),
             slots=steps(0),
@@ -137,10 +139,10 @@ def attention(tiny: bool) -> Report:
     return {
         "decode_bytes_per_s": 256
         * length
-        * decoder.kv_bytes_per_token
-        / c.layers
+        * KVLayout.of(decoder, 1).bytes_per_token
+        / c.num_layers
         / seconds(256, 1),
-        "prefill_flops": 8 * 2 * length**2 * c.heads * c.head_dim / seconds(8, length),
+        "prefill_flops": 8 * 2 * length**2 * c.layer.heads * c.layer.head_dim / seconds(8, length),
     }
 
 
@@ -163,9 +165,9 @@ def _throughput(full: dict[str, Any], sampling: SamplingParams, tiny: bool) -> R
     decoder, scale = engine.runner.decoder, scale_of(tiny)
     ceilings = measure_ceilings(decoder.kernels, scale / 2)
     vocab = engine.limits.vocab_size
-    warm_up = workloads.chat(Draws(vocab, 0, scale))
+    warm_up = synthetic.chat(Draws(vocab, 0, scale))
     on_engine.generate(engine, warm_up.prompts, warm_up.output_lengths, sampling)
-    work = workloads.throughput(Draws(vocab, 1, scale))
+    work = synthetic.throughput(Draws(vocab, 1, scale))
     start = time.perf_counter()
     tokens = sum(map(len, on_engine.generate(engine, work.prompts, work.output_lengths, sampling)))
     seconds = time.perf_counter() - start
@@ -196,7 +198,7 @@ def graphs(tiny: bool) -> Report:
 
     def entrants(name: str, seed: int) -> Contenders:
         draws = Draws(model.decoder.config.vocab_size, f"{name} {seed}", scale)
-        work = workloads.WORKLOADS[name](draws)
+        work = synthetic.WORKLOADS[name](draws)
         return {way: partial(on_engine.run, engine, work) for way, engine in engines.items()}
 
     names = "single", "chat", "shared"
@@ -208,7 +210,7 @@ def _beside_transformers(name: str, tiny: bool) -> Report:
     engine = _engine(model_of(model, shape(tiny)), kv_tokens=16384)
 
     def entrants(seed: int, scale: float = scale) -> Contenders:
-        work = workloads.WORKLOADS[name](Draws(engine.limits.vocab_size, seed, scale))
+        work = synthetic.WORKLOADS[name](Draws(engine.limits.vocab_size, seed, scale))
         return beside_transformers(engine, model, work)
 
     for warm_up in entrants(0, scale / 8).values():

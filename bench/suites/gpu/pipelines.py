@@ -1,4 +1,4 @@
-"""The parts of `volery bench gpu` that run pipelines. gpu_parts.py has the conventions."""
+"""The parts of `volery bench gpu` that run pipelines. generation.py has the conventions."""
 
 import statistics
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from volery.bench.harness.race import Contenders, race
 from volery.bench.harness.rates import Limits
 from volery.bench.suites.gpu.generation import Report, device_of, peer_of, scale_of, shape
 from volery.bench.suites.pipelines.suite import PipelineBench
-from volery.bench.workloads import synthetic as workloads
+from volery.bench.workloads import synthetic
 from volery.bench.workloads.models import QWEN3_0_6B, QWEN3_1_7B, model_of, random_model
 from volery.bench.workloads.synthetic import LABELS, Draws
 from volery.workers.pipelines.pipeline import Pipeline
@@ -47,7 +47,7 @@ def replayed(tiny: bool) -> Report:
         rows = race(make.__name__, entrants, rounds=9)
         return {"cuda_graphs": _num_graphs(forms["replayed"]), "rows": rows}
 
-    report = {make.__name__: compare(make) for make in (workloads.service, workloads.beam)}
+    report = {make.__name__: compare(make) for make in (synthetic.service, synthetic.beam)}
     return {"ok": tiny or all(x["cuda_graphs"] for x in report.values())} | report
 
 
@@ -55,7 +55,7 @@ def pipeline_accuracy(tiny: bool) -> Report:
     """Ranking's probabilities and the beams' scores, against transformers in float32."""
     peer = peer_of(tiny)
     model, draws = model_of(peer, shape(tiny)), Draws(peer.config.vocab_size, 0, scale_of(tiny))
-    ranking, search = workloads.service(draws), workloads.beam(draws)
+    ranking, search = synthetic.service(draws), synthetic.beam(draws)
 
     def ours(precision: str, work: Bounded, **outputs: str) -> dict[str, Any]:
         pipeline = PipelineBench(model, precision=precision).eager(work)
@@ -101,12 +101,12 @@ def _build(make: Make, precision: str, full: dict[str, Any], tiny: bool) -> Repo
     return {"ok": state.form == "compiled", "build": state.build._asdict()}
 
 
-build_service = partial(_build, workloads.service, "full", QWEN3_0_6B)
-build_fp8 = partial(_build, workloads.service, "fp8", QWEN3_0_6B)
-build_fp8_all = partial(_build, workloads.service, "fp8-all", QWEN3_0_6B)
-build_beams = partial(_build, workloads.beam, "full", QWEN3_0_6B)
-build_search_50 = partial(_build, workloads.search_50, "full", QWEN3_0_6B)
-build_search_256 = partial(_build, workloads.search_256, "full", QWEN3_1_7B)
+build_service = partial(_build, synthetic.service, "full", QWEN3_0_6B)
+build_fp8 = partial(_build, synthetic.service, "fp8", QWEN3_0_6B)
+build_fp8_all = partial(_build, synthetic.service, "fp8-all", QWEN3_0_6B)
+build_beams = partial(_build, synthetic.beam, "full", QWEN3_0_6B)
+build_search_50 = partial(_build, synthetic.search_50, "full", QWEN3_0_6B)
+build_search_256 = partial(_build, synthetic.search_256, "full", QWEN3_1_7B)
 
 
 def _service(precision: str, tiny: bool) -> Report:
@@ -125,7 +125,7 @@ def beams(tiny: bool) -> Report:
     """Compiled, beside the eager form and transformers."""
     peer = peer_of(tiny)
     bench = PipelineBench(model_of(peer, shape(tiny)), scale_of(tiny), builds=False)
-    report = bench.beside_transformers(workloads.beam, peer, rounds=3)
+    report = bench.beside_transformers(synthetic.beam, peer, rounds=3)
     return {"ok": report["form"] == "compiled"} | report
 
 
@@ -148,8 +148,8 @@ def _search(make: Make, full: dict[str, Any], tiny: bool) -> Report:
     }
 
 
-search_50 = partial(_search, workloads.search_50, QWEN3_0_6B)
-search_256 = partial(_search, workloads.search_256, QWEN3_1_7B)
+search_50 = partial(_search, synthetic.search_50, QWEN3_0_6B)
+search_256 = partial(_search, synthetic.search_256, QWEN3_1_7B)
 
 
 def _num_graphs(pipeline: Pipeline) -> int:

@@ -26,7 +26,7 @@ from volery.workers.host import usable_cores
 
 TOTAL_LIMIT_S = 460
 
-# The functions of gpu_pipelines.py and gpu_parts.py, the most telling first, and the seconds that
+# The functions of pipelines.py and generation.py, the most telling first, and the seconds that
 # each may take. Those that time nothing, AOTInductor's builds among them, run all at once.
 _BUILDS = "service", "search_256", "search_50", "beams", "fp8_all", "fp8"
 _UNTIMED = dict.fromkeys(
@@ -130,10 +130,9 @@ def _child(name: str, tiny: bool) -> int:
     faulthandler.register(signal.SIGTERM, chain=True)
     logging.basicConfig()
     logging.getLogger("volery").setLevel(logging.INFO)
-    from volery.bench.suites.gpu import generation as gpu_parts
-    from volery.bench.suites.gpu import pipelines as gpu_pipelines
+    from volery.bench.suites.gpu import generation, pipelines
 
-    part = getattr(gpu_parts if hasattr(gpu_parts, name) else gpu_pipelines, name)
+    part = getattr(generation if hasattr(generation, name) else pipelines, name)
     print(f"\n{json.dumps(part(tiny))}")
     return 0
 
@@ -142,9 +141,3 @@ def _has_gpu() -> bool:
     import torch
 
     return torch.cuda.device_count() > 0  # unlike is_available, it makes no CUDA context
-
-
-if __name__ == "__main__":
-    flags = argparse.ArgumentParser(description=__doc__)
-    add_flags(flags)
-    sys.exit(run(flags.parse_args()))

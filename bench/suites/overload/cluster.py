@@ -10,7 +10,8 @@ import torch
 from volery.bench.workloads.models import TINY, random_peer
 from volery.client.connection import open_channel
 from volery.client.requests import metadata
-from volery.common.hub import find_model, load_tokenizer
+from volery.common.hub import find_model
+from volery.common.text.tokenizer import load_tokenizer
 from volery.protos.admin_pb2 import AddTenantRequest
 from volery.protos.admin_pb2_grpc import AdminStub
 from volery.protos.api.money import MICRO

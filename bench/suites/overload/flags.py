@@ -12,9 +12,8 @@ from rich.console import Console
 
 from volery.bench.flags import within
 from volery.bench.harness.child import add_cluster_flags, served, settings_of
-from volery.bench.suites.overload import flood as overload
-from volery.cluster.commands import Commands
-from volery.cluster.home import admin_key
+from volery.bench.suites.overload import flood
+from volery.common.options import Commands
 
 Report = dict[str, Any]
 
@@ -50,28 +49,27 @@ def _pattern(text: str) -> str:
 
 
 def _run(args: argparse.Namespace) -> int:
-    from volery.bench.suites.overload import limits as run
-    from volery.bench.suites.overload import memory
+    from volery.bench.suites.overload import limits, memory
 
     parts = set(args.only or _PARTS)
     report = _flood(args) if "flood" in parts else {}
-    tables = [overload.as_table(report)] if report else []
+    tables = [flood.as_table(report)] if report else []
     if parts - {"flood"}:
         report |= _on_a_small_model(args, parts)
-    for part, as_table in (("limits", run.as_table), ("memory", memory.as_table)):
+    for part, as_table in (("limits", limits.as_table), ("memory", memory.as_table)):
         if part in report:
             tables.append(as_table(report[part]))
     if args.json:
         print(json.dumps(report))
     else:
         Console().print(*tables)
-    limits = report.get("limits")
-    return int(bool(limits and (limits["wrong"] or not limits["all_lived"])))
+    tried = report.get("limits")
+    return int(bool(tried and (tried["wrong"] or not tried["all_lived"])))
 
 
 def _flood(args: argparse.Namespace) -> Report:
     with served(settings_of(args) | {"max_queue": _QUEUE}) as child:
-        load = overload.Overload(child.address, child.process, _QUEUE * args.workers)
+        load = flood.Overload(child.address, child.process, _QUEUE * args.workers)
         return uvloop.run(load.run(args.seconds, args.factor))
 
 
@@ -86,8 +84,8 @@ def _on_a_small_model(args: argparse.Namespace, parts: set[str]) -> Report:
         tempfile.TemporaryDirectory() as folder,
         served(small_cluster(args.model, Path(folder))) as child,
     ):
-        stream_key, *keys = add_tenants(child.address, admin_key())
-        client = RawClient(child.address, child.http_port, [*keys, admin_key()])
+        stream_key, *keys = add_tenants(child.address, child.admin_key)
+        client = RawClient(child.address, child.http_port, [*keys, child.admin_key])
         if "memory" in parts:  # first, since the other part leaves the heap with room to spare
             report["memory"] = run_memory(client, child.process, args.requests)
         if "limits" in parts:

@@ -12,7 +12,7 @@ import psutil
 from rich.table import Table
 from rich.text import Text
 
-from volery.bench.processes import listener
+from volery.bench.harness.child import listener
 from volery.bench.suites.overload.crowds import crowd_cases
 from volery.bench.suites.overload.raw_client import RawClient
 from volery.bench.suites.overload.requests import Case, request_cases

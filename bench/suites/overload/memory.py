@@ -8,7 +8,7 @@ import orjson
 import psutil
 from rich.table import Table
 
-from volery.bench.processes import listener
+from volery.bench.harness.child import listener
 from volery.bench.suites.overload.cluster import TENANTS
 from volery.bench.suites.overload.raw_client import CHAT, RawClient
 

@@ -1,4 +1,4 @@
-"""Sends any bytes to either front. Each call returns its refusal, or nothing if it was served."""
+"""Sends any bytes to either API. Each call returns its refusal, or nothing if it was served."""
 
 import contextlib
 import http.client

@@ -156,7 +156,7 @@ def _prompts(client: RawClient) -> Iterator[Case]:
 def _on_both_apis(
     client: RawClient,
     name: str,
-    params: Callable[[int], dict[str, Any]],
+    params: Callable[[int], Any],
     most: int,
     past: str,
     within: str = SERVED,

@@ -3,18 +3,16 @@
 import argparse
 import contextlib
 import json
-import sys
 import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from volery.bench.flags import ANY_MODEL, bench_command, load, show, within
+from volery.bench.harness.child import served
 from volery.bench.harness.rates import Limits
 from volery.bench.workloads.synthetic import Draws, beam, rank, service
-from volery.cluster.commands import Commands
-from volery.cluster.commands.serve import running
-from volery.cluster.home import IN_MEMORY
-from volery.cluster.settings import Settings
+from volery.client import Client
+from volery.common.options import Commands
 from volery.protos.api.errors import SetupError
 
 if TYPE_CHECKING:
@@ -67,26 +65,20 @@ def _service_on_cluster(
     config = model.decoder.config
     work = service(Draws(config.vocab_size, 0, args.scale))
     flops *= args.workers if model.decoder.kernels.device.type == "cuda" else 1
-    with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(sys.stderr):
+    with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder) / "bench.yaml").write_text(
             json.dumps(pipeline_file(work, args.precision))
         )
-        settings = Settings(
-            model=name,
-            pipelines=(str(file),),
-            pipelines_only=True,
-            compile="wait",
-            workers=args.workers,
-            grpc_port=0,
-            http_port=0,
-            ledger=IN_MEMORY,
-            dashboard=False,
-        )
-        with running(settings, sys.stderr) as cluster:
-            trial = ClusterLoad(
-                cluster.address, cluster.status.pipelines[0].name, as_text(work, model.tokenizer)
-            )
+        settings: dict[str, object] = {
+            "model": name,
+            "pipelines": [str(file)],
+            "pipelines_only": True,
+        }
+        settings |= {"compile": "wait", "workers": args.workers, "dashboard": False}
+        with served(settings) as child, Client(child.address) as client:
+            (replica,) = client.status().workers[0].pipelines
+            trial = ClusterLoad(child.address, replica.name, as_text(work, model.tokenizer))
             with contextlib.closing(trial):
                 report = under_load(trial, limits, work, config, flops)
-    form = cluster.status.workers[0].pipelines[0].form
+    form = replica.form
     return {"form": form, "measured": f"by a client of {args.workers} worker(s), on text"} | report

@@ -4,7 +4,7 @@ import argparse
 
 from volery.bench.flags import show, within
 from volery.bench.suites.placement.suite import as_table, run_benchmark
-from volery.cluster.commands import Commands
+from volery.common.options import Commands
 
 
 def register(kinds: Commands) -> None:

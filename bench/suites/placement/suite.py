@@ -16,7 +16,8 @@ from volery.protos.wire.frames import CacheChanges, Load, Welcome
 from volery.router.options import RouterOptions
 from volery.router.scheduling.dispatcher import Dispatcher
 from volery.router.scheduling.index import PrefixIndex, WorkerIndex
-from volery.router.scheduling.worker_view import Ticket, WorkerView
+from volery.router.scheduling.ticket import Demand, Ticket
+from volery.router.scheduling.worker_view import WorkerView
 
 _BLOCK, _PREFIXES, _HELD_BLOCKS = 16, 16, 1024
 _SIZES = {
@@ -58,7 +59,9 @@ class _Fleet:
         prompt[self._draws.randrange(len(prompt) // 2, len(prompt))] += 1
         start = time.perf_counter()
         hashes = reusable_hashes(b"", prompt, _BLOCK)
-        ticket = Ticket(prompt_tokens=len(prompt), max_tokens=200, hashes=hashes, block_size=_BLOCK)
+        ticket = Ticket(
+            Demand(prompt_tokens=len(prompt), max_tokens=200, hashes=hashes, block_size=_BLOCK)
+        )
         self._dispatcher.submit(ticket)
         seconds = time.perf_counter() - start
         self._open.append(ticket)

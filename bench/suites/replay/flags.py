@@ -11,10 +11,9 @@ from volery.bench.harness.child import served
 from volery.bench.suites.replay.suite import Replay, as_table
 from volery.bench.workloads.traces import BUILT_IN, Trace, read_trace
 from volery.client import AsyncClient
-from volery.cluster.commands import Commands
-from volery.cluster.commands.demo import MODEL
-from volery.cluster.commands.query import reaching
-from volery.cluster.settings import parse_settings
+from volery.client.errors import reaching
+from volery.common.hub import SMALL_MODEL
+from volery.common.options import Commands
 from volery.protos.api.errors import SetupError
 
 
@@ -40,7 +39,7 @@ def register(kinds: Commands) -> None:
     parser.add_argument("--address", metavar="HOST:PORT", help="default: start a cluster")
     parser.add_argument("--json", action="store_true")
     own = parser.add_argument_group("for a cluster that it starts")
-    own.add_argument("model", nargs="?", help=f"default: {MODEL}")
+    own.add_argument("model", nargs="?", help=f"default: {SMALL_MODEL}")
     own.add_argument("--workers", type=whole, metavar="N", help="default: 2")
     own.add_argument(
         "--kv-tokens",
@@ -66,10 +65,10 @@ def _run(args: argparse.Namespace) -> None:
     else:
         workers = args.workers or 2
         pool = args.kv_tokens or max(trace.working_set // workers, 2 * trace.longest)
-        base = {"model": args.model or MODEL, "workers": workers, "kv_tokens": pool}
+        base = {"model": args.model or SMALL_MODEL, "workers": workers, "kv_tokens": pool}
         clusters = {"default": base} | {text: base | _pairs(text) for text in args.compare}
         for settings in clusters.values():
-            parse_settings(settings)
+            args.check_settings(settings)
         runs = []
         for name, settings in clusters.items():
             with served(settings) as child:

@@ -10,10 +10,11 @@ import orjson
 
 from volery.client.connection import open_aio_channel, open_channel
 from volery.protos import volery_pb2 as pb
+from volery.protos.api.request import Request
 from volery.protos.api.sampling import SamplingParams
 from volery.protos.volery_pb2_grpc import VoleryStub
 from volery.protos.wire.channel import Channel
-from volery.protos.wire.frames import VERSION, Endpoint, Hello, Request, Step, Welcome, Work
+from volery.protos.wire.frames import VERSION, Endpoint, Hello, Step, Welcome, Work
 
 
 class GrpcCaller:

@@ -3,13 +3,15 @@
 import argparse
 
 from volery.bench.flags import show, within
-from volery.cluster.commands import Commands
-from volery.cluster.commands.demo import MODEL
+from volery.common.hub import SMALL_MODEL
+from volery.common.options import Commands
 
 
 def register(kinds: Commands) -> None:
     parser = kinds.add_parser("router", help="what gRPC and HTTP cost, with a fake worker")
-    parser.add_argument("model", nargs="?", default=MODEL, help=f"for its tokenizer ({MODEL})")
+    parser.add_argument(
+        "model", nargs="?", default=SMALL_MODEL, help=f"for its tokenizer ({SMALL_MODEL})"
+    )
     parser.add_argument("--scale", type=within(float, 1), default=1, help="shrinks every count")
     parser.add_argument("--step-ms", type=within(float, 1000), default=20, help="between tokens")
     parser.add_argument("--json", action="store_true")

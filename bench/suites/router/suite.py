@@ -20,7 +20,8 @@ from rich.table import Table
 
 from volery.bench.suites.router.callers import DirectCaller, GrpcCaller, HttpCaller
 from volery.bench.suites.router.fake_worker import FakeWorker
-from volery.common.hub import find_model, load_tokenizer
+from volery.common.hub import find_model
+from volery.common.text.tokenizer import load_tokenizer
 from volery.protos.wire.frames import Endpoint
 
 Report = dict[str, Any]
@@ -123,7 +124,7 @@ async def _route(
     await service.start(ApiOptions(grpc_port=0, http_port=0))
     tune_process()
     kept.push_async_callback(service.stop, 0)
-    await service.fleet.limits()
+    await service.model.fleet.limits()
     return service.grpc_port, service.http_port
 
 

@@ -3,12 +3,17 @@
 #include <torch/library.h>
 
 #include "attention.h"
-#include "layers.h"
 #include "linear.h"
+#include "operator_list.h"
 #include "rowwise.h"
 #include "sampling.h"
 
 TORCH_LIBRARY(volery, m) {
+  m.class_<volery::OperatorList>("OperatorList")
+      .def(torch::init())
+      .def("add_value", &volery::OperatorList::add_value)
+      .def("add_call", &volery::OperatorList::add_call)
+      .def("run", &volery::OperatorList::run);
   m.def("panel_width() -> int", []() -> int64_t { return volery::kPanel; });
   m.def("fit_torch(int cores) -> ()", [](int64_t cores) { volery::Team::own().fit_torch(cores); });
   m.def("restore_torch() -> ()", [] { volery::Team::own().restore_torch(); });
@@ -24,11 +29,6 @@ TORCH_LIBRARY(volery, m) {
       "Tensor table_starts, Tensor block_table, Tensor? gaps, Tensor? suffixes, "
       "Tensor? members, Tensor? group_starts, Tensor? shared_lens) -> Tensor");
   m.def(
-      "layers(Tensor x, Tensor?[] weights, Tensor(a!)[] caches, Tensor rope, float eps, "
-      "Tensor positions, Tensor slots, Tensor query_starts, Tensor kv_lens, "
-      "Tensor table_starts, Tensor block_table, Tensor? gaps, Tensor? suffixes, "
-      "Tensor? members, Tensor? group_starts, Tensor? shared_lens) -> Tensor");
-  m.def(
       "penalize(Tensor(a!) logits, Tensor logit_rows, Tensor table_rows, Tensor lengths, "
       "Tensor ids, Tensor terms) -> ()");
   m.def("score_floor(Tensor scores, Tensor top_k, Tensor top_p) -> Tensor");
@@ -38,7 +38,6 @@ TORCH_LIBRARY(volery, m) {
 TORCH_LIBRARY_IMPL(volery, CPU, m) {
   m.impl("linear", volery::linear);
   m.impl("gated_linear", volery::gated_linear);
-  m.impl("layers", volery::layers);
   m.impl("rms_norm", volery::rms_norm);
   m.impl("silu_mul", volery::silu_mul);
   m.impl("rope_store", volery::rope_store);

@@ -1,4 +1,4 @@
-"""The volery.v1 service, with health and reflection: a thin translation onto the router."""
+"""The volery.v1.Volery service: a thin translation onto the router."""
 
 import time
 from collections.abc import AsyncIterator
@@ -6,34 +6,21 @@ from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 
 from volery.common.text.chats import Chat, check_messages
-from volery.protos import admin_pb2
 from volery.protos import volery_pb2 as pb
-from volery.protos.admin_pb2_grpc import add_AdminServicer_to_server
-from volery.protos.api.address import join_address
 from volery.protos.api.convert import add_choice, add_logprobs, params_from_proto
-from volery.protos.api.errors import InvalidRequest, SetupError, TooSlow
+from volery.protos.api.errors import InvalidRequest, TooSlow
 from volery.protos.api.money import Charge
 from volery.protos.api.outputs import Output
 from volery.protos.api.sampling import SamplingParams
 from volery.protos.pipeline.values import value_from_proto, value_to_proto
-from volery.protos.volery_pb2_grpc import add_VoleryServicer_to_server
 from volery.router.accounts.billing import Caller
-from volery.router.api.grpc.admin import AdminService
 from volery.router.api.grpc.calls import Context, as_status, bearer_key
-from volery.router.api.grpc.reading import GuardedReading
-from volery.router.api.tls import grpc_credentials
 from volery.router.core import Generation, Prompt, Router
-from volery.router.limits.buffers import SILENCE_S, SMALL_BYTES, WHOLE_REQUEST_S
-from volery.router.limits.sizes import MAX_REQUEST_BYTES
+from volery.router.limits.buffers import SMALL_BYTES, WHOLE_REQUEST_S
 from volery.router.observability.status import status_of
-from volery.router.options import ApiOptions
 
-SERVICE = pb.DESCRIPTOR.services_by_name["Volery"].full_name
-ADMIN_SERVICE = admin_pb2.DESCRIPTOR.services_by_name["Admin"].full_name
 MAX_CATALOGUE_BYTES = 512 << 20
 
 
@@ -89,7 +76,7 @@ class VoleryService:
         with ExitStack() as held:
             async with as_status(context):
                 first, content = await self._receive_file(parts, context, held)
-                name, state = await self._router.replace_catalogue(
+                name, state = await self._router.model().replace_catalogue(
                     first.pipeline, first.catalogue, first.file_name[-255:], content
                 )
         return pb.Catalogue(name=name, version=state.version, items=state.items)
@@ -123,13 +110,14 @@ class VoleryService:
         self, request: pb.GenerateRequest, context: Context, streaming: bool
     ) -> AsyncIterator[Generation]:
         async with as_status(context):
-            self._router.check_model(request.model)
+            model = self._router.model(request.model)
             prompt, params = await self._buffers.offload.run(
                 request.ByteSize(), partial(_asked, request)
             )
             if params.logprobs is not None or params.prompt_logprobs is not None:
                 self._buffers.held.check(self._router.tenant(bearer_key(context)), SMALL_BYTES)
             async with self._router.generate(
+                model,
                 prompt,
                 params,
                 _caller(request, context),
@@ -147,7 +135,7 @@ class VoleryService:
     ) -> bytes:
         reply = pb.GenerateResponse(
             request_id=request.request_id or generation.id,
-            model=self._router.model,
+            model=self._router.model(request.model).name,
             worker=generation.worker,
             prompt_tokens=len(generation.prompt_ids),
             cached_tokens=generation.outputs.cached_tokens,
@@ -186,39 +174,3 @@ def _prompt(request: pb.GenerateRequest) -> Prompt:
             check_messages(request.chat.messages)
             return Chat([{"role": m.role, "content": m.content} for m in request.chat.messages])
     return request.text
-
-
-async def start_grpc(router: Router, options: ApiOptions) -> tuple[grpc.aio.Server, int]:
-    """Returns the server and its port. Health is SERVING while at least one worker is linked."""
-    server = grpc.aio.server(
-        interceptors=[GuardedReading(router)],
-        options=[
-            ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
-            ("grpc.server_handshake_timeout_ms", int(1000 * SILENCE_S)),
-        ],
-    )
-    add_VoleryServicer_to_server(VoleryService(router), server)
-    add_AdminServicer_to_server(AdminService(router.bank), server)
-    checker = health.aio.HealthServicer()
-    health_pb2_grpc.add_HealthServicer_to_server(checker, server)
-    reflection.enable_server_reflection(
-        [SERVICE, ADMIN_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server
-    )
-
-    async def update_health() -> None:
-        states = health_pb2.HealthCheckResponse
-        for name in ("", SERVICE):
-            await checker.set(name, states.SERVING if router.fleet.links else states.NOT_SERVING)
-
-    router.fleet.watchers.append(update_health)
-    await update_health()
-    address = join_address(options.host, options.grpc_port)
-    try:
-        if credentials := grpc_credentials(options):
-            port = server.add_secure_port(address, credentials)
-        else:
-            port = server.add_insecure_port(address)
-    except RuntimeError as error:
-        raise SetupError(f"cannot listen on {address}") from error
-    await server.start()
-    return server, port

@@ -23,6 +23,7 @@ _ERRORS: dict[int | str, Json] = {"4XX": {"description": "An error, in OpenAI's 
 def build_app(router: Router) -> FastAPI:
     app = FastAPI(title="Volery", version=version("volery"), redoc_url=None)
     app.state.router, offload = router, router.buffers.offload
+    served = router.model()
     app.add_exception_handler(HTTPException, lambda _, error: error_response(error))
     api, started = APIRouter(route_class=GuardedRoute, responses=_ERRORS), int(time.time())
 
@@ -55,9 +56,9 @@ def build_app(router: Router) -> FastAPI:
 
     async def cards() -> dict[str, Json]:
         card = {"object": "model", "created": started, "owned_by": "volery"}
-        found = {name: card | {"id": name} for name in (router.model, *router.pipelines)}
-        if router.fleet.links:
-            found[router.model]["max_model_len"] = (await router.fleet.limits()).max_length or None
+        found = {name: card | {"id": name} for name in (served.name, *served.pipelines)}
+        if served.links:
+            found[served.name]["max_model_len"] = (await served.limits()).max_length or None
         return found
 
     @api.get("/v1/models")
@@ -84,7 +85,7 @@ def build_app(router: Router) -> FastAPI:
     @app.get("/health", responses={503: {"description": "No worker is ready"}})
     async def health() -> Response:
         """200 while at least one worker is linked. It needs no key."""
-        ready = bool(router.fleet.links)
+        ready = bool(served.links)
         return json_response({"ready": ready}, 200 if ready else 503)
 
     app.include_router(api)

@@ -4,12 +4,13 @@ Only types are checked here. Ranges are checked where gRPC's are.
 """
 
 from functools import cache
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, create_model, field_validator, model_validator
 from pydantic_core import PydanticCustomError
 
 from volery.common.text.chats import MAX_MESSAGES
+from volery.protos.api.sampling import PARAMETERS
 from volery.router.api.http.open_keys import Unsupported, never, objection
 
 MAX_BATCH = 2048  # prompts, documents or inputs in one request
@@ -82,7 +83,32 @@ class StructuredOutputs(Body):
     choice: Many[str] | None = Field(None, min_length=1)
 
 
-class Generate(Billed):
+# The sampling parameters that are single values, unless OpenAI's API has its own way to give them.
+PLAIN_PARAMETERS = [
+    name
+    for name, parameter in PARAMETERS.items()
+    if parameter.kind in (int, float, bool, str)
+    and name not in ("logprobs", "prompt_logprobs", "json_schema", "json_object", "regex")
+]
+
+if TYPE_CHECKING:
+    _Sampled = Billed
+else:
+    _Sampled = create_model(
+        "Sampled",
+        __base__=Billed,
+        **{
+            name: (
+                x.kind | None if x.default is None else x.kind,
+                Field(x.default, description=x.help),
+            )
+            for name, x in PARAMETERS.items()
+            if name in PLAIN_PARAMETERS
+        },
+    )
+
+
+class Generate(_Sampled):
     unsupported = {  # OpenAI's, vLLM's, SGLang's, llama.cpp's, Ollama's, TGI's and OpenRouter's
         **never("max_new_tokens max_output_tokens max_length n_predict num_predict options"),
         **never("stop_sequences stop_regex bad_words allowed_token_ids logits_processors"),
@@ -103,19 +129,9 @@ class Generate(Billed):
     }
 
     max_tokens: int | None = None
-    temperature: float = 1
-    top_k: int = 0
-    top_p: float = 1
-    min_p: float = 0
-    repetition_penalty: float = 1
-    presence_penalty: float = 0
-    frequency_penalty: float = 0
     logit_bias: dict[str, Any] = Field(default_factory=dict)
-    seed: int | None = None
-    n: int = 1
     stop: str | Many[str] = Field(default_factory=list)
     stop_token_ids: Many[int] = Field(default_factory=list)
-    ignore_eos: bool = False
     cache_salt: str = ""
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
@@ -125,7 +141,6 @@ class Generate(Billed):
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
     guided_choice: Many[str] | None = Field(None, min_length=1)
-    skip_special_tokens: bool = True
 
 
 class CompletionBody(Generate):

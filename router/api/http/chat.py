@@ -5,10 +5,11 @@ import re
 import orjson
 
 from volery.common.text.chats import Chat
-from volery.common.text.formats import TAGGED_CALLS, CallFormat, ReplyForm
+from volery.common.text.formats import TAGGED_CALLS, CallFormat
 from volery.common.text.tool_calls import CallParser
 from volery.protos.api.errors import InvalidRequest
 from volery.protos.api.outputs import Logprob, Output
+from volery.protos.api.request import ReplyForm
 from volery.protos.api.schemas import ANY_OBJECT, schema_text
 from volery.protos.wire.frames import unpack_logprobs
 from volery.router.api.http.answers import json_array
@@ -31,7 +32,7 @@ class ChatWriter(Writer):
             max_tokens=body.max_tokens if newer is None else newer,
             logprobs=body.top_logprobs if body.logprobs else None,
         )
-        self._call_format = call_format = router.encoder.template.call_format
+        self._call_format = call_format = router.model(body.model).encoder.template.call_format
         chat = chat_of(body, call_format, constrained=bool(params.constraint))
         super().__init__(router, body, [chat], params)
         self._tools = {x.function.name for x in body.tools if body.tool_choice != "none"}
@@ -73,11 +74,11 @@ class ChatWriter(Writer):
     def _parser(self, generation: Generation) -> CallParser | None:
         if not (self._call_format and self._tools):
             return None
-        prefill = self._router.encoder.form(self._chat, generation.prompt_ids).prefill
+        prefill = self._model.encoder.form(self._chat, generation.prompt_ids).prefill
         return CallParser(self._call_format, self._tools, prefill)
 
     def _logprob(self, entry: Logprob) -> Json:
-        spelling = list(self._router.encoder.spelling(entry.token_id))
+        spelling = list(self._model.encoder.spelling(entry.token_id))
         return {"token": entry.text, "logprob": entry.logprob, "bytes": spelling}
 
 

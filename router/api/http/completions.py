@@ -17,8 +17,6 @@ class CompletionWriter(Writer):
     ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, router: Router, body: CompletionBody) -> None:
-        if body.best_of not in (None, 1, body.n):
-            raise InvalidRequest("best_of", "is supported only when it equals n")
         self._echo = body.echo
         self._echo_only = body.echo and body.max_tokens == 0  # one token is drawn, and dropped
         params = sampling_params(
@@ -27,6 +25,8 @@ class CompletionWriter(Writer):
             logprobs=body.logprobs,
             prompt_logprobs=body.logprobs if body.echo else None,
         )
+        if body.best_of not in (None, 1, params.n):
+            raise InvalidRequest("best_of", "is supported only when it equals n")
         super().__init__(router, body, as_batch("prompt", body.prompt), params)
         self._offsets: dict[tuple[int, int], _Offsets] = {}  # for each choice that has begun
 
@@ -43,7 +43,7 @@ class CompletionWriter(Writer):
             self._offsets[key] = _Offsets()
             if self._echo:
                 if not isinstance(prompt := self._prompts[number], str):
-                    prompt = self._router.encoder.decode(generation.prompt_ids)
+                    prompt = self._model.encoder.decode(generation.prompt_ids)
                 text, packed = prompt + text, generation.outputs.packed_prompt_logprobs + packed
                 first = next(unpack_logprobs(packed), None)
                 if first and not prompt.startswith(first.text):
@@ -57,7 +57,7 @@ class CompletionWriter(Writer):
     def _logprobs(self, packed: bytes, offsets: "_Offsets") -> Json:
         tokens, logprobs, tops, starts = [], [], [], []
         for entry in unpack_logprobs(packed):
-            spelling = self._router.encoder.spelling(entry.token_id)
+            spelling = self._model.encoder.spelling(entry.token_id)
             top = None if entry.logprob is None else self._top([*entry.top, entry])
             tokens.append(_name(spelling))
             logprobs.append(entry.logprob)
@@ -69,7 +69,7 @@ class CompletionWriter(Writer):
     def _top(self, best_first: list[Logprob]) -> Json:
         top: Json = {}
         for entry in best_first:
-            top.setdefault(_name(self._router.encoder.spelling(entry.token_id)), entry.logprob)
+            top.setdefault(_name(self._model.encoder.spelling(entry.token_id)), entry.logprob)
         return top
 
 

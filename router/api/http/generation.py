@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import orjson
 
@@ -18,25 +18,24 @@ from volery.protos.api.sampling import SamplingParams
 from volery.router.accounts.billing import Batch, Caller
 from volery.router.api.http.answers import Answer, Parts, as_event, check_reply_size, json_parts
 from volery.router.api.http.batches import merged
-from volery.router.api.http.bodies import MAX_BATCH, Generate, StructuredOutputs
+from volery.router.api.http.bodies import MAX_BATCH, PLAIN_PARAMETERS, Generate, StructuredOutputs
 from volery.router.api.http.errors import Json
 from volery.router.core import Generation, Prompt, Router
 
-Piece = tuple[int, Generation, list[Output], Charge | None]  # the first is the prompt's number
 
-_SAME_NAMES = (
-    *("temperature", "top_k", "top_p", "min_p", "seed", "n", "stop", "stop_token_ids"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty", "ignore_eos"),
-    "skip_special_tokens",
-)
+class Piece(NamedTuple):
+    number: int  # of the prompt
+    generation: Generation
+    outputs: list[Output]
+    charge: Charge | None
 
 
 def sampling_params(body: Generate, **more: Any) -> SamplingParams:
     if not all(re.fullmatch("-?[0-9]{1,10}", key) for key in body.logit_bias):
         raise InvalidRequest("logit_bias", "its keys must be token ids")
     bias = {int(key): amount for key, amount in body.logit_bias.items()}
-    same = {name: getattr(body, name) for name in _SAME_NAMES}
-    return SamplingParams(logit_bias=bias, **same, **_constraint(body), **more)
+    same = {name: getattr(body, name) for name in (*PLAIN_PARAMETERS, "stop", "stop_token_ids")}
+    return SamplingParams(logit_bias=bias, **same | _constraint(body) | more)
 
 
 def as_batch(name: str, given: str | list[Any]) -> list[Any]:
@@ -66,13 +65,13 @@ class Writer(ABC):
     def __init__(
         self, router: Router, body: Generate, prompts: Sequence[Prompt], params: SamplingParams
     ) -> None:
-        router.check_model(body.model)
+        self._model = router.model(body.model)
         self._router, self._body, self._prompts, self._params = router, body, prompts, params
         self._head = {
             "id": f"{self.ID_PREFIX}-{secrets.token_hex(12)}",
             "object": self.CHUNK_OBJECT if body.stream else self.OBJECT,
             "created": int(time.time()),
-            "model": router.model,
+            "model": self._model.name,
         }
         self._charges: list[Charge | None] = [None] * len(prompts)
         self._counted: set[int] = set()
@@ -114,7 +113,7 @@ class Writer(ABC):
                     if options.include_usage:
                         usage = self._usage() if options.continuous_usage_stats else None
                         events = [event | {"usage": usage} for event in events]
-                    if not (unpaid := unpaid - bool(piece[-1])):
+                    if not (unpaid := unpaid - bool(piece.charge)):
                         if options.include_usage:
                             events.append(self._head | {"choices": [], "usage": self._usage()})
                         events[-1] |= charges_json(self._charges)
@@ -168,15 +167,20 @@ class Writer(ABC):
     ) -> AsyncGenerator[Piece, None]:
         body = self._body
         async with self._router.generate(
-            prompt, self._params, caller, streaming=body.stream, cache_salt=body.cache_salt
+            self._model,
+            prompt,
+            self._params,
+            caller,
+            streaming=body.stream,
+            cache_salt=body.cache_salt,
         ) as generation:
             async for outputs, charge in generation.pieces():
-                yield number, generation, outputs, charge
+                yield Piece(number, generation, outputs, charge)
 
     async def _merged(self, caller: Caller, batch: Batch) -> AsyncGenerator[Piece, None]:
         """Every prompt is checked before any starts."""
         tenant = self._router.tenant(caller.api_key)
-        prompts = await self._router.prepare(self._prompts, self._params, tenant)
+        prompts = await self._router.prepare(self._model, self._prompts, self._params, tenant)
 
         def part(number: int, own: Caller) -> AsyncGenerator[Piece, None]:
             return self._pieces_of(number, prompts[number], own)

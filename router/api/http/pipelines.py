@@ -27,6 +27,7 @@ from volery.router.api.http.bodies import EmbeddingBody, PipelineBody, RerankBod
 from volery.router.api.http.errors import Json
 from volery.router.api.http.generation import as_batch, charges_json
 from volery.router.core import Router
+from volery.router.served_model import ServedModel
 
 
 class _Shape(NamedTuple):
@@ -91,7 +92,7 @@ async def embed(router: Router, body: EmbeddingBody, caller: Caller, size: int) 
 async def run_pipeline(
     router: Router, name: str, body: PipelineBody, caller: Caller, size: int
 ) -> Parts:
-    if misplaced := router.spec(name).inputs.keys() & (body.model_extra or {}).keys():
+    if misplaced := router.model().pipeline(name).inputs.keys() & (body.model_extra or {}).keys():
         raise InvalidRequest(min(misplaced), "belongs inside `inputs`")
     result = await router.run(name, body.inputs, caller, size)
     return [orjson.dumps({"outputs": dict(result), **vars(result)})]
@@ -101,7 +102,7 @@ async def _run_in_parts(
     router: Router, call: _Batched, caller: Caller, write: Callable[[int, Any], Json]
 ) -> tuple[list[bytes], Json]:
     """What `write` makes of each entry's index and output, as JSON; and the other fields."""
-    spec, shape = _choose(router, call.shape, call.model), call.shape
+    spec, shape = _choose(router.model(), call.shape, call.model), call.shape
     parts = await router.buffers.offload.run(call.size, lambda: list(_parts(spec, call)))
     starts = [0, *accumulate(map(len, parts))]
     written, tokens, reply_bytes = [b""] * len(call.entries), 0, 0
@@ -129,10 +130,10 @@ async def _run_in_parts(
     return written, {"model": call.model or spec.name, "usage": usage} | charges
 
 
-def _choose(router: Router, shape: _Shape, model: str) -> PipelineSpec:
+def _choose(served: ServedModel, shape: _Shape, model: str) -> PipelineSpec:
     """`model` is a pipeline's name, or that of a model in it. With none, the first that fits."""
-    fitting = [spec for spec in router.pipelines.values() if shape.fits(spec)]
-    using = [x for x in fitting if model in ["", *(name or router.model for name in x.models())]]
+    fitting = [spec for spec in served.pipelines.values() if shape.fits(spec)]
+    using = [x for x in fitting if model in ["", *(name or served.name for name in x.models())]]
     if found := [spec for spec in fitting if spec.name == model] or using:
         return found[0]
     names = ", ".join(spec.name for spec in fitting) or f"none; serve with --{shape.setting} MODEL"

@@ -15,12 +15,12 @@ _BYTES_PER_TOKEN = 32  # for Offload: a token costs about as much to spell as so
 
 
 async def tokenize(router: Router, body: TokenizeBody, tenant: str, size: int) -> Parts:
-    router.check_model(body.model)
+    model = router.model(body.model)
     if (body.prompt is None) != bool(body.messages):
         raise InvalidRequest("prompt", "give either a prompt or messages")
     if body.messages and body.add_special_tokens and "add_special_tokens" in body.model_fields_set:
         raise InvalidRequest("add_special_tokens", "a chat's template adds its own")
-    encoder, offload, limits = router.encoder, router.buffers.offload, await router.fleet.limits()
+    encoder, offload, limits = model.encoder, router.buffers.offload, await model.limits()
     call_format = encoder.template.call_format
     prompt = await offload.run(
         size, lambda: chat_of(body, call_format) if body.prompt is None else body.prompt
@@ -29,7 +29,7 @@ async def tokenize(router: Router, body: TokenizeBody, tenant: str, size: int) -
     roomy = limits._replace(max_context=MAX_TOKENIZED, kv_tokens=MAX_TOKENIZED)
     too_many = InvalidRequest("prompt", f"has over {MAX_TOKENIZED:,} tokens")
     try:
-        ids = await router.tokenise(prompt, roomy, tenant, body.add_special_tokens)
+        ids = await router.tokenise(model, prompt, roomy, tenant, body.add_special_tokens)
     except InvalidRequest as error:
         raise too_many if error.is_overflow else error from None
     if len(ids) > MAX_TOKENIZED:
@@ -45,8 +45,8 @@ async def tokenize(router: Router, body: TokenizeBody, tenant: str, size: int) -
 
 
 async def detokenize(router: Router, body: DetokenizeBody) -> Parts:
-    router.check_model(body.model)
-    encoder, limits = router.encoder, await router.fleet.limits()
+    model = router.model(body.model)
+    encoder, limits = model.encoder, await model.limits()
 
     def reply() -> Parts:
         check_token_ids("tokens", body.tokens, limits.vocab_size)

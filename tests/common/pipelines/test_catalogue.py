@@ -5,9 +5,9 @@ import pytest
 import yaml
 
 from volery.common.pipelines.catalogue import parse_catalogue
+from volery.common.pipelines.files import read_pipelines
 from volery.protos.api.errors import SetupError
 from volery.protos.pipeline.schema import Catalogue
-from volery.protos.pipeline.spec import read_pipelines
 
 from support.pipelines import data_file, write
 

@@ -9,9 +9,10 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from volery.common.pipelines.files import read_pipelines
 from volery.protos.api.errors import InvalidRequest, SetupError
 from volery.protos.pipeline.inputs import check_inputs
-from volery.protos.pipeline.spec import parse_pipeline, read_pipelines
+from volery.protos.pipeline.spec import parse_pipeline
 from volery.protos.pipeline.values import value_from_proto, value_to_proto
 
 from support.junk import damaged

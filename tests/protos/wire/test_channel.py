@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from volery.client.requests import Options
-from volery.common.text.formats import ReplyForm
 from volery.protos import volery_pb2
 from volery.protos.api.outputs import Logprob, Output
+from volery.protos.api.request import ReplyForm, Request
 from volery.protos.api.sampling import ModelLimits, SamplingParams
 from volery.protos.pipeline.messages import CatalogueFile, CatalogueState, PipelineState
 from volery.protos.wire import channel, frames
@@ -22,7 +22,6 @@ from volery.protos.wire.frames import (
     Hello,
     Load,
     Reply,
-    Request,
     Run,
     Step,
     Tokens,

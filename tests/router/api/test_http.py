@@ -1,4 +1,4 @@
-"""The HTTP front as the official `openai` package sees it, beside gRPC, with real engines."""
+"""The HTTP API as the official `openai` package sees it, beside gRPC, with real engines."""
 
 import asyncio
 import http.client
@@ -262,7 +262,7 @@ def test_a_hot_prefix_uses_both_workers(tiny, chat):
         with cluster.holding_rounds():
             path = f"/v1/{'chat/' * chat}completions"
             calls = [threads.submit(cluster.post, path, body) for _ in range(64)]
-            desks = cluster.fleet.dispatcher.workers
-            eventually(lambda: sum(view.num_in_flight for view in desks) == 64)
-            assert min(view.num_in_flight for view in desks) >= 12
+            workers = cluster.fleet.dispatcher.workers
+            eventually(lambda: sum(view.num_in_flight for view in workers) == 64)
+            assert min(view.num_in_flight for view in workers) >= 12
         assert {call.result()[0] for call in calls} == {200}

@@ -11,8 +11,8 @@ from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassificati
 from volery.cluster.pipelines import with_pipelines
 from volery.cluster.settings import Settings
 from volery.common.pipelines import builtin
+from volery.common.pipelines.files import read_pipelines
 from volery.protos.api.errors import SetupError
-from volery.protos.pipeline.spec import read_pipelines
 from volery.workers import Pipeline
 from volery.workers.models.cache import ModelCache
 

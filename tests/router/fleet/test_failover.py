@@ -161,7 +161,8 @@ def test_a_worker_that_hangs_is_left(start, fault):
         call = threads.submit(client.generate, [1], temperature=0, **LONG)
         assert brake.held.wait(30)
         if fault == "silence":
-            cluster.workers[0]._relay = cluster.workers[0]._welcome = lambda *_: None
+            cluster.workers[0]._relay = lambda *_: None
+            object.__setattr__(cluster.workers[0]._replica, "describe", lambda: None)
             cluster.endpoints[0] = None
         eventually(lambda: not client.status().workers)
         assert cluster.workers[0].healthy == (fault == "silence")
@@ -248,7 +249,7 @@ def test_a_request_that_returns_to_its_worker_gets_no_token_twice(start):
             call = threads.submit(client.generate, [1], temperature=0, **LONG)
             assert brake.held.wait(30)
             cluster._loop.call_soon_threadsafe(cluster.fleet.links[0].close)
-            eventually(lambda: client.status().moves and cluster.workers[0]._owners)
+            eventually(lambda: client.status().moves and cluster.workers[0].connections.open_calls)
         assert call.result().token_ids == expected
 
 

@@ -19,10 +19,11 @@ from volery.client import AsyncClient, Client, Tls, VoleryError
 from volery.cluster.cli import main
 from volery.protos import volery_pb2 as pb
 from volery.protos.api.errors import Exhausted, SetupError
+from volery.protos.api.request import Request
 from volery.protos.volery_pb2_grpc import VoleryStub
 from volery.protos.wire import frames
 from volery.protos.wire.channel import Channel
-from volery.protos.wire.frames import VERSION, Hello, Request, Step, Welcome, Work
+from volery.protos.wire.frames import VERSION, Hello, Step, Welcome, Work
 from volery.router import streams
 from volery.router.api.http import bodies
 from volery.router.api.tls import ssl_context
@@ -55,13 +56,13 @@ def client(cluster):
 
 
 def test_a_queue_is_bounded_by_tokens_and_a_tenant_by_its_share():
-    desks = Dispatching(1, max_queue=8, max_queue_tokens=1000)
-    desks.block()
-    many = [desks.submit(tenant="many", bid=bid) for bid in (5, 1, 5, 5, 5, 5)]
-    large = [desks.submit(own=300, tenant="large", bid=9) for _ in range(2)]
-    assert desks.refused == [many[1], many[5], large[1]]
-    huge = desks.submit(own=900, tenant="huge", bid=7)
-    assert set(desks.refused[3:]) == {many[0], *many[2:5], huge}
+    workers = Dispatching(1, max_queue=8, max_queue_tokens=1000)
+    workers.block()
+    many = [workers.submit(tenant="many", bid=bid) for bid in (5, 1, 5, 5, 5, 5)]
+    large = [workers.submit(own=300, tenant="large", bid=9) for _ in range(2)]
+    assert workers.refused == [many[1], many[5], large[1]]
+    huge = workers.submit(own=900, tenant="huge", bid=7)
+    assert set(workers.refused[3:]) == {many[0], *many[2:5], huge}
 
 
 def test_the_routers_own_quotas():

@@ -12,7 +12,7 @@ from volery.protos.wire.frames import CacheChanges, Load
 from volery.router.scheduling.index import PrefixIndex, WorkerIndex
 from volery.router.scheduling.placement import LowestCost
 from volery.router.scheduling.prefix_tree import depth_first, prefix_tree
-from volery.router.scheduling.worker_view import Stage
+from volery.router.scheduling.ticket import Stage
 
 from support.dispatchers import BLOCK, STEP, Dispatching, hashes_of
 
@@ -29,7 +29,7 @@ def shared_letters(a, b):
 
 
 def shares(tickets):
-    return Counter(ticket.view.id for ticket in tickets)
+    return Counter(ticket.assignment.worker_id for ticket in tickets)
 
 
 @pytest.mark.parametrize("length", [1, 4, 5, 8, 9])
@@ -95,13 +95,15 @@ workers = st.tuples(st.lists(words, max_size=3), st.integers(0, 200), st.sampled
 
 @given(st.lists(workers, min_size=1, max_size=6), words, st.integers(1, 5))
 def test_the_chosen_worker_has_the_lowest_cost(fleet, word, own):
-    desks, costs, length = Dispatching(0), [], BLOCK * len(word) + own
+    workers, costs, length = Dispatching(0), [], BLOCK * len(word) + own
     for held, work, speed in fleet:
-        desks.join(speed=speed, holds=map(prompt, held)).open_tokens = work
+        workers.join(speed=speed, holds=map(prompt, held)).open_tokens = work
         shared = max(shared_letters(word, x) for x in [*held, ""])
         missed, slowness = length - BLOCK * shared, max(x for *_, x in fleet) / speed
         costs.append((work + missed) * slowness + LowestCost.MISS_WEIGHT * missed)
-    assert costs[desks.all.index(desks.submit(prompt(word), own).view)] == pytest.approx(min(costs))
+    assert costs[
+        workers.all.index(workers.worker_of(workers.submit(prompt(word), own)))
+    ] == pytest.approx(min(costs))
 
 
 @given(st.lists(words, max_size=12))
@@ -121,94 +123,96 @@ def test_depth_first_order_keeps_every_prefix_together_and_else_goes_by_arrival(
 
 
 def test_a_cold_burst_lands_together():
-    desks = Dispatching(3)
-    tickets = [desks.submit(prefix) for _ in range(10) for prefix in (A, B, C)]
+    workers = Dispatching(3)
+    tickets = [workers.submit(prefix) for _ in range(10) for prefix in (A, B, C)]
     assert [len(shares(tickets[i::3])) for i in range(3)] == [1, 1, 1]
     assert len(shares(tickets)) == 3
 
 
 def test_a_hot_prefix_spreads():
-    desks = Dispatching(4)
-    desks.hold(desks.all[2], A)
-    tickets = [desks.submit(A, max_tokens=200) for _ in range(400)]
+    workers = Dispatching(4)
+    workers.hold(workers.all[2], A)
+    tickets = [workers.submit(A, max_tokens=200) for _ in range(400)]
     assert shares(tickets[:8]) == {"w2": 8}
     assert sorted(shares(tickets).values()) == pytest.approx([100] * 4, abs=5)
 
 
 def test_a_new_worker_gets_work_even_if_the_others_are_never_busy():
-    desks = Dispatching(0)
-    desks.join(holds=[A[:40]])
+    workers = Dispatching(0)
+    workers.join(holds=[A[:40]])
     for _ in range(100):
-        desks.finish(desks.submit(A[:40], max_tokens=200))
-    new = desks.join()
-    tickets = [desks.submit(A[:40], max_tokens=200)]
-    while tickets[-1].view is not new:
-        desks.finish(tickets[-1])
-        tickets.append(desks.submit(A[:40], max_tokens=200))
+        workers.finish(workers.submit(A[:40], max_tokens=200))
+    new = workers.join()
+    tickets = [workers.submit(A[:40], max_tokens=200)]
+    while workers.worker_of(tickets[-1]) is not new:
+        workers.finish(tickets[-1])
+        tickets.append(workers.submit(A[:40], max_tokens=200))
         assert len(tickets) < 50
 
 
 def test_shares_follow_speed_and_an_unmeasured_worker_counts_as_the_fastest():
-    desks = Dispatching(0)
+    workers = Dispatching(0)
     for speed in (1000, 3000, 0):
-        desks.join(speed=speed)
-    counts = shares([desks.submit(own=50) for _ in range(700)])
-    assert [counts[view.id] for view in desks.all] == pytest.approx([100, 300, 300], abs=10)
+        workers.join(speed=speed)
+    counts = shares([workers.submit(own=50) for _ in range(700)])
+    assert [counts[view.id] for view in workers.all] == pytest.approx([100, 300, 300], abs=10)
 
 
 def test_the_other_policies():
-    desks = Dispatching(3, placement="round-robin")
-    assert [desks.submit(A).view.id for _ in range(4)] == ["w0", "w1", "w2", "w0"]
-    desks = Dispatching(3, placement="least-loaded")
-    first, *_ = [desks.submit(A, choices=n) for n in (5, 1, 1)]
-    assert first.view.id not in shares([desks.submit(A) for _ in range(8)])
+    workers = Dispatching(3, placement="round-robin")
+    assert [workers.submit(A).assignment.worker_id for _ in range(4)] == ["w0", "w1", "w2", "w0"]
+    workers = Dispatching(3, placement="least-loaded")
+    first, *_ = [workers.submit(A, choices=n) for n in (5, 1, 1)]
+    assert first.assignment.worker_id not in shares([workers.submit(A) for _ in range(8)])
 
 
 def test_a_quiet_cluster_sends_at_once_and_a_backlog_goes_out_in_rounds_by_prefix():
-    desks = Dispatching(1, round_size=6)
-    first = desks.block()
-    tickets = [desks.submit(prefix) for _ in range(4) for prefix in (A, B)]
-    assert desks.sent == [first]
-    desks.dispatcher.report(first.view, Load(prefilled_tokens=STEP))  # under two steps are left
-    assert desks.sent[1:] == [*tickets[0:6:2], *tickets[1:6:2]]
-    assert desks.finish(*desks.sent) == tickets[6:]
+    workers = Dispatching(1, round_size=6)
+    first = workers.block()
+    tickets = [workers.submit(prefix) for _ in range(4) for prefix in (A, B)]
+    assert workers.sent == [first]
+    workers.dispatcher.report(
+        workers.worker_of(first), Load(prefilled_tokens=STEP)
+    )  # under two steps are left
+    assert workers.sent[1:] == [*tickets[0:6:2], *tickets[1:6:2]]
+    assert workers.finish(*workers.sent) == tickets[6:]
 
 
 def test_short_prompts_wait_in_the_router_while_the_worker_starts_none():
-    desks = Dispatching(1)
-    tickets = [desks.submit() for _ in range(40)]
-    assert desks.sent == tickets[:32]
+    workers = Dispatching(1)
+    tickets = [workers.submit() for _ in range(40)]
+    assert workers.sent == tickets[:32]
 
 
 def test_pipelines_do_not_wait_behind_generation_and_one_is_ready_behind_the_running_one():
-    desks = Dispatching(1)
-    desks.block()
-    runs = [desks.block(pipeline="p") for _ in range(3)]
+    workers = Dispatching(1)
+    workers.block()
+    runs = [workers.block(pipeline="p") for _ in range(3)]
     assert [run.stage for run in runs] == [Stage.SENT, Stage.SENT, Stage.QUEUED]
-    assert desks.finish(*runs[:2]) == runs[2:]
+    assert workers.finish(*runs[:2]) == runs[2:]
 
 
 def test_an_idle_worker_takes_over_what_is_cheaper_there_and_leaves_the_rest():
-    desks = Dispatching(0)
-    busy = desks.join(holds=[A])
-    desks.block()
-    tickets = [desks.submit(*shape) for _ in range(10) for shape in ((A,), ((), 100))]
+    workers = Dispatching(0)
+    busy = workers.join(holds=[A])
+    workers.block()
+    tickets = [workers.submit(*shape) for _ in range(10) for shape in ((A,), ((), 100))]
     warm, cold = tickets[::2], tickets[1::2]
-    new = desks.join()
-    moved = [ticket for ticket in tickets if ticket.view is new]
-    assert (moved, desks.sent[1:]) == (cold[-len(moved) :], moved)
+    new = workers.join()
+    moved = [ticket for ticket in tickets if workers.worker_of(ticket) is new]
+    assert (moved, workers.sent[1:]) == (cold[-len(moved) :], moved)
     assert 4 <= len(moved) <= 8
-    assert {ticket.view for ticket in warm} == {busy}
+    assert {workers.worker_of(ticket) for ticket in warm} == {busy}
 
 
 def test_a_lost_workers_queue_is_placed_anew_or_refused():
-    desks = Dispatching(0)
-    roomy = desks.join()
-    desks.block()
-    small, large = desks.submit(own=5), desks.submit(own=500)
-    tight = desks.join(kv_tokens=100)
-    desks.dispatcher.leave(roomy)
-    assert (small.view, small.stage, desks.refused) == (tight, Stage.SENT, [large])
+    workers = Dispatching(0)
+    roomy = workers.join()
+    workers.block()
+    small, large = workers.submit(own=5), workers.submit(own=500)
+    tight = workers.join(kv_tokens=100)
+    workers.dispatcher.leave(roomy)
+    assert (workers.worker_of(small), small.stage, workers.refused) == (tight, Stage.SENT, [large])
 
 
 events = st.lists(st.one_of(words, words, st.integers(0, 50), st.floats(0, 1)), max_size=80)
@@ -217,23 +221,23 @@ events = st.lists(st.one_of(words, words, st.integers(0, 50), st.floats(0, 1)), 
 @given(events, st.sampled_from(["prefix", "round-robin", "least-loaded"]))
 def test_each_ticket_is_sent_at_most_once_and_the_accounts_return_to_zero(history, placement):
     """A word arrives, an integer starts or ends a ticket, and a float replaces a worker."""
-    desks, tickets = Dispatching(2, placement=placement, round_size=3), []
+    workers, tickets = Dispatching(2, placement=placement, round_size=3), []
     for event in history:
         if isinstance(event, str):
-            tickets.append(desks.submit(prompt(event) * 20))
+            tickets.append(workers.submit(prompt(event) * 20))
         elif isinstance(event, float):
-            desks.dispatcher.leave(desks.dispatcher.workers[round(event)])
-            desks.join()
+            workers.dispatcher.leave(workers.dispatcher.workers[round(event)])
+            workers.join()
         elif tickets and (ticket := tickets[event % len(tickets)]).stage is Stage.SENT:
-            desks.dispatcher.start(ticket)
-            desks.dispatcher.report(ticket.view, Load())
+            workers.dispatcher.start(ticket)
+            workers.dispatcher.report(workers.worker_of(ticket), Load())
         elif tickets:
-            desks.finish(ticket)
+            workers.finish(ticket)
     waiting = {ticket for ticket in tickets if ticket.stage is Stage.QUEUED}
-    while sent := [ticket for ticket in desks.sent if ticket.stage is not Stage.ENDED]:
-        desks.finish(*sent)
-    assert waiting <= set(desks.sent)
-    assert len(desks.sent) == len(set(desks.sent))
-    for view in desks.all:
+    while sent := [ticket for ticket in workers.sent if ticket.stage is not Stage.ENDED]:
+        workers.finish(*sent)
+    assert waiting <= set(workers.sent)
+    assert len(workers.sent) == len(set(workers.sent))
+    for view in workers.all:
         assert (view.num_in_flight, view.open_tokens, len(view.generation)) == (0, 0, 0)
-    assert not desks.dispatcher.index.expected
+    assert not workers.dispatcher.index.expected

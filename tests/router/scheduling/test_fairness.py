@@ -14,21 +14,21 @@ from support.servers import ADMIN_KEY, LocalCluster, eventually, idle
 
 
 def test_a_round_is_counted_in_sequences_and_owners_take_turns():
-    desks = Dispatching(1, round_size=8)
-    first = desks.block()
-    wide = [desks.submit(tenant="a", choices=4) for _ in range(4)]
-    narrow = desks.submit(tenant="b")
-    assert set(desks.finish(first)[:3]) == {*wide[:2], narrow}
-    assert narrow.round_size == 3
+    workers = Dispatching(1, round_size=8)
+    first = workers.block()
+    wide = [workers.submit(tenant="a", choices=4) for _ in range(4)]
+    narrow = workers.submit(tenant="b")
+    assert set(workers.finish(first)[:3]) == {*wide[:2], narrow}
+    assert narrow.round.size == 3
 
 
 def test_an_extra_round_passes_a_queue_that_one_owner_holds_still():
-    desks = Dispatching(1)
-    many = [desks.submit(tenant="a", choices=128) for _ in range(3)]
-    other = desks.submit(tenant="b")
-    assert desks.sent == many[:1]
-    desks.dispatcher.report(desks.all[0], Load(running=64, waiting=64, contested_share=64))
-    assert desks.sent == [many[0], other]
+    workers = Dispatching(1)
+    many = [workers.submit(tenant="a", choices=128) for _ in range(3)]
+    other = workers.submit(tenant="b")
+    assert workers.sent == many[:1]
+    workers.dispatcher.report(workers.all[0], Load(running=64, waiting=64, contested_share=64))
+    assert workers.sent == [many[0], other]
 
 
 def add_tenant(cluster, name, capsys):

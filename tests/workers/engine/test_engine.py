@@ -23,9 +23,9 @@ from volery.workers import (
 )
 from volery.workers.engine.execution.memory import step_bytes
 from volery.workers.engine.sampling.choice import Choice
+from volery.workers.models.checkpoint import Checkpoint
 from volery.workers.models.config import parse_config, read_config
-from volery.workers.models.loader import load_decoder
-from volery.workers.models.weights import build_decoder, checkpoint_weights
+from volery.workers.models.loader import build_decoder, load_decoder
 
 from support.engines import BLOCK, assert_idle, drain, greedy, ids, load
 from support.models import FAMILIES, REAL_MODEL, random_model, save
@@ -115,12 +115,12 @@ def test_nan_scores_fail_their_request_alone(tmp_path):
 def test_the_pool_takes_what_the_workers_share_leaves(kv_dtype):
     folder = find_model(REAL_MODEL)
     options = EngineOptions(device="cpu", memory_fraction=0.5, kv_dtype=kv_dtype)
-    decoder = load_decoder(read_config(folder), checkpoint_weights(folder), options)
+    decoder = load_decoder(read_config(folder), Checkpoint.open(folder).tensors()[1].read, options)
     vocabulary = Vocabulary.without_text(decoder.config.vocab_size)
     held, total = psutil.Process().memory_info().rss, psutil.virtual_memory().total
     share = (held + 2e9) / (0.5 * total)
 
-    pool = sum(c.nbytes for c in Engine(decoder, vocabulary, options, share).runner.caches)
+    pool = sum(c.nbytes for c in Engine(decoder, vocabulary, options, share).runner.cache.layers)
 
     assert pool == pytest.approx(2e9 - step_bytes(decoder, 256, 512), rel=0.05)
     with pytest.raises(SetupError, match=r"no memory is left .* raise memory_fraction"):

@@ -127,7 +127,7 @@ def test_nan_in_unused_slots_changes_nothing(tiny, block_size):
     results = []
     for fill in (0, torch.nan):
         engine = load(tiny[1], block_size=block_size)
-        for cache in engine.runner.caches:
+        for cache in engine.runner.cache.layers:
             cache.fill_(fill)
         results.append(engine.generate([ids(1), ids(block_size + 1, 1)], greedy(6, logprobs=20)))
     assert results[0] == results[1]
@@ -138,7 +138,7 @@ def test_a_float16_cache_stays_close_to_transformers(real):
     model, tokenizer = real
     prompt = tokenizer.encode("Puffins nest on sea cliffs, where they lay one egg a year. " * 3)
     engine = load(REAL_MODEL, kv_dtype="float16", block_size=16)
-    assert engine.runner.caches[0].dtype == torch.float16
+    assert engine.runner.cache.layers[0].dtype == torch.float16
     (output,) = engine.generate([prompt], greedy(30, logprobs=0))
     table = logits_of(model, prompt + output.token_ids)[len(prompt) - 1 : -1].log_softmax(-1)
     expected = table[range(30), output.token_ids].tolist()

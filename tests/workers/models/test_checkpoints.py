@@ -19,7 +19,8 @@ from transformers import (
     modeling_rope_utils,
 )
 
-from volery.common.hub import find_model, load_tokenizer
+from volery.common.hub import find_model
+from volery.common.text.tokenizer import load_tokenizer
 from volery.workers import SetupError
 from volery.workers.models.config import parse_config
 

@@ -7,8 +7,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from volery.common.pipelines.files import read_pipelines
 from volery.protos.pipeline.messages import CatalogueFile
-from volery.protos.pipeline.spec import read_pipelines
 from volery.workers import Pipeline
 from volery.workers.devices import CudaGraph
 from volery.workers.models.cache import ModelCache

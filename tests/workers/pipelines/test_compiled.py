@@ -17,8 +17,8 @@ from hypothesis import strategies as st
 
 from volery.client import Build as BuildStatus
 from volery.client import Client
+from volery.common.pipelines.files import read_pipelines
 from volery.kernels.cpu.build import cache_folder
-from volery.protos.pipeline.spec import read_pipelines
 from volery.workers import Pipeline
 from volery.workers.models.cache import ModelCache
 from volery.workers.pipelines.graphs import lists

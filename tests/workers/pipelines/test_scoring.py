@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
-from volery.protos.pipeline.spec import read_pipelines
+from volery.common.pipelines.files import read_pipelines
 from volery.workers import Engine, GenerationFailed, InvalidRequest, SetupError
 from volery.workers.models.cache import ModelCache
 from volery.workers.pipelines.drift import fp8_drift

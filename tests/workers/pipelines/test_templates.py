@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from volery.protos.pipeline.spec import parse_pipeline, read_pipelines
+from volery.common.pipelines.files import read_pipelines
+from volery.protos.pipeline.spec import parse_pipeline
 from volery.workers import InvalidRequest, Pipeline
 from volery.workers.models.cache import ModelCache
 from volery.workers.models.loader import load_model

@@ -33,12 +33,12 @@ def test_a_request_with_a_grammar_keeps_its_place_in_a_round(cluster, monkeypatc
     monkeypatch.setattr(engine, "add", lambda x, *rest: (added.append(x.id), add(x, *rest)))
 
     async def send(requests):
-        worker._accept(next(iter(worker._routers)), Work(requests))
+        worker._accept(worker.connections.routers[0], Work(requests))
 
     for _ in ("new", "cached"):
         added.clear()
         cluster.run(send([ask("1", "a"), ask("2"), ask("no", "("), ask("3", "b"), ask("4")]))
-        eventually(lambda: len(added) == 4 and not worker._owners)
+        eventually(lambda: len(added) == 4 and not worker.connections.open_calls)
         assert added == ["1", "2", "3", "4"]
 
 

@@ -7,7 +7,8 @@ from queue import SimpleQueue
 
 import pytest
 
-from volery.protos.wire.frames import Request, Work
+from volery.protos.api.request import Request
+from volery.protos.wire.frames import Work
 from volery.workers.pipelines.queue import PipelineQueue
 from volery.workers.pipelines.runner import StageRunner
 from volery.workers.serving import loop

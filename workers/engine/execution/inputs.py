@@ -7,7 +7,7 @@ from typing import Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from volery.kernels.reference import PagedBatch
+from volery.kernels.interface import PagedBatch
 from volery.workers.devices import DeviceEvent, round_up
 
 T = TypeVar("T")  # a column's values, tensor, length or filler
@@ -16,7 +16,7 @@ _FEW_GROUPS = 8  # with room for more, attention splits each shared prefix among
 
 
 class Columns(NamedTuple, Generic[T]):
-    """All but the first two are PagedBatch's."""
+    """All but `token_ids` and `sources` are PagedBatch's."""
 
     token_ids: T
     sources: T  # for a token that the host has not seen yet, its row in the last draw; else -1
@@ -30,14 +30,20 @@ class Columns(NamedTuple, Generic[T]):
     shared_lens: T
 
 
+_ZEROS: Columns[int] = Columns._make([0] * len(Columns._fields))
+
+
 class StepShape(NamedTuple):
     tokens: int
     sequences: int
     groups: int
 
     def lengths(self) -> Columns[int]:
-        t, s = self.tokens, self.sequences
-        return Columns(t, t, t, t, s + 1, s, s, s, self.groups + 1, s)
+        by_token = dict.fromkeys(["token_ids", "sources", "positions", "slots"], self.tokens)
+        by_sequence: Columns[int] = Columns._make([self.sequences] * len(Columns._fields))
+        return by_sequence._replace(
+            **by_token, query_starts=self.sequences + 1, group_starts=self.groups + 1
+        )
 
     def padded(self, most: "StepShape") -> "StepShape":
         """The next of a few shapes. A step with no prefill keeps one token for each sequence.
@@ -82,8 +88,12 @@ class StepBuffer:
 
     def write(self, columns: Columns["array[int]"], table: "array[int]", shape: StepShape) -> int:
         """Returns how much of the buffer is in use."""
-        ends = columns.query_starts[-1], columns.group_starts[-1]
-        fillers = Columns(0, -1, 0, self._spare_slot, ends[0], 0, 0, 0, ends[1], 0)
+        fillers = _ZEROS._replace(
+            sources=-1,
+            slots=self._spare_slot,
+            query_starts=columns.query_starts[-1],
+            group_starts=columns.group_starts[-1],
+        )
         self._copied.wait()
         for at, column, length, filler in zip(
             self._starts, columns, shape.lengths(), fillers, strict=True
@@ -107,7 +117,14 @@ class StepBuffer:
         """The token ids, their sources and the batch, as views on the device."""
         spans = zip(self._starts, shape.lengths(), strict=True)
         c: Columns[Tensor] = Columns._make(self._device[at : at + length] for at, length in spans)
-        batch = PagedBatch(*c[2:7], self._device[self._table_start :])
+        batch = PagedBatch(
+            positions=c.positions,
+            slots=c.slots,
+            query_starts=c.query_starts,
+            kv_lens=c.kv_lens,
+            table_starts=c.table_starts,
+            block_table=self._device[self._table_start :],
+        )
         if shape.groups:
             batch = batch._replace(
                 members=c.members, group_starts=c.group_starts, shared_lens=c.shared_lens

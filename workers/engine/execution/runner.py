@@ -15,12 +15,12 @@ from torch import Tensor
 
 from volery.workers.devices import CudaGraph, Recorder, cuda_recorder, relative_error
 from volery.workers.engine.execution.inputs import Columns, StepBuffer, StepShape, padded_shapes
-from volery.workers.engine.execution.memory import kv_dtype, pool_blocks
+from volery.workers.engine.execution.memory import step_bytes
 from volery.workers.engine.execution.shared_prefixes import GroupFinder
-from volery.workers.engine.scheduling.scheduler import Chunk
+from volery.workers.engine.scheduling.output import Chunk, SchedulerOutput
 from volery.workers.kv.sequence import Sequence
+from volery.workers.kv.sizing import allocate_cache
 from volery.workers.models.decoder import Decoder
-from volery.workers.models.loader import step_tokens
 from volery.workers.options import EngineOptions
 
 logger = logging.getLogger(__name__)
@@ -35,29 +35,22 @@ _NO_GRAPHS = "FALLING BACK to steps with no CUDA graphs, which are slower"
 
 
 class ModelRunner:
-    """Owns the KV pool's tensors, which have one block more than the pool, for padding."""
-
     def __init__(
         self, decoder: Decoder, options: EngineOptions, share: float = 1, spare_bytes: int = 0
     ) -> None:
-        """`share` of the device is its own, less `spare_bytes`. A gang's ranks get equal pools."""
+        """`share` of the device is its own, less `spare_bytes`."""
         device, block_size = decoder.kernels.device, options.block_size
         self.decoder, self._tp_group = decoder, decoder.tp_group
-        self.max_step_tokens = tokens = step_tokens(options, device)
-        num_blocks = pool_blocks(decoder, options, tokens, share, spare_bytes)
-        self.num_blocks = num_blocks = (
-            self._tp_group.min(num_blocks) if self._tp_group else num_blocks
-        )
-        self.caches = decoder.new_caches(
-            num_blocks + 1, block_size, dtype=kv_dtype(decoder, options)
-        )
+        self.max_step_tokens = tokens = options.step_tokens(device.type == "cuda")
+        reserve_bytes = step_bytes(decoder, options.max_running, tokens) + spare_bytes
+        self.cache = cache = allocate_cache(decoder, options, share, reserve_bytes)
         self._block_size = block_size
         self._shared_attention = options.shared_attention
-        self._finder = GroupFinder(block_size, -(-LEAST_SHARED_TOKENS // block_size))
+        self._finder = GroupFinder(block_size, cache.layout.blocks_for(LEAST_SHARED_TOKENS))
         sequences = min(options.max_running, tokens)
         self._most = StepShape(tokens, sequences, sequences // 2)
-        table = sequences * min(num_blocks, -(-len(decoder.rope) // block_size))
-        self._buffer = StepBuffer(self._most, table, num_blocks * block_size, device)
+        table = sequences * min(cache.num_blocks, cache.layout.blocks_for(decoder.max_context))
+        self._buffer = StepBuffer(self._most, table, cache.spare_slot, device)
         self._drawn = torch.zeros(sequences, dtype=torch.int32, device=device)
         self._drawn_rows: dict[Sequence, int] = {}
         self._most_recorded = 0  # tokens
@@ -67,8 +60,8 @@ class ModelRunner:
 
     @torch.inference_mode()
     def use_graphs(self, record: Recorder) -> None:
-        k, c, most = self.decoder.kernels, self.decoder.config, self._most
-        cheap = min(_MOST_RECORDED_WORK // c.layer_parameters, _MOST_RECORDED_TOKENS)
+        k, c, most = self.decoder.kernels, self.decoder.config.layer, self._most
+        cheap = min(_MOST_RECORDED_WORK // c.num_parameters, _MOST_RECORDED_TOKENS)
         tokens = max(cheap, _LEAST_RECORDED_TOKENS, most.sequences)
         self._record = record
         self._most_recorded = StepShape(tokens, 1, 0).padded(most).tokens
@@ -77,25 +70,25 @@ class ModelRunner:
             return  # it records what rank 0 does
         # The small shapes come last, and fit in what the large have freed.
         for shape in padded_shapes(most, self._most_recorded, self._shared_attention):
-            self._execute(shape, self._buffer.write(*self._columns([]), shape))
+            self._execute(shape, self._buffer.write(*self._columns(()), shape))
             if not self._most_recorded:
                 return
         if not all(map(self._replays_right, {1, min(2, most.tokens)})):
             logger.error("%s: a replay gave another result", _NO_GRAPHS)
             self._most_recorded, self._graphs = 0, {}
 
-    def run(self, chunks: list[Chunk]) -> Tensor:
-        """The hidden states of the chunks' tokens, which the next step may overwrite."""
-        columns, table = self._columns(chunks)
-        tokens = len(columns.token_ids)
-        shape = StepShape(tokens, len(chunks), len(columns.group_starts) - 1)
+    def run(self, step: SchedulerOutput) -> Tensor:
+        """The hidden states of the step's tokens, which the next step may overwrite."""
+        columns, table = self._columns(step.chunks)
+        tokens = step.num_tokens
+        shape = StepShape(tokens, len(step.chunks), len(columns.group_starts) - 1)
         if tokens <= self._most_recorded:
             shape = shape.padded(self._most)
         return self._execute(shape, self._buffer.write(columns, table, shape))[:tokens]
 
     @torch.inference_mode()
     def follow(self) -> NoReturn:
-        """Run the steps of the gang's rank 0."""
+        """Run the steps of tensor-parallel rank 0."""
         while True:
             self._execute(self._most, 0)
 
@@ -108,23 +101,22 @@ class ModelRunner:
         self._drawn_rows = {sequence: row for row, sequence in enumerate(sequences)}
         self._drawn[: len(token_ids)] = token_ids.clamp(min=0)  # a failed draw's step is wasted
 
-    def groups(self, chunks: list[Chunk]) -> list["array[int]"]:
+    def groups(self, chunks: tuple[Chunk, ...]) -> list["array[int]"]:
         """PagedBatch's members, group_starts and shared_lens."""
-        return self._finder.columns(chunks if self._shared_attention else [])
+        return self._finder.columns(chunks if self._shared_attention else ())
 
     def _replays_right(self, tokens: int) -> bool:
         """A prompt in the spare block, which no recording has seen, with a graph and without."""
-        (sequence := Sequence([1] * tokens, max_tokens=1)).block_ids.append(self.num_blocks)
-        replayed = self.run(chunks := [Chunk(sequence, 0, tokens)]).clone()
+        (sequence := Sequence([1] * tokens, max_tokens=1)).block_ids.append(self.cache.spare_block)
+        replayed = self.run(step := SchedulerOutput((Chunk(sequence, 0, tokens),), tokens)).clone()
         most, self._most_recorded = self._most_recorded, 0
-        expected, self._most_recorded = self.run(chunks), most
+        expected, self._most_recorded = self.run(step), most
         return relative_error(replayed, expected) <= _REPLAY_TOLERANCE
 
-    def _columns(self, chunks: list[Chunk]) -> tuple[Columns["array[int]"], "array[int]"]:
-        columns = [array("i") for _ in range(8)]
-        token_ids, sources, positions, slots, query_starts, kv_lens, table_starts, table = columns
-        size = self._block_size
-        query_starts.append(0)
+    def _columns(self, chunks: tuple[Chunk, ...]) -> tuple[Columns["array[int]"], "array[int]"]:
+        token_ids, sources, positions, slots = (array("i") for _ in range(4))
+        kv_lens, table_starts, table = (array("i") for _ in range(3))
+        query_starts, size = array("i", [0]), self._block_size
         for chunk in chunks:
             sequence, start, end = chunk.sequence, chunk.start, chunk.end
             blocks, last = sequence.block_ids, end - 1
@@ -142,15 +134,28 @@ class ModelRunner:
             kv_lens.append(end)
             table_starts.append(len(table))
             table += blocks
-        return Columns(*columns[:-1], *self.groups(chunks)), table
+        members, group_starts, shared_lens = self.groups(chunks)
+        columns = Columns(
+            token_ids=token_ids,
+            sources=sources,
+            positions=positions,
+            slots=slots,
+            query_starts=query_starts,
+            kv_lens=kv_lens,
+            table_starts=table_starts,
+            members=members,
+            group_starts=group_starts,
+            shared_lens=shared_lens,
+        )
+        return columns, table
 
     def _forward(self, shape: StepShape) -> Tensor:
         token_ids, sources, batch = self._buffer.read(shape)
         token_ids = torch.where(sources < 0, token_ids, self._drawn[sources])
-        return self.decoder.forward(token_ids, batch, self.caches)
+        return self.decoder.forward(token_ids, batch, self.cache.layers)
 
     def _execute(self, shape: StepShape, used: int) -> Tensor:
-        """Run what is in the buffer. In a gang, rank 0's arguments and buffer are the ones."""
+        """Run what is in the buffer. Among ranks, rank 0's arguments and buffer are the ones."""
         recorded = shape.tokens <= self._most_recorded
         if self._tp_group:
             self._tp_group.announce(header := torch.tensor([*shape, used, recorded]))

@@ -3,10 +3,11 @@
 from array import array
 from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from volery.workers.engine.scheduling.scheduler import Chunk
+from volery.workers.engine.scheduling.output import Chunk
 
 _MOST_LEVELS = 4  # of prefixes within prefixes that are looked into
 
@@ -27,8 +28,8 @@ class Group(NamedTuple):
 class _Branch:
     """The decoding sequences that have the least prefix in common, and the groups among them."""
 
-    chunks: set[Chunk] = field(default_factory=set)
-    groups: list[tuple["array[int]", dict[Chunk, None]]] = field(default_factory=list)
+    members: set[int] = field(default_factory=set)  # each by its chunks' `admission`
+    groups: list[tuple["array[int]", dict[int, None]]] = field(default_factory=list)
     changes: int = 0  # since the groups were worked out
 
 
@@ -41,24 +42,25 @@ class GroupFinder:
 
     def __init__(self, block_size: int, least_blocks: int) -> None:
         self._block_size, self._least_blocks = block_size, least_blocks
-        self._places: dict[Chunk, int] = {}
+        self._chunks: Sequence[Chunk] = ()
+        self._places: dict[int, int] = {}  # by admission
         self._branches: dict[int, _Branch] = defaultdict(_Branch)  # by the least prefix's end
-        self._keys: dict[Chunk, int] = {}
+        self._keys: dict[int, int] = {}
         self._columns = [array("i"), array("i", [0]), array("i")]
 
-    def columns(self, chunks: list[Chunk]) -> list["array[int]"]:
+    def columns(self, chunks: Sequence[Chunk]) -> list["array[int]"]:
         """The groups' members, each group's start among them, and each chunk's shared tokens."""
         least = self._least_blocks * self._block_size
-        places = {x: i for i, x in enumerate(chunks) if least <= x.start == x.end - 1}
-        if places == self._places and len(chunks) == len(self._columns[2]):
+        places = {x.admission: i for i, x in enumerate(chunks) if least <= x.start == x.end - 1}
+        if places == self._places and len(chunks) == len(self._chunks):
             return self._columns
-        changed = {self._leave(chunk) for chunk in self._places.keys() - places.keys()}
-        changed |= {self._join(chunk) for chunk in places.keys() - self._places.keys()}
-        self._places = places
+        before, self._places, self._chunks = self._places, places, chunks
+        changed = {self._leave(member) for member in before.keys() - places.keys()}
+        changed |= {self._join(member) for member in places.keys() - before.keys()}
         for key in changed:
-            if not (branch := self._branches[key]).chunks:
+            if not (branch := self._branches[key]).members:
                 del self._branches[key]
-            elif 4 * branch.changes >= len(branch.chunks):
+            elif 4 * branch.changes >= len(branch.members):
                 self._regroup(branch)
 
         members: list[int] = []
@@ -74,37 +76,38 @@ class GroupFinder:
         self._columns = [array("i", column) for column in (members, starts, lens)]
         return self._columns
 
-    def _join(self, chunk: Chunk) -> int:
-        table = self._shareable(chunk)
-        self._keys[chunk] = key = table[self._least_blocks - 1]
+    def _join(self, member: int) -> int:
+        table = self._shareable(member)
+        self._keys[member] = key = table[self._least_blocks - 1]
         branch = self._branches[key]
-        branch.chunks.add(chunk)
+        branch.members.add(member)
         branch.changes += 1
         for prefix, group in branch.groups:
             if table[: len(prefix)] == prefix:
-                group[chunk] = None
+                group[member] = None
                 break
         return key
 
-    def _leave(self, chunk: Chunk) -> int:
-        branch = self._branches[key := self._keys.pop(chunk)]
-        branch.chunks.remove(chunk)
+    def _leave(self, member: int) -> int:
+        branch = self._branches[key := self._keys.pop(member)]
+        branch.members.remove(member)
         branch.changes += 1
         for _, group in branch.groups:
-            group.pop(chunk, None)
+            group.pop(member, None)
         return key
 
     def _regroup(self, branch: _Branch) -> None:
-        chunks = sorted(branch.chunks, key=self._places.__getitem__)
-        tables = list(map(self._shareable, chunks))
+        admissions = sorted(branch.members, key=self._places.__getitem__)
+        tables = list(map(self._shareable, admissions))
         branch.changes = 0
         branch.groups = [
-            (tables[members[0]][:blocks], {chunks[i]: None for i in members})
+            (tables[members[0]][:blocks], {admissions[i]: None for i in members})
             for blocks, members in find_groups(list(enumerate(tables)), self._least_blocks)
         ]
 
-    def _shareable(self, chunk: Chunk) -> "array[int]":
+    def _shareable(self, member: int) -> "array[int]":
         """The blocks before its new token's."""
+        chunk = self._chunks[self._places[member]]
         return chunk.sequence.block_ids[: chunk.start // self._block_size]
 
 

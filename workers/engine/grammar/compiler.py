@@ -9,11 +9,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import msgpack
 
-from volery.common.text.formats import ReplyForm
 from volery.common.text.vocabulary import Vocabulary
 from volery.protos.api.errors import GenerationFailed, InvalidRequest
+from volery.protos.api.request import ReplyForm, Request
 from volery.protos.api.schemas import ANY_OBJECT, MAX_SCHEMA_CHARACTERS
-from volery.protos.wire.frames import Request
 from volery.workers.engine.grammar import native
 from volery.workers.engine.grammar.lark import Constraints
 from volery.workers.engine.grammar.matcher import Grammar, Matcher, Pool

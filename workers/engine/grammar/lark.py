@@ -4,7 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from volery.common.text.formats import END_THINK, THINK, ReplyForm
+from volery.common.text.formats import END_THINK, THINK, call_format_of
+from volery.protos.api.request import ReplyForm
 from volery.workers.engine.grammar.prefill import Prefill
 from volery.workers.engine.grammar.simplify import simplify
 
@@ -55,7 +56,7 @@ class LarkWriter:
 
     def _calls(self, form: ReplyForm, guard: str | None) -> list[str]:
         """With a `guard`, the reply may be text too."""
-        opening, closing, key = form.call_format
+        opening, closing, key = call_format_of(form)
         rules, bodies = [], []
         for number, (name, schema) in enumerate(form.tools):
             # Cut as JSON is: the lexer is greedy, and one long lexeme would shut a JSON answer out.

@@ -9,7 +9,8 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from volery.common.text.formats import TAGGED_CALLS, ReplyForm
+from volery.common.text.formats import TAGGED_CALLS
+from volery.protos.api.request import ReplyForm
 
 _OPENING, _CLOSING, _ = TAGGED_CALLS
 _SPACE = " \t\n\r"

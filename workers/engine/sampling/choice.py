@@ -3,11 +3,12 @@
 import time
 from collections.abc import Iterable
 
+from volery.common.text.reasoning import ReasoningSplitter
 from volery.common.text.vocabulary import Vocabulary
 from volery.protos.api.outputs import Logprob, Output
-from volery.protos.wire.frames import Request
+from volery.protos.api.request import Request
 from volery.workers.engine.sampling.sampler import NO_TOKEN, Draw, SamplingState
-from volery.workers.engine.sampling.text import ReasoningSplitter, TextStream
+from volery.workers.engine.sampling.text import TextStream
 from volery.workers.kv.sequence import Sequence
 
 

@@ -13,7 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from volery.kernels.reference import Kernels, PenaltyRows
+from volery.kernels.interface import PenaltyRows
+from volery.kernels.reference import Kernels
 from volery.protos.api.sampling import SamplingParams
 from volery.workers.devices import upload_together
 

@@ -11,9 +11,13 @@ A step counts as done once it is scheduled. The next one may therefore be schedu
 sampled tokens are known. The caller must run every step that it is given, in order.
 """
 
+import itertools
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from volery.protos.wire.frames import Load
+from volery.workers.engine.scheduling.output import Chunk, SchedulerOutput
 from volery.workers.engine.scheduling.queue import Queue
 from volery.workers.engine.scheduling.shares import FairShares
 from volery.workers.engine.scheduling.speed import Speedometer
@@ -21,20 +25,12 @@ from volery.workers.kv.blocks import BlockManager
 from volery.workers.kv.sequence import Sequence
 
 
-@dataclass(eq=False, slots=True)
-class Chunk:
-    """One sequence's part of a step: its tokens from `start` up to `end`.
-
-    A sequence keeps one chunk from when it starts until it ends or is preempted. The next call of
-    `schedule` moves it on, so read it before then.
-    """
-
-    sequence: Sequence
-    start: int = 0
-    end: int = 0
-    scored: range = range(0)  # the positions whose logits are wanted for prompt logprobs
-    samples: bool = False  # it reaches the sequence's end, so the step draws a token
-    coasts_to: int = 0  # until `end` gets here, a step is one token in the block it has
+@dataclass(slots=True)
+class _Running:
+    admission: int
+    # While fewer tokens than this are computed, a step is one more token in a block that the
+    # sequence has, and needs no bookkeeping.
+    plain_until: int = 0
 
 
 class Scheduler:
@@ -51,7 +47,8 @@ class Scheduler:
         self._max_running = min(max_running, max_step_tokens)
         self.max_step_tokens = max_step_tokens
         self._speed = Speedometer(max_step_tokens)
-        self._running: dict[Sequence, Chunk] = {}  # oldest first
+        self._running: dict[Sequence, _Running] = {}  # oldest first
+        self._admissions = itertools.count()
         self._no_room_for: Sequence | None = None  # not worth trying until the batch changes
         self._pins: dict[Sequence, list[int]] = {}  # blocks held for waiting sequences
         self._shares = shares or FairShares()
@@ -68,18 +65,17 @@ class Scheduler:
         return len(self.queue)
 
     def usage(self) -> Load:
-        youngest = next(reversed(self._running.values()), None)
-        part_done = youngest and not youngest.samples and youngest.sequence
+        youngest = next(reversed(self._running), None)
         return Load(
-            self.num_running,
-            self.num_waiting,
-            self.blocks.num_in_use,
-            self.blocks.num_cached,
-            self.num_preemptions,
+            running=self.num_running,
+            waiting=self.num_waiting,
+            kv_blocks_in_use=self.blocks.num_in_use,
+            kv_blocks_cached=self.blocks.num_cached,
+            preemptions=self.num_preemptions,
             tip_tokens=self.queue.tip_tokens,
             stop_share=self.queue.stop_share,
             tokens_per_s=self._speed.tokens_per_s,
-            prefilled_tokens=_prefilled(part_done) if part_done else 0,
+            prefilled_tokens=_prefilled(youngest) if youngest else 0,
             contested_share=self._shares.contested_share() if self._full else 0,
         )
 
@@ -102,54 +98,58 @@ class Scheduler:
         self.blocks.release(sequence)
         self.blocks.let_go(self._pins.pop(sequence, ()))
 
-    def record(self, sequence: Sequence, token_id: int) -> None:
-        """Fill in the oldest pending token of a sequence."""
-        sequence.token_ids.append(token_id)
-        sequence.num_pending -= 1
+    def update(
+        self, step: SchedulerOutput, accepted: Mapping[Sequence, list[int]], seconds: float
+    ) -> None:
+        """The oldest scheduled step has run, and gave these tokens. Remove ended sequences after.
 
-    def observe(self, num_chunks: int, num_tokens: int, seconds: float) -> None:
-        """A step has run, and its sequences have not yet been removed.
-
-        If the next step is scheduled and has more of them, this one says nothing of that batch.
+        A sequence may accept several tokens, unless a later step of it has been scheduled.
         """
-        self._speed.observe(num_tokens, seconds)
-        self.queue.observe(seconds, decoding=num_tokens == num_chunks >= len(self._running))
+        self._speed.observe(step.num_tokens, seconds)
+        # If the next step is scheduled and has more sequences, this one says nothing of that batch.
+        decoding = step.num_tokens == len(step.chunks) >= len(self._running)
+        self.queue.observe(seconds, decoding)
+        for sequence, token_ids in accepted.items():
+            sequence.token_ids.extend(token_ids)
+            sequence.num_pending -= 1
+            if len(token_ids) > 1 and sequence in self._running:
+                self._running[sequence].plain_until = 0
 
-    def schedule(self) -> list[Chunk]:
+    def schedule(self) -> SchedulerOutput:
         preemptions = self.num_preemptions
         self._grow_running()
         pool_ran_out = self.num_preemptions > preemptions
         if self._full:
             self._make_way()
-
         chunks: list[Chunk] = []
-        spare = self.max_step_tokens  # not counting one token for each of `chunks`
-        # Only the youngest can still be in its prompt, so decoding never waits for a prefill.
-        for sequence, chunk in self._running.items():
-            if chunk.end < chunk.coasts_to:
-                chunk.start = chunk.end
-                chunk.end = sequence.num_computed = chunk.end + 1
+        # Each running sequence is owed one token, so decoding never waits for a prefill.
+        budget = self.max_step_tokens - len(self._running)
+        for sequence, state in self._running.items():
+            if (start := sequence.num_computed) < state.plain_until:
+                sequence.num_computed = start + 1
                 sequence.num_pending += 1
+                chunks.append(Chunk(sequence, start, start + 1, True, state.admission))
             elif sequence.num_tokens < sequence.max_length:
-                spare -= self._advance(chunk, spare - len(chunks)) - 1
+                chunks.append(chunk := self._advance(sequence, budget + 1))
+                budget -= chunk.end - chunk.start - 1
             else:
-                continue
-            chunks.append(chunk)
+                budget += 1
 
-        budget = spare - len(chunks)
         while budget and len(self._running) < self._max_running and self.queue:
             candidate = self._claimant or (None if pool_ran_out else self.queue.next())
             if not candidate or not self._admit(candidate):
                 break
-            chunks.append(chunk := self._start(candidate))
-            budget -= self._advance(chunk, budget)
+            self._start(candidate)
+            chunks.append(chunk := self._advance(candidate, budget))
+            budget -= chunk.end - chunk.start
         no_blocks = pool_ran_out or self._no_room_for is not None
         self._full = no_blocks or len(self._running) == self._max_running
-        return chunks
+        return SchedulerOutput(tuple(chunks), self.max_step_tokens - budget)
 
     def _grow_running(self) -> None:
         """Give each sequence the block that its next token needs, preempting if there is none."""
-        for sequence in [x for x, chunk in self._running.items() if chunk.end >= chunk.coasts_to]:
+        growing = [x for x, state in self._running.items() if x.num_computed >= state.plain_until]
+        for sequence in growing:
             while (
                 sequence in self._running
                 and sequence.num_tokens < sequence.max_length
@@ -174,15 +174,14 @@ class Scheduler:
             return False
         return self.blocks.can_admit(sequence)
 
-    def _start(self, sequence: Sequence) -> Chunk:
+    def _start(self, sequence: Sequence) -> None:
         self._claimant = None
         self.queue.start(sequence)
         self._shares.start(sequence)
         self.blocks.let_go(self._pins.pop(sequence, ()))
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.num_computed
-        self._running[sequence] = chunk = Chunk(sequence)
-        return chunk
+        self._running[sequence] = _Running(next(self._admissions))
 
     def _preempt(self, sequence: Sequence) -> None:
         del self._running[sequence]
@@ -208,24 +207,23 @@ class Scheduler:
             self.blocks.let_go(blocks)
         return bool(pins)
 
-    def _advance(self, chunk: Chunk, budget: int) -> int:
-        """Returns the number of tokens in the chunk."""
-        sequence, size = chunk.sequence, self.blocks.block_size
+    def _advance(self, sequence: Sequence, budget: int) -> Chunk:
+        state, size = self._running[sequence], self.blocks.block_size
         start, length = sequence.num_computed, sequence.num_tokens
         end = sequence.num_computed = min(length, start + budget)
-        chunk.start, chunk.end, chunk.samples = start, end, end == length
-        sequence.num_pending += chunk.samples
-        if chunk.scored or sequence.num_scored < sequence.num_prompt_tokens - 1:
-            chunk.scored = range(sequence.num_scored, min(end, sequence.num_prompt_tokens - 1))
-            sequence.num_scored += len(chunk.scored)
-        if chunk.samples and not chunk.scored:
-            chunk.coasts_to = min(end + -end % size, sequence.max_length - 1)
+        scored = range(sequence.num_scored, min(end, sequence.num_prompt_tokens - 1))
+        sequence.num_scored += len(scored)
+        if samples := end == length:
+            sequence.num_pending += 1
+            end_of_block = math.ceil(end / size) * size
+            state.plain_until = min(end_of_block, sequence.max_length - 1)
         self.blocks.publish(sequence)
-        return end - start
+        return Chunk(sequence, start, end, samples, state.admission, scored)
 
 
 def _prefilled(sequence: Sequence) -> int:
-    """0 for one that is recomputing after a preemption: the router no longer counts its prompt."""
-    if len(sequence.token_ids) > sequence.num_prompt_tokens:
+    """Of a prompt that is part done. One that is recomputing after a preemption has 0, as the
+    router no longer counts its prompt."""
+    if sequence.num_tokens > sequence.num_prompt_tokens:
         return 0
     return max(sequence.num_computed - (sequence.num_cached_tokens or 0), 0)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from volery.common.hub import unsupported_options
+from volery.common.strictness import unsupported_options
 from volery.protos.api.errors import SetupError
 from volery.workers.models import keys
 

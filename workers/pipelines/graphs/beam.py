@@ -16,6 +16,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from volery.kernels.reference import Kernels
+from volery.workers.models.layers.ends import lm_logits
+from volery.workers.models.layers.spec import VocabularySpec
 
 NOTHING = -torch.inf
 
@@ -49,8 +51,7 @@ class Extensions(NamedTuple):
 
 def beam_step(
     k: Kernels,
-    eps: float,
-    vocab_size: int,
+    spec: VocabularySpec,
     end_ids: tuple[int, ...],
     *,
     x: Tensor,
@@ -69,7 +70,7 @@ def beam_step(
     s: Search[Tensor] = Search._make(map(named.pop, Search._fields))
     (requests, width), steps = s.done_scores.shape, s.tokens.shape[1]
     x = x[torch.arange(s.sums.numel(), device=x.device)]  # tells the compiler its length
-    logits = k.logits(k.rms_norm(x, final_norm, eps), head, vocab_size)
+    logits = lm_logits(k, spec, x, final_norm, head)
     offsets = s.sums.flatten()[:, None] - _log_sum_exp(logits)
     count = extensions_kept(width, len(end_ids))
     if named:

@@ -2,28 +2,32 @@
 
 from torch import Tensor
 
-from volery.kernels.reference import Kernels, PagedBatch
-from volery.workers.models.config import LayerShape
-from volery.workers.models.decoder import LayerWeights, decoder_layer
+from volery.kernels.interface import PagedBatch
+from volery.kernels.reference import Kernels
+from volery.workers.kv.cache import import_blocks
+from volery.workers.models.layers.decoder_layer import DecoderLayer
+from volery.workers.models.layers.ends import embed
+from volery.workers.models.layers.spec import LayerSpec, VocabularySpec
 
 
-def embed(k: Kernels, *, token_ids: Tensor, embedding: Tensor) -> tuple[Tensor]:
-    return (k.embed(token_ids, embedding),)
+def embedding(
+    k: Kernels, spec: VocabularySpec, *, token_ids: Tensor, table: Tensor
+) -> tuple[Tensor]:
+    return (embed(k, spec, token_ids, table),)
 
 
 def layer(
-    k: Kernels, config: LayerShape, *, x: Tensor, cache: Tensor, rope: Tensor, **named: Tensor
+    k: Kernels, spec: LayerSpec, *, x: Tensor, cache: Tensor, rope: Tensor, **named: Tensor
 ) -> tuple[Tensor]:
-    """`named` are the fields of LayerWeights and PagedBatch, less those that are None, and
-    perhaps `rows`."""
-    weights = LayerWeights._make(map(named.get, LayerWeights._fields))
+    """`named` are a DecoderLayer's tensors, the fields of PagedBatch that are set, and perhaps
+    `rows`."""
     batch = PagedBatch._make(map(named.get, PagedBatch._fields))
-    return (decoder_layer(k, config, x, weights, cache, batch, rope, named.get("rows")),)
+    return (DecoderLayer.from_tensors(spec, named)(k, x, cache, batch, rope, named.get("rows")),)
 
 
 def prefill_layer(
     k: Kernels,
-    config: LayerShape,
+    spec: LayerSpec,
     *,
     cache: Tensor,
     opening: Tensor,
@@ -35,5 +39,5 @@ def prefill_layer(
     opening is [2, blocks, ...], and opening_targets is [R, blocks]. Since each request has its
     own copy, it can part from the opening at any token, and all layers can share one cache.
     """
-    cache[:, opening_targets] = opening[:, None]
-    return layer(k, config, cache=cache, **named)
+    import_blocks(cache, opening_targets, opening)
+    return layer(k, spec, cache=cache, **named)

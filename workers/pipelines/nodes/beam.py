@@ -89,11 +89,11 @@ class BeamNode(TensorNode):
         select = partial(
             program.call,
             name,
-            partial(beam_step, k, c.eps, c.vocab_size, self._end_ids),
+            partial(beam_step, k, c.vocabulary, self._end_ids),
             [*self._search, *following, stage.make_numbers(f"{name}.scores"), more],
             x=prefill.x,
             final_norm=prefill.final_norm,
-            head=program.constant(decoder.head),
+            head=program.constant(decoder.head.weight),
             divisors=program.constant(divisors, {0: _STEPS}),
             kv_lens=prefill.kv_lens,
             first_slot=program.constant(torch.tensor([prefill.first_beam_slot], dtype=torch.int32)),

@@ -19,11 +19,11 @@ from volery.workers.models.loader import Model
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
-Linear = tuple[Tensor, Tensor]  # [out, in] and [out]
+HeadLayer = tuple[Tensor, Tensor]  # [out, in] and [out]
 
 
 class Head(NamedTuple):
-    layers: list[Linear]
+    layers: list[HeadLayer]
     labels: list[str]
 
 
@@ -33,11 +33,13 @@ def load_head(node: schema.Score, model: Model, spec: PipelineSpec) -> Head:
     labels = head_labels(node, config, model.tokenizer, spec)
     if node.head == "labels":
         ids = torch.tensor(_label_ids(node, config, model.tokenizer), device=k.device)
-        layers = [_linear(k.embed(ids, model.decoder.head))]
+        layers = [
+            _linear(model.decoder.head.rows(k, ids).float() / config.vocabulary.logit_divisor)
+        ]
     elif node.head == "classifier":
-        layers = [_linear(model.weights("score.weight", (len(config.labels), config.hidden)))]
+        layers = [_linear(model.weights("score.weight", (len(config.labels), config.layer.hidden)))]
     else:
-        layers = _read_layers(spec.beside(node.head), config.hidden)
+        layers = _read_layers(spec.beside(node.head), config.layer.hidden)
     return Head(layers, labels)
 
 
@@ -55,7 +57,7 @@ def head_labels(
             raise SetupError(f"head: the model is a {config.architecture}, with no classifier")
         names = list(config.labels)
     else:
-        layers = _read_layers(spec.beside(node.head), config.hidden)
+        layers = _read_layers(spec.beside(node.head), config.layer.hidden)
         if len(layers) > 1 and not node.activation:
             raise SetupError(f"activation: is missing, and the head has {len(layers)} layers")
         names = list(map(str, range(len(layers[-1][0]))))
@@ -88,7 +90,7 @@ def _label_ids(
     return ids
 
 
-def _read_layers(file: Path, width: int) -> list[Linear]:
+def _read_layers(file: Path, width: int) -> list[HeadLayer]:
     """A state dict of Linear layers, in the order of their names: 0, 2, 10, or fc1, fc2."""
     try:
         tensors = load_file(file)
@@ -112,6 +114,6 @@ def _read_layers(file: Path, width: int) -> list[Linear]:
     return layers
 
 
-def _linear(weight: Tensor, bias: Tensor | None = None) -> Linear:
+def _linear(weight: Tensor, bias: Tensor | None = None) -> HeadLayer:
     bias = weight.new_zeros(len(weight)) if bias is None else bias
     return weight.to(torch.float32, copy=True), bias.to(torch.float32, copy=True)

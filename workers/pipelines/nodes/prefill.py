@@ -10,7 +10,7 @@ write to a spare block. Spare requests have no tokens, and otherwise repeat the 
 prompts.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -20,11 +20,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from volery.kernels.reference import QUERY_SLICE, Kernels, PagedBatch
+from volery.kernels.interface import PagedBatch
+from volery.kernels.reference import QUERY_SLICE, Kernels
 from volery.protos.api.errors import InvalidRequest
 from volery.workers.devices import round_up
+from volery.workers.kv.cache import KVCache
+from volery.workers.kv.layout import KVLayout
 from volery.workers.models.decoder import Decoder
-from volery.workers.models.layers.rope import rope_table
 from volery.workers.pipelines.graphs import layers
 from volery.workers.pipelines.nodes.base import REQUESTS, Feed, Stage, extended
 from volery.workers.pipelines.nodes.template import TemplateNode, common_length, shared_length
@@ -79,7 +81,7 @@ class Prefill:
         self._node, self._program, self.decoder = node, stage.program, decoder
         self._opening, self._bound = template.opening, template.max_total_tokens
         k, c, program = decoder.kernels, decoder.config, stage.program
-        rope = rope_table(c.rope, c.head_dim, template.max_tokens + steps).to(k.device)
+        rope = c.rope_table(template.max_tokens + steps).to(k.device)
         openings, self.opening_states = _compute_opening(decoder, self._opening, rope)
         self._opening_blocks = openings[0].shape[1]
 
@@ -87,20 +89,22 @@ class Prefill:
         self.max_tokens = max(alone, min(stage.pack_tokens, requests * alone))
         self._request_counts = sorted({min(count, requests) for count in request_counts})
         self._most_prompts = stage.spec.types[template.name].bound  # of one request
-        blocks = _blocks(self.max_tokens) + requests * (self._opening_blocks + 1) + 1
-        self._spare_slot, self.first_beam_slot = (blocks - 1) * BLOCK, blocks * BLOCK
-        caches = decoder.new_caches(blocks + _blocks(beam_slots), BLOCK, c.layers if steps else 1)
-        self.buffer_bytes = sum(x.nbytes for x in (*caches, *openings, rope, self.opening_states))
+        layout = KVLayout.of(decoder, BLOCK)._replace(num_layers=c.num_layers if steps else 1)
+        blocks = layout.blocks_for(self.max_tokens) + requests * (self._opening_blocks + 1)
+        cache = KVCache(layout, blocks + layout.blocks_for(beam_slots))
+        self._spare_slot, self.first_beam_slot = cache.spare_slot, blocks * BLOCK
+        self.buffer_bytes = sum(x.nbytes for x in (*openings, rope, self.opening_states))
+        self.buffer_bytes += cache.nbytes
 
-        self._caches = [program.constant(cache, {1: _BLOCKS}) for cache in caches]
+        self._caches = [program.constant(layer, {1: _BLOCKS}) for layer in cache.layers]
         self._rope = program.constant(rope, {0: _POSITIONS})
-        self._embedding = program.constant(decoder.embedding, {0: Size("vocabulary", 99)})
+        self._embedding = program.constant(decoder.embedding.weight, {0: Size("vocabulary", 99)})
         self._weights = [
-            {name: program.constant(x) for name, x in w._asdict().items() if x is not None}
-            for w in decoder.layers
+            {name: program.constant(x) for name, x in layer.tensors().items()}
+            for layer in decoder.layers
         ]
         ints = partial(program.register, torch.int32)
-        self.x = program.register(k.dtype, TOKENS, c.hidden)
+        self.x = program.register(k.dtype, TOKENS, c.layer.hidden)
         self.final_norm = program.constant(decoder.final_norm)
         self.token_ids, self.positions, self.slots = ints(TOKENS), ints(TOKENS), ints(TOKENS)
         self.kv_lens, self._table_starts = ints(REQUESTS), ints(REQUESTS)
@@ -111,20 +115,12 @@ class Prefill:
         self._block_table = program.constant(table, {0: Size("table", 40)})
 
         self._first_call = len(program.instructions)
-        self._call_embed()
-        for i, opening in enumerate(openings):
-            rows = {} if every_state or opening is not openings[-1] else {"rows": self._last_rows}
-            program.call(
-                node,
-                partial(layers.prefill_layer, k, c.shape()),
-                [self.x],
-                **self._layer_inputs(i),
-                query_starts=self._query_starts,
-                gaps=self._gaps,
-                opening=program.constant(opening, {1: _OPENING_BLOCKS}),
-                opening_targets=self._opening_targets,
-                **rows,
-            )
+        shared = {"query_starts": self._query_starts, "gaps": self._gaps}
+        shared["opening_targets"] = self._opening_targets
+        inputs = [shared | {"opening": program.constant(x, {1: _OPENING_BLOCKS})} for x in openings]
+        if not every_state:
+            inputs[-1]["rows"] = self._last_rows
+        self._call_layers(layers.prefill_layer, k, inputs)
 
     def end_span(self) -> None:
         """The prefill, with the calls that its node has added since, becomes one CUDA graph."""
@@ -143,18 +139,14 @@ class Prefill:
 
     def call_decoder(self, kernels: Kernels, **batch: Register) -> None:
         """Add calls that run the decoder again, on what `token_ids` and the like hold by then."""
-        self._call_embed()
-        function = partial(layers.layer, kernels, self.decoder.config.shape())
-        for i in range(len(self._weights)):
-            self._program.call(self._node, function, [self.x], **self._layer_inputs(i), **batch)
+        self._call_layers(layers.layer, kernels, [batch] * len(self._weights))
 
     def scratch_bytes(self, tokens: int) -> int:
         """A bound on a layer's live tensors, counting 4 bytes an element."""
-        k, c = self.decoder.kernels, self.decoder.config
-        q_width = c.heads * c.head_dim
-        size = tokens * (5 * c.hidden + c.qkv_width + 2 * q_width + 4 * c.intermediate)
+        k, c = self.decoder.kernels, self.decoder.config.layer
+        size = tokens * (5 * c.hidden + c.qkv_width + 2 * c.q_width + 4 * c.intermediate)
         if not k.own_attention:  # the reference gathers a request's keys and values
-            size += tokens * (5 * q_width + 4 * c.heads * QUERY_SLICE)
+            size += tokens * (5 * c.q_width + 4 * c.heads * QUERY_SLICE)
         return 4 * size
 
     def pack(self, prompts: Sequence[list[int]]) -> Packed:
@@ -216,10 +208,15 @@ class Prefill:
         tokens = min(round_up(max(exact.tokens, _LEAST_PADDED_TOKENS, requests)), self.max_tokens)
         return BatchShape(tokens, requests, min(requests * self._most_prompts, tokens))
 
-    def _call_embed(self) -> None:
-        function = partial(layers.embed, self.decoder.kernels)
-        inputs = {"token_ids": self.token_ids, "embedding": self._embedding}
-        self._program.call(self._node, function, [self.x], **inputs)
+    def _call_layers(
+        self, function: Callable[..., object], kernels: Kernels, inputs: list[dict[str, Register]]
+    ) -> None:
+        """The embedding, and then each layer with its further `inputs`."""
+        call, decoder = partial(self._program.call, self._node), self.decoder
+        embedding = partial(layers.embedding, decoder.kernels, decoder.config.vocabulary)
+        call(embedding, [self.x], token_ids=self.token_ids, table=self._embedding)
+        for i, (layer, own) in enumerate(zip(decoder.layers, inputs, strict=True)):
+            call(partial(function, kernels, layer.spec), [self.x], **self._layer_inputs(i), **own)
 
     def _layer_inputs(self, i: int) -> dict[str, Register]:
         return self._weights[i] | {
@@ -234,17 +231,14 @@ class Prefill:
         }
 
 
-def _blocks(tokens: int) -> int:
-    return -(-tokens // BLOCK)
-
-
 @torch.no_grad()
 def _compute_opening(decoder: Decoder, ids: list[int], rope: Tensor) -> tuple[list[Tensor], Tensor]:
     """Each layer's KV of the opening, in at least one block, and its final states."""
     ids = ids or [0]
-    count, blocks = len(ids), _blocks(len(ids))
-    caches = decoder.new_caches(blocks, BLOCK)
+    count, layout = len(ids), KVLayout.of(decoder, BLOCK)
+    cache = KVCache(layout, blocks := layout.blocks_for(count))
     columns = range(count), range(count), [0, count], [count], [0], range(blocks)
     token_ids = torch.tensor(ids, dtype=torch.int32, device=rope.device)
     batch = PagedBatch.of(columns, rope.device)
-    return caches, replace(decoder, rope=rope).forward(token_ids, batch, caches)
+    states = replace(decoder, rope=rope).forward(token_ids, batch, cache.layers)
+    return cache.export_blocks(range(blocks)), states

@@ -88,7 +88,7 @@ class ScoreNode(_PrefillNode):
             for i, layer in enumerate(head.layers)
             for kind, tensor in zip(("weight", "bias"), layer, strict=True)
         }
-        settings = decoder.config.eps, node.activation, node.output, self._label
+        settings = decoder.config.vocabulary.eps, node.activation, node.output, self._label
         program.call(
             name,
             partial(heads.score_head, decoder.kernels, *settings),
@@ -144,19 +144,23 @@ class EmbedNode(_PrefillNode):
     ) -> None:
         super().__init__(name, stage, decoder, template, mean=node.pooling == "mean")
         k, c, program, prefill = decoder.kernels, decoder.config, stage.program, self._prefill
-        self._rows = program.register(torch.float32, PROMPTS, c.hidden)
+        self._rows = program.register(torch.float32, PROMPTS, c.layer.hidden)
         self._owners = program.register(torch.int32, TOKENS)
         self._prompt_sizes = program.register(torch.int32, PROMPTS, 3)
         inputs = {"x": prefill.x, "final_norm": prefill.final_norm}
         if node.pooling == "mean":
-            states = k.rms_norm(prefill.opening_states, decoder.final_norm, c.eps).float()
+            states = k.rms_norm(
+                prefill.opening_states, decoder.final_norm, c.vocabulary.eps
+            ).float()
             sums = torch.cat([torch.zeros_like(states[:1]), states.cumsum(0)])
             inputs["opening_sums"] = program.constant(sums, {0: Size("opening_tokens", 9)})
             inputs |= {"owners": self._owners, "prompt_sizes": self._prompt_sizes}
         pool: Callable[..., object] = (
             heads.mean_pooling if node.pooling == "mean" else heads.last_pooling
         )
-        program.call(name, partial(pool, k, c.eps, node.normalize), [self._rows], **inputs)
+        program.call(
+            name, partial(pool, k, c.vocabulary.eps, node.normalize), [self._rows], **inputs
+        )
         prefill.end_span()
 
     def feed(self, jobs: list[Job], padded: bool) -> Feed:

@@ -1,16 +1,15 @@
 """Fills a template and tokenises it, giving the ids that the whole text would have.
 
 Tokenising apart at a placeholder changes ids, so the text is cut only where the tokenizer itself
-would cut. Only the template can write markers: until the last moment they are marks that no
+would cut. Only the template can write markers: until the last moment they are aliases that no
 value can hold, and any marker's name found beside them is a user's text.
 """
 
 import re
-import secrets
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
-from volery.common.text.markers import TokenizerPair, encode
+from volery.common.text.markers import TokenizerPair
 from volery.protos.api.errors import CONTEXT_OVERFLOW, InvalidRequest, SetupError
 from volery.protos.api.sampling import check_token_ids
 from volery.protos.pipeline import schema
@@ -33,11 +32,13 @@ class TemplateNode(Node):
         super().__init__(name, spec)
         self._node = node
         self._model = model
-        self._tag = secrets.token_hex(8)
         self._list = next((ref for ref in node.refs() if self.is_list(ref)), None)
         self._pieces: list[Piece] = []
         for part in node.parts():
-            self._pieces += [*(self._mark(x) if isinstance(x, str) else x for x in part), []]
+            self._pieces += [
+                *(self._tokenizers.with_aliases(x) if isinstance(x, str) else x for x in part),
+                [],
+            ]
         if node.add_special_tokens and model.tokenizer is not None:
             self._wrap()
 
@@ -109,7 +110,10 @@ class TemplateNode(Node):
         if not isinstance(text, str) or not (match := _LAST_WORD_START.match(text)):
             return pieces
         head, tail = text[: match.end()], text[match.end() :]
-        left, right = self._unmark(head)[-_CUT_CONTEXT:], self._unmark(tail)[:_CUT_CONTEXT]
+        left, right = (
+            self._tokenizers.without_aliases(head)[-_CUT_CONTEXT:],
+            self._tokenizers.without_aliases(tail)[:_CUT_CONTEXT],
+        )
         marked = self._tokenizers.marked
         whole, *halves = marked.encode_batch([left + right, left, right], add_special_tokens=False)
         cut = len(halves[0].ids)
@@ -137,35 +141,14 @@ class TemplateNode(Node):
         """Tokenise in one batch, and each distinct string once."""
         runs = [_joined(pieces) for pieces in texts]
         strings = list({piece for run in runs for piece in run if isinstance(piece, str)})
-        known: dict[str, list[int]] = {}
-        if strings:
-            pair = self._tokenizers
-            known = {x: self._encode_guarded(x) for x in strings if pair.has_marker(x)}
-            strings = [x for x in strings if x not in known]
-            known |= zip(
-                strings, encode(pair.marked, list(map(self._unmark, strings))), strict=True
-            )
+        encoded = self._tokenizers.encode_aliased(strings) if strings else []
+        known = dict(zip(strings, encoded, strict=True))
         prompts: list[list[int]] = [[] for _ in runs]
         for prompt, run in zip(prompts, runs, strict=True):
             for piece in run:
                 assert not isinstance(piece, Placeholder)
                 prompt += known[piece] if isinstance(piece, str) else piece
         return prompts
-
-    def _encode_guarded(self, text: str) -> list[int]:
-        parts = re.split(rf"{self._tag}(\d+)-", text)
-        plain = encode(self._tokenizers.plain, parts[::2])
-        ids = plain[0]
-        for special, following in zip(parts[1::2], plain[1:], strict=True):
-            ids += [int(special), *following]
-        return ids
-
-    def _mark(self, text: str) -> str:
-        pair = self._tokenizers
-        return pair.replace_markers(text, lambda x: f"{self._tag}{pair.marked.token_to_id(x)}-")
-
-    def _unmark(self, text: str) -> str:
-        return re.sub(rf"{self._tag}(\d+)-", lambda m: self._tokenizers.markers[int(m[1])], text)
 
     def _wrap(self) -> None:
         """Add the tokens that the tokenizer puts around a text, unless the template has them."""

@@ -95,12 +95,12 @@ class Build:
     def _run(self) -> None:
         count = 1 if self._background else min(usable_cores(), _MOST_CHILDREN)
         queues = [self._runtime, *[self._graphs] * count]
-        lanes = [threading.Thread(target=self._work, args=(x,), daemon=True) for x in queues]
+        threads = [threading.Thread(target=self._work, args=(x,), daemon=True) for x in queues]
         with _background_turn if self._background else nullcontext():
-            for lane in lanes:
-                lane.start()
-            for lane in lanes:
-                lane.join()
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
 
     def _work(self, waiting: deque[_Target]) -> None:
         with ExitStack() as stack:
@@ -123,7 +123,9 @@ class Build:
                     time.sleep(_RETRY_S / max(len(waiting), 1))
                 except JobFailed as error:
                     self._fail(f"{target.name} {error}")
-                except Exception as error:  # a lane that ended unseen would leave the build hanging
+                except (
+                    Exception
+                ) as error:  # a thread that ended unseen would leave the build hanging
                     self._fail(f"{target.name} cannot be built in {self.cache.folder}: {error}")
                 else:
                     self._progress_at = time.monotonic()

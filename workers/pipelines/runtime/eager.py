@@ -11,7 +11,14 @@ import torch
 from torch import Tensor
 
 from volery.workers.devices import CudaGraph, DeviceEvent, on_free_cores
-from volery.workers.pipelines.runtime.program import Call, Graph, LoopTest, Program, Register, Span
+from volery.workers.pipelines.runtime.program import (
+    Graph,
+    GraphCall,
+    LoopTest,
+    Program,
+    Register,
+    Span,
+)
 
 _CALLS_AHEAD = 4  # how far the host may run ahead of a GPU in a run that has to pause in time
 
@@ -77,7 +84,7 @@ class EagerRuntime:
             step = instructions[self._next]
             self._next = self._test(step) if isinstance(step, LoopTest) else self._execute(step)
             ended = self._next == len(instructions)
-            if isinstance(step, Call) and seconds < math.inf and not ended:
+            if isinstance(step, GraphCall) and seconds < math.inf and not ended:
                 calls += 1
                 if calls % _CALLS_AHEAD == 0:
                     DeviceEvent(device).wait()
@@ -120,7 +127,7 @@ class EagerRuntime:
             return loop.body
         return loop.after
 
-    def _execute(self, call: Call) -> int:
+    def _execute(self, call: GraphCall) -> int:
         """Returns the instruction to go on with."""
         replay = next(filter(self._fits, self._replays.get(self._next, ())), None)
         if not replay:
@@ -138,7 +145,7 @@ class EagerRuntime:
             self.read(r) is x for r, x in replay.resident.items()
         )
 
-    def _call(self, call: Call) -> None:
+    def _call(self, call: GraphCall) -> None:
         results = self._invoke(call.graph, [self._registers[r.number] for r in call.inputs])
         self._assign(dict(zip(call.outputs, results, strict=True)))
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from volery.kernels.cpu.build import load_library
 from volery.workers.devices import on_free_cores
 from volery.workers.pipelines.runtime.eager import Replay
-from volery.workers.pipelines.runtime.program import Call, Program, Register, Span
+from volery.workers.pipelines.runtime.program import GraphCall, Program, Register, Span
 
 SOURCE = Path(__file__).parent / "csrc" / "runtime.cpp"
 
@@ -35,7 +35,7 @@ class NativeRuntime:
         self._native = native_classes().Runtime(program.num_registers, len(self._nodes), device)
         for step in program.instructions:
             node = self._nodes.index(step.node)
-            if isinstance(step, Call):
+            if isinstance(step, GraphCall):
                 registers = _numbers(step.inputs), _numbers(step.outputs)
                 self._native.add_call(node, graphs[step.graph.name], *registers)
             else:

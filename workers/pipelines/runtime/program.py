@@ -64,7 +64,7 @@ class Graph:
         return self.function(**dict(zip(self.inputs, tensors, strict=True)))
 
 
-class Call(NamedTuple):
+class GraphCall(NamedTuple):
     node: str
     graph: Graph
     inputs: list[Register]
@@ -98,7 +98,7 @@ class Span(NamedTuple):
 @dataclass
 class Program:
     device: torch.device
-    instructions: list[Call | LoopTest] = field(default_factory=list)
+    instructions: list[GraphCall | LoopTest] = field(default_factory=list)
     constants: dict[Register, Tensor] = field(default_factory=dict)
     spans: list[Span] = field(default_factory=list)
     num_registers: int = 0
@@ -118,7 +118,7 @@ class Program:
         self, node: str, function: "partial[Any]", outputs: list[Register], **inputs: Register
     ) -> None:
         graph = Graph(function, {name: register.layout for name, register in inputs.items()})
-        self.instructions.append(Call(node, graph, list(inputs.values()), outputs))
+        self.instructions.append(GraphCall(node, graph, list(inputs.values()), outputs))
 
     @contextmanager
     def loop(self, node: str, condition: Register, turns: Register) -> Iterator[None]:
@@ -134,10 +134,10 @@ class Program:
         self.spans.append(Span(first, len(self.instructions), shapes))
 
     def graphs(self) -> dict[str, Graph]:
-        return {x.graph.name: x.graph for x in self.instructions if isinstance(x, Call)}
+        return {x.graph.name: x.graph for x in self.instructions if isinstance(x, GraphCall)}
 
-    def calls(self, span: Span) -> list[Call]:
-        return [x for x in self.instructions[span.first : span.end] if isinstance(x, Call)]
+    def calls(self, span: Span) -> list[GraphCall]:
+        return [x for x in self.instructions[span.first : span.end] if isinstance(x, GraphCall)]
 
     def interface(self, span: Span) -> tuple[list[Register], list[Register]]:
         """The registers that a span takes from outside, and those that it gives."""

@@ -48,7 +48,8 @@ with Client(ADDRESS, KEY, retry_s=5) as client:
     seen["object"] = client.generate(PROMPT, **GREEDY, json_object=True).text[0]
     result = client.run("discover", query="a detective solves a murder", timeout=120)
     seen["run"] = [dict(result), sorted(result.timings), result.catalogues, result.tokens]
-    seen["catalogue"] = vars(client.replace_catalogue("discover", "catalogue.txt"))
+    with Client(ADDRESS, os.environ["VOLERY_ADMIN_KEY"]) as admin:
+        seen["catalogue"] = vars(admin.replace_catalogue("discover", "catalogue.txt"))
     (worker,) = (status := client.status()).workers
     seen["status"] = [status.model, status.admission, status.round_size, worker.batching]
     seen["pool"] = [worker.block_size, worker.kv_blocks_total, worker.max_context]

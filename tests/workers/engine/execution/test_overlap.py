@@ -11,7 +11,7 @@ import torch
 from volery.workers import Engine, EngineOptions, Request, SamplingParams
 from volery.workers.devices import CudaGraph
 from volery.workers.engine.execution.inputs import StepShape, padded_shapes
-from volery.workers.models import loader as startup
+from volery.workers.models import loader
 
 from support.capture import record_tape
 from support.engines import DEVICE, TOKENS, assert_idle, drain, greedy, ids, load
@@ -25,7 +25,7 @@ def fast(folder, **settings):
     if DEVICE == "cpu":
         engine.runner.use_graphs(record_tape)
     assert engine.runner._most_recorded, "it has fallen back"
-    for cache in engine.runner.caches:
+    for cache in engine.runner.cache.layers:
         cache.fill_(torch.nan)
     return engine
 
@@ -101,7 +101,7 @@ def test_the_launches_of_the_triton_kernels_read_nothing_on_the_host(tiny, monke
         set(),
     )
     monkeypatch.setattr(triton_kernels, "launch", lambda _, x, *a, **k: launched.add(x.__name__))
-    monkeypatch.setattr(startup, "select_kernels", lambda at, dtype, _: triton_kernels(at, dtype))
+    monkeypatch.setattr(loader, "select_kernels", lambda at, dtype, _: triton_kernels(at, dtype))
     record_tape(partial(plain(tiny[1], device="cpu").runner._forward, shape))
     assert {"decode", "merge"} < launched
     assert ("shared_prefix" in launched, "prefill" in launched) == (

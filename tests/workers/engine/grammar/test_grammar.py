@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from volery.client import Client
+from volery.common.text.reasoning import ReasoningSplitter
 from volery.workers import Engine, EngineOptions, InvalidRequest, Request, SamplingParams
 from volery.workers.engine.grammar import Grammars
-from volery.workers.engine.sampling.text import ReasoningSplitter
 
 from support.engines import assert_idle, drain, greedy, ids, load
 from support.models import EOS, REAL_MODEL

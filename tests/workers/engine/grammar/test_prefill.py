@@ -7,8 +7,8 @@ from random import Random
 import jsonschema
 import pytest
 
-from volery.common.text.formats import ReplyForm
 from volery.protos.api.errors import InvalidRequest
+from volery.protos.api.request import ReplyForm
 
 from support.engines import drain, load
 from support.grammars import draw, request, shared_grammars, takes

@@ -51,14 +51,13 @@ class Worker:
 
     def step(self):
         """Returns the first token of each sequence in the batch, which names its group."""
-        chunks = self.scheduler.schedule()
+        chunks = (step := self.scheduler.schedule()).chunks
         groups = [chunk.sequence.token_ids[0] for chunk in chunks]
         seconds = 0.01 + self.mixing_s * len(groups) * (len(set(groups)) > 1)
         self.prefilled += sum(chunk.end - chunk.start - 1 for chunk in chunks)
-        self.scheduler.queue.observe(seconds, all(x.end - x.start == 1 for x in chunks))
+        self.scheduler.update(step, {chunk.sequence: [0] for chunk in chunks}, seconds)
         for sequence in [chunk.sequence for chunk in chunks]:
             self.started.setdefault(sequence, self.now)
-            self.scheduler.record(sequence, 0)
             if len(sequence.token_ids) == sequence.max_length:
                 self.scheduler.remove(sequence)
         self.now += seconds

@@ -165,3 +165,15 @@ def test_attention_groups_follow_the_sequences_that_come_and_go():
     for own in range(20):  # a longer prefix, which saves more than one group of 40 would
         world.add([*range(1, 13), 300 + own], 20)
     assert groups() == ([20], {0, 12})
+
+
+@pytest.mark.parametrize("budget", [3, 16])
+def test_a_step_may_accept_several_tokens(budget):
+    def run(tokens_per_step):
+        world = World(blocks=12, budget=budget)
+        world.tokens_per_step = tokens_per_step
+        sequences = [world.add([1, 0, first], max_tokens=10) for first in range(3)]
+        world.drain()
+        return [sequence.token_ids for sequence in sequences]
+
+    assert run(3) == run(1)

@@ -1,0 +1,58 @@
+"""Runs a decoder's layers in one call of C++, from a trace of their Python.
+
+A small step is bound by the reading of the weights, which stands still while Python goes from one
+operator to the next.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from volery.kernels.interface import PagedBatch
+
+_aten = torch.ops.aten
+
+
+class OperatorList:
+    """It computes what the function does. The function's other tensors become its constants."""
+
+    def __init__(
+        self, function: Callable[[Tensor, PagedBatch, list[Tensor]], Tensor], num_caches: int
+    ) -> None:
+        self._native = native = torch.classes.volery.OperatorList()
+
+        def new_input() -> Any:
+            return _Traced(native, native.add_value(None))
+
+        x, batch = new_input(), PagedBatch._make(new_input() for _ in PagedBatch._fields)
+        function(x, batch, [new_input() for _ in range(num_caches)])
+
+    def __call__(self, x: Tensor, batch: PagedBatch, caches: list[Tensor]) -> Tensor:
+        return self._native.run([x, *batch, *caches])
+
+
+@dataclass(frozen=True)
+class _Traced:
+    """Stands for a tensor during the trace. An operator that is given one joins the list."""
+
+    native: Any  # csrc/operator_list.h's
+    number: int
+
+    @classmethod
+    def __torch_function__(cls, operator: Any, _: object, args: Any, kwargs: object = None) -> Any:
+        native, schema = next(x.native for x in args if isinstance(x, cls)), operator._schema
+        args = [*args, *(argument.default_value for argument in schema.arguments[len(args) :])]
+        numbers = [x.number if isinstance(x, cls) else native.add_value(x) for x in args]
+        return cls(native, native.add_call(schema.name, schema.overload_name, numbers))
+
+    def __add__(self, other: object) -> Any:
+        return _aten.add.Tensor(self, other)
+
+    def __mul__(self, factor: float) -> Any:
+        return _aten.mul.Scalar(self, factor)
+
+    def flatten(self, start: int) -> Any:
+        return _aten.flatten.using_ints(self, start)

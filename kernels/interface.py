@@ -1,0 +1,67 @@
+"""The records that kernels take beside plain tensors. reference.py has their methods. Internal."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class PagedBatch(NamedTuple):
+    """Where a packed batch of T tokens from S sequences sits in the paged KV cache. All int32.
+
+    Sequence s owns the tokens query_starts[s] : query_starts[s + 1], which are the last of its
+    kv_lens[s] tokens. Its i-th block is block_table[table_starts[s] + i].
+
+    Two optional fields let many continuations share one copy of a prefix:
+
+    gaps      [ prefix | candidate a | candidate b ]    A token does not see the keys from
+                       ^-- b's gap --^                  gaps[t, 0] up to gaps[t, 1].
+
+    suffixes  [ prompt ]  +  slots 40, 57, 71           The tokens are beams, and lie outside the
+                                                        sequence. Each sees all kv_lens[s] keys,
+                                                        and the slots in its row up to a -1.
+
+    Three more change no result. They name groups of one-token sequences whose first shared_lens[s]
+    keys are the same whole blocks. Attention reads those once for the group, and merges them with
+    each member's own by log-sum-exp (Hydragen, arXiv 2402.05099).
+
+    A batch may be padded to a fixed shape, with sequences that have no tokens, groups that have
+    no members, and tokens after the last sequence's, whose attention is left unwritten. It must
+    have more tokens than sequences if any sequence has several.
+    """
+
+    positions: Tensor  # [T] for RoPE
+    slots: Tensor  # [T] block * block_size + offset, where the token's K and V go
+    query_starts: Tensor  # [S + 1]
+    kv_lens: Tensor  # [S]
+    table_starts: Tensor  # [S]
+    block_table: Tensor  # every sequence's block ids, end to end
+    gaps: Tensor | None = None  # [T, 2]
+    suffixes: Tensor | None = None  # [T, steps]
+    members: Tensor | None = None  # sequences, group by group; then anything
+    group_starts: Tensor | None = None  # [groups + 1] places in `members`
+    shared_lens: Tensor | None = None  # [S] 0 outside a group
+    plan: tuple[Tensor, ...] | None = None  # see Kernels.plan_attention
+
+    @classmethod
+    def of(cls, columns: Iterable[Sequence[int]], device: torch.device) -> "PagedBatch":
+        """From the values of its first fields."""
+        fields: list[Any] = [torch.tensor(x, dtype=torch.int32, device=device) for x in columns]
+        return cls(*fields)
+
+
+class Fp8(NamedTuple):
+    """A [rows, n] matrix in E4M3, with float32 [rows, 1] scales that give each row full range."""
+
+    values: Tensor
+    scales: Tensor
+
+
+class PenaltyRows(NamedTuple):
+    """Which rows of the logits are penalised, and by which rows of the table. int32 [N] each."""
+
+    of_logits: Tensor
+    of_table: Tensor
+    lengths: Tensor  # the entries in use, at least one
+    longest: int

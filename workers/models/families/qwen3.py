@@ -1,0 +1,16 @@
+"""The dense Qwen3 models."""
+
+from dataclasses import replace
+
+from transformers import PreTrainedConfig
+
+from volery.workers.models.family import Family
+from volery.workers.models.layers.spec import LayerSpec
+
+
+class Qwen3(Family):
+    model_type, name = "qwen3", "Qwen3"
+
+    def layer(self, config: PreTrainedConfig) -> LayerSpec:
+        bias = config.attention_bias
+        return replace(super().layer(config), qk_norm=True, qkv_bias=bias, output_bias=bias)

@@ -1,0 +1,133 @@
+"""A weight matrix in its format. Nothing else knows how one is loaded, split or applied.
+
+A format is a subclass. T is the number of tokens in a packed batch.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from volery.kernels.interface import Fp8
+from volery.kernels.reference import Kernels, to_fp8
+from volery.workers.distributed.group import TensorParallelGroup
+from volery.workers.distributed.shards import WHOLE, Shard
+
+Shape = tuple[int, ...]
+WeightSource = Callable[[str, Shape], Tensor]  # gives the named tensor, which must have that shape
+
+
+class LinearSpec(NamedTuple):
+    """Stored matrices that take the same input, and become one."""
+
+    parts: Mapping[str, int]  # each one's name, and its rows
+    columns: int
+    bias: bool = False
+    split: Literal["rows", "columns"] | None = None  # under tensor parallelism
+
+    @property
+    def rows(self) -> int:
+        return sum(self.parts.values())
+
+    def stored_shapes(self) -> dict[str, Shape]:
+        weights = {f"{name}.weight": (rows, self.columns) for name, rows in self.parts.items()}
+        biases = {f"{name}.bias": (rows,) for name, rows in self.parts.items() if self.bias}
+        return {**weights, **biases}
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """Its values are those that were stored, in the kernels' packed form."""
+
+    weight: Tensor
+    width: int  # of its result
+    bias: Tensor | None = None
+
+    @staticmethod
+    def load(spec: LinearSpec, read: WeightSource, k: Kernels, shard: Shard = WHOLE) -> "Linear":
+        def stacked(kind: str, *columns: int) -> Tensor:
+            parts = [read(f"{name}.{kind}", (rows, *columns)) for name, rows in spec.parts.items()]
+            if spec.split == "rows":
+                parts = [part[shard.of(len(part))] for part in parts]
+            return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+        matrix = stacked("weight", spec.columns)
+        if spec.split == "columns":
+            matrix = matrix[:, shard.of(spec.columns)]
+        bias = stacked("bias").to(k.device, k.dtype, copy=True) if spec.bias else None
+        return Linear(k.pack(matrix.contiguous()), len(matrix), bias)
+
+    @staticmethod
+    def from_tensors(name: str, width: int, tensors: Mapping[str, Tensor]) -> "Linear":
+        """The reverse of `tensors`."""
+        weight, bias = tensors[f"{name}_weight"], tensors.get(f"{name}_bias")
+        if (scales := tensors.get(f"{name}_scales")) is not None:
+            return Fp8Linear(weight, width, bias, scales=scales)
+        return Linear(weight, width, bias)
+
+    def tensors(self, name: str) -> dict[str, Tensor]:
+        """A compiled graph takes its weights as plain tensors."""
+        return {f"{name}_{key}": x for key, x in vars(self).items() if isinstance(x, Tensor)}
+
+    def rows(self, k: Kernels, ids: Tensor) -> Tensor:
+        return k.embed(ids, self.weight)
+
+    def to_fp8(self, k: Kernels) -> "Fp8Linear":
+        values, scales = to_fp8(self.rows(k, torch.arange(self.width, device=k.device)))
+        return Fp8Linear(values, self.width, self.bias, scales=scales)
+
+    def rms_norm(self, k: Kernels, x: Tensor, weight: Tensor, eps: float) -> Tensor | Fp8:
+        """The norm before this matrix, whose result is in the form that the matrix takes."""
+        return k.rms_norm(x, weight, eps)
+
+    def __call__(self, k: Kernels, x: Tensor | Fp8) -> Tensor:
+        """[T, columns] -> [T, width]."""
+        return self._product(k, x, self.bias)
+
+    def gated(self, k: Kernels, x: Tensor | Fp8) -> Tensor | Fp8:
+        """[T, columns] -> [T, width / 2], for a matrix of gate rows and then up rows."""
+        return k.gated_linear(cast(Tensor, x), self.weight, self.width // 2, self.bias)
+
+    def add_to(
+        self,
+        k: Kernels,
+        residual: Tensor,
+        x: Tensor | Fp8,
+        scale: float,
+        tp_group: TensorParallelGroup | None,
+    ) -> Tensor:
+        """residual + scale * self(x), for a matrix that is split by columns.
+
+        Each rank has a part of the sum, so only rank 0 adds the bias and the residual.
+        """
+        add = self.bias
+        if tp_group and tp_group.rank:
+            add = None
+        elif scale == 1:  # the product's kernel adds the residual
+            add = residual if add is None else residual + add
+        result = self._product(k, x, add)
+        if tp_group:
+            tp_group.all_reduce(result)
+        return result if scale == 1 else residual + result * scale
+
+    def _product(self, k: Kernels, x: Tensor | Fp8, add: Tensor | None) -> Tensor:
+        return k.linear(cast(Tensor, x), self.weight, self.width, add)
+
+
+@dataclass(frozen=True, eq=False)
+class Fp8Linear(Linear):
+    """E4M3, with a scale for each row. The kernel that makes its input also quantises that."""
+
+    scales: Tensor = field(kw_only=True)
+
+    def rms_norm(self, k: Kernels, x: Tensor, weight: Tensor, eps: float) -> Fp8:
+        return k.rms_norm_fp8(x, weight, eps)
+
+    def gated(self, k: Kernels, x: Tensor | Fp8) -> Fp8:
+        return k.silu_mul_fp8(self(k, x))
+
+    def _product(self, k: Kernels, x: Tensor | Fp8, add: Tensor | None) -> Tensor:
+        quantised = x if isinstance(x, Fp8) else k.to_fp8(x)
+        return k.linear_fp8(quantised, Fp8(self.weight, self.scales), add)

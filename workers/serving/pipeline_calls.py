@@ -1,0 +1,60 @@
+"""One router's pipeline requests and catalogue calls, prepared beside the device's work."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+
+from volery.protos.api.errors import InvalidRequest
+from volery.protos.wire.frames import CatalogueCall, Reply, Run, Work
+from volery.workers.pipelines.job import Job
+from volery.workers.pipelines.pipeline import Pipeline
+from volery.workers.serving.catalogue_calls import CatalogueCalls
+
+logger = logging.getLogger(__name__)
+
+
+class PipelineCalls:
+    def __init__(
+        self,
+        pipelines: Mapping[str, Pipeline],
+        submit: Callable[[Job], None],
+        reply: Callable[[Reply], None],
+    ) -> None:
+        self._pipelines, self._submit, self._reply = pipelines, submit, reply
+        self._catalogues = CatalogueCalls(pipelines)
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def accept(self, work: Work) -> None:
+        before = None
+        for run in work.runs:
+            before = self._start(run.id, self._prepare(run, before))
+        for call in work.catalogue_calls:
+            self._start(call.id, self._answer(call))
+
+    def _start(self, call_id: str, handling: Awaitable[None]) -> asyncio.Task[None]:
+        async def guarded() -> None:
+            try:
+                await handling
+            except Exception as error:
+                if not isinstance(error, InvalidRequest):
+                    logger.exception("a pipeline call failed")
+                self._reply(Reply.failure(call_id, error))
+
+        self._tasks.add(task := asyncio.create_task(guarded()))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    async def _prepare(self, run: Run, before: asyncio.Task[None] | None) -> None:
+        """A round's requests are tokenised side by side, and keep their order."""
+        if not (pipeline := self._pipelines.get(run.pipeline)):
+            raise InvalidRequest("pipeline", "this worker does not have it")
+        try:
+            job = await asyncio.to_thread(pipeline.prepare, run.id, run.inputs)
+        finally:
+            if before:
+                await asyncio.wait([before])
+        job.ordered = run.ordered
+        self._submit(job)
+
+    async def _answer(self, call: CatalogueCall) -> None:
+        self._reply(Reply(call.id, await self._catalogues.answer(call)))
