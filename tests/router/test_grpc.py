@@ -301,7 +301,7 @@ def test_a_long_request_goes_to_a_worker_whose_pool_fits_it(folder):
         cluster.add_worker(kv_tokens=64)
         assert {client.generate(ids(30), max_tokens=1).worker for _ in range(4)} == {"w1"}
         assert refusal(lambda: client.generate(ids(64)))[1].endswith(
-            "pool of 64 tokens (kv_tokens)"
+            "is 64 tokens (a worker's KV pool, kv_tokens)"
         )
 
 

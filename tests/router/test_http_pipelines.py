@@ -14,6 +14,7 @@ from volery.protos.errors import SetupError
 from volery.protos.pipeline import builtin
 from volery.protos.pipeline.spec import read_pipelines
 from volery.workers import Pipeline
+from volery.workers.models.checkpoint import Checkpoint
 from volery.workers.pipelines.shelf import ModelShelf
 
 from support.chats import TAGGED, chat_tokenizer
@@ -134,6 +135,7 @@ def test_pooling_that_would_give_other_vectors_is_refused(tmp_path):
     ]:
         describe_pooling(tmp_path, pooling, *kinds)
         with pytest.raises(SetupError, match=message):
+            Checkpoint.open(tmp_path)
             builtin.embedder(str(tmp_path), served=True)
 
 

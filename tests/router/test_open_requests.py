@@ -42,7 +42,8 @@ ADDED |= {"prompt_cache_retention": "24h", "priority": 0, "metadata": {}, "x_tra
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    return chat_tokenizer(TAGGED)
+    (tokenizer := chat_tokenizer(TAGGED)).add_tokens(["yes", "no"])
+    return tokenizer
 
 
 @pytest.fixture(scope="module")

@@ -158,7 +158,7 @@ def test_a_catalogue_is_replaced_whole_while_requests_run(file, tiny, tmp_path):
                 assert versions(client) == [old] * 2
                 new = client.replace_catalogue("everything", tmp_path / "fish.csv")
                 assert (versions(client), new.items) == ([new.version] * 2, 3)
-                eventually(lambda: seen[-1].catalogues["words"] == new.version)
+                eventually(lambda: seen and seen[-1].catalogues["words"] == new.version)
             finally:
                 done.set()
         assert [asker.exception() for asker in askers] == [None] * 3

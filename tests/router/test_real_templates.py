@@ -188,7 +188,7 @@ def test_prefilled_reasoning_and_calls_go_on(served, monkeypatch):
     cluster, tokenizer = served("closing_only")
     model = Ventriloquist(tokenizer, monkeypatch)
     model.say(" more</think>So.")
-    assert answer(cluster, **continuing("<think>Some")) == ("more", "So.", [], "stop")
+    assert answer(cluster, **continuing("<think>Some")) == (" more", "So.", [], "stop")
     for name in ("qwen2_5", "llama3_2"):
         cluster, tokenizer = served(name)
         whole = said_call(name, "add", '{"n": 2}')

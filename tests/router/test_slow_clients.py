@@ -53,7 +53,7 @@ def refusal(connection):
 
 def test_a_head_has_a_limit(cluster, connect):
     assert cluster.post("/health", None, {"Cookie": "x" * 60_000}, "GET")[0] == 200
-    for head in (b"X: " + b"x" * 66_000, b"X: x\r\n" * 12_000):
+    for head in (b"X: %b\r\n\r\n" % (b"x" * 66_000), b"X: x\r\n" * 12_000, b"X: " + b"x" * MIB):
         connection = connect(b"GET /health HTTP/1.1\r\n" + head)
         assert refusal(connection) == (431, "the request line and headers are over 64 KiB")
 

@@ -233,6 +233,7 @@ def test_a_batch_that_is_not_delivered_pays_nothing_for_its_finished_prompts(
         if loss == "router":
             cluster.restart_router()
         else:
+            object.__setattr__(cluster.options, "worker_wait_s", 0)
             cluster.kill(0)
         assert call.exception() or call.result()[0] >= 500
     cluster.restart_router()

@@ -158,7 +158,8 @@ class LocalCluster:
     def restart_router(self):
         self.run(self.service.stop(0))
         self.run(self.start_router())
-        eventually(lambda: len(self.fleet.links) == sum(w.healthy for w in self.workers))
+        alive = [w for w, e in zip(self.workers, self.endpoints, strict=True) if e and w.healthy]
+        eventually(lambda: len(self.fleet.links) == len(alive))
 
     async def _stop(self):
         await self.service.stop(0)

@@ -33,9 +33,9 @@ from support.models import FAMILIES, REAL_MODEL, random_model, save
 
 def test_what_can_never_fit_the_pool_is_refused_and_blocks_nobody(tiny):
     engine = load(tiny[1], kv_tokens=6 * BLOCK)
-    with pytest.raises(InvalidRequest, match=r"prompt: 28 tokens .* KV pool of 24 tokens"):
+    with pytest.raises(InvalidRequest, match=r"prompt: 28 tokens .* is 24 tokens .*KV pool"):
         engine.add(Request("long prompt", ids(7 * BLOCK), greedy(1)))
-    with pytest.raises(InvalidRequest, match=r"max_tokens: 12 .* KV pool of 24 tokens"):
+    with pytest.raises(InvalidRequest, match=r"max_tokens: 12 .* is 24 tokens .*KV pool"):
         engine.add(Request("long output", ids(5 * BLOCK), greedy(3 * BLOCK)))
     unbounded, small = engine.generate([ids(5 * BLOCK), ids(3)], [greedy(None), greedy(2)])
     assert (len(unbounded.token_ids), unbounded.finish_reason) == (BLOCK, "length")
@@ -45,7 +45,7 @@ def test_what_can_never_fit_the_pool_is_refused_and_blocks_nobody(tiny):
 def test_the_context_limit_can_be_reached_but_not_passed(tiny):
     engine = load(tiny[1], max_context=10)
     assert [len(o.token_ids) for o in engine.generate([ids(9), ids(3)], greedy(None))] == [1, 7]
-    with pytest.raises(InvalidRequest, match="context limit of 10"):
+    with pytest.raises(InvalidRequest, match=r"is 10 tokens \(max_context\)"):
         engine.generate([ids(3), ids(10)])
     assert_idle(engine)
 

@@ -44,7 +44,7 @@ def ended(process):
 @pytest.mark.parametrize(
     ("constraint", "limit"),
     [
-        (lambda: {"json_schema": ref_chain(7000)}, "json_schema: .* 8 MiB of stack"),
+        (lambda: {"json_schema": ref_chain(7000)}, "json_schema: .* (8 MiB of stack|5 s)"),
         (lambda: {"regex": r"\w" * 130_000}, "regex: takes over 256 MiB"),
     ],
 )

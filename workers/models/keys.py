@@ -59,6 +59,9 @@ HARMLESS = {
     *("is_matryoshka", "matryoshka_dimensions"),
     # Other names for sizes. The tensors' shapes are checked, and so one that differs is found.
     *("attention_head_dim", "hidden_size_per_head", "multi_query", "num_kv_heads", "n_head_kv"),
+    # transformers checks their form for any model, and only other families use them.
+    *("mlp_layer_types", "mtp_layer_types"),
+    *("vision_aspect_ratio", "vision_feature_layer", "vision_feature_select_strategy"),
     # Layers that only draft tokens for speculative decoding.
     *("num_nextn_predict_layers", "mtp_num_hidden_layers", "n_predict"),
 }
@@ -68,7 +71,7 @@ NEUTRAL: Neutral = {
     "auto_map": (),
     "custom_pipelines": (),
     "configuration_files": (),
-    "text_config": (),
+    **dict.fromkeys(["text_config", "decoder", "generator", "text_encoder"], ()),
     "per_layer_config": (),
     "block_configs": (),
     "is_encoder_decoder": (False,),
