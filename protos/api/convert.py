@@ -4,9 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from volery.protos import volery_pb2 as pb
-from volery.protos.api.outputs import FinishReason, Logprob, Output
+from volery.protos.api.outputs import FinishReason, Logprob, Output, unpack_logprobs
 from volery.protos.api.sampling import PARAMETERS, SamplingParams
-from volery.protos.wire.frames import unpack_logprobs
 
 FINISH_REASONS: dict[int, FinishReason] = {
     pb.FINISH_REASON_STOP: "stop",

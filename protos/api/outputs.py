@@ -1,8 +1,11 @@
 """What generation yields, from the engine all the way to the client."""
 
-from collections.abc import Iterable
+import io
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
+
+import msgpack
 
 FinishReason = Literal["stop", "length"]
 
@@ -32,7 +35,7 @@ class Output:
     error_field: str | None = None  # internal: set if the error is the caller's
     reasoning: str = ""  # a chat reply's <think> block, which `text` then leaves out
     waited_s: float = field(default=0, compare=False, repr=False)  # internal: in the engine's queue
-    # Internal: the form that both kinds of logprobs have in a router; see frames.unpack_logprobs.
+    # Internal: the form that both kinds of logprobs have in a router; see unpack_logprobs.
     packed_logprobs: bytes = field(default=b"", repr=False)
     packed_prompt_logprobs: bytes = field(default=b"", repr=False)
 
@@ -69,3 +72,15 @@ def _join(parts: list[Output]) -> Output:
     for part in rest:
         extend_output(whole, part)
     return whole
+
+
+def pack_logprobs(entries: list[Logprob]) -> bytes:
+    pack = msgpack.Packer().pack
+    return b"".join([pack(entry) for entry in entries])
+
+
+def unpack_logprobs(packed: bytes) -> Iterator[Logprob]:
+    """Internal: in a router, an Output keeps its logprobs packed, since one prompt may have a million.
+    Packed ones can be joined as bytes."""
+    for token_id, logprob, text, top in msgpack.Unpacker(io.BytesIO(packed)) if packed else ():
+        yield Logprob(token_id, logprob, text, tuple(Logprob(*other[:3]) for other in top))

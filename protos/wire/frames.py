@@ -5,15 +5,14 @@ one frame an engine step, whatever the number of requests. Empty ones are the he
 """
 
 import dataclasses
-import io
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from types import NoneType
 from typing import Any, Literal, NamedTuple
 
 import msgpack
 
 from volery.protos.api.errors import BUSY, Exhausted, InvalidRequest, failure, first_line
-from volery.protos.api.outputs import Logprob, Output
+from volery.protos.api.outputs import Output, pack_logprobs
 from volery.protos.api.request import ReplyForm, Request
 from volery.protos.api.sampling import ModelLimits, SamplingParams, check_params
 from volery.protos.pipeline.messages import BuildState, CatalogueFile, CatalogueState, PipelineState
@@ -182,13 +181,6 @@ def decode(data: bytes) -> Frame:
         raise BadFrame(f"malformed frame: {type(error).__name__}") from error
 
 
-def unpack_logprobs(packed: bytes) -> Iterator[Logprob]:
-    """A decoded Output keeps its logprobs packed, since one prompt may have a million. Packed ones
-    can be joined as bytes."""
-    for token_id, logprob, text, top in msgpack.Unpacker(io.BytesIO(packed)) if packed else ():
-        yield Logprob(token_id, logprob, text, tuple(Logprob(*other[:3]) for other in top))
-
-
 _ANY_VOCABULARY = 2**31
 _REQUEST_TYPES = {
     "id": str,
@@ -209,8 +201,8 @@ def _plain(value: Output | SamplingParams) -> list[Any]:
             value,
             logprobs=[],
             prompt_logprobs=[],
-            packed_logprobs=_pack_logprobs(value.logprobs),
-            packed_prompt_logprobs=_pack_logprobs(value.prompt_logprobs),
+            packed_logprobs=pack_logprobs(value.logprobs),
+            packed_prompt_logprobs=pack_logprobs(value.prompt_logprobs),
         )
     names = _OUTPUT_NAMES if isinstance(value, Output) else _PARAM_NAMES
     return [getattr(value, name) for name in names]
@@ -238,11 +230,6 @@ def _expect(value: Any, *kinds: type) -> Any:
     if type(value) not in kinds:
         raise TypeError(type(value))
     return value
-
-
-def _pack_logprobs(entries: list[Logprob]) -> bytes:
-    pack = msgpack.Packer().pack
-    return b"".join([pack(entry) for entry in entries])
 
 
 def _welcome(*fields: Any) -> Welcome:

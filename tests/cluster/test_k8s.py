@@ -10,9 +10,10 @@ import yaml
 
 from volery.cluster.settings import parse_settings
 
+from support.paths import ROOT
 from support.pipelines import data_file
 from support.servers import eventually
-from support.tools import ROOT, kubernetes, program
+from support.tools import kubernetes, program
 
 OVERLAYS = sorted(x.name for x in (ROOT / "k8s/overlays").iterdir())
 DRY_RUN = "apply", "--server-side", "--dry-run=server", "--warnings-as-errors", "-f", "-"

@@ -6,18 +6,18 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from volery.client import Client
 
 from support.engines import TOKENS, ids
 from support.oracle import assert_greedy
+from support.paths import TESTS
 from support.servers import eventually
 
 
 def test_no_request_fails_in_a_redeployment_or_when_the_second_node_is_lost(tiny, fence, tmp_path):
     command = [sys.executable, "-m", "support.two_nodes", tiny[1], tmp_path]
-    env = os.environ | fence.env | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    env = os.environ | fence.env | {"PYTHONPATH": str(TESTS)}
     done, replies, pipe = threading.Event(), [], subprocess.PIPE
 
     def order(line):

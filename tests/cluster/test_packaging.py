@@ -2,15 +2,14 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
+from collections import Counter
 
-ROOT = Path(__file__).parents[2]
-FOLDERS = ("bench", "client", "cluster", "examples", "kernels", "protos", "router", "workers")
+from support.paths import FOLDERS, ROOT
 
 
 def test_the_wheel_holds_every_source_file(tmp_path):
     source = tmp_path / "source"
-    for folder in FOLDERS:
+    for folder in (*FOLDERS, "examples"):
         shutil.copytree(
             ROOT / folder, source / folder, ignore=shutil.ignore_patterns("__pycache__")
         )
@@ -40,3 +39,9 @@ def test_the_stubs_are_those_of_the_proto_file(tmp_path):
     for name in ("volery_pb2.py", "volery_pb2.pyi", "volery_pb2_grpc.py"):
         fresh = (tmp_path / "volery/protos" / name).read_text()
         assert fresh == (ROOT / "protos" / name).read_text(), "run `make protos`"
+
+
+def test_no_folder_has_more_than_15_source_files():
+    files = (x for folder in FOLDERS for x in (ROOT / folder).rglob("*.py") if x.stem != "__init__")
+    counts = Counter(file.parent for file in files)
+    assert max(counts.values()) <= 15, counts.most_common(3)

@@ -22,10 +22,11 @@ from volery.client import Client, VoleryError
 from support.engines import TOKENS, greedy, ids, load
 from support.models import FAMILIES, random_model, save
 from support.oracle import assert_greedy
+from support.paths import ROOT
 from support.private_ray import PrivateRay, free_ports
 from support.processes import VOLERY, Served, volery
 from support.servers import ADMIN_KEY, eventually
-from support.tools import ROOT, browser, prometheus
+from support.tools import browser, prometheus
 
 SERVE = str(Path(sys.executable).with_name("serve"))
 GREEDY = {"temperature": 0, "ignore_eos": True}

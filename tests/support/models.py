@@ -45,6 +45,15 @@ FAMILIES = {
         },
     },
     "qwen2": {"model_type": "qwen2"},
+    "mistral": {"model_type": "mistral", "sliding_window": None},
+    "granite": {
+        "model_type": "granite",
+        "attention_bias": True,
+        "attention_multiplier": 0.2,
+        "residual_multiplier": 0.6,
+        "embedding_multiplier": 3.0,
+        "logits_scaling": 1.5,
+    },
     "qwen3": {"model_type": "qwen3", "head_dim": 16},
 }
 

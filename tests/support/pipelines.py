@@ -16,8 +16,9 @@ from volery.workers.pipelines.pipeline import Progress
 
 from support.engines import options
 from support.oracle import logits_of
+from support.paths import ROOT
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = ROOT / "examples"
 LABELS = [ord("y"), ord("n")]
 
 # Every kind of node, in three stages. The tests that need compiled graphs all use this one.
@@ -139,7 +140,7 @@ def log_probability(model, prompt, continuation):
 
 def data_file(name):
     """A public data set that is too large to ship."""
-    folder = os.environ.get("VOLERY_TEST_DATA", Path(__file__).parents[3] / "shared" / "data")
+    folder = os.environ.get("VOLERY_TEST_DATA", ROOT.parent / "shared" / "data")
     if not (file := Path(folder) / name).exists():
         pytest.skip(f"needs {name} under $VOLERY_TEST_DATA")
     return file

@@ -12,6 +12,8 @@ from urllib.request import Request, urlopen
 
 import psutil
 
+from support.paths import TESTS
+
 _PORTS = itertools.count(21_000 + os.getpid() % 100 * 100)  # below those that port 0 is given
 
 
@@ -29,7 +31,7 @@ class PrivateRay:
     def __init__(self, env):
         # What the dashboard deploys gets the private home of Ray's daemons, which has no caches.
         caches = {"XDG_CACHE_HOME": str(Path.home() / ".cache")}
-        env = caches | os.environ | env | {"PYTHONPATH": str(Path(__file__).parents[1])}
+        env = caches | os.environ | env | {"PYTHONPATH": str(TESTS)}
         command, pipe = [sys.executable, "-m", "support.private_ray"], subprocess.PIPE
         self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True, env=env)
         self.address, self.dashboard, self.metrics, own = json.loads(self.process.stdout.readline())

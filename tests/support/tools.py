@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 import subprocess
-from pathlib import Path
 from urllib.parse import urlencode
 from urllib.request import urlopen
 
@@ -13,10 +12,9 @@ import pytest
 import trustme
 import yaml
 
+from support.paths import ROOT
 from support.private_ray import free_ports
 from support.servers import eventually
-
-ROOT = Path(__file__).parents[2]
 
 
 def program(name):

@@ -8,10 +8,9 @@ from volery.common.text.chats import Chat
 from volery.common.text.formats import TAGGED_CALLS, CallFormat
 from volery.common.text.tool_calls import CallParser
 from volery.protos.api.errors import InvalidRequest
-from volery.protos.api.outputs import Logprob, Output
+from volery.protos.api.outputs import Logprob, Output, unpack_logprobs
 from volery.protos.api.request import ReplyForm
 from volery.protos.api.schemas import ANY_OBJECT, schema_text
-from volery.protos.wire.frames import unpack_logprobs
 from volery.router.api.http.answers import json_array
 from volery.router.api.http.bodies import ChatBody, Conversation, Function, Message, NamedTool
 from volery.router.api.http.errors import Json

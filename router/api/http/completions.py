@@ -5,8 +5,7 @@ import codecs
 import orjson
 
 from volery.protos.api.errors import InvalidRequest
-from volery.protos.api.outputs import Logprob, Output
-from volery.protos.wire.frames import unpack_logprobs
+from volery.protos.api.outputs import Logprob, Output, unpack_logprobs
 from volery.router.api.http.bodies import CompletionBody
 from volery.router.api.http.errors import Json
 from volery.router.api.http.generation import Writer, as_batch, sampling_params

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
+from support.paths import ROOT
 from support.processes import python
 
-CSRC = Path(__file__).parents[2] / "kernels/cpu/csrc"
+CSRC = ROOT / "kernels/cpu/csrc"
 
 SHARE_ONE_CORE = """
 import json, os, threading, psutil, torch

@@ -3,13 +3,13 @@ import os
 import subprocess
 import sys
 from itertools import product
-from pathlib import Path
 
 import pytest
 import torch
 
 from volery.kernels.checks import check_kernels
 
+from support.paths import TESTS
 from support.shapes import AWKWARD, PUBLISHED
 
 pytest.importorskip("triton", reason="Triton exists on Linux only")
@@ -17,7 +17,7 @@ pytest.importorskip("triton", reason="Triton exists on Linux only")
 
 def without_gpu(action, jobs):
     env = {
-        "PYTHONPATH": os.pathsep.join([str(Path(__file__).parents[1]), *sys.path]),
+        "PYTHONPATH": os.pathsep.join([str(TESTS), *sys.path]),
         "TRITON_INTERPRET": str(int(action == "interpret")),
     }
     command = [sys.executable, "-m", "support.triton_without_gpu", action, json.dumps(jobs)]

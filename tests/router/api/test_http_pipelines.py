@@ -15,6 +15,7 @@ from volery.common.pipelines.files import read_pipelines
 from volery.protos.api.errors import SetupError
 from volery.workers import Pipeline
 from volery.workers.models.cache import ModelCache
+from volery.workers.models.checkpoint import Checkpoint
 
 from support.chats import TAGGED, chat_tokenizer
 from support.engines import options
@@ -134,6 +135,7 @@ def test_pooling_that_would_give_other_vectors_is_refused(tmp_path):
     ]:
         describe_pooling(tmp_path, pooling, *kinds)
         with pytest.raises(SetupError, match=message):
+            Checkpoint.open(tmp_path)
             builtin.embedder(str(tmp_path), served=True)
 
 

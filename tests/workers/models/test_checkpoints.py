@@ -22,7 +22,7 @@ from transformers import (
 from volery.common.hub import find_model
 from volery.common.text.tokenizer import load_tokenizer
 from volery.workers import SetupError
-from volery.workers.models.config import parse_config
+from volery.workers.models.config import parse_config, read_config
 
 from support.checkpoints import edit_json, edit_tensors, write_json, write_modules
 from support.engines import greedy, ids, load
@@ -289,9 +289,8 @@ def test_every_key_that_transformers_reads_is_classed(family, name):
         if "ClassVar" in str(kind)
     }
     of_generation = model.generation_config.to_dict().keys()
-    assert (
-        read - constants - of_generation - {*keys.HONOURED, *keys.HARMLESS, *keys.NEUTRAL} == set()
-    )
+    classed = {*keys.HONOURED, *keys.HARMLESS, *keys.NEUTRAL, *read_config(folder).family.own_keys}
+    assert read - constants - of_generation - classed == set()
 
     source = Path(modeling_rope_utils.__file__).read_text()
     in_rope = {*re.findall(r'rope_parameters\w*(?:\[|\.get\()"(\w+)"', source)}

@@ -6,8 +6,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from volery.workers import SetupError
+from volery.workers.models import registry
 from volery.workers.models.config import parse_config
+from volery.workers.models.decoder import Decoder
+from volery.workers.models.families.llama import Llama
 
+from support.checkpoints import edit_tensors
 from support.engines import greedy, ids, load
 from support.models import FAMILIES, TINY, random_model, save
 from support.oracle import logits_of
@@ -78,6 +82,9 @@ def test_a_config_from_transformers_4_means_the_same():
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
         ({"model_type": "qwen3_moe"}, "qwen3_moe"),
+        ({"model_type": "mistral", "sliding_window": 64}, "sliding_window 64"),
+        ({"model_type": "granite", "logits_scaling": 0}, "logits_scaling must be"),
+        ({"architectures": ["GraniteForCausalLM"]}, "GraniteForCausalLM"),
         ({"architectures": ["Qwen2ForTokenClassification"]}, "Qwen2ForTokenClassification"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
@@ -128,3 +135,26 @@ def test_a_damaged_folder_is_refused_with_the_cause(tiny, tmp_path, damage, name
     damage(folder)
     with pytest.raises(SetupError, match=named):
         load(folder)
+
+
+def test_a_family_may_have_names_of_its_own_for_its_tensors(tmp_path, monkeypatch):
+    class Renamed(Llama):
+        renamed_tensors = {".attn.": ".self_attn.", "wte": "embed_tokens"}  # noqa: RUF012
+
+    def as_stored(name):
+        return name.replace(".self_attn.", ".attn.").replace("embed_tokens", "wte")
+
+    monkeypatch.setitem(registry.FAMILIES, "llama", Renamed())
+    model = random_model(model_type="llama")
+    edit_tensors(save(model, tmp_path), lambda stored: {as_stored(k): x for k, x in stored.items()})
+    assert_same_logprobs(model, tmp_path)
+
+
+def test_the_traced_layers_give_exactly_what_their_python_gives(family, monkeypatch):
+    def logprobs():
+        engine = load(family("granite")[1], device="cpu")
+        return engine.generate([ids(30)], greedy(5, logprobs=3))[0].logprobs
+
+    traced = logprobs()
+    monkeypatch.setattr(Decoder, "_layers_in_one_call", None)
+    assert logprobs() == traced

@@ -1,0 +1,38 @@
+"""Each interface takes every sampling parameter that is declared."""
+
+import argparse
+
+import pytest
+
+from volery.client.requests import prompt_request
+from volery.cluster.commands import query
+from volery.protos import volery_pb2 as pb
+from volery.protos.api.convert import params_from_proto
+from volery.protos.api.sampling import PARAMETERS, SamplingParams
+from volery.router.api.http.bodies import PLAIN_PARAMETERS, CompletionBody
+from volery.router.api.http.generation import sampling_params
+
+
+def unusual(name):
+    parameter = PARAMETERS[name]
+    return (
+        not parameter.default if parameter.kind is bool else parameter.kind(parameter.limits[1] / 2)
+    )
+
+
+def test_the_proto_has_the_declared_parameters_and_no_others():
+    assert set(pb.SamplingParams.DESCRIPTOR.fields_by_name) == set(PARAMETERS)
+
+
+@pytest.mark.parametrize("name", PLAIN_PARAMETERS)
+def test_a_value_arrives_by_http_by_the_client_and_by_the_command_line(name):
+    expected = SamplingParams(**{"max_tokens": 16, name: (value := unusual(name))})
+    assert expected != SamplingParams(max_tokens=16)
+    assert sampling_params(CompletionBody(prompt="a", **{name: value})) == expected
+    request = prompt_request("a", {"max_tokens": 16, name: value})
+    assert params_from_proto(request.params) == expected
+
+    query.register((parser := argparse.ArgumentParser()).add_subparsers())
+    flag = name.replace("_", "-")
+    word = f"--{'' if value else 'no-'}{flag}" if type(value) is bool else f"--{flag}={value}"
+    assert getattr(parser.parse_args(["generate", word]), name) == value
