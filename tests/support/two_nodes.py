@@ -6,6 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from volery.cluster.preflight import preflight
 from volery.cluster.ray_runtime import ray_runtime
 from volery.cluster.settings import Settings
 
@@ -51,7 +52,7 @@ def main():
         serve.start(proxy_location="Disabled")
         for command in sys.stdin:
             if command.strip() == "deploy":
-                serve.run(build_application(settings, [], layout, head), route_prefix=None)
+                serve.run(build_application(preflight(settings), layout, head), route_prefix=None)
             else:
                 second.kill_all_processes(check_alive=False, wait=True)
             print(json.dumps(f"127.0.0.1:{settings.grpc_port}"), file=answers, flush=True)
