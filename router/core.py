@@ -68,7 +68,8 @@ class Generation:
 
     def tally(self) -> None:
         stream = self.outputs
-        self.billing.failed = not isinstance(stream.error, Exhausted | None)
+        unread = isinstance(stream.error, Exhausted) and stream.output_tokens  # the client's doing
+        self.billing.failed = bool(stream.error and not unread)
         if stream.output_tokens:
             prompt_tokens = len(self.prompt_ids)
             self.billing.used = Usage(1, prompt_tokens, stream.cached_tokens, stream.output_tokens)
@@ -123,12 +124,9 @@ class Router:
             if isinstance(prompt, str | Chat):  # spare a full router the tokenising
                 guess = len(prompt) // _CHARACTERS_PER_TOKEN
                 model.dispatcher.check_room(billing.tenant, billing.highest_bid, guess)
-            if isinstance(prompt, CheckedIds):
-                prompt_ids = prompt.tolist()
-            else:
-                prompt_ids = (await self.prepare(model, [prompt], params, billing.tenant))[
-                    0
-                ].tolist()
+            if not isinstance(checked := prompt, CheckedIds):
+                (checked,) = await self.prepare(model, [prompt], params, billing.tenant)
+            prompt_ids = checked.tolist()
             form = model.encoder.form(prompt, prompt_ids) if isinstance(prompt, Chat) else None
 
             namespace = cache_namespace(model.name, billing.cache_owner, cache_salt)

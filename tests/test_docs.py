@@ -110,7 +110,8 @@ def test_links_lead_somewhere(name):
     for label, path, anchor in re.findall(
         r"\[([^]]*)\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()
     ):
-        assert (target := page.parent / path if path else page).exists(), path
+        target = page.parent / path if path else page
+        assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings]

@@ -28,7 +28,7 @@ def simulate(
     load: float = 0.7,
     concurrency: int | None = None,
     seed: int = 0,
-    progress: Callable[[int], object] = int,
+    progress: Callable[[int], object] = lambda count: None,
 ) -> tuple[Report, list[Outcome]]:
     """`load` is a share of the capacity with no cache hits. `concurrency` overrides it."""
     if not (seconds := hardware.uncached_seconds(trace)):

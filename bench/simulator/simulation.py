@@ -95,7 +95,7 @@ class Simulation:
         self,
         trace: Trace,
         concurrency: int | None = None,
-        progress: Callable[[int], object] = int,
+        progress: Callable[[int], object] = lambda count: None,
     ) -> list[Outcome]:
         """With `concurrency`, a request is sent as soon as fewer are open, whatever its time."""
         outcomes, start = [], self.now

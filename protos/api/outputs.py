@@ -80,7 +80,8 @@ def pack_logprobs(entries: list[Logprob]) -> bytes:
 
 
 def unpack_logprobs(packed: bytes) -> Iterator[Logprob]:
-    """Internal: in a router, an Output keeps its logprobs packed, since one prompt may have a million.
+    """Internal: a router keeps logprobs packed, since one prompt may have a million.
     Packed ones can be joined as bytes."""
     for token_id, logprob, text, top in msgpack.Unpacker(io.BytesIO(packed)) if packed else ():
-        yield Logprob(token_id, logprob, text, tuple(Logprob(*other[:3]) for other in top))
+        others = (Logprob(other_id, value, name) for other_id, value, name, _ in top)
+        yield Logprob(token_id, logprob, text, tuple(others))

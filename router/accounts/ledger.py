@@ -163,7 +163,10 @@ def read_usage(db: Connection, name: str) -> dict[UsageKey, Usage]:
     rows = db.execute(
         usage.select().filter_by(tenant=_locked(db, name).name).order_by("day", "model")
     )
-    return {(row.tenant, row.model, row.day): Usage._make(row[3:]) for row in rows}
+    return {
+        (row.tenant, row.model, row.day): Usage._make(getattr(row, name) for name in Usage._fields)
+        for row in rows
+    }
 
 
 def _locked(db: Connection, name: str) -> Tenant:

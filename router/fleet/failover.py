@@ -47,7 +47,7 @@ class Failover:
         ticket: Ticket,
         content: object,
         send: Callable[[WorkerLink, Ticket], Awaitable[T]],
-        progress: Callable[[], int] = int,
+        progress: Callable[[], int] = lambda: 0,
     ) -> T:
         """Retries have equal `content`. `progress` is the length of the longest open choice."""
         first, strikes = ticket, self._inherited(content)

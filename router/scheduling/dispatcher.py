@@ -123,11 +123,8 @@ class Dispatcher:
         """A worker that drains, or whose queue is full, is the last resort."""
 
         def full(worker: WorkerView) -> bool:
-            return bool(
-                worker.queue_for(ticket).excess(
-                    self.options, ticket.demand.tenant, ticket.demand.prompt_tokens
-                )
-            )
+            queue, demand = worker.queue_for(ticket), ticket.demand
+            return bool(queue.excess(self.options, demand.tenant, demand.prompt_tokens))
 
         if (worker := self._placement.place(ticket, fitting)).draining or full(worker):
             staying = [other for other in fitting if not other.draining] or fitting

@@ -73,7 +73,7 @@ class Engine:
         self._device = device = decoder.kernels.device
         self.options = options
         self.runner = runner = ModelRunner(decoder, options, share, spare_bytes)
-        blocks = runner.cache.blocks
+        self._blocks = blocks = runner.cache.blocks
         queue = make_queue(options, blocks, time.monotonic, device.type == "cuda")
         shares = FairShares(time.monotonic, options.share_wait_s)
         self.scheduler = Scheduler(
@@ -109,7 +109,7 @@ class Engine:
 
     def take_cache_changes(self) -> CacheChanges | None:
         """Internal: how the prefix cache has changed since the last call."""
-        return self.runner.cache.blocks.take_changes()
+        return self._blocks.take_changes()
 
     def usage(self) -> Load:
         return self.scheduler.usage()

@@ -19,7 +19,7 @@ def allocate_cache(
 
     `reserve_bytes` of that stay free. Tensor-parallel ranks get equal caches.
     """
-    options.check_device(on_gpu=decoder.kernels.device.type == "cuda")
+    options.check_device(on_gpu=decoder.on_gpu)
     dtype = torch.float16 if options.kv_dtype == "float16" else None
     layout = KVLayout.of(decoder, options.block_size, dtype)
     num_blocks = _num_blocks(decoder, layout, options, share, reserve_bytes)

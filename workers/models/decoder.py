@@ -30,6 +30,10 @@ class Decoder:
     tp_group: TensorParallelGroup | None = None
 
     @property
+    def on_gpu(self) -> bool:
+        return self.kernels.device.type == "cuda"
+
+    @property
     def max_context(self) -> int:
         return len(self.rope)
 

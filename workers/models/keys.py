@@ -59,6 +59,7 @@ HARMLESS = {
     *("is_matryoshka", "matryoshka_dimensions"),
     # Other names for sizes. The tensors' shapes are checked, and so one that differs is found.
     *("attention_head_dim", "hidden_size_per_head", "multi_query", "num_kv_heads", "n_head_kv"),
+    "num_heads",
     # transformers checks their form for any model, and only other families use them.
     *("mlp_layer_types", "mtp_layer_types"),
     *("vision_aspect_ratio", "vision_feature_layer", "vision_feature_select_strategy"),

@@ -38,6 +38,10 @@ class Model:
     vocabulary: Vocabulary
     tokenizer: "PreTrainedTokenizerFast | None" = None  # with none, every input is token ids
 
+    @property
+    def config(self) -> ModelConfig:
+        return self.decoder.config
+
     @cached_property
     def tokenizers(self) -> TokenizerPair:
         if self.tokenizer is None:

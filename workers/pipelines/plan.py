@@ -78,7 +78,7 @@ class Planner:
 
         model, template = self._model(node.model), self.nodes[node.prompt]
         assert isinstance(template, TemplateNode)
-        check_model_fits(self._spec, node, model.decoder.config)
+        check_model_fits(self._spec, node, model.config)
         self.decoders[name] = decoder = self._decoder(name, node, model)
         match node:
             case schema.Score():

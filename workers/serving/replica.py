@@ -66,12 +66,12 @@ def load_replica(
     for pipeline in pipelines.values():
         if compile != "off":
             pipeline.forms.start_build(background=compile == "background")
-    budget = options.step_tokens(served.decoder.kernels.device.type == "cuda")
+    budget = options.step_tokens(served.decoder.on_gpu)
     if pipelines_only:
         return Replica(served.decoder, None, budget, pipelines)
     spare = max((pipeline.scratch_bytes for pipeline in pipelines.values()), default=0)
     spare += sum(pipeline.graph_bytes for pipeline in pipelines.values())
-    if served.decoder.kernels.device.type == "cpu":  # pages count as taken only once they are used
+    if not served.decoder.on_gpu:  # pages count as taken only once they are used
         spare += sum(pipeline.buffer_bytes for pipeline in pipelines.values())
     elif any(pipeline.state.build.phase == "building" for pipeline in pipelines.values()):
         spare += CHILD_BYTES

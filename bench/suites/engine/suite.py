@@ -89,7 +89,7 @@ def _peak_memory(engine: Engine) -> dict[str, int]:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
         1 if sys.platform == "darwin" else 1024
     )
-    if decoder.kernels.device.type == "cuda":
+    if decoder.on_gpu:
         peak = torch.cuda.max_memory_reserved()
     pool = KVLayout.of(decoder, 1).bytes_per_token * engine.limits.kv_tokens
     return {"peak_bytes": peak, "weight_bytes": decoder.weight_bytes, "pool_bytes": pool}

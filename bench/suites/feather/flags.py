@@ -33,7 +33,7 @@ def _run(args: argparse.Namespace) -> None:
     name, model, _ = load(args.model)
     if args.gsm8k and model.tokenizer is None:
         raise SetupError("--gsm8k needs a model with a tokenizer; name one")
-    on_gpu = model.decoder.kernels.device.type == "cuda"
+    on_gpu = model.decoder.on_gpu
     parts = args.only or [part for part in _PARTS if on_gpu or not part.startswith("paper")]
     report = run_benchmark(model, parts, args.gsm8k if "gsm8k" in parts else None, args.scale)
     show(args, {"model": name} | report, as_table)

@@ -35,7 +35,7 @@ class Contender:
         self.way, self.seconds, self.scheduler_seconds = way, 0.0, 0.0
         options = replace(options, shared_attention=way.shared_attention)
         self.engine = Engine(model.decoder, model.vocabulary, options)
-        scheduler, on_gpu = self.engine.scheduler, model.decoder.kernels.device.type == "cuda"
+        scheduler, on_gpu = self.engine.scheduler, model.decoder.on_gpu
         if way.policy == "longest-prefix":
             scheduler.queue = LongestPrefixQueue(scheduler.blocks)
         else:
@@ -95,7 +95,7 @@ def step_race(
     On a GPU, whose speed holds steady and whose memory would not hold all the pools, they run one
     after another.
     """
-    on_gpu = model.decoder.kernels.device.type == "cuda"
+    on_gpu = model.decoder.on_gpu
     rows, tokens = {}, {}
     for heat in [[way] for way in ways] if on_gpu else [ways]:
         running = [Contender(model, way, options, work) for way in heat]

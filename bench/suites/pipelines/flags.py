@@ -64,7 +64,7 @@ def _service_on_cluster(
 
     config = model.decoder.config
     work = service(Draws(config.vocab_size, 0, args.scale))
-    flops *= args.workers if model.decoder.kernels.device.type == "cuda" else 1
+    flops *= args.workers if model.decoder.on_gpu else 1
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder) / "bench.yaml").write_text(
             json.dumps(pipeline_file(work, args.precision))

@@ -30,7 +30,7 @@ class Replay:
         self._salt = secrets.token_hex(8)
         self._start = time.perf_counter()
 
-    async def run(self, progress: Callable[[int], object] = int) -> Report:
+    async def run(self, progress: Callable[[int], object] = lambda count: None) -> Report:
         status = await self._client.status()
         if not (workers := [worker for worker in status.workers if worker.kv_blocks_total]):
             raise SetupError("the cluster has no worker that generates")

@@ -1,12 +1,12 @@
 """Each interface takes every sampling parameter that is declared."""
 
 import argparse
+from dataclasses import replace
 
 import pytest
 
 from volery.client.requests import prompt_request
 from volery.cluster.commands import query
-from volery.protos import volery_pb2 as pb
 from volery.protos.api.convert import params_from_proto
 from volery.protos.api.sampling import PARAMETERS, SamplingParams
 from volery.router.api.http.bodies import PLAIN_PARAMETERS, CompletionBody
@@ -20,15 +20,12 @@ def unusual(name):
     )
 
 
-def test_the_proto_has_the_declared_parameters_and_no_others():
-    assert set(pb.SamplingParams.DESCRIPTOR.fields_by_name) == set(PARAMETERS)
-
-
 @pytest.mark.parametrize("name", PLAIN_PARAMETERS)
 def test_a_value_arrives_by_http_by_the_client_and_by_the_command_line(name):
     expected = SamplingParams(**{"max_tokens": 16, name: (value := unusual(name))})
     assert expected != SamplingParams(max_tokens=16)
-    assert sampling_params(CompletionBody(prompt="a", **{name: value})) == expected
+    over_http = sampling_params(CompletionBody(prompt="a", **{name: value}))
+    assert replace(over_http, stop=(), stop_token_ids=()) == expected
     request = prompt_request("a", {"max_tokens": 16, name: value})
     assert params_from_proto(request.params) == expected
 

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from volery.client.requests import Options
+from volery.client.requests import prompt_request
 from volery.protos import volery_pb2
-from volery.protos.api.outputs import Logprob, Output
+from volery.protos.api.outputs import Logprob, Output, unpack_logprobs
 from volery.protos.api.request import ReplyForm, Request
 from volery.protos.api.sampling import ModelLimits, SamplingParams
 from volery.protos.pipeline.messages import CatalogueFile, CatalogueState, PipelineState
@@ -79,7 +79,7 @@ def test_a_frame_arrives_as_it_was_sent(frame):
 def test_logprobs_arrive_packed_and_can_be_joined():
     sent = Output("a", logprobs=[ENTRY], prompt_logprobs=[Logprob(0, None, "")])
     (got,) = frames.decode(frames.encode(Step([sent], Load()))).outputs
-    both = frames.unpack_logprobs(got.packed_prompt_logprobs + got.packed_logprobs)
+    both = unpack_logprobs(got.packed_prompt_logprobs + got.packed_logprobs)
     assert list(both) == [*sent.prompt_logprobs, ENTRY]
 
 
@@ -92,7 +92,7 @@ def test_junk_is_a_bad_frame(data):
 def test_engine_proto_and_client_have_the_same_parameters():
     names = {field.name for field in dataclasses.fields(SamplingParams)}
     assert names == set(volery_pb2.SamplingParams.DESCRIPTOR.fields_by_name)
-    assert names <= set(Options.__annotations__)
+    assert prompt_request("a", dict.fromkeys(names)).text == "a"
 
 
 @pytest.fixture(scope="module")

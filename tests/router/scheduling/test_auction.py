@@ -147,7 +147,7 @@ def test_in_an_overflowing_round_what_the_last_one_left_goes_first(offers):
     earlier = [workers.submit(prefix) for prefix in (cold[0], first, second)]
     workers.finish(*earlier[:2])
     workers.dispatcher.start(earlier[2])
-    workers.all[0].wants_round = lambda queue_for: False
+    workers.all[0].wants_round = lambda queue: False
     prefixes = [cold[0], first, cold[1], second, cold[0], first]
     tickets = [
         workers.submit(p, tenant=t, bid=b) for p, (t, b) in zip(prefixes, offers, strict=True)

@@ -280,7 +280,8 @@ def test_every_key_that_transformers_reads_is_classed(family, name):
     folder, prompt = family(name)[1], torch.tensor([ids(5)])
     with noting_reads() as read:
         for kind in (AutoModel, AutoModelForSequenceClassification, AutoModelForCausalLM):
-            (model := kind.from_pretrained(folder))(prompt)
+            if type(family(name)[0].config) in kind._model_mapping:
+                (model := kind.from_pretrained(folder))(prompt)
         model.generate(prompt, max_new_tokens=2)
     assert {"rms_norm_eps", "is_causal"} <= read  # one that it has, and one that it lacks
     constants = {

@@ -49,7 +49,7 @@ def test_a_client_gets_a_refusal_that_only_a_trial_can_give(cluster):
 
 
 class Rig:
-    """An grammar_queue whose trials wait at a gate. Patterns that start with "slow" outlast the first."""
+    """A queue whose trials wait at a gate. Patterns that start with "slow" outlast the first."""
 
     def __init__(self):
         self.ready, self.tried, self.gate = [], [], threading.Event()

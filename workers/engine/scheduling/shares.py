@@ -26,7 +26,7 @@ class _Owner:
 
 
 class FairShares:
-    def __init__(self, clock: Callable[[], float] = float, wait_s: float = math.inf) -> None:
+    def __init__(self, clock: Callable[[], float] = lambda: 0, wait_s: float = math.inf) -> None:
         """A sequence waits for `wait_s` before it claims a place, and runs for as long before it
         can lose one. Traffic that turns over faster keeps the order that its queue gave it."""
         self._clock, self._wait_s = clock, wait_s

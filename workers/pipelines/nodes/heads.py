@@ -29,7 +29,7 @@ class Head(NamedTuple):
 
 def load_head(node: schema.Score, model: Model, spec: PipelineSpec) -> Head:
     """Raises SetupError, with a message that starts with the key at fault."""
-    config, k = model.decoder.config, model.decoder.kernels
+    config, k = model.config, model.decoder.kernels
     labels = head_labels(node, config, model.tokenizer, spec)
     if node.head == "labels":
         ids = torch.tensor(_label_ids(node, config, model.tokenizer), device=k.device)

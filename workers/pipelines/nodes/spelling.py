@@ -32,7 +32,7 @@ def build_trie(rows: Rows, node: schema.Beam, model: Model) -> Trie:
             f"the item is {sizes[over[0]]} tokens with its ending, and the bound is {node.steps} "
             f"(steps); {over.size} item(s) do not fit, the longest of {sizes.max()} tokens",
         )
-    vocab_size = model.decoder.config.vocab_size
+    vocab_size = model.config.vocab_size
     if (outside := np.flatnonzero((flat < 0) | (flat >= vocab_size))).size:
         raise rows.fault(
             int(np.searchsorted(sizes.cumsum(), outside[0], side="right")),

@@ -100,7 +100,7 @@ class TemplateNode(Node):
                 raise self._too_long(self._label(ref, i), f"over {self.max_tokens}")
             entries[i] = entry = entry[: most + 1]
             if not isinstance(entry, str):
-                check_token_ids(self._label(ref, i), entry, self._model.decoder.config.vocab_size)
+                check_token_ids(self._label(ref, i), entry, self._model.config.vocab_size)
         return entries
 
     def _part_shared_text(self, pieces: list[Piece]) -> list[Piece]:
