@@ -139,7 +139,7 @@ def test_static_batches_wait_for_their_longest_row(tiny, monkeypatch, padded, ro
     engine, sizes = load(tiny[1]), []
     run = engine.runner.run
     monkeypatch.setattr(
-        engine.runner, "run", lambda chunks: sizes.append(len(chunks)) or run(chunks)
+        engine.runner, "run", lambda step: sizes.append(len(step.chunks)) or run(step)
     )
     work = Generation([[1], [2], [3], [4]], [1, 9, 5, 2])
     results = on_engine.static_batches(engine, work, slots=2, padded=padded)

@@ -68,4 +68,4 @@ def add_tenants(address: str, admin_key: str) -> list[str]:
         requests = (
             AddTenantRequest(name=f"t{i}", balance=10**6 * MICRO) for i in range(1 + TENANTS)
         )
-        return [add(request, metadata=metadata(admin_key)).key for request in requests]
+        return [add(request, metadata=metadata(admin_key)).new_key for request in requests]
