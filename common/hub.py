@@ -6,14 +6,9 @@ A model is named by its folder, by its hub name, or by `NAME@REVISION`.
 import glob
 import reprlib
 from pathlib import Path, PurePath
-from typing import TYPE_CHECKING
 
 from volery.common.userfiles import read_json
 from volery.protos.api.errors import SetupError, first_line
-
-if TYPE_CHECKING:
-    pass
-
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for the demo and the benchmarks
 

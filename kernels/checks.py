@@ -99,9 +99,15 @@ def _paged_batch(k: Kernels, shape: KernelShape) -> tuple[PagedBatch, Tensor]:
         positions += range(keys - queries, keys)
         slots += own[-queries:]
     query_starts = [0, *accumulate(queries for queries, _ in _SEQUENCES)]
-    columns = positions, slots, query_starts, [n for _, n in _SEQUENCES], table_starts, table
-    batch = PagedBatch.of(columns, k.device)
-
+    batch = PagedBatch.of(
+        k.device,
+        positions=positions,
+        slots=slots,
+        query_starts=query_starts,
+        kv_lens=[keys for _, keys in _SEQUENCES],
+        table_starts=table_starts,
+        block_table=table,
+    )
     content = _random(k, 2, blocks, shape.kv_heads, size, shape.head_dim)
     content.masked_fill_(~used.view(blocks, 1, size, 1).to(k.device), torch.nan)
     cache = content.clone()

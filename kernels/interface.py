@@ -1,6 +1,7 @@
 """The records that kernels take beside plain tensors. reference.py has their methods. Internal."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -45,10 +46,10 @@ class PagedBatch(NamedTuple):
     plan: tuple[Tensor, ...] | None = None  # see Kernels.plan_attention
 
     @classmethod
-    def of(cls, columns: Iterable[Sequence[int]], device: torch.device) -> "PagedBatch":
-        """From the values of its first fields."""
-        fields: list[Any] = [torch.tensor(x, dtype=torch.int32, device=device) for x in columns]
-        return cls(*fields)
+    def of(cls, device: torch.device, **columns: Sequence[int]) -> "PagedBatch":
+        tensor = partial(torch.tensor, dtype=torch.int32, device=device)
+        fields: dict[str, Any] = {name: tensor(values) for name, values in columns.items()}
+        return cls(**fields)
 
 
 class Fp8(NamedTuple):

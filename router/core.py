@@ -133,7 +133,7 @@ class Router:
             demand = await self.buffers.offload.run(
                 len(prompt_ids), partial(model.demand, prompt_ids, params, namespace)
             )
-            ticket = billing.place_bid(demand, (prompt_ids, params))
+            ticket = billing.place_bid(demand, (prompt_ids, params.given()))
             timer = self._timer if streaming else None
             record.stream = stream = Stream(params.n, timer, params.logprobs or 0)
             generation = Generation(record.id, prompt_ids, stream, billing)

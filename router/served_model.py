@@ -44,6 +44,16 @@ class ServedModel:
         """Requests that went on from a lost worker."""
         return self._failover.moves
 
+    async def keep_linked(self) -> None:
+        """Runs until it is cancelled."""
+        await self.fleet.run()
+
+    async def until_it_can_answer(self) -> None:
+        await self.fleet.linked(self.pipelines)
+
+    async def until_ready_is(self, ready: bool) -> None:
+        await self.fleet.until(lambda: bool(self.links) == ready)
+
     async def limits(self) -> ModelLimits:
         return await self.fleet.limits()
 

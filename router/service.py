@@ -62,10 +62,10 @@ class RouterService:
 
     async def start(self, options: ApiOptions, await_worker: bool = False) -> None:
         """With `await_worker`, the ports open only once it can answer."""
-        self._linking = asyncio.create_task(self.model.fleet.run())
+        self._linking = asyncio.create_task(self.model.keep_linked())
         await self.bank.start()
         if await_worker:
-            await self.model.fleet.linked(self.model.pipelines)
+            await self.model.until_it_can_answer()
         self._grpc = GrpcServer(self.router, options)
         await self._grpc.start()
         self._http = HttpServer(self.router, options)

@@ -67,7 +67,7 @@ class _Worker:
         shares = FairShares(clock, options.share_wait_s)
         self.scheduler = Scheduler(blocks, queue, options.max_running, hardware.step_tokens, shares)
         limits = ModelLimits(0, 2**31, blocks.num_blocks * size)
-        about = Welcome(0, "", "", size, hardware.step_tokens, options.batching, limits, {})
+        about = Welcome(limits, {}, block_size=size, step_tokens=hardware.step_tokens)
         self.view, self.speed = WorkerView(name, about, index), speed
         self.view.cache.apply(CacheChanges(0, b"", whole=True))
         self.inbox: list[Sequence] = []

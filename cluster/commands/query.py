@@ -43,6 +43,8 @@ _SAMPLING_FLAGS = {
     "cache_salt": {"metavar": "TEXT", "help": "share cached prefixes only with the same salt"},
     **CALL_FLAGS,
 }
+for _name in ("logprobs", "prompt_logprobs"):
+    _SAMPLING_FLAGS[_name]["help"] += "; shown with --json"
 
 
 def register(commands: Commands) -> None:

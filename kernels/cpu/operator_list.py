@@ -28,7 +28,8 @@ class OperatorList:
             return _Traced(native, native.add_value(None))
 
         x, batch = new_input(), PagedBatch._make(new_input() for _ in PagedBatch._fields)
-        function(x, batch, [new_input() for _ in range(num_caches)])
+        result: Any = function(x, batch, [new_input() for _ in range(num_caches)])
+        assert result.number + 1 == native.add_value(None), "it must return its last call's result"
 
     def __call__(self, x: Tensor, batch: PagedBatch, caches: list[Tensor]) -> Tensor:
         return self._native.run([x, *batch, *caches])
@@ -43,6 +44,7 @@ class _Traced:
 
     @classmethod
     def __torch_function__(cls, operator: Any, _: object, args: Any, kwargs: object = None) -> Any:
+        assert not kwargs, "give an operator its arguments by position"
         native, schema = next(x.native for x in args if isinstance(x, cls)), operator._schema
         args = [*args, *(argument.default_value for argument in schema.arguments[len(args) :])]
         numbers = [x.number if isinstance(x, cls) else native.add_value(x) for x in args]

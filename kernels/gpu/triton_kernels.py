@@ -1,6 +1,6 @@
 """A layer's GPU kernels, apart from attention.
 
-kernels/reference.py states what each computes, and gpu.py launches them.
+kernels/reference.py states what each computes, and kernels.py launches them.
 
 Model sizes are compile-time constants. An `X_PAD` is X rounded up to a power of two. A cache
 is passed whole, as `keys` and its number of `blocks`: given two views of it, a compiled graph would

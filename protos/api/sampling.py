@@ -73,6 +73,11 @@ class SamplingParams:
         if isinstance(self.json_schema, Mapping):
             object.__setattr__(self, "json_schema", schema_text("json_schema", self.json_schema))
 
+    def given(self) -> list[tuple[str, Any]]:
+        """Internal: those that are not their defaults. A new parameter does not change this."""
+        values = ((name, getattr(self, name), x.default) for name, x in PARAMETERS.items())
+        return [(name, x) for name, x, default in values if x != default and x != []]
+
     @property
     def size(self) -> int:
         """Internal: about how many bytes they take, found with no walk of them."""
@@ -142,7 +147,7 @@ def check_params(params: SamplingParams, vocab_size: int) -> None:
             _check_number(
                 name, value, Integral if parameter.kind is int else Real, *parameter.limits
             )
-        elif parameter.kind is bool and value not in (True, False, None):
+        elif parameter.default is True and not isinstance(value, bool):  # None would turn it off
             raise InvalidRequest(name, "must be true or false")
     for name in ("stop_token_ids", "logit_bias"):
         if len(getattr(params, name)) > MAX_LISTED_IDS:

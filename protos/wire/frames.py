@@ -17,7 +17,7 @@ from volery.protos.api.request import ReplyForm, Request
 from volery.protos.api.sampling import ModelLimits, SamplingParams, check_params
 from volery.protos.pipeline.messages import BuildState, CatalogueFile, CatalogueState, PipelineState
 
-VERSION = 7
+VERSION = 8
 CATALOGUE_PIECE_BYTES = 4 << 20
 
 
@@ -109,14 +109,14 @@ class Hello(NamedTuple):
 
 
 class Welcome(NamedTuple):
-    pid: int
-    device: str
-    kernels: str
-    block_size: int
-    step_tokens: int
-    batching: str
     limits: ModelLimits  # its kv_tokens is 0 if the worker runs pipelines only
     pipelines: dict[str, PipelineState]
+    block_size: int
+    step_tokens: int
+    batching: str = ""  # this and the rest are only shown
+    pid: int = 0
+    device: str = ""
+    kernels: str = ""
 
 
 class Work(NamedTuple):
@@ -232,9 +232,8 @@ def _expect(value: Any, *kinds: type) -> Any:
     return value
 
 
-def _welcome(*fields: Any) -> Welcome:
-    *plain, limits, pipelines = fields
-    return Welcome._make([*plain, ModelLimits(*limits), _pipeline_states(pipelines)])
+def _welcome(limits: list[int], pipelines: dict[str, Any], *rest: Any) -> Welcome:
+    return Welcome(ModelLimits(*limits), _pipeline_states(pipelines), *rest)
 
 
 def _pipeline_states(pipelines: dict[str, Any]) -> dict[str, PipelineState]:

@@ -177,9 +177,8 @@ class Bank:
                 ledger.refund(db, refunds, balances, now)
                 if used:
                     ledger.add_usage(db, self._writer, batch, used)
-                due = (
-                    debits if self._writing is writing else []
-                )  # or it waited, and they are waived
+                # If it has had to wait, they have been waived.
+                due = debits if self._writing is writing else []
                 return ledger.debit(db, due, balances, now), balances
 
         amounts, balances = await self._run(write)

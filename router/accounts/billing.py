@@ -80,7 +80,7 @@ class RequestBilling:
         usual = account.tenant.terms.default_bid if account else 0
         self.highest_bid = next(x for x in (self._bid, self._value, usual) if x is not None)
         self.cache_owner = account.tenant.name if account and account.tenant.terms.isolated else ""
-        self.used = Usage()  # the caller keeps it up to date
+        self.used = Usage()  # the router keeps it up to date
         self.failed = False  # for a failure that the client hung up before reading
         self._bank, self._caller, self._attempt, self._model = bank, caller, attempt, model
         self.ticket = Ticket(Demand(prompt_tokens=0))
@@ -139,15 +139,14 @@ class RequestBilling:
 
     async def receipt(self, paying: Paid | None) -> Charge:
         ticket, paid = self.ticket, await asyncio.shield(paying) if paying else 0
-        amounts = ticket.bid / MICRO, (paid or 0) / MICRO
-        unpriced = self._unpriced or paid is None
         return Charge(
-            ticket.round.number,
-            ticket.round.place,
-            ticket.round.size,
-            *amounts,
-            self.queued_s,
-            unpriced,
+            round=ticket.round.number,
+            place=ticket.round.place,
+            round_size=ticket.round.size,
+            bid=ticket.bid / MICRO,
+            payment=(paid or 0) / MICRO,
+            queued_s=self.queued_s,
+            unpriced=self._unpriced or paid is None,
         )
 
     def give_up(self, failed: bool) -> None:
@@ -166,9 +165,8 @@ class RequestBilling:
         if self._open_bid is not None:
             self.leave_queue()
         account.running -= 1
-        if (
-            used.requests or not ticket.round.number
-        ):  # one that was sent and gave nothing keeps its count
+        # One that was sent and gave nothing keeps its count.
+        if used.requests or not ticket.round.number:
             uncounted = used.prompt_tokens + used.output_tokens - ticket.demand.prompt_tokens
             account.count_tokens(uncounted, time.time())
         if used.requests:

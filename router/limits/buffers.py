@@ -34,16 +34,16 @@ class Buffers:
         self,
         size: int,
         count: Callable[[NodeCount], object],
-        parse: Callable[[], T],
+        parse: Callable[[NodeCount], T],
         tenant: str,
         lifetime: ExitStack,
     ) -> T:
         """Parse a request of `size` bytes, if `count` finds it within the limits. Its memory counts
         against the router's until `lifetime` closes. Raises InvalidRequest or Exhausted."""
-        if size <= SMALL_BYTES:
-            return parse()
         nodes = NodeCount()
+        if size <= SMALL_BYTES:
+            return parse(nodes)
         with self.held.holding(tenant, size):
             await self.offload.run(size, lambda: count(nodes))
         lifetime.enter_context(self.held.holding(tenant, _COPIES * size + nodes.parsed_bytes))
-        return await self.offload.run(size, parse)
+        return await self.offload.run(size, lambda: parse(nodes))

@@ -4,17 +4,19 @@ A parser is one call of C, during which no stream moves. Its time and memory fol
 nodes, and 32 MiB can hold 16 million. Counting is done in short calls.
 """
 
+import json
 from typing import Any
 
 import orjson
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
-from volery.protos.api.errors import InvalidRequest
+from volery.protos.api.errors import InvalidRequest, first_line
 
 MAX_REQUEST_BYTES = 32 << 20
 MAX_VALUES = 4 << 20  # of any kind, such as token ids
-MAX_OBJECTS = 512 << 10  # strings, lists, objects and messages, which cost far more than numbers
+MAX_OBJECTS = 256 << 10  # strings, lists, objects and messages, which cost far more than numbers
 
+_MOST_VALUES_IN_ONE_CALL = 512 << 10
 _SLICE_BYTES = 256 << 10
 _CONTINUING_BYTES = bytes(range(0x80, 0x100))  # of a varint
 _VARINT, _LENGTH_FIRST = 0, 2  # protobuf's wire types
@@ -35,7 +37,21 @@ class NodeCount:
     def loads(self, text: bytes) -> Any:
         """Raises orjson.JSONDecodeError too."""
         self.add_json(text)
-        return orjson.loads(text)
+        return self.parse_json(text)
+
+    def parse_json(self, text: bytes) -> Any:
+        """Once it is counted. Raises orjson.JSONDecodeError, also for what no tokenizer takes: NaN,
+        and half of a surrogate pair."""
+        if self.values <= _MOST_VALUES_IN_ONE_CALL:
+            return orjson.loads(text)
+        try:  # other threads get the GIL each time that this calls back, and never within orjson
+            value = json.loads(
+                text.decode(), parse_int=_number, parse_float=_number, parse_constant=_number
+            )
+            orjson.dumps(value)
+        except (ValueError, TypeError, RecursionError) as error:
+            raise orjson.JSONDecodeError(first_line(error), "", 0) from None
+        return value
 
     def add_json(self, text: bytes) -> None:
         in_string, backslash = False, b""
@@ -86,6 +102,10 @@ class NodeCount:
             raise InvalidRequest("request", f"has over {MAX_OBJECTS:,} strings, lists and objects")
         if self.values > MAX_VALUES:
             raise InvalidRequest("request", f"has over {MAX_VALUES:,} values")
+
+
+def _number(text: str) -> float:
+    return orjson.loads(text)
 
 
 def _varint(wire: bytes, at: int) -> tuple[int, int]:

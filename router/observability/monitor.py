@@ -89,9 +89,8 @@ class Monitor:
             m.successes.inc(1, {"finished_reason": outcome})  # where vLLM counts it
         elif record.error:
             m.failures.inc(1, {"reason": outcome})
-        if not (
-            billing and billing.ticket.round.number
-        ):  # refusals may come in floods, and get no line
+        # Refusals may come in floods, and get no line.
+        if not (billing and billing.ticket.round.number):
             if outcome in ("unavailable", "failed"):
                 self._write(record, outcome)
             return

@@ -29,7 +29,7 @@ class Dispatching:
         limits = ModelLimits(10**6, 10**6, kv_tokens)
         view = WorkerView(
             f"w{len(self.all)}",
-            Welcome(0, "", "", BLOCK, STEP, "", limits, {"p": None}),
+            Welcome(limits, {"p": None}, block_size=BLOCK, step_tokens=STEP),
             self.dispatcher.index,
         )
         view.load = Load(tokens_per_s=speed)

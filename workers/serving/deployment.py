@@ -20,11 +20,10 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from volery.common.probes import answer_probes
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.protos.wire.frames import Endpoint
-from volery.workers.distributed.group import Rendezvous, TensorParallelGroup
 from volery.workers.options import CompileMode, EngineOptions
 
 if TYPE_CHECKING:
-    pass
+    from volery.workers.distributed.group import Rendezvous, TensorParallelGroup
 
 logger = logging.getLogger(__name__)
 

@@ -52,9 +52,8 @@ class LiveWorker:
                 next(self._ids),
                 prompt,
                 params,
-                b"",
-                ticket.round.ordered,
-                ticket.round.pinned_blocks,
+                ordered=ticket.round.ordered,
+                pinned_blocks=ticket.round.pinned_blocks,
             )
             ticket.on_start = lambda: setattr(outcome, "first_token", time.perf_counter())
             await link.generate(request, stream := Stream(1, None), ticket)

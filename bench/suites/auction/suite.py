@@ -84,7 +84,7 @@ def _price(requests: int, tenants: int) -> Report:
     """The median time to build the tree, order it and price it. Prompts are 2,000 tokens: a system
     prompt that all share, a prefix for each 16 requests or so, and a part of their own."""
     draws, dispatcher = random.Random(0), Dispatcher(RouterOptions())
-    about = Welcome(0, "", "", 16, 8192, "", ModelLimits(0, 1 << 20, 1 << 20), {})
+    about = Welcome(ModelLimits(0, 1 << 20, 1 << 20), {}, block_size=16, step_tokens=8192)
     view = WorkerView("w0", about, dispatcher.index)
 
     def chain(blocks: int) -> list[int]:

@@ -2,12 +2,11 @@
 stream's pauses are the router's doing."""
 
 import json
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from volery.bench.workloads.models import TINY, random_peer
 from volery.client.connection import open_channel
 from volery.client.requests import metadata
 from volery.common.hub import find_model
@@ -40,11 +39,8 @@ _PIPELINE = {
 
 def small_cluster(model: str, folder: Path) -> dict[str, Any]:
     """Writes its files into `folder`, and returns its settings."""
-    tokenizer = load_tokenizer(find_model(model, weights=False))
-    tokenizer.chat_template = _TEMPLATE
-    tokenizer.save_pretrained(folder)
-    shape = TINY | {"vocab_size": len(tokenizer), "max_position_embeddings": CONTEXT}
-    random_peer(shape | {"num_hidden_layers": 1}, torch.device("cpu")).save_pretrained(folder)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+        child.submit(_save_model, model, folder).result()
     (folder / "items.txt").write_text("owl\nwren\n")
     (folder / "search.yaml").write_text(json.dumps(_PIPELINE))
     return {
@@ -69,3 +65,16 @@ def add_tenants(address: str, admin_key: str) -> list[str]:
             AddTenantRequest(name=f"t{i}", balance=10**6 * MICRO) for i in range(1 + TENANTS)
         )
         return [add(request, metadata=metadata(admin_key)).new_key for request in requests]
+
+
+def _save_model(model: str, folder: Path) -> None:
+    """In a process of its own, as the benchmark may share a memory limit with the cluster."""
+    import torch
+
+    from volery.bench.workloads.models import TINY, random_peer
+
+    tokenizer = load_tokenizer(find_model(model, weights=False))
+    tokenizer.chat_template = _TEMPLATE
+    tokenizer.save_pretrained(folder)
+    shape = TINY | {"vocab_size": len(tokenizer), "max_position_embeddings": CONTEXT}
+    random_peer(shape | {"num_hidden_layers": 1}, torch.device("cpu")).save_pretrained(folder)

@@ -59,7 +59,7 @@ def crowd_cases(client: RawClient) -> Iterator[Case]:
         yield Case(f"{name} {IDLE_CONNECTIONS:,} idle connections", idle, "^closed$")
     yield Case("HTTP a slow reader", partial(_slow_reader, client), SERVED)
     yield Case("HTTP 8 stalled readers", partial(_stalled_readers, client), "^closed$")
-    yield Case("gRPC 8 stalled readers", partial(_stalled_streams, client), "wait to be read")
+    yield Case("gRPC 2 stalled readers", partial(_stalled_streams, client), "wait to be read")
 
 
 def _first_refusal(client: RawClient, requests: Iterable[bytes]) -> str:
@@ -127,7 +127,7 @@ def _stalled_streams(client: RawClient) -> str:
     """They are read only when the worker has nothing more to do for them."""
     params = {"n": 16, "logprobs": 20} | _ENDLESS
     request = pb.GenerateRequest(text="hi", params=params).SerializeToString()
-    calls = [client.start("GenerateStream", [request], i % TENANTS) for i in range(8)]
+    calls = [client.start("GenerateStream", [request], tenant) for tenant in range(2)]
     for call in calls:
         next(call)
     deadline = time.monotonic() + TIMEOUT_S

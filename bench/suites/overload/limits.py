@@ -51,7 +51,8 @@ def _try(case: Case, client: RawClient, worst: Any) -> Report:
         time.sleep(0.05)
     time.sleep(0.1)  # for the token that ends a pause
     pause_s, memory = worst
-    print(f"{case.name}: {outcome[:100] or 'served'}", file=sys.stderr)
+    figures = f"{1e3 * pause_s:.0f} ms, {memory / 1e6:,.0f} MB"
+    print(f"{case.name}: {figures}: {outcome[:100] or 'served'}", file=sys.stderr)
     return {
         "case": case.name,
         "outcome": outcome,

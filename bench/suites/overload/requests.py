@@ -234,7 +234,7 @@ def _grammars(client: RawClient) -> Iterator[Case]:
         ("characters of references", schema(references)),
         ("characters of properties", schema(properties)),
         ("characters of a regex", lambda size: {"regex": ("(a|b?){9}" * (size // 9)).ljust(size)}),
-        ("empty choices", lambda size: {"choice": [""] * size}),
+        ("characters of choices", lambda size: {"choice": ["a"] * (size // 2) + [""] * (size % 2)}),
     ]:
         yield from _on_both_apis(client, name, params, most, past, judged)
     deep = f"{MAX_SCHEMA_DEPTH} deep"

@@ -39,7 +39,7 @@ class _Fleet:
         for number in range(workers):
             view = WorkerView(
                 str(number),
-                Welcome(0, "", "", _BLOCK, 8192, "", limits, {}),
+                Welcome(limits, {}, block_size=_BLOCK, step_tokens=8192),
                 self._dispatcher.index,
             )
             held = [

@@ -36,7 +36,7 @@ class FakeWorker:
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         router, limits = Channel(reader, writer), ModelLimits(1 << 20, 1 << 20, 1 << 24)
         await router.receive(Hello)
-        router.send(Welcome(os.getpid(), "none", "none", 16, 8192, "fcfs", limits, {}))
+        router.send(Welcome(limits, {}, block_size=16, step_tokens=8192, pid=os.getpid()))
         router.send(Step((), Load(), cache=CacheChanges(0, b"", whole=True)))
         left: dict[str, int] = {}  # tokens, by request
         stepping = asyncio.create_task(self._keep_stepping(router, left))

@@ -1,6 +1,6 @@
 """`volery bench router`: what the router adds, over gRPC and over HTTP, with a fake worker.
 
-The worker, the router and the clients each have a process. What a front *adds* is its round trip
+The worker, the router and the clients each have a process. What an API *adds* is its round trip
 less that of the same request sent straight to the worker.
 """
 
@@ -124,7 +124,7 @@ async def _route(
     await service.start(ApiOptions(grpc_port=0, http_port=0))
     tune_process()
     kept.push_async_callback(service.stop, 0)
-    await service.model.fleet.limits()
+    await service.model.limits()
     return service.grpc_port, service.http_port
 
 

@@ -3,7 +3,6 @@ parse anything on the event loop."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, suppress
-from functools import partial
 from typing import Any, cast
 
 import grpc
@@ -84,7 +83,7 @@ class GuardedReading(grpc.aio.ServerInterceptor):
                 return await self._buffers.parse(
                     len(wire),
                     lambda nodes: nodes.add_message(wire, cast(Descriptor, kind.DESCRIPTOR)),
-                    partial(kind.FromString, wire),
+                    lambda _: kind.FromString(wire),
                     tenant,
                     lifetime,
                 )

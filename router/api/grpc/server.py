@@ -66,4 +66,4 @@ class GrpcServer:
             ready = bool(model.links)
             for name in ("", SERVICE):
                 await self._health.set(name, states.SERVING if ready else states.NOT_SERVING)
-            await model.fleet.until(lambda: bool(model.links) != ready)  # noqa: B023
+            await model.until_ready_is(not ready)

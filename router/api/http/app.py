@@ -97,11 +97,16 @@ def build_app(router: Router) -> FastAPI:
 
 def _caller(body: bodies.Billed | bodies.PipelineBody, request: Request) -> Caller:
     """A bid or a value in the body overrides both headers."""
-    headers, amounts = request.headers, [body.bid, body.value]
-    if amounts == [None, None]:
-        amounts = [_amount(request, name) for name in ("X-Volery-Bid", "X-Volery-Value")]
-    labels = headers.get("x-request-id", ""), headers.get("idempotency-key", "")
-    return Caller(api_key(request), amounts[0], amounts[1], *labels)
+    bid, value = body.bid, body.value
+    if bid is None and value is None:
+        bid, value = _amount(request, "X-Volery-Bid"), _amount(request, "X-Volery-Value")
+    return Caller(
+        api_key(request),
+        bid=bid,
+        value=value,
+        request_id=request.headers.get("x-request-id", ""),
+        idempotency_key=request.headers.get("idempotency-key", ""),
+    )
 
 
 def _amount(request: Request, header: str) -> float | None:

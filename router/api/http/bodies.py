@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, create_model, field_validator
 from pydantic_core import PydanticCustomError
 
 from volery.common.text.chats import MAX_MESSAGES
-from volery.protos.api.sampling import PARAMETERS
+from volery.protos.api.sampling import PARAMETERS, Parameter
 from volery.router.api.http.open_keys import Unsupported, never, objection
 
 MAX_BATCH = 2048  # prompts, documents or inputs in one request
@@ -83,29 +83,26 @@ class StructuredOutputs(Body):
     choice: Many[str] | None = Field(None, min_length=1)
 
 
-# The sampling parameters that are single values, unless OpenAI's API has its own way to give them.
-PLAIN_PARAMETERS = [
-    name
-    for name, parameter in PARAMETERS.items()
-    if parameter.kind in (int, float, bool, str)
-    and name not in ("logprobs", "prompt_logprobs", "json_schema", "json_object", "regex")
-]
+# OpenAI's API has its own ways to give these sampling parameters. It takes the rest as declared.
+SPELT_OTHERWISE = {"logit_bias", "logprobs", "prompt_logprobs"}
+SPELT_OTHERWISE |= {"json_schema", "json_object", "regex", "choice"}
+PLAIN_PARAMETERS = [name for name in PARAMETERS if name not in SPELT_OTHERWISE]
+
+
+def _field_of(parameter: Parameter) -> tuple[Any, Any]:
+    kind: Any = parameter.kind
+    if parameter.entry_kind:
+        kind = Many[parameter.entry_kind]  # type: ignore[name-defined]
+    elif parameter.default is None:
+        kind |= None
+    return kind, Field(parameter.default, description=parameter.help)
+
 
 if TYPE_CHECKING:
     _Sampled = Billed
 else:
-    _Sampled = create_model(
-        "Sampled",
-        __base__=Billed,
-        **{
-            name: (
-                x.kind | None if x.default is None else x.kind,
-                Field(x.default, description=x.help),
-            )
-            for name, x in PARAMETERS.items()
-            if name in PLAIN_PARAMETERS
-        },
-    )
+    _fields = {name: _field_of(PARAMETERS[name]) for name in PLAIN_PARAMETERS}
+    _Sampled = create_model("Sampled", __base__=Billed, **_fields)
 
 
 class Generate(_Sampled):
@@ -131,7 +128,6 @@ class Generate(_Sampled):
     max_tokens: int | None = None
     logit_bias: dict[str, Any] = Field(default_factory=dict)
     stop: str | Many[str] = Field(default_factory=list)
-    stop_token_ids: Many[int] = Field(default_factory=list)
     cache_salt: str = ""
     stream: bool = False
     stream_options: StreamOptions = Field(default_factory=StreamOptions)

@@ -34,7 +34,7 @@ def sampling_params(body: Generate, **more: Any) -> SamplingParams:
     if not all(re.fullmatch("-?[0-9]{1,10}", key) for key in body.logit_bias):
         raise InvalidRequest("logit_bias", "its keys must be token ids")
     bias = {int(key): amount for key, amount in body.logit_bias.items()}
-    same = {name: getattr(body, name) for name in (*PLAIN_PARAMETERS, "stop", "stop_token_ids")}
+    same = {name: getattr(body, name) for name in PLAIN_PARAMETERS}
     return SamplingParams(logit_bias=bias, **same | _constraint(body) | more)
 
 

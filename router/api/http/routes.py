@@ -61,11 +61,11 @@ async def _body(request: Request, model: type[Body], router: Router, tenant: str
     if request.headers.get("content-type", "").split(";")[0].strip().lower() != "application/json":
         raise HTTPException(415, "the Content-Type must be application/json")
     request.state.size = size = len(text)
-    try:  # orjson refuses what no tokenizer takes: NaN, and halves of surrogate pairs
+    try:
         given = await buffers.parse(
             size,
             lambda nodes: nodes.add_json(text),
-            partial(orjson.loads, text),
+            lambda nodes: nodes.parse_json(text),
             tenant,
             request.state.lifetime,
         )

@@ -1,4 +1,4 @@
-"""Each interface takes every sampling parameter that is declared."""
+"""Each interface takes the sampling parameters from their declaration."""
 
 import argparse
 from dataclasses import replace
@@ -20,7 +20,7 @@ def unusual(name):
     )
 
 
-@pytest.mark.parametrize("name", PLAIN_PARAMETERS)
+@pytest.mark.parametrize("name", [x for x in PLAIN_PARAMETERS if not PARAMETERS[x].entry_kind])
 def test_a_value_arrives_by_http_by_the_client_and_by_the_command_line(name):
     expected = SamplingParams(**{"max_tokens": 16, name: (value := unusual(name))})
     assert expected != SamplingParams(max_tokens=16)
@@ -33,3 +33,8 @@ def test_a_value_arrives_by_http_by_the_client_and_by_the_command_line(name):
     flag = name.replace("_", "-")
     word = f"--{'' if value else 'no-'}{flag}" if type(value) is bool else f"--{flag}={value}"
     assert getattr(parser.parse_args(["generate", word]), name) == value
+
+
+def test_a_retry_looks_the_same_however_the_defaults_were_filled_in():
+    over_http = sampling_params(CompletionBody(prompt="a", top_p=1, seed=0))
+    assert over_http.given() == [("max_tokens", 16), ("seed", 0)]

@@ -44,7 +44,7 @@ PUT = CatalogueCall("d", "p", "books", CatalogueFile("a.txt", b"\xff", 2**62))
     "frame",
     [
         Hello(1, "secret"),
-        Welcome(7, "cpu", "c++", 16, 512, "rule", ModelLimits(320, 512, 64), {"p": REPLICA}),
+        Welcome(ModelLimits(320, 512, 64), {"p": REPLICA}, 16, 512, "rule", 7, "cpu", "c++"),
         Work(
             [
                 Request(

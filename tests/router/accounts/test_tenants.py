@@ -240,6 +240,15 @@ def test_a_batch_that_is_not_delivered_pays_nothing_for_its_finished_prompts(
     assert audit(tmp_path / "ledger.db")[0]["x"] == 100_000_000
 
 
+def test_a_request_that_a_busy_worker_refuses_pays_nothing(operator, tmp_path, monkeypatch):
+    monkeypatch.setattr("volery.workers.serving.grammar_queue.MAX_WAITING", 0)
+    x, y = operator.add("x"), operator.add("y")
+    won, _ = operator.cluster.as_one_round([ask(x, bid=5, regex="new"), ask(y, [9], bid=3)])
+    assert "wait for their grammars" in str(won.exception())
+    operator.cluster.restart_router()
+    assert audit(tmp_path / "ledger.db")[1] == {}
+
+
 def test_a_request_that_moves_is_charged_once(operator, tmp_path):
     x, y, cluster = operator.add("x"), operator.add("y"), operator.cluster
 

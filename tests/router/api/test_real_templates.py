@@ -1,4 +1,4 @@
-"""Chats, tools and reasoning under the templates that the served families are published with."""
+"""Chat, tools and reasoning under the real templates of Llama and Qwen."""
 
 import contextlib
 import functools

@@ -4,6 +4,7 @@ import json
 import threading
 
 import grpc
+import orjson
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -60,7 +61,7 @@ HI = [{"role": "user", "content": "hi"}]
     ("path", "body", "limit"),
     [
         ("/v1/chat/completions", {"chat_template_kwargs": {"x": [0] * 2_000_000}}, "524,288"),
-        ("/v1/chat/completions", {"x": [[]] * 600_000}, "524,288 strings, lists and objects"),
+        ("/v1/chat/completions", {"x": [[]] * 600_000}, "262,144 strings, lists and objects"),
         ("/v1/chat/completions", {"x": [0] * 4_200_000}, "4,194,304 values"),
         ("/detokenize", {"tokens": [1] * 2_000_000}, "1048576"),
     ],
@@ -75,7 +76,7 @@ def test_grpc_counts_nodes_too(cluster):
     empty_messages = pb.GenerateRequest(chat={"messages": [{}] * 600_000}).SerializeToString()
     with grpc.insecure_channel(cluster.address) as channel:
         call = channel.unary_unary("/volery.v1.Volery/Generate")
-        for wire, problem in ((empty_messages, "524,288 strings"), (b"\xff", "is not a volery.v1")):
+        for wire, problem in ((empty_messages, "262,144 strings"), (b"\xff", "is not a volery.v1")):
             with pytest.raises(grpc.RpcError, match=problem):
                 call(wire)
 
@@ -109,3 +110,12 @@ def test_heavy_work_is_not_done_on_the_loop(cluster, monkeypatch, path, body, ow
     assert cluster.post(path, body)[0] == 200
     assert threads
     assert cluster.run(this_thread()) not in threads
+
+
+@pytest.mark.parametrize("odd", [b'"\\ud83e"', b"NaN", b"1e999", b"01", b'"\xff"', b"[" * 2000])
+def test_a_body_of_very_many_numbers_is_judged_like_any_other(odd):
+    numbers = b"1,-2.5e3," * 300_000
+    assert NodeCount().loads(text := b'[%b"\\ud83e\\udd89"]' % numbers) == orjson.loads(text)
+    for text in (b"[%b]" % odd, b"[%b%b]" % (numbers, odd)):
+        with pytest.raises(orjson.JSONDecodeError):
+            NodeCount().loads(text)

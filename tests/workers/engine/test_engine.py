@@ -155,6 +155,7 @@ def test_the_reserve_covers_the_worst_step_of_the_hungriest_kernels(vocab, runni
         ("volery.client", "torch ray"),
         ("volery.bench.suites.gpu.pipelines", "ray grpc"),
         ("volery.cluster.cli", "torch ray"),
+        ("volery.cluster.app", "torch"),
     ],
 )
 def test_importing_does_not_load_what_is_not_needed(module, absent):

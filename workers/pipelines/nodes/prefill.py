@@ -237,8 +237,15 @@ def _compute_opening(decoder: Decoder, ids: list[int], rope: Tensor) -> tuple[li
     ids = ids or [0]
     count, layout = len(ids), KVLayout.of(decoder, BLOCK)
     cache = KVCache(layout, blocks := layout.blocks_for(count))
-    columns = range(count), range(count), [0, count], [count], [0], range(blocks)
     token_ids = torch.tensor(ids, dtype=torch.int32, device=rope.device)
-    batch = PagedBatch.of(columns, rope.device)
+    batch = PagedBatch.of(
+        rope.device,
+        positions=range(count),
+        slots=range(count),
+        query_starts=[0, count],
+        kv_lens=[count],
+        table_starts=[0],
+        block_table=range(blocks),
+    )
     states = replace(decoder, rope=rope).forward(token_ids, batch, cache.layers)
     return cache.export_blocks(range(blocks)), states

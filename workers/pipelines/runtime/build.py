@@ -123,9 +123,7 @@ class Build:
                     time.sleep(_RETRY_S / max(len(waiting), 1))
                 except JobFailed as error:
                     self._fail(f"{target.name} {error}")
-                except (
-                    Exception
-                ) as error:  # a thread that ended unseen would leave the build hanging
+                except Exception as error:  # or the build would hang
                     self._fail(f"{target.name} cannot be built in {self.cache.folder}: {error}")
                 else:
                     self._progress_at = time.monotonic()

@@ -70,7 +70,7 @@ class EagerRuntime:
 
     def start(self, inputs: Mapping[Register, Tensor]) -> None:
         self._assign(inputs)
-        self._laps: list[tuple[str | None, DeviceEvent]] = []  # whose time each mark ends
+        self._laps: list[tuple[str | None, DeviceEvent]] = []  # whose time each event ends
         self._turns: Counter[str] = Counter()
         self._next = 0
 

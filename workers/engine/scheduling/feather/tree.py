@@ -75,7 +75,7 @@ class ChunkedHashTree(Generic[R]):
             node.waiting += 1
             heapq.heappush(node.heap, entry)
             if node.heap[0] is entry:
-                self._caller(node)
+                self._offer(node)
 
     def find_best(self) -> R:
         """Some request must be waiting."""
@@ -92,7 +92,7 @@ class ChunkedHashTree(Generic[R]):
             node.running += 1
             if not node.warm:
                 node.warm = True
-                self._caller(node)
+                self._offer(node)
         self._stop_waiting(request)
 
     def remove(self, request: R) -> None:
@@ -161,7 +161,7 @@ class ChunkedHashTree(Generic[R]):
         upper = _Node(parent, child.keys, depth, *counts, child.heap.copy())
         parent.children[child.keys[parent.depth]] = child.parent = upper
         upper.children[child.keys[depth]] = child
-        self._caller(upper)
+        self._offer(upper)
         return upper
 
     def _stop_waiting(self, request: R) -> _Node[R]:
@@ -179,10 +179,10 @@ class ChunkedHashTree(Generic[R]):
             if not node.waiting:
                 self._frontier.discard(node)
             elif was_top:
-                self._caller(node)
+                self._offer(node)
         return leaf
 
-    def _caller(self, node: _Node[R]) -> None:
+    def _offer(self, node: _Node[R]) -> None:
         """Call it when a node's top may have become a candidate."""
         if node.warm and node.heap:
             self._frontier.add(node)
