@@ -24,6 +24,12 @@ from volery.workers.host import usable_cores
 from volery.workers.options import EngineOptions
 from volery.workers.serving.deployment import Worker, WorkerPlan
 
+# Serve would count the tasks of a replica's event loop every 5 s, and no stream moves meanwhile.
+_ROUTER_ACTOR: dict[str, Any] = {
+    "num_cpus": 0,
+    "runtime_env": {"env_vars": {"RAY_SERVE_EVENT_LOOP_MONITORING_INTERVAL_S": "86400"}},
+}
+
 
 def build(args: Mapping[str, Any]) -> serve.Application:
     """The builder for `serve run`, `serve deploy` and a RayService: `volery.cluster.app:build`.
@@ -88,7 +94,7 @@ def build_application(checked: Checked, layout: Layout, router_node: str = "") -
     router = serve.deployment(RouterReplica).options(
         name="router",
         max_surge_percent=100,  # the new one shares the ports before the old one drains
-        ray_actor_options={"num_cpus": 0} | _router_place(settings, router_node),
+        ray_actor_options=_ROUTER_ACTOR | _router_place(settings, router_node),
         **common,
     )
     return router.bind(

@@ -22,11 +22,12 @@ from volery.protos.api.address import reachable_host
 from volery.protos.api.errors import SetupError
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.protos.wire.frames import Endpoint
+from volery.router.limits.process import free_memory, tune_process
 from volery.router.observability.metrics import Metrics
 from volery.router.observability.monitor import Monitor
 from volery.router.observability.status import status_of
 from volery.router.options import ApiOptions, RouterOptions
-from volery.router.service import RouterService, tune_process
+from volery.router.service import RouterService
 
 _LISTING_TIMEOUT_S = 5  # a call to a replica that has died can wait for ever
 _PROXY_START_S = 60
@@ -73,6 +74,7 @@ class RouterReplica:
         self._service, self._drain_s = service, api_options.drain_s
         self._probes = answer_probes("router", lambda: True, self.__del__)
         tune_process()
+        self._freeing = asyncio.create_task(free_memory(lambda: service.router.open.total))
 
     async def status(self) -> bytes:
         """For whoever holds Ray's token, and perhaps no key or certificate."""

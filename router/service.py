@@ -1,11 +1,6 @@
 """A whole router: its accounts, its links to workers and both APIs. It needs no Ray."""
 
 import asyncio
-import contextlib
-import gc
-import os
-import resource
-import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -22,26 +17,6 @@ from volery.router.served_model import ServedModel
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
-
-
-def tune_process() -> None:
-    """For a process that is a router and nothing else, once it has started.
-
-    A full collection would walk all that transformers has imported, and stall every stream.
-    """
-    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the kernels'
-    gc.collect()
-    gc.freeze()
-    gc.set_threshold(50_000, 10, 10)
-    sys.setswitchinterval(0.001)  # the loop waits so long for a busy thread, at each system call
-    allow_many_connections()
-
-
-def allow_many_connections() -> None:
-    """The usual soft limit of 1,024 files would let idle clients shut out the rest."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError):  # macOS reports a hard limit that it does not grant
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 class RouterService:

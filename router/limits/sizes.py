@@ -5,6 +5,7 @@ nodes, and 32 MiB can hold 16 million. Counting is done in short calls.
 """
 
 import json
+from itertools import chain
 from typing import Any
 
 import orjson
@@ -48,8 +49,8 @@ class NodeCount:
             value = json.loads(
                 text.decode(), parse_int=_number, parse_float=_number, parse_constant=_number
             )
-            orjson.dumps(value)
-        except (ValueError, TypeError, RecursionError) as error:
+            _check_strings(value)
+        except (ValueError, RecursionError) as error:
             raise orjson.JSONDecodeError(first_line(error), "", 0) from None
         return value
 
@@ -106,6 +107,15 @@ class NodeCount:
 
 def _number(text: str) -> float:
     return orjson.loads(text)
+
+
+def _check_strings(value: object) -> None:
+    """Raises UnicodeEncodeError."""
+    if isinstance(value, str):
+        value.encode()
+    elif isinstance(value, list | dict):
+        for part in chain(value, value.values()) if isinstance(value, dict) else value:
+            _check_strings(part)
 
 
 def _varint(wire: bytes, at: int) -> tuple[int, int]:

@@ -17,7 +17,7 @@ from volery.bench.suites.overload.crowds import crowd_cases
 from volery.bench.suites.overload.raw_client import RawClient
 from volery.bench.suites.overload.requests import Case, request_cases
 from volery.client import Client
-from volery.router.service import allow_many_connections
+from volery.router.limits.process import allow_many_connections
 
 Report = dict[str, Any]
 

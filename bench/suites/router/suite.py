@@ -113,8 +113,9 @@ async def _work(_: contextlib.AsyncExitStack, step_s: float) -> Endpoint:
 async def _route(
     kept: contextlib.AsyncExitStack, model: str, endpoint: Endpoint
 ) -> tuple[int, int]:
+    from volery.router.limits.process import tune_process
     from volery.router.options import ApiOptions, RouterOptions
-    from volery.router.service import RouterService, tune_process
+    from volery.router.service import RouterService
 
     async def discover() -> list[Endpoint]:
         return [endpoint]

@@ -1,0 +1,56 @@
+"""Settings and chores for a process that is a router and nothing else."""
+
+import asyncio
+import contextlib
+import ctypes
+import gc
+import os
+import resource
+import sys
+from collections.abc import Callable
+
+import psutil
+
+_NEVER = 1 << 30
+_FEW_OPEN_REQUESTS = 2048  # a full collection then takes tens of milliseconds
+_GROWTH_BYTES, _URGENT_GROWTH_BYTES = 16 << 20, 2 << 30
+_UNTRIMMED_BYTES = 64 << 20
+
+
+def tune_process() -> None:
+    """Call it once the router has started, and then keep `free_memory` running.
+
+    A full collection would walk all that transformers has imported, and stall every stream.
+    """
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the kernels'
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000, 5, _NEVER)
+    sys.setswitchinterval(0.001)  # the loop waits so long for a busy thread, at each system call
+    allow_many_connections()
+
+
+def allow_many_connections() -> None:
+    """The usual soft limit of 1,024 files would let idle clients shut out the rest."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):  # macOS reports a hard limit that it does not grant
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+
+
+async def free_memory(num_open_requests: Callable[[], int]) -> None:
+    """Collects old garbage, and hands back to the system what large requests have left free.
+
+    A full collection walks every open request while no stream moves, so it waits until few are.
+    """
+    process, trim = psutil.Process(), getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc's
+    least = at_start = process.memory_info().rss
+    while True:
+        await asyncio.sleep(1)
+        size = process.memory_info().rss
+        least = min(least, size)
+        calm = num_open_requests() <= _FEW_OPEN_REQUESTS
+        if size > least + (_GROWTH_BYTES if calm else _URGENT_GROWTH_BYTES):
+            gc.collect()
+            least = size
+        if trim and calm and size > at_start + _UNTRIMMED_BYTES:
+            await asyncio.to_thread(trim, 0)
