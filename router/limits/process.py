@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import ctypes
 import gc
+import itertools
 import os
 import resource
 import sys
@@ -14,7 +15,7 @@ import psutil
 _NEVER = 1 << 30
 _FEW_OPEN_REQUESTS = 2048  # a full collection then takes tens of milliseconds
 _GROWTH_BYTES, _URGENT_GROWTH_BYTES = 16 << 20, 2 << 30
-_UNTRIMMED_BYTES = 64 << 20
+_SWOLLEN_BYTES, _SWOLLEN_PERIOD_S = 64 << 20, 10
 
 
 def tune_process() -> None:
@@ -44,13 +45,15 @@ async def free_memory(num_open_requests: Callable[[], int]) -> None:
     """
     process, trim = psutil.Process(), getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc's
     least = at_start = process.memory_info().rss
-    while True:
+    for second in itertools.count(1):
         await asyncio.sleep(1)
         size = process.memory_info().rss
         least = min(least, size)
         calm = num_open_requests() <= _FEW_OPEN_REQUESTS
-        if size > least + (_GROWTH_BYTES if calm else _URGENT_GROWTH_BYTES):
+        swollen = calm and size > at_start + _SWOLLEN_BYTES
+        grown = size > least + (_GROWTH_BYTES if calm else _URGENT_GROWTH_BYTES)
+        if grown or (swollen and not second % _SWOLLEN_PERIOD_S):
             gc.collect()
             least = size
-        if trim and calm and size > at_start + _UNTRIMMED_BYTES:
+        if trim and swollen:
             await asyncio.to_thread(trim, 0)

@@ -60,6 +60,7 @@ def pipeline_graphs():
 def public_names(pattern, is_wanted):
     paths = (x.relative_to(ROOT).with_suffix("") for x in ROOT.glob(pattern))
     modules = [import_module(".".join(("volery", *path.parts))) for path in paths]
+    assert modules, pattern
     return {
         name
         for module in modules
@@ -109,7 +110,7 @@ def main(folder):
                 check_kernels, name, dtype, arch
             )
 
-    unbuilt = public_names("kernels/triton_*.py", lambda x: isinstance(x, JITFunction))
+    unbuilt = public_names("kernels/gpu/triton_*.py", lambda x: isinstance(x, JITFunction))
     unbuilt |= public_names("workers/pipelines/graphs/[!_]*.py", takes_tensors_by_keyword)
     failures, context = 0, multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(min(usable_cores(), 8), context, absent_gpu.pretend) as pool:

@@ -73,18 +73,28 @@ class VoleryService:
         async with as_status(context):
             if not self._router.bank.open_to_all:  # the catalogue is every tenant's
                 self._router.bank.authenticate_admin(bearer_key(context))
+        content = bytearray()
         with ExitStack() as held:
             async with as_status(context):
-                first, content = await self._receive_file(parts, context, held)
-                name, state = await self._router.model().replace_catalogue(
-                    first.pipeline, first.catalogue, first.file_name[-255:], content
-                )
+                try:
+                    first = await self._receive_file(parts, content, context, held)
+                    name, state = await self._router.model().replace_catalogue(
+                        first.pipeline, first.catalogue, first.file_name[-255:], content
+                    )
+                except Exception:
+                    content.clear()  # the error's traceback would keep it
+                    raise
         return pb.Catalogue(name=name, version=state.version, items=state.items)
 
     async def _receive_file(
-        self, parts: AsyncIterator[pb.ReplaceCatalogueRequest], context: Context, held: ExitStack
-    ) -> tuple[pb.ReplaceCatalogueRequest, bytearray]:
-        first, content, size, counted = None, bytearray(), 0, 0
+        self,
+        parts: AsyncIterator[pb.ReplaceCatalogueRequest],
+        content: bytearray,
+        context: Context,
+        held: ExitStack,
+    ) -> pb.ReplaceCatalogueRequest:
+        """Fills `content`, and returns the first part."""
+        first, size, counted = None, 0, 0
         deadline = time.monotonic() + WHOLE_REQUEST_S
         async for part in parts:
             first = first or part
@@ -103,7 +113,7 @@ class VoleryService:
         first = first or pb.ReplaceCatalogueRequest()
         if first.size != size:  # a client that is cut off looks like one that is done
             raise InvalidRequest("size", f"is {first.size}, and {size} bytes came")
-        return first, content
+        return first
 
     @asynccontextmanager
     async def _start(
