@@ -8,6 +8,7 @@ import secrets
 import sys
 import tempfile
 from collections.abc import Iterator
+from functools import partialmethod
 from importlib.resources import files
 from logging.handlers import BufferingHandler
 from pathlib import Path
@@ -84,6 +85,7 @@ def _start_embedded(dashboard: Ports | None, node: dict[str, Any]) -> Any:
     in. The actors get the real ones back.
     """
     import ray
+    from ray._private.parameter import RayParams
 
     real = {"HOME": str(user_home()), "TMPDIR": tempfile.gettempdir()}
     private = tempfile.TemporaryDirectory(prefix="volery-ray-")
@@ -93,6 +95,9 @@ def _start_embedded(dashboard: Ports | None, node: dict[str, Any]) -> Any:
     os.environ.update(HOME=private.name, TMPDIR=_short_path(real["TMPDIR"]))
     dashboard_port, metrics_port = dashboard or (None, None)
     node.setdefault("num_cpus", usable_cores())
+    # ray.init always gives the dashboard's agent one port, and a second Ray then shows no logs.
+    usual = RayParams.__init__
+    RayParams.__init__ = partialmethod(usual, dashboard_agent_listen_port=0)  # type: ignore[method-assign, assignment]
     try:
         return ray.init(
             address="local",
@@ -105,6 +110,7 @@ def _start_embedded(dashboard: Ports | None, node: dict[str, Any]) -> Any:
             **node,
         )
     finally:
+        RayParams.__init__ = usual  # type: ignore[method-assign]
         os.environ.update(real)
 
 

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from urllib.request import urlopen
@@ -173,8 +174,10 @@ class TestUnderALoadStep:
                 found = [x["value"][1] for x in api("query", query=query)["result"]]
                 return [float(x) for x in found if x != "NaN"]
 
-            for query in drawn:
-                eventually(lambda: values(query), 60)  # noqa: B023
+            deadline = time.monotonic() + 60
+            while (drawn := [x for x in drawn if not values(x)]) and time.monotonic() < deadline:
+                time.sleep(1)
+            assert drawn == []
             for name in re.findall(r"ray_\w+", " ".join(alerts)):
                 assert values(name), name
             assert [x["health"] for x in api("rules")["groups"][0]["rules"]] == ["ok"] * len(alerts)

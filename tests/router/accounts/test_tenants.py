@@ -243,7 +243,8 @@ def test_a_batch_that_is_not_delivered_pays_nothing_for_its_finished_prompts(
 def test_a_request_that_a_busy_worker_refuses_pays_nothing(operator, tmp_path, monkeypatch):
     monkeypatch.setattr("volery.workers.serving.grammar_queue.MAX_WAITING", 0)
     x, y = operator.add("x"), operator.add("y")
-    won, _ = operator.cluster.as_one_round([ask(x, bid=5, regex="new"), ask(y, [9], bid=3)])
+    constrained = ask(x, bid=5, regex="new", ignore_eos=False)
+    won, _ = operator.cluster.as_one_round([constrained, ask(y, [9], bid=3)])
     assert "wait for their grammars" in str(won.exception())
     operator.cluster.restart_router()
     assert audit(tmp_path / "ledger.db")[1] == {}
