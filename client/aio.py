@@ -1,18 +1,17 @@
 """The asyncio client."""
 
 import asyncio
-from collections.abc import AsyncGenerator
-from functools import cached_property
-from os import PathLike
+from collections.abc import AsyncGenerator, Callable
+from functools import cached_property, partial
 from typing import Any, Self
 
 import grpc
 
-from volery.client import requests, results
+from volery.client import requests, results, uploads
 from volery.client.connection import DEFAULT_RETRY_S, Attempts, Tls, open_aio_channel
 from volery.client.errors import VoleryError, as_volery_error
 from volery.client.requests import Messages, Prompt
-from volery.client.results import Catalogue, Completion, Status
+from volery.client.results import Catalogue, Completion, PipelineInfo, Status
 from volery.protos import volery_pb2 as pb
 from volery.protos.api.address import DEFAULT_ADDRESS
 from volery.protos.pipeline.messages import PipelineResult
@@ -58,15 +57,50 @@ class AsyncClient:
     async def replace_catalogue(
         self,
         pipeline_name: str,
-        file: str | PathLike[str],
+        file: uploads.File,
         *,
         catalogue: str | None = None,
         timeout: float | None = None,
     ) -> Catalogue:
-        pieces = await asyncio.to_thread(requests.catalogue_pieces, pipeline_name, file, catalogue)
-        call = self._stub.ReplaceCatalogue(pieces, timeout=timeout, metadata=self._metadata)
+        pieces = partial(uploads.replacement, pipeline_name, file, catalogue)
+        return results.catalogue(await self._send(self._stub.ReplaceCatalogue, pieces, timeout))
+
+    async def upsert_items(
+        self,
+        pipeline_name: str,
+        items: uploads.Items,
+        *,
+        catalogue: str | None = None,
+        timeout: float | None = None,
+    ) -> Catalogue:
+        pieces = partial(uploads.change, pipeline_name, "UPSERT", items, catalogue)
+        return results.catalogue(await self._send(self._stub.ChangeCatalogue, pieces, timeout))
+
+    async def delete_items(
+        self,
+        pipeline_name: str,
+        items: uploads.Items,
+        *,
+        catalogue: str | None = None,
+        timeout: float | None = None,
+    ) -> Catalogue:
+        pieces = partial(uploads.change, pipeline_name, "DELETE", items, catalogue)
+        return results.catalogue(await self._send(self._stub.ChangeCatalogue, pieces, timeout))
+
+    async def reset_catalogue(
+        self, pipeline_name: str, *, catalogue: str | None = None, timeout: float | None = None
+    ) -> Catalogue:
+        pieces = partial(uploads.change, pipeline_name, "RESET", [], catalogue)
+        return results.catalogue(await self._send(self._stub.ChangeCatalogue, pieces, timeout))
+
+    async def deploy(self, file: uploads.File, *, timeout: float | None = None) -> PipelineInfo:
+        pieces = partial(uploads.deployment, file)
+        return results.pipeline(await self._send(self._stub.Deploy, pieces, timeout))
+
+    async def undeploy(self, pipeline_name: str, *, timeout: float | None = None) -> None:
+        request = pb.UndeployRequest(pipeline=pipeline_name)
         with as_volery_error():
-            return results.catalogue(await call)
+            await self._stub.Undeploy(request, timeout=timeout, metadata=self._metadata)
 
     async def status(self, *, timeout: float | None = None) -> Status:
         call = self._stub.Status(pb.StatusRequest(), timeout=timeout, metadata=self._metadata)
@@ -92,6 +126,11 @@ class AsyncClient:
 
     async def _unary(self, request: pb.GenerateRequest, timeout_s: float | None) -> Completion:
         return results.completion(await self._call(self._stub.Generate, request, timeout_s))
+
+    async def _send(self, method: Any, pieces: Callable[[], Any], timeout: float | None) -> Any:
+        stream = await asyncio.to_thread(pieces)
+        with as_volery_error():
+            return await method(stream, timeout=timeout, metadata=self._metadata)
 
     async def _call(self, method: Any, request: Any, timeout_s: float | None) -> Any:
         attempts = Attempts(request, timeout_s, self._retry_s)

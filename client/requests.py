@@ -1,11 +1,8 @@
 """Builds what both clients send."""
 
-import itertools
 import json
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from os import PathLike
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import grpc
@@ -16,7 +13,6 @@ from volery.protos.api.sampling import PARAMETERS
 from volery.protos.pipeline.values import value_to_proto
 
 _OF_THE_CALLER = "bid", "value", "request_id", "idempotency_key"
-_PIECE_BYTES = 1 << 20
 
 Prompt = str | Iterable[int]
 Messages = Iterable[Mapping[str, str]]
@@ -39,7 +35,7 @@ def prompt_request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
     if isinstance(prompt, str):
         _set(request, "prompt", prompt, text=prompt)
     elif isinstance(prompt, bytes):
-        raise _invalid("prompt: is bytes; decode it to text")
+        raise invalid("prompt: is bytes; decode it to text")
     else:
         _set(request, "prompt", prompt, token_ids={"ids": prompt})
     return request
@@ -61,21 +57,8 @@ def run_request(pipeline: str, inputs: Mapping[str, Any]) -> pb.RunRequest:
             elif value is not None:
                 request.inputs[name].CopyFrom(value_to_proto(value))
         except (TypeError, ValueError, OverflowError) as error:
-            raise _invalid(f"{name}: cannot be {reprlib.repr(value)} ({error})") from None
+            raise invalid(f"{name}: cannot be {reprlib.repr(value)} ({error})") from None
     return request
-
-
-def catalogue_pieces(
-    pipeline: str, file: str | PathLike[str], catalogue: str | None
-) -> Iterator[pb.ReplaceCatalogueRequest]:
-    """The file is read at once, so that an OSError reaches the caller."""
-    content = Path(file).read_bytes()
-    first = pb.ReplaceCatalogueRequest(
-        pipeline=pipeline, catalogue=catalogue, file_name=Path(file).name, size=len(content)
-    )
-    starts = range(0, len(content), _PIECE_BYTES)
-    rest = (pb.ReplaceCatalogueRequest(content=content[at : at + _PIECE_BYTES]) for at in starts)
-    return itertools.chain([first], rest)
 
 
 def _request(options: Options) -> pb.GenerateRequest:
@@ -99,8 +82,8 @@ def _set(request: pb.GenerateRequest, name: str, value: object, /, **fields: Any
     try:
         request.MergeFrom(pb.GenerateRequest(**fields))
     except (TypeError, ValueError) as error:
-        raise _invalid(f"{name}: cannot be {reprlib.repr(value)} ({error})") from None
+        raise invalid(f"{name}: cannot be {reprlib.repr(value)} ({error})") from None
 
 
-def _invalid(details: str) -> VoleryError:
+def invalid(details: str) -> VoleryError:
     return VoleryError(grpc.StatusCode.INVALID_ARGUMENT, details)

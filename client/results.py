@@ -43,6 +43,7 @@ class Catalogue:
     name: str
     version: str
     items: int
+    source: str = "file"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +68,7 @@ class PipelineReplica:
     peak_bytes: int
     catalogues: list[Catalogue]
     build: Build = Build()
+    problem: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,11 +133,12 @@ def catalogue(reply: pb.Catalogue) -> Catalogue:
     return Catalogue(**_copied(Catalogue, reply))
 
 
+def pipeline(reply: pb.Pipeline) -> PipelineInfo:
+    return PipelineInfo(name=reply.name, inputs=dict(reply.inputs), outputs=list(reply.outputs))
+
+
 def status(reply: pb.StatusResponse) -> Status:
-    pipelines = [
-        PipelineInfo(name=x.name, inputs=dict(x.inputs), outputs=list(x.outputs))
-        for x in reply.pipelines
-    ]
+    pipelines = list(map(pipeline, reply.pipelines))
     workers = list(map(_worker, reply.workers))
     return Status(**_copied(Status, reply, workers=workers, pipelines=pipelines))
 

@@ -1,23 +1,22 @@
 """The blocking client."""
 
 import time
-from collections.abc import Generator
-from os import PathLike
+from collections.abc import Callable, Generator
+from functools import partial
 from typing import Any, Self
 
-from volery.client import results
+from volery.client import results, uploads
 from volery.client.connection import DEFAULT_RETRY_S, Attempts, Tls, open_channel
 from volery.client.errors import VoleryError, as_volery_error
 from volery.client.requests import (
     Messages,
     Prompt,
-    catalogue_pieces,
     chat_request,
     metadata,
     prompt_request,
     run_request,
 )
-from volery.client.results import Catalogue, Completion, Status
+from volery.client.results import Catalogue, Completion, PipelineInfo, Status
 from volery.protos import volery_pb2 as pb
 from volery.protos.api.address import DEFAULT_ADDRESS
 from volery.protos.pipeline.messages import PipelineResult
@@ -75,16 +74,55 @@ class Client:
     def replace_catalogue(
         self,
         pipeline_name: str,
-        file: str | PathLike[str],
+        file: uploads.File,
         *,
         catalogue: str | None = None,
         timeout: float | None = None,
     ) -> Catalogue:
         """Send a file, and return once every worker uses it. `catalogue` picks one of several."""
-        pieces = catalogue_pieces(pipeline_name, file, catalogue)
+        pieces = partial(uploads.replacement, pipeline_name, file, catalogue)
+        return results.catalogue(self._send(self._stub.ReplaceCatalogue, pieces, timeout))
+
+    def upsert_items(
+        self,
+        pipeline_name: str,
+        items: uploads.Items,
+        *,
+        catalogue: str | None = None,
+        timeout: float | None = None,
+    ) -> Catalogue:
+        """Add or overwrite whole items, given as a file's path or as a dict for each row."""
+        pieces = partial(uploads.change, pipeline_name, "UPSERT", items, catalogue)
+        return results.catalogue(self._send(self._stub.ChangeCatalogue, pieces, timeout))
+
+    def delete_items(
+        self,
+        pipeline_name: str,
+        items: uploads.Items,
+        *,
+        catalogue: str | None = None,
+        timeout: float | None = None,
+    ) -> Catalogue:
+        """They are given as a file's path, or as a list of names. Unknown ones are ignored."""
+        pieces = partial(uploads.change, pipeline_name, "DELETE", items, catalogue)
+        return results.catalogue(self._send(self._stub.ChangeCatalogue, pieces, timeout))
+
+    def reset_catalogue(
+        self, pipeline_name: str, *, catalogue: str | None = None, timeout: float | None = None
+    ) -> Catalogue:
+        """Forget any replacement, upserts and deletes, and read the pipeline's file again."""
+        pieces = partial(uploads.change, pipeline_name, "RESET", [], catalogue)
+        return results.catalogue(self._send(self._stub.ChangeCatalogue, pieces, timeout))
+
+    def deploy(self, file: uploads.File, *, timeout: float | None = None) -> PipelineInfo:
+        """Add or replace a pipeline, with the files that it names. It needs the admin key."""
+        pieces = partial(uploads.deployment, file)
+        return results.pipeline(self._send(self._stub.Deploy, pieces, timeout))
+
+    def undeploy(self, pipeline_name: str, *, timeout: float | None = None) -> None:
+        request = pb.UndeployRequest(pipeline=pipeline_name)
         with as_volery_error():
-            reply = self._stub.ReplaceCatalogue(pieces, timeout=timeout, metadata=self._metadata)
-        return results.catalogue(reply)
+            self._stub.Undeploy(request, timeout=timeout, metadata=self._metadata)
 
     def status(self, *, timeout: float | None = None) -> Status:
         with as_volery_error():
@@ -102,6 +140,11 @@ class Client:
 
     def _unary(self, request: pb.GenerateRequest, timeout: float | None) -> Completion:
         return results.completion(self._call(self._stub.Generate, request, timeout))
+
+    def _send(self, method: Any, pieces: Callable[[], Any], timeout: float | None) -> Any:
+        stream = pieces()
+        with as_volery_error():
+            return method(stream, timeout=timeout, metadata=self._metadata)
 
     def _call(self, method: Any, request: Any, timeout: float | None) -> Any:
         attempts = Attempts(request, timeout, self._retry_s)

@@ -11,8 +11,8 @@ from filelock import FileLock
 
 from volery.common.userfiles import read_text
 from volery.protos.api.errors import SetupError
+from volery.router.accounts.records import IN_MEMORY
 
-IN_MEMORY = ":memory:"
 _LEAST_KEY_CHARACTERS = 16
 
 

@@ -5,18 +5,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import jinja2
+import torch
 
 from volery.cluster.settings import Settings
 from volery.common.hub import find_model, is_folder, pin_model
-from volery.common.pipelines.catalogue import parse_catalogue
-from volery.common.userfiles import blaming, read_bytes, read_text
+from volery.common.userfiles import blaming, read_text
 from volery.protos.api.errors import SetupError
 from volery.protos.pipeline import schema
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.workers.models.checkpoint import Checkpoint
 from volery.workers.models.config import ModelConfig
 from volery.workers.models.loader import check_generates, context_limit
-from volery.workers.pipelines.nodes.heads import head_labels
+from volery.workers.pipelines.catalogues.catalogue import CatalogueReader
+from volery.workers.pipelines.nodes.heads import choose_pooling, head_labels
+from volery.workers.pipelines.nodes.python import load_function
 from volery.workers.pipelines.plan import check_model_fits
 
 if TYPE_CHECKING:
@@ -35,13 +37,17 @@ class ClusterModels:
         self._checkpoints: dict[str, Checkpoint] = {}
         self._configs: dict[str, ModelConfig] = {}
         self._culprits: dict[str, str] = {}
-        for name in filter(None, (settings.model, settings.reranker, settings.embedder)):
+        for name in (settings.model, *settings.roles.values()):
             self._open(name, settings.flag_of(name))
         self.chat_template = None
         if file := settings.chat_template:
             with blaming("--chat-template: "):
-                tokenizer = self._checkpoints[self.pins[settings.model]].tokenizer
+                tokenizer = self.checkpoint(settings.model).tokenizer
                 self.chat_template = _read_template(Path(file).expanduser(), tokenizer)
+                tokenizer.chat_template = self.chat_template
+
+    def checkpoint(self, name: str) -> Checkpoint:
+        return self._checkpoints[self.pins[name]]
 
     def check_weights(self) -> None:
         for pin, checkpoint in self._checkpoints.items():
@@ -56,20 +62,27 @@ class ClusterModels:
         served.layer.check_ranks(settings.tensor_parallel)
         if not settings.pipelines_only:
             check_generates(served)
-        built_in = {"reranker": settings.reranker, "embedder": settings.embedder}
         for spec in pipelines:
-            where = f"--{spec.name} {name}" if (name := built_in.get(spec.name)) else spec.file
+            where = (
+                f"--{spec.name} {name}" if (name := settings.roles.get(spec.name)) else spec.file
+            )
             for key, node in spec.nodes.items():
                 if isinstance(node, schema.ModelNode):
                     self._open(node.model or settings.model, f"{where}: nodes.{key}.model: ")
                     with blaming(f"{where}: nodes.{key}."):
                         self._check_node(spec, node)
+                elif isinstance(node, schema.Python):
+                    with blaming(f"{where}: nodes.{key}."):
+                        load_function(key, spec, node)
 
     def _check_node(self, spec: PipelineSpec, node: schema.ModelNode) -> None:
         pin = self.pins[node.model or self._settings.model]
-        check_model_fits(spec, node, self._configs[pin])
+        config, checkpoint = self._configs[pin], self._checkpoints[pin]
+        check_model_fits(spec, node, config)
         if isinstance(node, schema.Score):
-            head_labels(node, self._configs[pin], self._checkpoints[pin].tokenizer, spec)
+            head_labels(node, config, checkpoint.sentence, checkpoint.tokenizer, spec)
+        elif isinstance(node, schema.Embed):
+            choose_pooling(node.pooling, config, checkpoint.sentence)
 
     def _open(self, name: str, culprit: str) -> None:
         if name in self.pins:
@@ -88,9 +101,9 @@ class ClusterModels:
 
 
 def check_catalogues(spec: PipelineSpec) -> None:
-    for declared in spec.catalogues.values():
-        file = spec.beside(declared.file)
-        parse_catalogue(declared, str(file), read_bytes(file))
+    """This also caches their tables, for the workers of this machine."""
+    for name in spec.catalogues:
+        CatalogueReader(spec, name, {}, torch.device("cpu")).read()
 
 
 def _with_revision(settings: Settings) -> str:

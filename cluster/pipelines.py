@@ -1,48 +1,47 @@
 """A cluster's pipelines: those of its files, and the built-in ones that its settings ask for."""
 
-from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
+from volery.cluster.builtin import specs as builtin
+from volery.cluster.builtin.source import Source, task_of
+from volery.cluster.models import ClusterModels
 from volery.cluster.settings import Settings
-from volery.common.pipelines import builtin
 from volery.common.pipelines.files import read_pipelines
 from volery.common.userfiles import blaming
 from volery.protos.pipeline.spec import PipelineSpec
 
+_ROLES = {"rerank": "reranker", "embed": "embedder", "classify": "classifier"}
+
 
 def with_pipelines(
-    settings: Settings, pins: Mapping[str, str] | None = None, chat_template: str | None = None
+    settings: Settings, models: ClusterModels | None = None
 ) -> tuple[Settings, list[PipelineSpec]]:
-    """A served model that reranks or embeds does nothing else. With pipeline files, those say what
-    it is for. `pins` name each model's files, and `chat_template` is the served model's."""
-
-    def source(name: str) -> builtin.Source:
-        own_template = chat_template if name == settings.model else None
-        return builtin.Source(name, (pins or {}).get(name), own_template)
-
-    specs, task = read_pipelines(settings.pipelines), settings.task
-    if task == "auto" and not specs:
-        has_role = settings.model in (settings.reranker, settings.embedder)
-        task = builtin.task_of(source(settings.model), has_role)
-    if task == "rerank":
-        settings = replace(
-            settings, reranker=settings.reranker or settings.model, pipelines_only=True
-        )
-    elif task == "embed":
-        settings = replace(
-            settings, embedder=settings.embedder or settings.model, pipelines_only=True
-        )
+    """A served model that reranks, embeds or classifies does not generate. With pipeline files,
+    those say what it is for."""
+    models = models or ClusterModels(settings)
+    specs, served = read_pipelines(settings.pipelines), models.checkpoint(settings.model)
+    tasks: list[str] = [settings.task]
+    if settings.task == "auto" and not specs:
+        has_role = settings.model in settings.roles.values()
+        tasks = [task_of(Source(settings.model, served), has_role)]
+        if served.config.classifies and not served.config.causal and len(served.config.labels) == 2:
+            tasks.append("classify")  # nothing says whether it takes one text or a pair
+    roles: dict[str, Any] = {_ROLES[task]: settings.model for task in tasks if task in _ROLES}
+    if roles or (settings.task == "auto" and not served.config.causal):
+        roles |= settings.roles
+        settings = replace(settings, **roles, pipelines_only=True)
 
     built = []
-    if name := settings.reranker:
+    for role, name in settings.roles.items():
         with blaming(settings.flag_of(name)):
-            built += [
-                builtin.reranker(source(name), name == settings.model, settings.rerank_prompt)
-            ]
-    if name := settings.embedder:
-        with blaming(settings.flag_of(name)):
-            built += [builtin.embedder(source(name), name == settings.model)]
+            model, is_served = Source(name, models.checkpoint(name)), name == settings.model
+            if role == "reranker":
+                built.append(builtin.reranker(model, is_served, settings.rerank_prompt))
+            else:
+                write = builtin.embedder if role == "embedder" else builtin.classifier
+                built.append(write(model, is_served))
     for spec in specs:
-        if any(spec.name == other.name for other in built):
+        if spec.name in settings.roles:
             raise spec.fault("name", f"{spec.name} is the name of a built-in pipeline")
     return settings, specs + built

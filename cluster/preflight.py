@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from volery.cluster.home import admin_key, ledger_location
 from volery.cluster.layout import RayNode, plan_layout
-from volery.cluster.pipelines import with_pipelines
 from volery.cluster.settings import Settings
 from volery.protos.api.errors import SetupError, Unavailable
 from volery.protos.pipeline.spec import PipelineSpec
@@ -29,9 +28,10 @@ def preflight(settings: Settings, weights: bool = False) -> Checked:
     _check_device(settings)
 
     from volery.cluster.models import ClusterModels, check_catalogues
+    from volery.cluster.pipelines import with_pipelines
 
     models = ClusterModels(settings)
-    settings, pipelines = with_pipelines(settings, models.pins, models.chat_template)
+    settings, pipelines = with_pipelines(settings, models)
     models.check_uses(settings, pipelines)
     if weights:
         for spec in pipelines:

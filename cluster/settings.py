@@ -12,13 +12,13 @@ from pydantic import TypeAdapter, ValidationError
 
 from volery.cluster.home import is_file
 from volery.common.options import Options, setting
-from volery.common.pipelines.builtin import RerankPrompt
 from volery.common.userfiles import read_yaml
 from volery.protos.api.errors import SetupError, did_you_mean
 from volery.router.options import ApiOptions, RouterOptions
 from volery.workers.options import CompileMode, EngineOptions
 
 P = TypeVar("P", bound=Options)
+RerankPrompt = Literal["auto", "template", "qwen3", "pair", "question"]
 
 TLS_FILES = "tls_cert", "tls_key", "tls_client_ca"
 
@@ -31,7 +31,7 @@ class Settings(ApiOptions, RouterOptions, EngineOptions):
     )
     chat_template: str | None = setting(None, "a Jinja file, in place of MODEL's own template")
     served_model_name: str | None = setting(None, "the name that clients use (default: MODEL)")
-    task: Literal["auto", "generate", "rerank", "embed"] = setting(
+    task: Literal["auto", "generate", "rerank", "embed", "classify"] = setting(
         "auto", "what MODEL is for; auto goes by its architecture and files"
     )
     reranker: str | None = setting(None, "a further model, or MODEL itself, for /v1/rerank")
@@ -39,6 +39,7 @@ class Settings(ApiOptions, RouterOptions, EngineOptions):
         "auto", "how the reranker is given a query and a document; auto goes by its files"
     )
     embedder: str | None = setting(None, "a further model, or MODEL itself, for /v1/embeddings")
+    classifier: str | None = setting(None, "a further model, or MODEL itself, for /classify")
     pipelines: tuple[str, ...] = setting((), "a pipeline file for every worker; may be repeated")
     pipelines_only: bool = setting(False, "hold no KV pool, and do not generate")
     compile: CompileMode = setting(
@@ -74,7 +75,7 @@ class Settings(ApiOptions, RouterOptions, EngineOptions):
         super().__post_init__()
         if not self.model:
             raise SetupError("no model is named: give MODEL, or `model` in the config file")
-        if self.pipelines_only and not (self.pipelines or self.reranker or self.embedder):
+        if self.pipelines_only and not (self.pipelines or self.roles):
             raise SetupError("pipelines_only needs a pipeline: give --pipeline FILE")
         if self.revision is not None:
             plain = re.fullmatch(r"\w[\w.+/-]{0,254}", self.revision) and ".." not in self.revision
@@ -93,16 +94,22 @@ class Settings(ApiOptions, RouterOptions, EngineOptions):
                 raise SetupError(f"{name} is for a private Ray with its dashboard")
         if self.tensor_parallel > 1:
             self._require("gpus_per_worker", self.gpus_per_worker == 1, "1 with tensor_parallel")
-            if self.pipelines or self.reranker or self.embedder:
+            if self.pipelines or self.roles:
                 raise SetupError(
                     "pipelines, rerankers and embedding models are not split over devices: "
                     "serve them from a cluster with no tensor_parallel"
                 )
 
+    @property
+    def roles(self) -> dict[str, str]:
+        """The model of each built-in pipeline that is asked for."""
+        names = {x: getattr(self, x) for x in ("reranker", "embedder", "classifier")}
+        return {role: name for role, name in names.items() if name}
+
     def flag_of(self, model: str) -> str:
         """How a message about a further model starts. One about MODEL needs no introduction."""
-        flag = "--reranker" if model == self.reranker else "--embedder"
-        return "" if model == self.model else f"{flag} {model}: "
+        roles = (role for role, name in self.roles.items() if name == model != self.model)
+        return next((f"--{role} {model}: " for role in roles), "")
 
     def part(self, kind: type[P]) -> P:
         """The engine's settings, the router's or its APIs'."""

@@ -7,7 +7,7 @@ import glob
 import reprlib
 from pathlib import Path, PurePath
 
-from volery.common.userfiles import read_json
+from volery.common.userfiles import read_json, read_json_value
 from volery.protos.api.errors import SetupError, first_line
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for the demo and the benchmarks
@@ -47,10 +47,10 @@ def find_model(model: str, *, weights: bool = True) -> Path:
         whole = False
     if not whole:
         folder = fetch(revision or None, _SMALL_FILES)
-    if weights and not all((folder / x).exists() for x in _weight_names(folder)):
+    if weights and not all((folder / x).exists() for x in _large_names(folder)):
         # The folder's name is its commit. A branch may have moved since the other files came.
         fetch(folder.name, _SMALL_FILES)  # another program may have cached only some
-        fetch(folder.name, [glob.escape(x) for x in _weight_names(folder)])
+        fetch(folder.name, [glob.escape(x) for x in _large_names(folder)])
     return folder
 
 
@@ -74,6 +74,26 @@ def weight_files(folder: Path) -> list[Path]:
         if not (folder / name).is_file():
             raise SetupError(f"{folder} has no {name}; Volery reads safetensors weights only")
     return [folder / name for name in names]
+
+
+def module_weights(folder: Path, module: str) -> Path:
+    """The file of a sentence-transformers module that has weights of its own."""
+    if not (file := folder / module / _WEIGHTS).is_file():
+        raise SetupError(f"{file.parent} has no {_WEIGHTS}; Volery reads safetensors weights only")
+    return file
+
+
+def sentence_modules(folder: Path) -> list[tuple[str, str]]:
+    """The class and the folder of each of a checkpoint's sentence-transformers modules."""
+    match read_json_value(file) if (file := folder / "modules.json").exists() else []:
+        case list(modules) if all(isinstance(x, dict) and "type" in x for x in modules):
+            return [(str(x["type"]), inner_path(x.get("path"), f"{file}: path")) for x in modules]
+    raise SetupError(f"{file} is not a list of sentence-transformers modules")
+
+
+def _large_names(folder: Path) -> list[str]:
+    own = (path for kind, path in sentence_modules(folder) if kind.endswith(("Dense", "LayerNorm")))
+    return [*_weight_names(folder), *(f"{path}/{_WEIGHTS}" for path in own)]
 
 
 def _weight_names(folder: Path) -> list[str]:

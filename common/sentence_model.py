@@ -1,24 +1,38 @@
 """What a checkpoint's sentence-transformers files say about its use."""
 
 import reprlib
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from volery.common.hub import inner_path
+from volery.common.heads import ACTIVATIONS, HeadStep
+from volery.common.hub import sentence_modules
 from volery.common.strictness import unsupported_options
-from volery.common.userfiles import read_json, read_json_value
+from volery.common.userfiles import read_json
 from volery.protos.api.errors import SetupError
+from volery.protos.pipeline.schema import Pooling
+
+MAX_TOKENS = 8192  # unless a pipeline's file asks for more
 
 _MODEL_FILE, _INPUT_FILE = "config_sentence_transformers.json", "sentence_bert_config.json"
-_APPLIED_MODULES = "Transformer", "Pooling", "Normalize", "LogitScore", "Dropout"
+_APPLIED_MODULES = {"Transformer", "Pooling", "LogitScore", "Dropout"}
+_APPLIED_MODULES |= {"Dense", "LayerNorm", "Normalize"}  # these follow the pooling
+_POOLINGS: dict[str, Pooling] = {
+    **dict.fromkeys(["cls", "cls_token"], "cls"),
+    **dict.fromkeys(["mean", "mean_tokens"], "mean"),
+    "lasttoken": "last",
+}
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     "model_type": ("SentenceTransformer", "CrossEncoder"),
-    "truncate_dim": (),
-    "do_lower_case": (False,),
     "config_args": (),
     "config_kwargs": (),
     "query_expansion": (),
+}
+_DENSE_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "use_residual": (False,),
+    "module_input_name": ("sentence_embedding",),
+    "module_output_name": ("sentence_embedding", "scores"),
 }
 
 
@@ -26,46 +40,95 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 class SentenceModel:
     """A checkpoint with none of these files has the defaults."""
 
-    cross_encoder: bool
-    pooling: str | None  # as sentence-transformers names it; several modes are joined by +
-    pools_prompt: bool
-    normalizes: bool
-    label_ids: list[int]  # of the token for a match, and perhaps of that for none
-    activation: str | None  # the path of a class in torch
-    prompt: str  # that goes with every input
-    max_tokens: int | None
-    uses_template: bool
-    template_variables: dict[str, Any]
-    unsupported: list[str]
+    has_modules: bool = False
+    cross_encoder: bool = False
+    pooling_mode: str | None = None  # as sentence-transformers names it; several are joined by +
+    pools_prompt: bool = True
+    steps: tuple[HeadStep, ...] = ()  # after the pooling, and before any last normalising
+    normalizes: bool = False
+    dimensions: int | None = None  # that are kept
+    label_ids: Sequence[int] = ()  # of the token for a match, and perhaps of that for none
+    activation: str | None = None  # the path of a class in torch
+    prompt: str = ""  # that goes with an input for which none is chosen
+    prompts: Mapping[str, str] = field(default_factory=dict)  # to choose from
+    max_tokens: int | None = None
+    lowercases: bool = False
+    uses_template: bool = False
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
+    unsupported: Sequence[str] = ()
+
+    def token_limit(self, context: int) -> int:
+        """The most tokens of an input that a model with this context is meant for."""
+        return min(context, self.max_tokens or context, MAX_TOKENS)
+
+    @property
+    def pooling(self) -> Pooling | None:
+        """Raises SetupError for a mode that Volery lacks."""
+        if self.pooling_mode and self.pooling_mode not in _POOLINGS:
+            raise SetupError(
+                f"the model pools by {self.pooling_mode}; Volery has cls, mean and lasttoken"
+            )
+        return _POOLINGS.get(self.pooling_mode or "")
 
 
 def read_sentence_model(folder: Path) -> SentenceModel:
     model, inputs = _Settings(folder / _MODEL_FILE), _Settings(folder / _INPUT_FILE)
-    modules, unsupported = {}, []
-    for kind, path in _modules(folder / "modules.json"):
+    modules: dict[str, Path] = {}
+    steps: list[HeadStep] = []
+    unsupported: list[str] = []
+    for kind, path in sentence_modules(folder):
         name = kind.rpartition(".")[2]
-        if kind.startswith("sentence_transformers.") and name in _APPLIED_MODULES:
+        in_place = "Pooling" in modules or name not in ("Dense", "LayerNorm")
+        if kind.startswith("sentence_transformers.") and name in _APPLIED_MODULES and in_place:
             modules[name] = folder / path / "config.json"
+            steps += _steps(name, folder, path, unsupported)
         else:
             unsupported.append(f"modules.json has a {name} module ({kind}), which is not applied")
     unsupported += unsupported_options(_MODEL_FILE, model.values, _NEUTRAL)
     unsupported += unsupported_options(_INPUT_FILE, inputs.values, _NEUTRAL)
 
     pooling = _Settings(modules["Pooling"], required=True) if "Pooling" in modules else None
-    default_prompt = model.get(str, "default_prompt_name")
+    prompts = {x: model.get(str, "prompts", x) or "" for x in model.get(dict, "prompts") or {}}
+    normalizes = bool(steps) and steps[-1].kind == "normalize"
     return SentenceModel(
+        has_modules=bool(modules),
         cross_encoder="LogitScore" in modules or model.get(str, "model_type") == "CrossEncoder",
-        pooling=_pooling_mode(pooling.values) if pooling else None,
+        pooling_mode=_pooling_mode(pooling.values) if pooling else None,
         pools_prompt=not pooling or pooling.get(bool, "include_prompt") is not False,
-        normalizes=not modules or "Normalize" in modules,
+        steps=tuple(steps[:-1] if normalizes else steps),
+        normalizes=normalizes,
+        dimensions=model.get(int, "truncate_dim"),
         label_ids=_label_ids(modules["LogitScore"]) if "LogitScore" in modules else [],
         activation=model.get(str, "activation_fn"),
-        prompt=(default_prompt and model.get(str, "prompts", default_prompt)) or "",
-        max_tokens=inputs.get(int, "max_seq_length"),
+        prompt=prompts.get(model.get(str, "default_prompt_name"), ""),
+        prompts=prompts,
+        max_tokens=inputs.get(int, "max_seq_length")
+        or (_tokenizers_limit(folder) if modules else None),
+        lowercases=bool(inputs.get(bool, "do_lower_case")),
         uses_template=inputs.get(dict, "modality_config", "message") is not None,
         template_variables=inputs.get(dict, "processing_kwargs", "chat_template") or {},
         unsupported=unsupported,
     )
+
+
+def _steps(module: str, folder: Path, path: str, unsupported: list[str]) -> list[HeadStep]:
+    if module == "Normalize":
+        return [HeadStep("normalize")]
+    if module == "LayerNorm":
+        return [HeadStep("layer_norm", "norm", bias=True, eps=1e-5, folder=path)]
+    if module != "Dense":
+        return []
+    dense, file = _Settings(folder / path / "config.json", required=True), f"{path}/config.json"
+    unsupported += unsupported_options(file, dense.values, _DENSE_NEUTRAL)
+    if not (width := dense.get(int, "out_features")):
+        raise SetupError(f"{folder / file} has no out_features")
+    linear = HeadStep("linear", "linear", width, dense.get(bool, "bias") is not False, folder=path)
+    named = dense.get(str, "activation_function") or "torch.nn.Tanh"
+    if (activation := named.rpartition(".")[2].lower()) in ACTIVATIONS:
+        return [linear, HeadStep(activation)]
+    if activation != "identity":
+        unsupported.append(f"{file} has activation_function {named[:80]}, which is not supported")
+    return [linear]
 
 
 class _Settings:
@@ -89,12 +152,10 @@ class _Settings:
         return value
 
 
-def _modules(file: Path) -> list[tuple[str, str]]:
-    """Each one's class and folder."""
-    match read_json_value(file) if file.exists() else []:
-        case list(modules) if all(isinstance(x, dict) and "type" in x for x in modules):
-            return [(str(x["type"]), inner_path(x.get("path"), f"{file}: path")) for x in modules]
-    raise SetupError(f"{file} is not a list of sentence-transformers modules")
+def _tokenizers_limit(folder: Path) -> int | None:
+    """Newer releases of sentence-transformers keep the limit there."""
+    limit = _Settings(folder / "tokenizer_config.json").values.get("model_max_length")
+    return limit if type(limit) is int and limit > 0 else None
 
 
 def _pooling_mode(values: dict[str, Any]) -> str:

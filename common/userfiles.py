@@ -64,13 +64,17 @@ def read_json(file: Path, make_object: Callable[[list[Any]], Any] | None = None)
 
 
 def read_yaml(file: Path) -> dict[Any, Any]:
+    return parse_yaml(read_text(file), file)
+
+
+def parse_yaml(text: str, file: Path) -> dict[Any, Any]:
     """A mapping whose scalars are text or None, for a schema to give types to.
 
     YAML's own guesses would read `no` as false and 0100 as 64. A repeated key is an error, since
     one of its values would be lost.
     """
     try:
-        content = yaml.load(read_text(file), _Loader)
+        content = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise SetupError(f"{file}, line {line}: {error.problem}") from error

@@ -31,6 +31,7 @@ class KernelShape:
     qk_norm: bool
     vocab: int
     block_size: int
+    two_way: bool = False  # an encoder needs other kernels than a decoder
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,11 @@ Case = Callable[[Kernels, KernelShape], list[Tensor]]
 
 def check_kernels(kernels: Kernels, shape: KernelShape) -> list[CheckResult]:
     """One result a kernel. A kernel that raises has failed its check."""
-    return _check(kernels, shape, CASES)
+    return _check(kernels, shape, cases_of(shape))
+
+
+def cases_of(shape: KernelShape) -> dict[str, Case]:
+    return _SHARED_CASES | (_ENCODER_CASES if shape.two_way else _DECODER_CASES)
 
 
 def check_fp8_kernels(kernels: Kernels, shape: KernelShape) -> list[CheckResult]:
@@ -180,6 +185,38 @@ def _silu_mul(k: Kernels, shape: KernelShape) -> list[Tensor]:
     return [k.silu_mul(4 * _random(k, 19, 2 * shape.intermediate))]
 
 
+def _layer_norm(k: Kernels, shape: KernelShape) -> list[Tensor]:
+    x, residual = 3 + _random(k, 2, 19, shape.hidden)
+    weight, bias = _random(k, shape.hidden), _random(k, shape.hidden).flip(0)
+    return [
+        k.layer_norm(x.clone(), None, weight, None, 1e-5),
+        k.layer_norm(x.clone(), residual.clone(), weight, bias, 1e-12),
+    ]
+
+
+def _gelu(k: Kernels, shape: KernelShape) -> list[Tensor]:
+    return [k.gelu(4 * _random(k, 19, 2 * shape.intermediate), gated) for gated in (False, True)]
+
+
+def _gelu_linear(k: Kernels, shape: KernelShape) -> list[Tensor]:
+    x = 3 * _random(k, 29, shape.hidden) / shape.hidden**0.5
+    return [
+        k.gelu_linear(
+            x, k.pack(_random(k, rows, shape.hidden)), width, _random(k, rows), rows > width
+        )
+        for rows, width in ((83, 83), (128, 64), (82, 41))
+    ]
+
+
+def _two_way_attention(k: Kernels, shape: KernelShape) -> list[Tensor]:
+    """The batch is padded, with sequences that have no tokens and tokens that are NaN."""
+    starts = [0, *accumulate((1, 150, 37, 64, 0, 0))]
+    qkv = _random(k, starts[-1] + 3, shape.heads + 2 * shape.kv_heads, shape.head_dim)
+    qkv[starts[-1] :] = torch.nan
+    batch = 1.5 * qkv, torch.tensor(starts, dtype=torch.int32, device=k.device), shape.kv_heads
+    return [k.two_way_attention(*batch, reach)[: starts[-1]] for reach in (0, 20)]
+
+
 def _rope_store(k: Kernels, shape: KernelShape) -> list[Tensor]:
     batch, cache = _paged_batch(k, shape)
     qkv = _random(k, len(batch.slots), (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
@@ -277,12 +314,20 @@ QUANTISING_CASES: dict[str, Case] = {
     "rms_norm_fp8": _rms_norm_fp8,
     "silu_mul_fp8": _silu_mul_fp8,
 }
-CASES: dict[str, Case] = {
+_SHARED_CASES: dict[str, Case] = {
     "linear": _linear,
-    "logits": _logits,
     "rms_norm": _rms_norm,
     "silu_mul": _silu_mul,
     "gated_linear": _gated_linear,
+}
+_ENCODER_CASES: dict[str, Case] = {
+    "layer_norm": _layer_norm,
+    "gelu": _gelu,
+    "gelu_linear": _gelu_linear,
+    "two_way_attention": _two_way_attention,
+}
+_DECODER_CASES: dict[str, Case] = {
+    "logits": _logits,
     "rope_store": _rope_store,
     "attention": _attention,
     "penalize": _penalize,

@@ -17,7 +17,7 @@ QUERY_SLICE = 64
 
 
 class Kernels:
-    """The tensor operations of a decoder.
+    """The tensor operations of a model.
 
     A KV cache is one layer's [2, blocks, kv_heads, block_size, head_dim] tensor: keys, then values.
     On a CPU it may be float16, whatever the type of the arithmetic.
@@ -60,6 +60,12 @@ class Kernels:
         """The MLP's first half: [T, in] -> [T, width]. `weight` has the gate rows, then the up."""
         return self.silu_mul(self.linear(x, weight, 2 * width, bias))
 
+    def gelu_linear(
+        self, x: Tensor, weight: Tensor, width: int, bias: Tensor | None, gated: bool
+    ) -> Tensor:
+        """`gated_linear` with GELU. If not `gated`, there are no up rows to multiply by."""
+        return self.gelu(self.linear(x, weight, 2 * width if gated else width, bias), gated)
+
     def to_fp8(self, x: Tensor) -> Fp8:
         return to_fp8(x)
 
@@ -78,6 +84,21 @@ class Kernels:
         """Normalise the last dimension in float32, then scale it by `weight`."""
         wide = x.float()
         return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype) * weight
+
+    def layer_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
+    ) -> Tensor:
+        """LayerNorm of the [T, hidden] sum of x and any residual, in float32."""
+        wide = x.float() if residual is None else x.float() + residual
+        shift = None if bias is None else bias.float()
+        return F.layer_norm(wide, weight.shape, weight.float(), shift, eps).to(x.dtype)
+
+    def gelu(self, x: Tensor, gated: bool) -> Tensor:
+        """The exact form, with erf. If `gated`, it is `silu_mul` with another function."""
+        if not gated:
+            return F.gelu(x)
+        gate, up = x.chunk(2, dim=-1)
+        return F.gelu(gate) * up
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         """The gated activation: [T, 2 * I] -> [T, I]."""
@@ -107,16 +128,11 @@ class Kernels:
         q, k, v = qkv.unflatten(1, (-1, head_dim)).split([heads, kv_heads, kv_heads], dim=1)
         if qk_norm is not None:
             q, k = self.rms_norm(q, qk_norm[0], eps), self.rms_norm(k, qk_norm[1], eps)
-        cos, sin = rope[batch.positions, None].chunk(2, dim=-1)
-
-        def rotate(x: Tensor) -> Tensor:
-            low, high = x.chunk(2, dim=-1)
-            return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
-
+        turns = rope[batch.positions]
         blocks, offsets = batch.slots // block_size, batch.slots % block_size
-        cache[0, blocks, :, offsets] = rotate(k).to(cache.dtype)
+        cache[0, blocks, :, offsets] = rotate(k, turns).to(cache.dtype)
         cache[1, blocks, :, offsets] = v.to(cache.dtype)
-        return rotate(q)
+        return rotate(q, turns)
 
     def plan_attention(self, batch: PagedBatch, kv_heads: int) -> PagedBatch:
         """Work out once what `attention` would otherwise work out in every layer."""
@@ -128,6 +144,25 @@ class Kernels:
         Slots past a sequence's end may hold anything, NaN included.
         """
         return _attention(q, cache, batch)
+
+    def two_way_attention(self, qkv: Tensor, starts: Tensor, kv_heads: int, reach: int) -> Tensor:
+        """An encoder's attention, with no cache: [T, heads + 2 * kv_heads, head_dim] -> [T, heads,
+        head_dim].
+
+        Sequence s has the tokens starts[s] : starts[s + 1], which may be none. A token sees those
+        of its sequence that are at most `reach` away, or all if that is 0. Tokens after the last
+        sequence's may hold anything, and so may their results.
+        """
+        sizes = [qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads]
+        out = qkv.new_empty(len(qkv), sizes[0], qkv.shape[2])
+        for start, end in pairwise(starts.tolist()):
+            q, k, v = qkv[start:end].transpose(0, 1)[None].split(sizes, dim=1)
+            index = torch.arange(end - start, device=qkv.device)
+            for rows in index.split(QUERY_SLICE):
+                seen = (rows[:, None] - index).abs() <= reach if reach else None
+                result = F.scaled_dot_product_attention(q[:, :, rows], k, v, seen, enable_gqa=True)
+                out[start + rows] = result[0].transpose(0, 1)
+        return out
 
     def penalize(self, logits: Tensor, rows: PenaltyRows, ids: Tensor, terms: Tensor) -> None:
         """Lower some of the float32 [R, V] logits by a factor, and then shift them, in place.
@@ -165,6 +200,12 @@ class Kernels:
         uniform = ((bits.float() + 0.5) * 2.0**-32).clamp(max=1 - 2.0**-24)
         noisy = scores - torch.log(-torch.log1p(-uniform))
         return noisy.masked_fill(scores < floor[:, None], -torch.inf).argmax(-1)
+
+
+def rotate(x: Tensor, turns: Tensor) -> Tensor:
+    """RoPE of [T, heads, head_dim]. `turns` has each token's row of the table."""
+    (cos, sin), (low, high) = turns[:, None].chunk(2, dim=-1), x.chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
 
 
 def has_fp8(device: torch.device) -> bool:

@@ -80,7 +80,7 @@ def verified(kernels: Kernels, shape: KernelShape) -> Kernels:
             *(result.kernel, kernels.name, result.problem),
         )
         setattr(kernels, result.kernel, getattr(reference, result.kernel))
-        kernels.own_attention &= result.kernel != "attention"
+        kernels.own_attention &= not result.kernel.endswith("attention")
     if failed:
         kernels.name += f" (torch for {', '.join(result.kernel for result in failed)})"
     return kernels

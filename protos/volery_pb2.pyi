@@ -295,15 +295,65 @@ class ReplaceCatalogueRequest(_message.Message):
     content: bytes
     def __init__(self, pipeline: _Optional[str] = ..., catalogue: _Optional[str] = ..., file_name: _Optional[str] = ..., size: _Optional[int] = ..., content: _Optional[bytes] = ...) -> None: ...
 
+class ChangeCatalogueRequest(_message.Message):
+    __slots__ = ("pipeline", "catalogue", "file_name", "size", "content", "kind")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        KIND_UNSPECIFIED: _ClassVar[ChangeCatalogueRequest.Kind]
+        UPSERT: _ClassVar[ChangeCatalogueRequest.Kind]
+        DELETE: _ClassVar[ChangeCatalogueRequest.Kind]
+        RESET: _ClassVar[ChangeCatalogueRequest.Kind]
+    KIND_UNSPECIFIED: ChangeCatalogueRequest.Kind
+    UPSERT: ChangeCatalogueRequest.Kind
+    DELETE: ChangeCatalogueRequest.Kind
+    RESET: ChangeCatalogueRequest.Kind
+    PIPELINE_FIELD_NUMBER: _ClassVar[int]
+    CATALOGUE_FIELD_NUMBER: _ClassVar[int]
+    FILE_NAME_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    pipeline: str
+    catalogue: str
+    file_name: str
+    size: int
+    content: bytes
+    kind: ChangeCatalogueRequest.Kind
+    def __init__(self, pipeline: _Optional[str] = ..., catalogue: _Optional[str] = ..., file_name: _Optional[str] = ..., size: _Optional[int] = ..., content: _Optional[bytes] = ..., kind: _Optional[_Union[ChangeCatalogueRequest.Kind, str]] = ...) -> None: ...
+
+class DeployRequest(_message.Message):
+    __slots__ = ("file_name", "text", "size", "content")
+    FILE_NAME_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    CONTENT_FIELD_NUMBER: _ClassVar[int]
+    file_name: str
+    text: str
+    size: int
+    content: bytes
+    def __init__(self, file_name: _Optional[str] = ..., text: _Optional[str] = ..., size: _Optional[int] = ..., content: _Optional[bytes] = ...) -> None: ...
+
+class UndeployRequest(_message.Message):
+    __slots__ = ("pipeline",)
+    PIPELINE_FIELD_NUMBER: _ClassVar[int]
+    pipeline: str
+    def __init__(self, pipeline: _Optional[str] = ...) -> None: ...
+
+class UndeployResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class Catalogue(_message.Message):
-    __slots__ = ("name", "version", "items")
+    __slots__ = ("name", "version", "items", "source")
     NAME_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     ITEMS_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
     name: str
     version: str
     items: int
-    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., items: _Optional[int] = ...) -> None: ...
+    source: str
+    def __init__(self, name: _Optional[str] = ..., version: _Optional[str] = ..., items: _Optional[int] = ..., source: _Optional[str] = ...) -> None: ...
 
 class StatusRequest(_message.Message):
     __slots__ = ()
@@ -349,18 +399,20 @@ class Pipeline(_message.Message):
     def __init__(self, name: _Optional[str] = ..., inputs: _Optional[_Mapping[str, str]] = ..., outputs: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class PipelineReplica(_message.Message):
-    __slots__ = ("name", "form", "peak_bytes", "catalogues", "build")
+    __slots__ = ("name", "form", "peak_bytes", "catalogues", "build", "problem")
     NAME_FIELD_NUMBER: _ClassVar[int]
     FORM_FIELD_NUMBER: _ClassVar[int]
     PEAK_BYTES_FIELD_NUMBER: _ClassVar[int]
     CATALOGUES_FIELD_NUMBER: _ClassVar[int]
     BUILD_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
     name: str
     form: str
     peak_bytes: int
     catalogues: _containers.RepeatedCompositeFieldContainer[Catalogue]
     build: Build
-    def __init__(self, name: _Optional[str] = ..., form: _Optional[str] = ..., peak_bytes: _Optional[int] = ..., catalogues: _Optional[_Iterable[_Union[Catalogue, _Mapping]]] = ..., build: _Optional[_Union[Build, _Mapping]] = ...) -> None: ...
+    problem: str
+    def __init__(self, name: _Optional[str] = ..., form: _Optional[str] = ..., peak_bytes: _Optional[int] = ..., catalogues: _Optional[_Iterable[_Union[Catalogue, _Mapping]]] = ..., build: _Optional[_Union[Build, _Mapping]] = ..., problem: _Optional[str] = ...) -> None: ...
 
 class Build(_message.Message):
     __slots__ = ("phase", "built", "total", "problem")

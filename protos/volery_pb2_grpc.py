@@ -54,6 +54,21 @@ class VoleryStub:
                 request_serializer=volery_dot_protos_dot_volery__pb2.ReplaceCatalogueRequest.SerializeToString,
                 response_deserializer=volery_dot_protos_dot_volery__pb2.Catalogue.FromString,
                 _registered_method=True)
+        self.ChangeCatalogue = channel.stream_unary(
+                '/volery.v1.Volery/ChangeCatalogue',
+                request_serializer=volery_dot_protos_dot_volery__pb2.ChangeCatalogueRequest.SerializeToString,
+                response_deserializer=volery_dot_protos_dot_volery__pb2.Catalogue.FromString,
+                _registered_method=True)
+        self.Deploy = channel.stream_unary(
+                '/volery.v1.Volery/Deploy',
+                request_serializer=volery_dot_protos_dot_volery__pb2.DeployRequest.SerializeToString,
+                response_deserializer=volery_dot_protos_dot_volery__pb2.Pipeline.FromString,
+                _registered_method=True)
+        self.Undeploy = channel.unary_unary(
+                '/volery.v1.Volery/Undeploy',
+                request_serializer=volery_dot_protos_dot_volery__pb2.UndeployRequest.SerializeToString,
+                response_deserializer=volery_dot_protos_dot_volery__pb2.UndeployResponse.FromString,
+                _registered_method=True)
         self.Status = channel.unary_unary(
                 '/volery.v1.Volery/Status',
                 request_serializer=volery_dot_protos_dot_volery__pb2.StatusRequest.SerializeToString,
@@ -88,8 +103,30 @@ class VoleryServicer:
 
     def ReplaceCatalogue(self, request_iterator, context):
         """Replaces a pipeline's catalogue on every worker, and returns when they all use it. A file that
-        is not valid gets INVALID_ARGUMENT with its line, and changes nothing. Once the cluster has
-        tenants, this needs the admin key.
+        is not valid gets INVALID_ARGUMENT with its line, and changes nothing. The replacement is
+        stored in the ledger. Once the cluster has tenants, this needs the admin key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ChangeCatalogue(self, request_iterator, context):
+        """Upserts or deletes a catalogue's items, or returns it to its file. Otherwise as above.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Deploy(self, request_iterator, context):
+        """Adds or replaces a pipeline on every worker, and stores it. A file that is not valid gets
+        INVALID_ARGUMENT, and changes nothing. This and Undeploy always need the admin key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Undeploy(self, request, context):
+        """Removes a deployed pipeline. One of the same name in the cluster's settings comes back.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -124,6 +161,21 @@ def add_VoleryServicer_to_server(servicer, server):
                     servicer.ReplaceCatalogue,
                     request_deserializer=volery_dot_protos_dot_volery__pb2.ReplaceCatalogueRequest.FromString,
                     response_serializer=volery_dot_protos_dot_volery__pb2.Catalogue.SerializeToString,
+            ),
+            'ChangeCatalogue': grpc.stream_unary_rpc_method_handler(
+                    servicer.ChangeCatalogue,
+                    request_deserializer=volery_dot_protos_dot_volery__pb2.ChangeCatalogueRequest.FromString,
+                    response_serializer=volery_dot_protos_dot_volery__pb2.Catalogue.SerializeToString,
+            ),
+            'Deploy': grpc.stream_unary_rpc_method_handler(
+                    servicer.Deploy,
+                    request_deserializer=volery_dot_protos_dot_volery__pb2.DeployRequest.FromString,
+                    response_serializer=volery_dot_protos_dot_volery__pb2.Pipeline.SerializeToString,
+            ),
+            'Undeploy': grpc.unary_unary_rpc_method_handler(
+                    servicer.Undeploy,
+                    request_deserializer=volery_dot_protos_dot_volery__pb2.UndeployRequest.FromString,
+                    response_serializer=volery_dot_protos_dot_volery__pb2.UndeployResponse.SerializeToString,
             ),
             'Status': grpc.unary_unary_rpc_method_handler(
                     servicer.Status,
@@ -239,6 +291,87 @@ class Volery:
             '/volery.v1.Volery/ReplaceCatalogue',
             volery_dot_protos_dot_volery__pb2.ReplaceCatalogueRequest.SerializeToString,
             volery_dot_protos_dot_volery__pb2.Catalogue.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ChangeCatalogue(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/volery.v1.Volery/ChangeCatalogue',
+            volery_dot_protos_dot_volery__pb2.ChangeCatalogueRequest.SerializeToString,
+            volery_dot_protos_dot_volery__pb2.Catalogue.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Deploy(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/volery.v1.Volery/Deploy',
+            volery_dot_protos_dot_volery__pb2.DeployRequest.SerializeToString,
+            volery_dot_protos_dot_volery__pb2.Pipeline.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Undeploy(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/volery.v1.Volery/Undeploy',
+            volery_dot_protos_dot_volery__pb2.UndeployRequest.SerializeToString,
+            volery_dot_protos_dot_volery__pb2.UndeployResponse.FromString,
             options,
             channel_credentials,
             insecure,

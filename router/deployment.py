@@ -8,7 +8,9 @@ import contextlib
 import http.client
 import logging
 import time
+from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import ray
 from ray import serve
@@ -22,6 +24,7 @@ from volery.protos.api.address import reachable_host
 from volery.protos.api.errors import SetupError
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.protos.wire.frames import Endpoint
+from volery.router.accounts.records import IN_MEMORY
 from volery.router.limits.process import free_memory, tune_process
 from volery.router.observability.metrics import Metrics
 from volery.router.observability.monitor import Monitor
@@ -63,8 +66,10 @@ class RouterReplica:
         tokenizer = load_tokenizer(find_model(source, weights=False))
         tokenizer.chat_template = chat_template or tokenizer.chat_template
         await asyncio.to_thread(_check_proxy, api_options)
+        name = serve.get_replica_context().app_name
+        store = _session_file(f"{quote(name, safe='')}.db") if ledger == IN_MEMORY else None
         service = RouterService(
-            model, tokenizer, discover, options, ledger, admin_digest, pipelines
+            model, tokenizer, discover, options, ledger, admin_digest, pipelines, name, store
         )
         await service.start(api_options, await_worker=True)
         log = _request_log() if options.log_requests else None
@@ -93,6 +98,13 @@ class RouterReplica:
         await self._service.stop(self._drain_s)
         self._monitoring.cancel()
         await self._monitor.report()
+
+
+def _session_file(name: str) -> str:
+    """A file that outlives this router, and no later Ray will open."""
+    node_id = ray.get_runtime_context().get_node_id()
+    socket = next(node["RayletSocketName"] for node in ray.nodes() if node["NodeID"] == node_id)
+    return str(Path(socket).parents[1] / name)
 
 
 def _request_log() -> "logging.LoggerAdapter[Any]":

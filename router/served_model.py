@@ -1,11 +1,12 @@
 """One model, under the name that clients use: its prompts, its limits, and its workers."""
 
-from collections.abc import Callable, Sequence
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
 
-from volery.protos.api.errors import NotFound, did_you_mean
+from volery.protos.api.errors import NotFound, Unavailable, did_you_mean
 from volery.protos.api.request import Request
 from volery.protos.api.sampling import ModelLimits, SamplingParams
-from volery.protos.pipeline.messages import CatalogueState, PipelineResult
+from volery.protos.pipeline.messages import PipelineResult
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.protos.wire.block_hash import reusable_hashes
 from volery.protos.wire.frames import Run
@@ -17,6 +18,8 @@ from volery.router.prompts import PromptEncoder
 from volery.router.scheduling.dispatcher import Dispatcher
 from volery.router.scheduling.ticket import Demand, Ticket
 from volery.router.streams import Stream
+from volery.router.updates.keeper import Keeper
+from volery.router.updates.store import Store
 
 
 class ServedModel:
@@ -26,14 +29,19 @@ class ServedModel:
         encoder: PromptEncoder,
         discover: Discover,
         options: RouterOptions,
-        pipelines: Sequence[PipelineSpec] = (),
+        pipelines: Sequence[PipelineSpec],
+        store: Store,
     ) -> None:
-        """`pipelines` are those that its workers hold."""
+        """`pipelines` are those that its workers start with."""
         self.name, self.encoder, self.options = name, encoder, options
-        self.pipelines = {spec.name: spec for spec in pipelines}
         self.dispatcher = Dispatcher(options)
         self.fleet = Fleet(discover, self.dispatcher)
         self._failover = Failover(self.fleet, options)
+        self.keeper = Keeper(self.fleet, store, pipelines)
+
+    @property
+    def pipelines(self) -> Mapping[str, PipelineSpec]:
+        return self.keeper.specs
 
     @property
     def links(self) -> list[WorkerLink]:
@@ -46,10 +54,12 @@ class ServedModel:
 
     async def keep_linked(self) -> None:
         """Runs until it is cancelled."""
-        await self.fleet.run()
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.keeper.run())
+            tasks.create_task(self.fleet.run(self.keeper.admit))
 
     async def until_it_can_answer(self) -> None:
-        await self.fleet.linked(self.pipelines)
+        await self.fleet.linked(self.keeper.own_specs)
 
     async def until_ready_is(self, ready: bool) -> None:
         await self.fleet.until(lambda: bool(self.links) == ready)
@@ -99,22 +109,10 @@ class ServedModel:
             placed = run._replace(id=self._attempt(run.id), ordered=ticket.round.ordered)
             return await link.run(placed, ticket)
 
+        if self.links and all(run.pipeline in link.view.unfit for link in self.links):
+            raise Unavailable(f"pipeline {run.pipeline}: {self.links[0].view.unfit[run.pipeline]}")
         content = ticket.demand.tenant, run.pipeline, run.inputs
         return await self._failover.run(ticket, content, send)
-
-    async def replace_catalogue(
-        self, pipeline: str, catalogue: str, file_name: str, content: bytearray
-    ) -> tuple[str, CatalogueState]:
-        """`catalogue` may be empty if the pipeline has just one. Returns its name and new state."""
-        names = list(self.pipeline(pipeline).catalogues)
-        if not catalogue and len(names) == 1:
-            catalogue = names[0]
-        if catalogue not in names:
-            raise NotFound(
-                f"catalogue: {pipeline} has {', '.join(names) or 'none'}, not {catalogue!r}"
-            )
-        key = pipeline, catalogue
-        return catalogue, await self.fleet.catalogues.replace(key, file_name, content)
 
     def _attempt(self, request_id: str) -> str:
         """A worker that comes back may still have output of the attempt before."""

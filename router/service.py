@@ -14,6 +14,7 @@ from volery.router.fleet.fleet import Discover
 from volery.router.options import ApiOptions, RouterOptions
 from volery.router.prompts import PromptEncoder
 from volery.router.served_model import ServedModel
+from volery.router.updates.store import Store
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -29,10 +30,14 @@ class RouterService:
         ledger: str,
         admin_digest: str,
         pipelines: Sequence[PipelineSpec] = (),
+        cluster: str = "volery",
+        store: str | None = None,
     ) -> None:
+        """Pipelines' changes are kept under the `cluster`'s name, in `store` or else the ledger."""
         self.bank = Bank(Database(ledger), admin_digest, options.require_keys)
         encoder = PromptEncoder(tokenizer, options.reasoning)
-        self.model = ServedModel(model, encoder, discover, options, pipelines)
+        changes = Store(Database(store or ledger), cluster)
+        self.model = ServedModel(model, encoder, discover, options, pipelines, changes)
         self.router = Router(self.model, self.bank, options)
 
     async def start(self, options: ApiOptions, await_worker: bool = False) -> None:

@@ -131,7 +131,7 @@ Recorder = Callable[[Callable[[], object]], CudaGraph]
 
 
 def cuda_recorder() -> Recorder:
-    """Its graphs share one pool of memory, as they never run at the same time."""
+    """Its graphs share one pool of memory, so no two of them may run at the same time."""
     pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
     launch = ctypes.cast(ctypes.CDLL("libcuda.so.1").cuGraphLaunch, ctypes.c_void_p).value or 0
 
@@ -156,3 +156,21 @@ def cuda_recorder() -> Recorder:
         return CudaGraph(graph.replay, launch, graph.raw_cuda_graph_exec())
 
     return record
+
+
+class Streams:
+    """Queues of one GPU that run side by side. Number 0 is the thread's own."""
+
+    def __init__(self, count: int) -> None:
+        self.queues = [torch.cuda.current_stream(), *(torch.cuda.Stream() for _ in range(count))]
+        self._forked: set[int] = set()
+
+    def enter(self, number: int) -> None:
+        """Later work goes there. Stream 0 waits for the others, and they for what it had before."""
+        if not number:
+            while self._forked:
+                self.queues[0].wait_stream(self.queues[self._forked.pop()])
+        elif number not in self._forked:
+            self.queues[number].wait_stream(self.queues[0])
+            self._forked.add(number)
+        torch.cuda.set_stream(self.queues[number])

@@ -7,7 +7,7 @@ import torch
 from volery.common.text.vocabulary import Vocabulary
 from volery.workers.models.config import parse_config
 from volery.workers.models.layers.linear import WeightSource
-from volery.workers.models.loader import Model, load_decoder
+from volery.workers.models.loader import Model, load_network
 from volery.workers.options import EngineOptions
 
 QWEN3_0_6B: dict[str, Any] = {
@@ -77,7 +77,7 @@ def random_weights(device: torch.device) -> WeightSource:
 
 def _model(shape: dict[str, Any], weights: WeightSource, device: torch.device) -> Model:
     config = parse_config(dict(shape))
-    decoder = load_decoder(
+    network = load_network(
         config, weights, EngineOptions(device="cuda" if device.type == "cuda" else "cpu")
     )
-    return Model(decoder, weights, Vocabulary.without_text(config.vocab_size))
+    return Model(network, weights, Vocabulary.without_text(config.vocab_size))

@@ -8,10 +8,10 @@ from importlib.resources import files
 from volery.client import Client, Completion
 from volery.cluster.commands.query import print_stream
 from volery.cluster.commands.serve import running
-from volery.cluster.home import IN_MEMORY
 from volery.cluster.settings import Settings
 from volery.common.hub import SMALL_MODEL
 from volery.common.options import Commands
+from volery.router.accounts.records import IN_MEMORY
 
 _QUESTIONS = ("What is the capital of France?", "Explain in two sentences why the sky is blue.")
 _BIRDS = ("owl", "swift", "heron", "robin", "puffin", "falcon", "wren", "albatross")

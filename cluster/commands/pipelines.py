@@ -1,9 +1,10 @@
-"""`volery compile`, `run` and `catalogue`."""
+"""`volery compile`, `run`, `catalogue` and `deploy`."""
 
 import argparse
 import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -39,12 +40,21 @@ def register(commands: Commands) -> None:
     for name, details in CALL_FLAGS.items():
         run.add_argument(f"--{name}", **details)
 
-    swap = client_command(
-        commands, "catalogue", "replace a pipeline's catalogue", _catalogue, admin=True
-    )
+    text = "replace a pipeline's catalogue, or change some of its items"
+    swap = client_command(commands, "catalogue", text, _catalogue, admin=True)
     swap.add_argument("pipeline")
-    swap.add_argument("file", type=Path, help=".txt, .csv, .tsv or .jsonl")
+    swap.add_argument("file", type=Path, nargs="?", help=".txt, .csv, .tsv, .jsonl or .parquet")
     swap.add_argument("--name", help="which catalogue, if the pipeline has several")
+    kinds = swap.add_mutually_exclusive_group()
+    kinds.add_argument("--upsert", action="store_true", help="add or overwrite the file's items")
+    kinds.add_argument("--delete", action="store_true", help="delete the file's items")
+    text = "forget all stored changes, and read the pipeline's own file again"
+    kinds.add_argument("--reset", action="store_true", help=text)
+
+    text = "add or replace a pipeline while serving"
+    deploy = client_command(commands, "deploy", text, _deploy, admin=True)
+    deploy.add_argument("file", type=Path, nargs="?", help="the files that it names go with it")
+    deploy.add_argument("--remove", metavar="PIPELINE", help="remove one that was deployed")
 
 
 def _compile(args: argparse.Namespace) -> None:
@@ -113,10 +123,10 @@ def _typed(assignments: list[str], types: Mapping[str, str]) -> dict[str, Any]:
         if not equals:
             raise SetupError(f"{assignment!r} is not of the form INPUT=VALUE")
         try:
-            value = float(text) if kind.startswith("number") else text
+            value = text if kind.startswith("text") else float(text)
         except ValueError:
             raise SetupError(f"{name} must be a number, not {text!r}") from None
-        if kind.endswith("s"):
+        if kind.endswith("s") or kind == "vector":
             inputs.setdefault(name, []).append(value)
         elif inputs.setdefault(name, value) is not value:
             raise SetupError(f"{name} is given twice, and takes one {kind}")
@@ -124,9 +134,41 @@ def _typed(assignments: list[str], types: Mapping[str, str]) -> dict[str, Any]:
 
 
 def _catalogue(client: Client, args: argparse.Namespace) -> None:
+    if args.reset == bool(args.file):
+        raise SetupError("give either a file or --reset")
+    if args.reset:
+        now = client.reset_catalogue(args.pipeline, catalogue=args.name)
+    else:
+        change = client.upsert_items if args.upsert else client.delete_items
+        send = change if args.upsert or args.delete else client.replace_catalogue
+        with _reading(args.file):
+            now = send(args.pipeline, args.file, catalogue=args.name)
+    text = f"{now.name}: version {now.version}, {now.items:,} items"
+    print(json.dumps(vars(now)) if args.json else text)
+
+
+def _deploy(client: Client, args: argparse.Namespace) -> None:
+    if bool(args.remove) == bool(args.file):
+        raise SetupError("give either a file or --remove PIPELINE")
+    if args.remove:
+        client.undeploy(args.remove)
+        print(json.dumps({"name": args.remove}) if args.json else f"{args.remove}: removed")
+        return
+    with _reading(args.file):
+        deployed = client.deploy(args.file)
+    print(json.dumps(vars(deployed)) if args.json else f"{deployed.name}: deployed")
+    replicas = (x for w in client.status(timeout=10).workers[:1] for x in w.pipelines)
+    for catalogue in (y for x in replicas if x.name == deployed.name for y in x.catalogues):
+        if catalogue.source != "file":
+            note = f"catalogue {catalogue.name} is the stored {catalogue.source}"
+            print(
+                f"{note}; `volery catalogue {deployed.name} --reset` forgets that", file=sys.stderr
+            )
+
+
+@contextmanager
+def _reading(file: Path) -> Iterator[None]:
     try:
-        swapped = client.replace_catalogue(args.pipeline, args.file, catalogue=args.name)
+        yield
     except OSError as error:
-        raise SetupError(f"cannot read {args.file}: {error.strerror}") from error
-    text = f"{swapped.name}: version {swapped.version}, {swapped.items:,} items"
-    print(json.dumps(vars(swapped)) if args.json else text)
+        raise SetupError(f"cannot read {file}: {error.strerror}") from error

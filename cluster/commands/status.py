@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from volery.client import Build, Client, Status, VoleryError
+from volery.client import Build, Catalogue, Client, Status, VoleryError
 from volery.cluster.commands.query import as_plain, client_command
 from volery.common.options import Commands
 
@@ -76,13 +76,18 @@ def _view(status: Status | None) -> RenderableType:
     if status.pipelines:
         table = Table("worker", "pipeline", "form", "build", "peak MB", "catalogues", box=None)
         for worker, x in ((w.id, x) for w in status.workers for x in w.pipelines):
-            catalogues = ", ".join(
-                f"{c.name} {c.version} ({c.items:,} items)" for c in x.catalogues
-            )
+            catalogues = ", ".join(map(_catalogue, x.catalogues))
             peak = f"{x.peak_bytes / 1e6:,.0f}"
             table.add_row(worker, x.name, x.form, Text(_progress(x.build)), peak, catalogues)
         parts += ["", table]
+        for worker, x in ((w.id, x) for w in status.workers for x in w.pipelines if x.problem):
+            parts.append(Text(f"Worker {worker} cannot serve {x.name}: {x.problem}"))
     return Group(*parts)
+
+
+def _catalogue(x: Catalogue) -> str:
+    stored = f", {x.source}" * (x.source != "file")
+    return f"{x.name} {x.version} ({x.items:,} items{stored})"
 
 
 def _progress(build: Build) -> str:

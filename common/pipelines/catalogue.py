@@ -1,32 +1,32 @@
-"""Reads a catalogue from text, CSV or JSON Lines, however it was saved."""
+"""Reads a catalogue from text, CSV, JSON Lines or Parquet, however it was saved."""
 
-import csv
 import hashlib
-import io
-import json
 import re
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import PurePath
+from pathlib import Path
 from typing import Any
 
 import msgpack
+import numpy as np
+from numpy.typing import NDArray
 
-from volery.common.userfiles import decode_text
-from volery.protos.api.errors import SetupError
+from volery.common.pipelines.records import ABSENT, is_parquet, read_records, trim
+from volery.protos.api.errors import SetupError, first_line
 from volery.protos.pipeline.inputs import Text
-from volery.protos.pipeline.schema import Catalogue
+from volery.protos.pipeline.messages import CatalogueFile
+from volery.protos.pipeline.schema import MAX_DIMENSIONS, Catalogue
 
-_DELIMITERS = ",;\t|"
-_HEADER_WITHIN = 20  # lines: a spreadsheet may have a title above its header
 _ID = r"-?\d+(?:\.0)?"  # pandas writes 7.0
 _IDS = re.compile(rf"[\[(]?\s*{_ID}(?:[\s,;]+{_ID})*\s*[\])]?")
 # How spreadsheets, R, pandas and databases write that a number is missing.
 _NO_NUMBER = {"", "-", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"}
+_TRUTHS = {"true": 1.0, "yes": 1.0, "t": 1.0, "false": 0.0, "no": 0.0, "f": 0.0}
+_LARGEST_COMPONENT = 1e15  # of a vector, so that products stay finite
 TOKEN_NAME = re.compile(r"<[^<>]+>")
 
-Records = Iterator[tuple[int, list[Any]]]  # a line's number, and its cells in the wanted columns
+Matrix = NDArray[np.float32]
 
 
 @dataclass
@@ -38,44 +38,58 @@ class Rows:
     items: list[str] = field(default_factory=list)
     semantic_ids: list[Text] = field(default_factory=list)  # empty if the items are text
     fields: dict[str, list[Any]] = field(default_factory=dict)
+    vectors: dict[str, Matrix] = field(default_factory=dict)  # the fields of that type
 
     def version(self) -> str:
         """A digest of the contents, which does not depend on how the file was saved."""
-        contents = msgpack.packb([self.items, self.semantic_ids, self.fields])
-        return hashlib.sha256(contents).hexdigest()[:12]
+        digest = hashlib.sha256(msgpack.packb([self.items, self.semantic_ids, self.fields]))
+        for matrix in self.vectors.values():
+            digest.update(matrix.data)
+        return digest.hexdigest()[:12]
 
     def fault(self, row: int, problem: str) -> SetupError:
-        return SetupError(f"{self.source}, line {self.lines[row]}: {problem}")
+        return _fault(self.source, self.lines[row], problem)
 
 
-def parse_catalogue(spec: Catalogue, name: str, content: bytes | bytearray) -> Rows:
-    """`name`'s ending gives the format. Of rows that repeat an item and its id, the first stays."""
-    text, ending = decode_text(content, name), PurePath(name).suffix.lower()
-    columns = [spec.item, *([spec.semantic_id] if spec.semantic_id else []), *spec.fields]
-    if not text.strip():
-        raise SetupError(f"{name} has no items")
-    if ending in (".csv", ".tsv"):
-        records = _csv_records(text, columns, name)
-    elif ending in (".jsonl", ".ndjson"):
-        records = _json_records(text, columns, name, spec)
-    elif ending not in (".txt", ""):
-        raise SetupError(f"{name}: a catalogue is a .txt, .csv, .tsv or .jsonl file")
-    elif len(columns) > 1:
-        raise SetupError(f"{name}: text has no column {columns[1]}; use CSV or JSON Lines")
-    else:
-        lines = enumerate(text.split("\n"), 1)
-        records = ((number, [item]) for number, line in lines if (item := _trim(line)))
+def parse_catalogue(
+    spec: Catalogue,
+    name: str,
+    content: bytes | bytearray,
+    vector_files: Mapping[str, Path] | None = None,
+) -> Rows:
+    """`name`'s ending gives the format. Of rows that repeat an item and its id, the first stays.
 
-    rows = Rows(name, fields={column: [] for column in spec.fields})
+    A field among `vector_files` has no column: its .npy file has a vector for each row.
+    """
+    apart = vector_files or {}
+    rows = Rows(name, fields={column: [] for column in spec.fields if column not in apart})
+    vectors = [column for column in rows.fields if spec.fields[column] == "vector"]
+    columns = [spec.item, *([spec.semantic_id] if spec.semantic_id else []), *rows.fields]
     seen: set[object] = set()
-    for line, cells in records:
+    every_line = []
+    for line, cells in read_records(CatalogueFile(name, content), columns, vectors):
+        every_line.append(line)
         try:
             _add_row(rows, seen, spec, line, cells)
         except ValueError as error:
-            raise SetupError(f"{name}, line {line}: {error}") from None
+            raise _fault(name, line, str(error)) from None
     if not rows.items:
         raise SetupError(f"{name} has no items")
+    for column in vectors:
+        rows.vectors[column] = _stacked(rows, column, rows.fields.pop(column))
+    for column, file in apart.items():
+        matrix = _read_vectors(file, name, len(every_line))
+        repeats = len(rows.lines) < len(every_line)
+        rows.vectors[column] = matrix[np.isin(every_line, rows.lines)] if repeats else matrix
+    for column, matrix in rows.vectors.items():
+        sound = (matrix.max(1) <= _LARGEST_COMPONENT) & (matrix.min(1) >= -_LARGEST_COMPONENT)
+        if not sound.all():
+            raise rows.fault(int(sound.argmin()), f"{column} holds NaN, or a number beyond 1e15")
     return rows
+
+
+def _fault(name: str, line: int, problem: str) -> SetupError:
+    return SetupError(f"{name}, {'row' if is_parquet(name) else 'line'} {line}: {problem}")
 
 
 def _add_row(rows: Rows, seen: set[object], spec: Catalogue, line: int, cells: list[Any]) -> None:
@@ -89,14 +103,20 @@ def _add_row(rows: Rows, seen: set[object], spec: Catalogue, line: int, cells: l
     rows.items.append(item)
     if semantic_id:
         rows.semantic_ids.append(semantic_id)
-    for column, cell in zip(spec.fields, cells[-len(spec.fields) :], strict=False):
+    for column, cell in zip(rows.fields, cells[-len(rows.fields) :], strict=False):
         rows.fields[column].append(_field(spec, column, cell))
 
 
-def _field(spec: Catalogue, column: str, cell: Any) -> str | float:
-    text = _text(column, cell)
+def _field(spec: Catalogue, column: str, cell: Any) -> str | float | Matrix:
+    if spec.fields[column] == "vector":
+        return _vector(column, cell)
+    if cell is ABSENT and column not in spec.defaults:
+        raise ValueError(f"has no key {column}; {_how_to_default(spec, column)}")
+    text = "" if cell is ABSENT else _text(column, cell)
     if spec.fields[column] == "text":
         return text or spec.defaults.get(column, "")
+    if text.lower() in _TRUTHS:
+        return _TRUTHS[text.lower()]
     if text.lower() not in _NO_NUMBER:
         return _number(column, text)
     if column not in spec.defaults:
@@ -113,15 +133,12 @@ def _how_to_default(spec: Catalogue, column: str) -> str:
     return f"the pipeline file may give the field a default, as in `{example}`"
 
 
-def _trim(text: str) -> str:
-    """Files that were joined end to end have byte order marks inside."""
-    return text.strip().strip("\ufeff").strip()
-
-
 def _text(column: str, cell: Any) -> str:
+    if cell is ABSENT:
+        raise ValueError(f"has no key {column}")
     if isinstance(cell, list | dict):
         raise ValueError(f"{column} must be text, not {reprlib.repr(cell)}")
-    text = "" if cell is None else _trim(str(cell))
+    text = "" if cell is None else trim(str(cell))
     text.encode()  # JSON can spell half of a surrogate pair
     return text
 
@@ -156,83 +173,36 @@ def _semantic_id(column: str, cell: Any) -> Text:
     return text
 
 
-def _json_records(text: str, columns: list[str], name: str, spec: Catalogue) -> Records:
-    for number, line in enumerate(text.split("\n"), 1):
-        if not (line := _trim(line)):
-            continue
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            problem = getattr(error, "msg", "too large")
-            raise SetupError(f"{name}, line {number}: not JSON ({problem})") from None
-        record = record if isinstance(record, dict) else {columns[0]: record}
-        for column in columns:
-            if column not in record and column not in spec.defaults:
-                hint = f"; {_how_to_default(spec, column)}" if column in spec.fields else ""
-                raise SetupError(f"{name}, line {number}: has no key {column}{hint}")
-        yield number, [record.get(column) for column in columns]
-
-
-def _csv_records(text: str, columns: list[str], name: str) -> Records:
-    """The delimiter is the one under which a header has the columns and no row has more cells."""
-    csv.field_size_limit(1 << 30)
-    top = text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN]
-    wanted = list(map(_heading, columns))
-    headers = [
-        (number, delimiter, headings)
-        for number, line in enumerate(top, 1)
-        for delimiter in _DELIMITERS
-        if {*wanted} <= {*(headings := list(map(_heading, next(_reader(line, delimiter), []))))}
-    ]
-    if not headers:
-        raise SetupError(
-            f"{name}: no header names the column(s) {', '.join(columns)}; the first line is "
-            f"{reprlib.repr(top[0])}. The pipeline file's `item` says which column holds the items"
-        )
-    faults = []
-    for number, delimiter, headings in headers:
-        if number == headers[0][0]:  # several delimiters fit a header of one column
-            try:
-                return iter(list(_cells(text, delimiter, number, headings, wanted)))
-            except ValueError as error:
-                faults.append(error)
-    raise SetupError(f"{name}, {faults[0]}")
-
-
-def _cells(
-    text: str, delimiter: str, header: int, headings: list[str], wanted: list[str]
-) -> Records:
-    if twice := [column for column in wanted if headings.count(column) > 1]:
-        raise ValueError(f"line {header}: two columns are called {twice[0]}")
-    width = max(i for i, heading in enumerate(headings) if heading) + 1
-    places = [headings.index(column) for column in wanted]
-    lines = text.split("\n")
-    reader = _reader("\n".join(lines[header:]), delimiter)
-    line = header + 1
-    for cells in reader:
-        last = header + reader.line_num
-        if last > line:  # it is right for a cell to span lines, if a quote really ends it
-            _check_quotes("\n".join(lines[line - 1 : last]), delimiter, line)
-        if any(map(_trim, cells[width:])):
-            raise ValueError(f"line {line}: {len(cells)} cells under {width} heading(s)")
-        if any(map(_trim, cells)):
-            yield line, [cells[i] if i < len(cells) else "" for i in places]
-        line = last + 1
-
-
-def _check_quotes(row: str, delimiter: str, line: int) -> None:
+def _vector(column: str, cell: Any) -> Matrix:
+    """A list of numbers, or such a list as JSON, numpy or PostgreSQL writes it."""
+    if cell is ABSENT:
+        raise ValueError(f"has no key {column}")
+    entries = re.findall(r"[^\s,;\[\](){}]+", cell) if isinstance(cell, str) else cell
     try:
-        list(_reader(row, delimiter, strict=True))
-    except csv.Error:
-        raise ValueError(f"line {line}: a quote is left open, and would swallow rows") from None
+        with np.errstate(over="ignore"):
+            vector = np.asarray(entries, np.float32)
+        if vector.ndim == 1 and 0 < len(vector) <= MAX_DIMENSIONS:
+            return vector
+    except (ValueError, TypeError, OverflowError):
+        pass
+    raise ValueError(f"{column} must be 1 to {MAX_DIMENSIONS:,} numbers, not {reprlib.repr(cell)}")
 
 
-def _reader(text: str, delimiter: str, strict: bool = False) -> Any:
-    spaced = delimiter != "\t"
-    return csv.reader(
-        io.StringIO(text), delimiter=delimiter, skipinitialspace=spaced, strict=strict
-    )
+def _stacked(rows: Rows, column: str, vectors: list[Matrix]) -> Matrix:
+    for row, vector in enumerate(vectors):
+        if len(vector) != len(vectors[0]):
+            problem = f"{column} has {len(vector)} numbers, and the first item's {len(vectors[0])}"
+            raise rows.fault(row, problem)
+    return np.stack(vectors)
 
 
-def _heading(cell: str) -> str:
-    return re.sub(r"[\s-]+", "_", _trim(cell).lower())
+def _read_vectors(file: Path, catalogue: str, count: int) -> Matrix:
+    try:
+        matrix = np.load(file)
+    except (OSError, ValueError, EOFError) as error:
+        raise SetupError(f"cannot read {file} as a .npy array: {first_line(error)}") from error
+    fits = isinstance(matrix, np.ndarray) and matrix.ndim == 2 and matrix.dtype.kind in "fiu"
+    if not fits or len(matrix) != count or not 0 < matrix.shape[1] <= MAX_DIMENSIONS:
+        found = f"{matrix.dtype} {matrix.shape}" if isinstance(matrix, np.ndarray) else "an archive"
+        raise SetupError(f"{file} holds {found}; {catalogue} needs {count:,} rows of numbers")
+    return np.ascontiguousarray(matrix, np.float32)

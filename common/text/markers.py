@@ -4,12 +4,14 @@ A *marker* is a token that gives a prompt its structure: any special token, and 
 token that a template writes, such as Qwen's <tool_response>.
 """
 
+import json
 import re
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING
 
 from tokenizers import AddedToken, Tokenizer
+from tokenizers.models import Unigram
 
 from volery.common.text.formats import END_THINK, THINK
 
@@ -27,8 +29,10 @@ class TokenizerPair:
         self._tokenizer = tokenizer
         saved = tokenizer.backend_tokenizer.to_str()
         self.marked = copy_tokenizer(saved, plain=False)  # reads markers' names as tokens
-        self.plain = copy_tokenizer(saved, plain=True)  # reads them as text
         self.markers = self._markers_of(chat_template_text(tokenizer) + template)
+        if isinstance(self.marked.model, Unigram):
+            saved = _with_pieces_hidden(saved, self.markers)
+        self.plain = copy_tokenizer(saved, plain=True)  # reads them as text
         names = sorted(self.markers.values(), key=len, reverse=True)
         self.plain.add_special_tokens([AddedToken(name, special=True) for name in names])
         # It then learns a secret alias for each marker, which no user can spell.
@@ -100,6 +104,16 @@ def copy_tokenizer(saved: str, plain: bool) -> Tokenizer:
     copy.no_padding()
     copy.encode_special_tokens = plain
     return copy
+
+
+def _with_pieces_hidden(saved: str, ids: Collection[int]) -> str:
+    """A Unigram model has its markers among its pieces, and would find them in any text."""
+    values, tag = json.loads(saved), secrets.token_hex(8)
+    pieces = values["model"]["vocab"]
+    for token in values["added_tokens"]:
+        if token["id"] in ids and token["id"] < len(pieces):
+            token["content"] = pieces[token["id"]][0] = f"{tag}{token['id']}"
+    return json.dumps(values)
 
 
 def _renamed(token: AddedToken, name: str) -> AddedToken:

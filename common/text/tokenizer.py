@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
 
-_VOCABULARIES = "tokenizer.json", "tokenizer.model", "vocab.json"
+_VOCABULARIES = "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt"
 
 _TOKENIZER_SETTINGS = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
 

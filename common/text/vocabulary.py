@@ -16,7 +16,7 @@ _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {chr(byte): bytes([byte]) for byte in _VISIBLE} | {
     chr(256 + i): bytes([byte]) for i, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))
 }
-_KNOWN_STEPS = {"ByteLevel", "Replace", "Metaspace", "ByteFallback", "Fuse", "Strip"}
+_KNOWN_STEPS = {"ByteLevel", "Replace", "Metaspace", "ByteFallback", "Fuse", "Strip", "WordPiece"}
 
 
 class Vocabulary:
@@ -82,4 +82,7 @@ def _token_bytes(token: str, steps: list[dict[str, Any]], added: bool) -> bytes:
                 token = token.replace(step["pattern"]["String"], step["content"])
             case "Metaspace":
                 token = token.replace(step["replacement"], " ")
+            case "WordPiece":
+                continues = token.startswith(step["prefix"])
+                token = token.removeprefix(step["prefix"]) if continues else f" {token}"
     return token.encode()

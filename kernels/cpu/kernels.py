@@ -52,6 +52,18 @@ class CpuKernels(Kernels):
     def gated_linear(self, x: Tensor, weight: Tensor, width: int, bias: Tensor | None) -> Tensor:
         return _ops.gated_linear.default(x, weight, width, bias)
 
+    def gelu_linear(
+        self, x: Tensor, weight: Tensor, width: int, bias: Tensor | None, gated: bool
+    ) -> Tensor:
+        if gated and width % self._panel:  # the up rows start inside a panel
+            return super().gelu_linear(x, weight, width, bias, gated)
+        return _ops.gelu_linear.default(x, weight, width, bias, gated)
+
+    def layer_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
+    ) -> Tensor:
+        return _ops.layer_norm.default(x, residual, weight, bias, eps)
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         return _ops.rms_norm.default(x, weight, eps)
 
@@ -77,6 +89,9 @@ class CpuKernels(Kernels):
         pages = batch.query_starts, batch.kv_lens, batch.table_starts, batch.block_table
         groups = batch.members, batch.group_starts, batch.shared_lens
         return _ops.attention.default(q, cache, *pages, batch.gaps, batch.suffixes, *groups)
+
+    def two_way_attention(self, qkv: Tensor, starts: Tensor, kv_heads: int, reach: int) -> Tensor:
+        return _ops.two_way_attention.default(qkv, starts, kv_heads, reach)
 
     def penalize(self, logits: Tensor, rows: PenaltyRows, ids: Tensor, terms: Tensor) -> None:
         _ops.penalize.default(logits, rows.of_logits, rows.of_table, rows.lengths, ids, terms)
@@ -111,10 +126,15 @@ def _load_operators() -> None:
         kv_heads, head_dim = cache.shape[2], cache.shape[4]
         return qkv.new_empty(qkv.shape[0], qkv.shape[1] // head_dim - 2 * kv_heads, head_dim)
 
+    def two_way_attention(qkv: Tensor, _: Tensor, kv_heads: int, reach: int) -> Tensor:
+        return qkv.new_empty(qkv.shape[0], qkv.shape[1] - 2 * kv_heads, qkv.shape[2])
+
     fake = torch.library.register_fake
-    for name in ("volery::linear", "volery::gated_linear"):
-        fake(name, lambda x, weight, width, _: x.new_empty(x.shape[0], width))
-    fake("volery::rms_norm", lambda x, *_: x.new_empty(x.shape))
+    for name in ("volery::linear", "volery::gated_linear", "volery::gelu_linear"):
+        fake(name, lambda x, weight, width, *_: x.new_empty(x.shape[0], width))
+    for name in ("volery::rms_norm", "volery::layer_norm"):
+        fake(name, lambda x, *_: x.new_empty(x.shape))
+    fake("volery::two_way_attention", two_way_attention)
     fake("volery::silu_mul", lambda x: x.new_empty(x.shape[0], x.shape[1] // 2))
     fake("volery::rope_store", rope_store)
     fake("volery::attention", lambda q, *_: q.new_empty(q.shape))

@@ -180,14 +180,43 @@ class Attention:
         return tokens // (tile["ROWS"] // self._sizes["GROUP"]) + runs
 
     def _tile(self, kind: str) -> dict[str, int]:
-        """Tiles that compile with no spills for sm_80 and sm_90."""
-        rows, keys, warps, stages = _TILES[kind]
-        dim = self._sizes["DIM_PAD"]
-        if self._q.dtype == torch.float32:  # exact products use no tensor cores, and more registers
-            rows, keys, warps, stages = 16, 16, 8, 2
-        elif dim > 128:  # a row's sums alone take half of a thread's registers in 4 warps
-            keys, warps, stages = 32, 8, 2
-        elif rows >= 64 and dim > 64 and not self._hopper:
-            keys = 16 if kind == "shared" else 32  # with no `wgmma`, keys take registers
-        rows = max(rows, next_power_of_2(self._sizes["GROUP"]))
-        return {"ROWS": rows, "KEYS": keys, "num_warps": warps, "num_stages": stages}
+        tile = _tile(kind, self._q, self._hopper)
+        return tile | {"ROWS": max(tile["ROWS"], next_power_of_2(self._sizes["GROUP"]))}
+
+
+def two_way_attention(
+    launch: Callable[..., None],
+    hopper: bool,
+    qkv: Tensor,
+    starts: Tensor,
+    kv_heads: int,
+    reach: int,
+) -> Tensor:
+    tokens, heads, dim = qkv.shape[0], qkv.shape[1] - 2 * kv_heads, qkv.shape[2]
+    out, sequences = qkv.new_empty(tokens, heads, dim), starts.shape[0] - 1
+    tile = _tile("prefill", qkv, hopper)
+    launch(
+        triton_attention.two_way,
+        (tokens // tile["ROWS"] + sequences, heads),
+        *(qkv, out, starts, sequences),
+        REACH=reach,
+        SCALE=math.log2(math.e) / math.sqrt(dim),
+        KV_HEADS=kv_heads,
+        GROUP=heads // kv_heads,
+        DIM=dim,
+        DIM_PAD=max(16, next_power_of_2(dim)),
+        **tile,
+    )
+    return out
+
+
+def _tile(kind: str, q: Tensor, hopper: bool) -> dict[str, int]:
+    """Tiles that compile with no spills for sm_80 and sm_90."""
+    (rows, keys, warps, stages), dim = _TILES[kind], q.shape[2]
+    if q.dtype == torch.float32:  # exact products use no tensor cores, and more registers
+        rows, keys, warps, stages = 16, 16, 8, 2
+    elif dim > 128:  # a row's sums alone take half of a thread's registers in 4 warps
+        keys, warps, stages = 32, 8, 2
+    elif rows >= 64 and dim > 64 and not hopper:
+        keys = 16 if kind == "shared" else 32  # with no `wgmma`, keys take registers
+    return {"ROWS": rows, "KEYS": keys, "num_warps": warps, "num_stages": stages}

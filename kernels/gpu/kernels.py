@@ -8,7 +8,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from volery.kernels.gpu import triton_kernels, triton_sampling
-from volery.kernels.gpu.attention import Attention, head_sizes, plan_decode
+from volery.kernels.gpu.attention import Attention, head_sizes, plan_decode, two_way_attention
 from volery.kernels.interface import Fp8, PagedBatch, PenaltyRows
 from volery.kernels.reference import Kernels, has_fp8
 
@@ -110,6 +110,28 @@ class TritonKernels(Kernels):
         self.launch(triton_kernels.rms_norm, grid, x, weight, out, EPS=eps, **_whole_row(size))
         return out
 
+    def layer_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
+    ) -> Tensor:
+        out = torch.empty_like(x)
+        self.launch(
+            triton_kernels.layer_norm,
+            (x.shape[0],),
+            *(x, x if residual is None else residual, weight, weight if bias is None else bias),
+            out,
+            RESIDUAL=residual is not None,
+            BIAS=bias is not None,
+            EPS=eps,
+            **_whole_row(x.shape[1]),
+        )
+        return out
+
+    def gelu(self, x: Tensor, gated: bool) -> Tensor:
+        tokens, size, tile = x.shape[0], x.shape[1] // (2 if gated else 1), 1024
+        out, grid = x.new_empty(tokens, size), (tokens, cdiv(size, tile))
+        self.launch(triton_kernels.gelu, grid, x, out, GATED=gated, SIZE=size, TILE=tile)
+        return out
+
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         tokens, size, tile = gate_up.shape[0], gate_up.shape[1] // 2, 1024
         out = gate_up.new_empty(tokens, size)
@@ -147,6 +169,9 @@ class TritonKernels(Kernels):
 
     def attention(self, q: Tensor, cache: Tensor, batch: PagedBatch) -> Tensor:
         return Attention(self.launch, self.hopper, q, cache, batch).run()
+
+    def two_way_attention(self, qkv: Tensor, starts: Tensor, kv_heads: int, reach: int) -> Tensor:
+        return two_way_attention(self.launch, self.hopper, qkv, starts, kv_heads, reach)
 
     def penalize(self, logits: Tensor, rows: PenaltyRows, ids: Tensor, terms: Tensor) -> None:
         tile = 512

@@ -9,7 +9,7 @@ log2(e). Grids depend on shapes alone, as a CUDA graph needs.
 run of keys is split among programs (flash-decoding). Each writes a *part*, its result and
 log-sum-exp, as [part, head], and `merge` joins them. `shared_prefix` writes further parts, for the
 keys that a group of sequences has in common. A request's beams are such a group, and `merge_beams`
-adds each beam's own few keys to its parts.
+adds each beam's own few keys to its parts. `two_way` is an encoder's, and has no pages.
 """
 
 import triton
@@ -29,6 +29,25 @@ def _find_sequence(
         low = tl.where(reached, middle, low)
         high = tl.where(reached, high, middle)
     return low
+
+
+@triton.jit
+def _take_tile(
+    peak: tl.tensor,
+    mass: tl.tensor,
+    sums: tl.tensor,
+    scores: tl.tensor,
+    values: tl.tensor,
+    written: tl.tensor,
+    SCALE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Take in [ROWS, KEYS] scores, and the values at those keys' pointers."""
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+    weights = tl.exp2(scores * SCALE - new_peak[:, None])
+    shrink = tl.exp2(peak - new_peak)
+    v = tl.load(values, mask=written, other=0.0)
+    sums = tl.dot(weights.to(v.dtype), v, sums * shrink[:, None], input_precision="ieee")
+    return new_peak, mass * shrink + tl.sum(weights, 1), sums
 
 
 @triton.jit
@@ -78,13 +97,7 @@ def _take_pages(
             if GAPS:
                 seen &= (key[None, :] < gap_from[:, None]) | (key[None, :] >= gap_to[:, None])
             scores = tl.where(seen, scores, -float("inf"))
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-        weights = tl.exp2(scores * SCALE - new_peak[:, None])
-        shrink = tl.exp2(peak - new_peak)
-        v = tl.load(values + at, mask=written, other=0.0)
-        sums = tl.dot(weights.to(v.dtype), v, sums * shrink[:, None], input_precision="ieee")
-        mass = mass * shrink + tl.sum(weights, 1)
-        peak = new_peak
+        peak, mass, sums = _take_tile(peak, mass, sums, scores, values + at, written, SCALE)
     return peak, mass, sums
 
 
@@ -420,3 +433,53 @@ def prefill(
         own, gap_from, gap_to, True, GAPS, SCALE, KV_HEADS, DIM, DIM_PAD, BLOCK, KEYS,
     )  # fmt: skip
     tl.store(out + head[:, None] * DIM + d, sums / mass[:, None], mask=live)
+
+
+@triton.jit(do_not_specialize=["sequences"])
+def two_way(
+    qkv: tl.tensor,
+    out: tl.tensor,
+    starts: tl.tensor,
+    sequences: tl.int32,
+    REACH: tl.constexpr,
+    SCALE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    DIM_PAD: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """One program for a query head and a tile of one sequence's tokens, which are its rows."""
+    tile, head = tl.program_id(0), tl.program_id(1)
+    sequence = _find_sequence(starts, sequences, tile, ROWS)
+    start = tl.load(starts + sequence)
+    count = tl.load(starts + sequence + 1) - start
+    first = (tile - start // ROWS - sequence) * ROWS
+    if first >= count:
+        return
+
+    width: tl.constexpr = (GROUP + 2) * KV_HEADS * DIM
+    qkv += start.to(tl.int64) * width
+    token, d = first + tl.arange(0, ROWS), tl.arange(0, DIM_PAD)[None, :]
+    live = (token < count)[:, None] & (d < DIM)
+    queries = tl.load(qkv + token[:, None] * width + head * DIM + d, mask=live, other=0.0)
+    keys = qkv + (GROUP * KV_HEADS + head // GROUP) * DIM
+    begin, end = 0, count
+    if REACH > 0:
+        begin, end = tl.maximum(first - REACH, 0), tl.minimum(first + ROWS + REACH, count)
+
+    peak, mass = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
+    sums = tl.zeros([ROWS, DIM_PAD], tl.float32)
+    for base in range(begin, end, KEYS):
+        key = base + tl.arange(0, KEYS)
+        at, written = keys + key[:, None] * width + d, (key < end)[:, None] & (d < DIM)
+        k = tl.load(at, mask=written, other=0.0)
+        seen = (key < end)[None, :]
+        if REACH > 0:
+            seen = seen & (tl.abs(token[:, None] - key[None, :]) <= REACH)
+        scores = tl.where(seen, tl.dot(queries, tl.trans(k), input_precision="ieee"), -float("inf"))
+        peak, mass, sums = _take_tile(peak, mass, sums, scores, at + KV_HEADS * DIM, written, SCALE)
+    place = (start + token).to(tl.int64) * (GROUP * KV_HEADS) + head
+    result = sums / tl.maximum(mass, 1e-30)[:, None]  # a row past the end may have seen nothing
+    tl.store(out + place[:, None] * DIM + d, result, mask=live)

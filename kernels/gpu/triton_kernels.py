@@ -71,6 +71,47 @@ def rms_norm_fp8(
 
 
 @triton.jit
+def layer_norm(
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    RESIDUAL: tl.constexpr,
+    BIAS: tl.constexpr,
+    EPS: tl.constexpr,
+    SIZE: tl.constexpr,
+    SIZE_PAD: tl.constexpr,
+) -> None:
+    """One program a token."""
+    column = tl.arange(0, SIZE_PAD)
+    at, inside = tl.program_id(0).to(tl.int64) * SIZE + column, column < SIZE
+    row = tl.load(x + at, mask=inside, other=0.0).to(tl.float32)
+    if RESIDUAL:
+        row += tl.load(residual + at, mask=inside, other=0.0)
+    row = tl.where(inside, row - tl.sum(row) / SIZE, 0.0)
+    row *= tl.rsqrt(tl.sum(row * row) / SIZE + EPS)
+    row *= tl.load(weight + column, mask=inside, other=0.0)
+    if BIAS:
+        row += tl.load(bias + column, mask=inside, other=0.0)
+    tl.store(out + at, row, mask=inside)
+
+
+@triton.jit
+def gelu(
+    x: tl.tensor, out: tl.tensor, GATED: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    """One program for TILE columns of a token."""
+    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    at = x + token * (2 * SIZE if GATED else SIZE) + column
+    row = tl.load(at, mask=column < SIZE, other=0.0).to(tl.float32)
+    row *= 0.5 + 0.5 * tl.erf(row * 0.7071067811865476)
+    if GATED:
+        row *= tl.load(at + SIZE, mask=column < SIZE, other=0.0)
+    tl.store(out + token * SIZE + column, row, mask=column < SIZE)
+
+
+@triton.jit
 def _activate(gate_up: tl.tensor, column: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """Some columns of this program's token."""
     at = gate_up + tl.program_id(0).to(tl.int64) * 2 * SIZE + column

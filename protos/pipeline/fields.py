@@ -14,6 +14,7 @@ from volery.protos.api.errors import did_you_mean
 
 T = TypeVar("T")
 
+DERIVED = {"derived": True}  # the metadata of a field that is no key of the file
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -31,7 +32,8 @@ class Fault(ValueError):
 
 def fill(cls: type[T], values: object, where: str) -> T:
     """A key may be spelt with dashes, and null means its default."""
-    fields = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
+    declared = dataclasses.fields(cls)  # type: ignore[arg-type]
+    fields = {field.name: field for field in declared if field.metadata != DERIVED}
     given = {}
     for key, value in as_mapping(values, where).items():
         if (name := str(key).replace("-", "_")) not in fields:

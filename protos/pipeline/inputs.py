@@ -6,8 +6,8 @@ from numbers import Integral, Real
 from typing import Any
 
 from volery.protos.api.errors import InvalidRequest, did_you_mean
-from volery.protos.pipeline.schema import Input
-from volery.protos.pipeline.typecheck import Type
+from volery.protos.pipeline.schema import MAX_DIMENSIONS, Input
+from volery.protos.pipeline.types import Type
 
 _LARGEST = 1e30  # so that a weighted sum cannot overflow
 
@@ -28,6 +28,9 @@ def check_inputs(
         if value is None:
             raise InvalidRequest(name, "is missing")
         values[name] = check_value(name, value, types[name])
+        if spec.choices and values[name] not in [*spec.choices]:
+            choices = ", ".join(filter(None, spec.choices))
+            raise InvalidRequest(name, f"must be one of {choices}, not {reprlib.repr(value)}")
     for name, spec in inputs.items():
         if spec.each and given.get(name) is None and len(values[name]) == 1:
             values[name] *= len(values[spec.each])  # one default for every entry
@@ -37,7 +40,7 @@ def check_inputs(
 
 
 def check_value(name: str, value: Any, wanted: Type) -> Any:
-    check = _text if wanted.item == "text" else _number
+    check = _text if wanted.item == "text" else _vector if wanted.item == "vector" else _number
     if not wanted.axis:
         return check(name, value)
     if not _is_list(value):
@@ -69,6 +72,13 @@ def _number(name: str, value: Any) -> float:
             name, f"must be a number from {-_LARGEST} to {_LARGEST}, not {reprlib.repr(value)}"
         )
     return float(value)
+
+
+def _vector(name: str, value: Any) -> list[float]:
+    if not _is_list(value) or not 0 < len(entries := list(value)) <= MAX_DIMENSIONS:
+        problem = f"must be a list of 1 to {MAX_DIMENSIONS:,} numbers, not {reprlib.repr(value)}"
+        raise InvalidRequest(name, problem)
+    return [_number(name, entry) for entry in entries]
 
 
 def _is_list(value: object) -> bool:

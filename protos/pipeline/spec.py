@@ -3,23 +3,18 @@
 import graphlib
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from volery.protos.api.errors import InvalidRequest, SetupError, did_you_mean
 from volery.protos.pipeline import schema
+from volery.protos.pipeline.expression import parse_expression
 from volery.protos.pipeline.fields import Fault, as_mapping, convert, fill
 from volery.protos.pipeline.inputs import check_value
 from volery.protos.pipeline.schema import Ref
-from volery.protos.pipeline.typecheck import (
-    NodeChecker,
-    Type,
-    input_type,
-    reads,
-    source_of,
-    type_of,
-)
+from volery.protos.pipeline.typecheck import NodeChecker
+from volery.protos.pipeline.types import Type, input_type, reads, source_of, type_of
 
 # Clients pass inputs as keyword arguments, beside the options of a call.
 CALL_OPTIONS = (
@@ -44,8 +39,24 @@ class PipelineSpec:
     nodes: dict[str, schema.NodeSpec]  # each after those that it reads
     outputs: dict[str, Ref]
     types: dict[Ref, Type]
+    copies: Mapping[str, Path] = field(default_factory=dict)  # of its files, if it was deployed
+
+    def files(self) -> list[str]:
+        """All that it names, apart from models, as it names them."""
+        named = [x for c in self.catalogues.values() for x in (c.file, *c.vector_files.values())]
+        for node in self.nodes.values():
+            if isinstance(node, schema.Score) and node.head.endswith(".safetensors"):
+                named.append(node.head)
+            elif isinstance(node, schema.Python) and node.file:
+                named.append(node.file)
+        return list(dict.fromkeys(named))
+
+    def is_used(self, ref: Ref) -> bool:
+        return ref in self.outputs.values() or bool(self.readers(ref))
 
     def beside(self, name: str) -> Path:
+        if name in self.copies:
+            return self.copies[name]
         return self.file.parent / Path(name).expanduser()
 
     def readers(self, ref: Ref) -> dict[str, schema.NodeSpec]:
@@ -76,7 +87,8 @@ def _parse(values: Mapping[str, Any], file: Path) -> PipelineSpec:
         for name, x in top.inputs.items()
     }
     catalogues = {name: _catalogue(name, x) for name, x in top.catalogues.items()}
-    nodes = _in_order({name: _node(name, x, top, file) for name, x in top.nodes.items()}, inputs)
+    unordered = {name: _node(name, x, top, file, catalogues) for name, x in top.nodes.items()}
+    nodes = _in_order(unordered, inputs, catalogues)
 
     types = {name: input_type(name, inputs) for name in inputs}
     for name in nodes:
@@ -118,7 +130,7 @@ def _catalogue(name: str, values: object) -> schema.Catalogue:
     where = f"catalogues.{name}"
     keys = {"file": values} if isinstance(values, str) else values
     section = fill(schema.CatalogueSection, keys, where)
-    kinds, defaults = {}, {}
+    kinds, defaults, vector_files = {}, {}, {}
     for column, written in section.fields.items():
         place = f"{where}.fields.{column}"
         if not column.isidentifier() or column in ("items", "scores"):
@@ -127,7 +139,13 @@ def _catalogue(name: str, values: object) -> schema.Catalogue:
             written = {"type": convert(schema.FieldType, written, place)}
         found = fill(schema.Field, written, place)
         kinds[column] = found.type
+        if found.file is not None:
+            if found.type != "vector" or not found.file.endswith(".npy"):
+                raise Fault(f"{place}.file", "must be a .npy file, for a field of type vector")
+            vector_files[column] = found.file
         if found.default is not None:
+            if found.type == "vector":
+                raise Fault(f"{place}.default", "a vector has no default")
             kind = str if found.type == "text" else schema.Number
             defaults[column] = convert(kind, found.default, f"{place}.default")
     return schema.Catalogue(
@@ -136,19 +154,30 @@ def _catalogue(name: str, values: object) -> schema.Catalogue:
         semantic_id=section.semantic_id,
         fields=kinds,
         defaults=defaults,
+        vector_files=vector_files,
     )
 
 
-def _node(name: str, values: object, top: schema.PipelineFile, file: Path) -> schema.NodeSpec:
+def _node(
+    name: str,
+    values: object,
+    top: schema.PipelineFile,
+    file: Path,
+    catalogues: Mapping[str, schema.Catalogue],
+) -> schema.NodeSpec:
     where, keys = f"nodes.{name}", dict(as_mapping(values, f"nodes.{name}"))
     if not isinstance(kind := keys.pop("kind", None), str) or kind not in schema.KINDS:
         raise Fault(f"{where}.kind", f"must be one of {', '.join(schema.KINDS)}, not {kind}")
     node: schema.NodeSpec = fill(schema.KINDS[kind], keys, where)
-    if isinstance(node, schema.Template):
-        try:
-            node.parts()
-        except ValueError as error:
-            raise Fault(f"{where}.text", str(error)) from None
+    _check_syntax(node, where)
+    if (
+        isinstance(node, schema.Search)
+        and node.where
+        and (own := catalogues.get(node.catalogue or ""))
+    ):
+        columns = own.item, *own.fields
+        names = parse_expression(node.where).names
+        node = replace(node, where_refs=[x for x in names if x not in columns])
     if isinstance(node, schema.ModelNode):
         model = node.model
         if model and (model.startswith(".") or (file.parent / model).is_dir()):
@@ -157,8 +186,21 @@ def _node(name: str, values: object, top: schema.PipelineFile, file: Path) -> sc
     return node
 
 
+def _check_syntax(node: schema.NodeSpec, where: str) -> None:
+    for key in ("text", "where", "expression"):
+        if (written := getattr(node, key, None)) is None:
+            continue
+        try:
+            for part in [written] if isinstance(written, str) else written:
+                (schema.split_template if key == "text" else parse_expression)(part)
+        except ValueError as error:
+            raise Fault(f"{where}.{key}", str(error)) from None
+
+
 def _in_order(
-    nodes: dict[str, schema.NodeSpec], inputs: Iterable[str]
+    nodes: dict[str, schema.NodeSpec],
+    inputs: Iterable[str],
+    catalogues: Mapping[str, schema.Catalogue],
 ) -> dict[str, schema.NodeSpec]:
     known = [*inputs, *nodes]
     sorter: graphlib.TopologicalSorter[str] = graphlib.TopologicalSorter()
@@ -166,7 +208,10 @@ def _in_order(
         sorter.add(name)
         for key, ref in reads(node):
             if (source := source_of(ref)) not in known:
-                problem = f"no input or node is called {source}{did_you_mean(source, known)}"
+                searches = key == "where" and isinstance(node, schema.Search)
+                fields = [x for c in catalogues.values() for x in c.fields if searches]
+                hint = did_you_mean(source, known + fields)
+                problem = f"no {'field, ' * searches}input or node is called {source}{hint}"
                 raise Fault(f"nodes.{name}.{key}", problem)
             sorter.add(name, source)
     try:
@@ -181,7 +226,10 @@ def _typed_default(name: str, spec: schema.Input, found: Type) -> schema.Input:
     if spec.default is None:
         return spec
     where, item = f"inputs.{name}.default", str if found.item == "text" else float
-    value = convert(list[item] if found.axis else item, spec.default, where)  # type: ignore[valid-type]
+    is_list = found.axis or found.item == "vector"
+    value = convert(list[item] if is_list else item, spec.default, where)  # type: ignore[valid-type]
+    if spec.choices and value not in spec.choices:
+        raise Fault(where, "is not one of the choices")
     try:
         return replace(spec, default=check_value(name, value, found))
     except InvalidRequest as error:

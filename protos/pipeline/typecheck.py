@@ -1,63 +1,16 @@
-"""The type of every value in a pipeline, and the rules that each kind of node puts on them."""
+"""What each kind of node requires of the values that it takes, and the types that it gives."""
 
+import re
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
 
 from volery.protos.api.errors import did_you_mean
 from volery.protos.pipeline import schema
+from volery.protos.pipeline.expression import Kind, parse_expression
 from volery.protos.pipeline.fields import Fault
-from volery.protos.pipeline.schema import Ref
+from volery.protos.pipeline.schema import Placeholder, Ref
+from volery.protos.pipeline.types import Item, Type, item_of, type_of
 
-Item = Literal["text", "number", "vector", "index", "prompt"]
-
-
-class Type(NamedTuple):
-    """One item, or a list of up to `bound`. Lists along the same axis match entry by entry."""
-
-    item: Item
-    axis: str | None = None  # the input or node that decides the list's length and order
-    bound: int = 1
-
-    def of(self, item: Item) -> "Type":
-        return self._replace(item=item)
-
-    def __str__(self) -> str:
-        return f"a list of {self.item}s" if self.axis else f"one {self.item}"
-
-
-def input_type(name: str, inputs: Mapping[str, schema.Input]) -> Type:
-    spec, where = inputs[name], f"inputs.{name}"
-    item: Item = "text" if spec.type.startswith("text") else "number"
-    if spec.type == item:
-        if spec.max_items or spec.each:
-            raise Fault(f"{where}.type", f"max_items and each are for lists: {item}s, not {item}")
-        return Type(item)
-    if spec.each:
-        leader = inputs.get(spec.each)
-        if spec.max_items or not leader or not leader.max_items:
-            raise Fault(f"{where}.each", "must name a list input, and take the place of max_items")
-        return Type(item, spec.each, leader.max_items)
-    if not spec.max_items:
-        raise Fault(f"{where}.max_items", "is missing; every list needs a bound")
-    return Type(item, name, spec.max_items)
-
-
-def reads(node: schema.NodeSpec) -> list[tuple[str, Ref]]:
-    """The values that a node takes, each with the key that names it."""
-    match node:
-        case schema.Template():
-            return [("text", ref) for ref in node.refs()]
-        case schema.Beam(exclude=str(exclude)):
-            return [("prompt", node.prompt), ("exclude", exclude)]
-        case schema.Lookup(beam=str(beam)):
-            return [("beam", f"{beam}.token_ids")]
-        case schema.Lookup():
-            return [("items", node.items)] if node.items else []
-        case schema.Sum():
-            return [("weights", ref) for ref in node.weights]
-        case schema.TopK():
-            return [("scores", node.scores), *(("carry", ref) for ref in node.carry.values())]
-    return [("prompt", node.prompt)]
+_WRITABLE: tuple[Item, ...] = "text", "number", "index"  # in a template or an expression
 
 
 class NodeChecker:
@@ -77,18 +30,25 @@ class NodeChecker:
 
     def ports(self) -> dict[str, Type]:
         """What the node gives. The port "" is the node's bare name."""
-        match node := self._nodes[self._name]:
+        if isinstance(node := self._nodes[self._name], schema.Adjustable):
+            self._per_request(node)
+        match node:
             case schema.Template():
                 return {"": self._template(node)}
             case schema.Score():
-                prompts = self._take("prompt", node.prompt, "prompt")
-                self._head(node)
-                ports: dict[str, Item] = {"": "number", "all": "vector", "label": "text"}
-                return {port: prompts.of(item) for port, item in ports.items()}
+                return self._score(node)
             case schema.Embed():
                 return {"": self._take("prompt", node.prompt, "prompt").of("vector")}
             case schema.Beam():
                 return self._beam(node)
+            case schema.Nearest():
+                return self._nearest(node)
+            case schema.Filter():
+                return self._filter(node)
+            case schema.Formula():
+                return {"": self._entrywise("expression", node.expression)}
+            case schema.Python():
+                return {"": self._python(node)}
             case schema.Lookup():
                 return self._lookup(node)
             case schema.Sum():
@@ -97,14 +57,34 @@ class NodeChecker:
             case schema.TopK():
                 return self._top_k(node)
 
+    def _per_request(self, node: schema.Adjustable) -> None:
+        for key, ref in node.per_request.items():
+            choices = f"only {', '.join(node.adjustable)} can be taken from a request"
+            self._require(key in node.adjustable, f"per_request.{key}", choices)
+            item: Item = "text" if isinstance(getattr(node, key), str) else "number"
+            self._take(f"per_request.{key}", ref, item, many=False)
+
     def _template(self, node: schema.Template) -> Type:
         refs = node.refs()
         self._require(any(node.text), "text", "is empty")
-        once = node.truncate is None or refs.count(node.truncate) == 1
+        once = all(refs.count(ref) == node.truncate.count(ref) == 1 for ref in node.truncate)
         self._require(once, "truncate", "must name a placeholder that the text holds once")
+        self._require(len(node.truncate) <= 2, "truncate", "may name two placeholders at most")
         roomy = (node.max_total_tokens or node.max_tokens) >= node.max_tokens
         self._require(roomy, "max_total_tokens", "is below max_tokens")
-        return self._aligned("text", refs, "text").of("prompt")
+        return self._aligned("text", refs, *_WRITABLE).of("prompt")
+
+    def _score(self, node: schema.Score) -> dict[str, Type]:
+        prompts = self._take("prompt", node.prompt, "prompt")
+        self._head(node)
+        if self._aligned("features", node.features, "number", "index").axis not in (
+            None,
+            prompts.axis,
+        ):
+            raise self._fault("features", f"must have one entry for each of {node.prompt}")
+        ports: dict[str, Item] = {"": "number", "all": "vector", "label": "text"}
+        ports |= {"logit": "number", "logits": "vector"}
+        return {port: prompts.of(item) for port, item in ports.items()}
 
     def _head(self, node: schema.Score) -> None:
         distinct = len(set(node.labels)) == len(node.labels)
@@ -113,6 +93,8 @@ class NodeChecker:
         known = not is_file or node.head.endswith(".safetensors")
         self._require(known, "head", "must be labels, classifier or a .safetensors file")
         self._require(is_file or not node.activation, "activation", "is for a head from a file")
+        self._require(is_file or not node.features, "features", "is for a head from a file")
+        self._require(is_file or not node.pooling, "pooling", "is for a head from a file")
         if node.head != "labels":
             self._require(not node.label_ids, "label_ids", "is for `head: labels`")
             return
@@ -126,16 +108,94 @@ class NodeChecker:
     def _beam(self, node: schema.Beam) -> dict[str, Type]:
         self._take("prompt", node.prompt, "prompt", many=False)
         if node.catalogue:
-            self._catalogue(node.catalogue)
+            self._search(node)
             self._require(not node.ignore_eos, "ignore_eos", "is for a search with no catalogue")
         else:
             given = {"exclude": node.exclude, "item_start": node.item_start or None}
-            for key, value in (given | {"item_end": node.item_end}).items():
+            for key, value in (given | {"item_end": node.item_end, "where": node.where}).items():
                 self._require(value is None, key, "needs a catalogue")
-        if node.exclude:
-            self._take("exclude", node.exclude, "text", many=True)
         texts = Type("text", self._name, node.width)
         return {"text": texts, "token_ids": texts, "scores": texts.of("number")}
+
+    def _nearest(self, node: schema.Nearest) -> dict[str, Type]:
+        self._require(bool(node.catalogue), "catalogue", "is missing")
+        catalogue = self._search(node)
+        self._take("vector", node.vector, "vector", many=False)
+        if node.text is None:
+            has_vectors = catalogue.fields.get(node.field or "") == "vector"
+            self._require(has_vectors, "field", "must name a field of type vector; or give `text`")
+            self._require(not node.max_tokens, "max_tokens", "is for a search with `text`")
+        else:
+            self._require(not node.field, "text", "takes the place of `field`")
+            embeds = isinstance(self._nodes.get(node.vector), schema.Embed)
+            self._require(embeds, "text", "needs `vector` to be an embed node, for its model")
+            columns = _columns(catalogue)
+            names = [x.ref for x in schema.split_template(node.text) if isinstance(x, Placeholder)]
+            known = bool(names) and columns.keys() >= {*names}
+            self._require(known, "text", f"its placeholders must be among {', '.join(columns)}")
+        found = Type("text", self._name, node.k)
+        fields = {column: found.of(item) for column, item in catalogue.fields.items()}
+        return {"items": found, "scores": found.of("number")} | fields
+
+    def _search(self, node: schema.Search) -> schema.Catalogue:
+        catalogue = self._catalogue(str(node.catalogue))
+        if node.exclude:
+            self._take("exclude", node.exclude, "text", many=True)
+        if node.where is None:
+            return catalogue
+        columns = _columns(catalogue)
+        for name in parse_expression(node.where).names:
+            twice = f"{name} is both a field and a value of the pipeline; rename one"
+            self._require(name not in columns or name not in self._types, "where", twice)
+        for ref in parse_expression(node.where).values:
+            alone = ref in columns or not self._take("where", ref, *_WRITABLE).axis
+            self._require(alone, "where", f"{ref} is a list, so it can only follow `in`")
+        kind = self._expression("where", node.where, columns)
+        self._require(kind == "number", "where", "gives text, and must be a condition")
+        return catalogue
+
+    def _filter(self, node: schema.Filter) -> dict[str, Type]:
+        passes = self._entrywise("where", node.where)
+        self._require(passes.item == "number", "where", "gives text, and must be a condition")
+        self._require(bool(passes.axis), "where", "must read a list, to choose among its entries")
+        kept = Type("index", self._name, passes.bound)
+        return self._carried(node.carry, passes, "the list in `where`", {"indices": kept})
+
+    def _entrywise(self, key: str, text: str) -> Type:
+        along = self._aligned(key, parse_expression(text).values, *_WRITABLE)
+        return along.of(self._expression(key, text, {}))
+
+    def _expression(self, key: str, text: str, columns: Mapping[str, Kind]) -> Kind:
+        def kind_of(name: str) -> Kind:
+            if name in columns:
+                return columns[name]
+            return "text" if self._take(key, name, *_WRITABLE).item == "text" else "number"
+
+        for name in parse_expression(text).lists:
+            is_list = name not in columns and self._take(key, name, *_WRITABLE).axis
+            problem = f"{name} follows `in`, and is no list; for part of a text, use contains()"
+            self._require(bool(is_list), key, problem)
+        try:
+            return parse_expression(text).kind(kind_of)
+        except Fault:
+            raise
+        except ValueError as error:
+            raise self._fault(key, str(error)) from None
+
+    def _python(self, node: schema.Python) -> Type:
+        named = re.fullmatch(r"([\w.]+|.+\.py):\w+", node.function)
+        self._require(bool(named), "function", "must be MODULE:NAME or FILE.py:NAME")
+        for ref in node.arguments.values():
+            self._take("arguments", ref, *_WRITABLE, "vector")
+        if node.returns == (item := item_of(node.returns)):
+            single = not (node.each or node.max_items)
+            self._require(single, "returns", "max_items and each are for lists")
+            return Type(item)
+        one_bound = bool(node.each) != bool(node.max_items)
+        self._require(one_bound, "max_items", "a list needs either max_items or each")
+        if node.each:
+            return self._take("each", node.each, *_WRITABLE, "vector", many=True).of(item)
+        return Type(item, self._name, node.max_items or 1)
 
     def _lookup(self, node: schema.Lookup) -> dict[str, Type]:
         if node.beam:
@@ -161,27 +221,36 @@ class NodeChecker:
         scores = self._take("scores", node.scores, "number", many=True)
         best = Type("number", self._name, min(node.k, scores.bound))
         ports = {"scores": best, "indices": best.of("index")}
-        for port, ref in node.carry.items():
+        return self._carried(node.carry, scores, node.scores, ports)
+
+    def _carried(
+        self, carry: Mapping[str, Ref], along: Type, source: str, ports: dict[str, Type]
+    ) -> dict[str, Type]:
+        """The ports, and one more for each list that is carried."""
+        for port, ref in carry.items():
             carried, key = type_of(ref, self._types, f"nodes.{self._name}.carry"), f"carry.{port}"
             self._require(port.isidentifier() and port not in ports, key, "needs another name")
             self._require(carried.item != "prompt", key, "a prompt cannot be carried")
-            aligned = carried.axis == scores.axis
-            self._require(aligned, key, f"{ref} does not have one entry for each of {node.scores}")
-            ports[port] = best.of(carried.item)
+            aligned = carried.axis == along.axis
+            self._require(aligned, key, f"{ref} does not have one entry for each of {source}")
+            ports[port] = ports["indices"].of(carried.item)
         return ports
 
-    def _take(self, key: str, ref: Ref, item: Item, many: bool | None = None) -> Type:
+    def _take(
+        self, key: str, ref: Ref, item: Item, *others: Item, many: bool | None = None
+    ) -> Type:
         found = type_of(ref, self._types, f"nodes.{self._name}.{key}")
         wanted = f"{item}s" if many is None else Type(item, "any" if many else None)
-        fits = found.item == item and many in (None, found.axis is not None)
+        fits = found.item in (item, *others) and many in (None, found.axis is not None)
         self._require(fits, key, f"takes {wanted}, and {ref} is {found}")
         by_ids = key in ("items", "exclude") and ref.endswith(".token_ids")
         self._require(not by_ids, key, "takes items by name, not by token ids")
         return found
 
-    def _aligned(self, key: str, refs: list[Ref], item: Item) -> Type:
+    def _aligned(self, key: str, refs: list[Ref], item: Item, *others: Item) -> Type:
         """Single items go with every entry of a list. Two lists must share their axis."""
-        lists = {found: ref for ref in refs if (found := self._take(key, ref, item)).axis}
+        taken = {ref: self._take(key, ref, item, *others).of(item) for ref in refs}
+        lists = {found: ref for ref, found in taken.items() if found.axis}
         self._require(
             len(lists) < 2,
             key,
@@ -203,14 +272,7 @@ class NodeChecker:
         return Fault(f"nodes.{self._name}.{key}", problem)
 
 
-def type_of(ref: Ref, types: Mapping[Ref, Type], where: str) -> Type:
-    if ref not in types:
-        ports = [other for other in types if source_of(other) == source_of(ref)]
-        hint = f"; there are {', '.join(ports)}" if ports else did_you_mean(ref, types)
-        raise Fault(where, f"no value is called {ref}{hint}")
-    return types[ref]
-
-
-def source_of(ref: Ref) -> str:
-    """The input or node that gives a value."""
-    return ref.partition(".")[0]
+def _columns(catalogue: schema.Catalogue) -> dict[str, Kind]:
+    """Those that an expression or a text may name."""
+    fields = {name: kind for name, kind in catalogue.fields.items() if kind != "vector"}
+    return {catalogue.item: "text", **fields}

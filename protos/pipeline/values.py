@@ -13,7 +13,7 @@ def value_to_proto(value: Any) -> pb.Value:
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, str):
         return pb.Value(text=value)
-    if isinstance(value, Real) and not isinstance(value, bool):
+    if isinstance(value, Real):
         return pb.Value(number=float(value))
     if not isinstance(value, Iterable) or isinstance(value, bytes | Mapping):
         raise TypeError(f"{reprlib.repr(value)} is not text, a number or a list")

@@ -15,10 +15,10 @@ from volery.protos.api.errors import BUSY, Exhausted, InvalidRequest, failure, f
 from volery.protos.api.outputs import Output, pack_logprobs
 from volery.protos.api.request import ReplyForm, Request
 from volery.protos.api.sampling import ModelLimits, SamplingParams, check_params
-from volery.protos.pipeline.messages import BuildState, CatalogueFile, CatalogueState, PipelineState
+from volery.protos.pipeline.messages import PipelineState
 
-VERSION = 8
-CATALOGUE_PIECE_BYTES = 4 << 20
+VERSION = 9
+UPLOAD_PIECE_BYTES = 4 << 20
 
 
 class Endpoint(NamedTuple):
@@ -39,18 +39,21 @@ class Run(NamedTuple):
     ordered: bool = False  # as in Request
 
 
-class CatalogueCall(NamedTuple):
-    """Gives a piece of a file or, with none, asks for one of the worker's. The last swaps it in.
+UpdateAction = Literal["upload", "stage", "commit", "discard"]
 
-    A whole file in one frame would hold up both event loops.
+
+class UpdateCall(NamedTuple):
+    """One step in changing a worker's pipelines. A router makes one change at a time.
+
+    upload   (name, piece, whole size). A whole file in one frame would hold up both event loops.
+    stage    a Patch. The worker makes all that the change needs, and uses none of it yet.
+    commit   It swaps that in, and replies with the state of each of its pipelines.
+    discard  It forgets what was uploaded or staged.
     """
 
     id: str
-    pipeline: str
-    name: str
-    piece: CatalogueFile | None
-    start: int = 0
-    size: int = 0  # of the whole file that is given
+    action: UpdateAction
+    arguments: Sequence[Any] = ()
 
 
 class Reply(NamedTuple):
@@ -125,7 +128,7 @@ class Work(NamedTuple):
     requests: Sequence[Request] = ()
     cancelled: Sequence[str] = ()
     runs: Sequence[Run] = ()
-    catalogue_calls: Sequence[CatalogueCall] = ()
+    updates: Sequence[UpdateCall] = ()
     wants_snapshot: bool = False
     backlog: int = 0  # requests that wait in the router for this worker
 
@@ -237,12 +240,7 @@ def _welcome(limits: list[int], pipelines: dict[str, Any], *rest: Any) -> Welcom
 
 
 def _pipeline_states(pipelines: dict[str, Any]) -> dict[str, PipelineState]:
-    return {
-        name: PipelineState(
-            form, peak, {x: CatalogueState(*y) for x, y in catalogues.items()}, BuildState(*build)
-        )
-        for name, (form, peak, catalogues, build) in pipelines.items()
-    }
+    return {name: PipelineState.of(*fields) for name, fields in pipelines.items()}
 
 
 def _work(
@@ -257,10 +255,7 @@ def _work(
         [_request(*fields) for fields in requests],
         [_expect(request_id, str) for request_id in cancelled],
         [_run(*fields) for fields in runs],
-        [
-            x._replace(piece=x.piece and CatalogueFile(*x.piece))
-            for x in map(CatalogueCall._make, calls)
-        ],
+        list(map(UpdateCall._make, calls)),
         snapshot,
         _expect(backlog, int),
     )

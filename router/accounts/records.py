@@ -9,6 +9,7 @@ from typing import NamedTuple
 from volery.protos.api.errors import InvalidRequest
 from volery.protos.api.money import MOST_MICRO
 
+IN_MEMORY = ":memory:"  # a ledger that is no file
 _KEY_ID_CHARACTERS = 11
 _LONGEST_PERIOD_S = 36_525 * 86_400
 

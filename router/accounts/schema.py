@@ -7,11 +7,19 @@ from the tables as they stand. A released step is never edited.
 from collections.abc import Callable
 
 import sqlalchemy as sql
-from sqlalchemy import BigInteger, Boolean, Column, Double, ForeignKey, Integer, Table, Text
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    ForeignKey,
+    Integer,
+    LargeBinary,
+    Table,
+    Text,
+)
 
 from volery.protos.api.errors import SetupError
-
-MIGRATIONS: list[Callable[[sql.Connection], None]] = []  # the first takes version 1 to version 2
 
 _MIGRATION_LOCK = 0x766F6C657279  # any number, the same for all routers
 _TABLES = sql.MetaData()
@@ -67,6 +75,53 @@ writers = Table(
     Column("name", Text, primary_key=True),
     *_required(BigInteger, "batch"),
 )
+
+
+def _key(*names: str) -> list[Column[str]]:
+    return [Column(name, Text, primary_key=True) for name in names]
+
+
+# What router/updates/store.py keeps. `cluster` is the cluster's name.
+pipelines = Table(
+    "volery_pipelines",
+    _TABLES,
+    *_key("cluster", "pipeline"),
+    *_required(BigInteger, "stamp"),
+    *_required(Text, "definition", "blob"),
+)
+catalogues = Table(
+    "volery_catalogues",
+    _TABLES,
+    *_key("cluster", "pipeline", "catalogue"),
+    *_required(BigInteger, "base_stamp", "last_stamp"),
+    *_required(Text, "file_name", "blob"),  # both are empty unless it is replaced
+)
+items = Table(
+    "volery_catalogue_items",
+    _TABLES,
+    *_key("cluster", "pipeline", "catalogue", "digest"),
+    *_required(BigInteger, "stamp", "place"),
+    *_required(Boolean, "deleted"),
+    *_required(LargeBinary, "content"),
+    sql.Index("volery_catalogue_items_by_stamp", "cluster", "pipeline", "catalogue", "stamp"),
+)
+blobs = Table(
+    "volery_blobs",
+    _TABLES,
+    *_key("blob"),
+    Column("number", Integer, primary_key=True, autoincrement=False),
+    *_required(Double, "at"),
+    *_required(LargeBinary, "content"),
+)
+
+
+def _add_pipelines(db: sql.Connection) -> None:
+    for table in (pipelines, catalogues, items, blobs):
+        table.create(db)
+
+
+# The first takes version 1 to version 2.
+MIGRATIONS: list[Callable[[sql.Connection], None]] = [_add_pipelines]
 
 
 def migrate(db: sql.Connection) -> None:

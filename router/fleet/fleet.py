@@ -8,7 +8,6 @@ from contextlib import asynccontextmanager
 from volery.protos.api.errors import Unavailable
 from volery.protos.api.sampling import ModelLimits
 from volery.protos.wire.frames import Endpoint
-from volery.router.fleet.catalogues import CatalogueKeeper
 from volery.router.fleet.link import WorkerLink, WorkerLost
 from volery.router.scheduling.dispatcher import Dispatcher
 from volery.router.scheduling.ticket import Stage, Ticket
@@ -16,6 +15,7 @@ from volery.router.scheduling.ticket import Stage, Ticket
 logger = logging.getLogger(__name__)
 
 Discover = Callable[[], Awaitable[list[Endpoint]]]
+Admit = Callable[[WorkerLink], Awaitable[None]]
 
 DISCOVERY_PERIOD_S = 1.0
 
@@ -30,7 +30,6 @@ class Fleet:
         self._limits: ModelLimits | None = None
         self._most_links = 0
         self._changed = asyncio.Condition()
-        self.catalogues = CatalogueKeeper(self.links)
         self._discover = discover
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
@@ -89,7 +88,8 @@ class Fleet:
         finally:
             self.dispatcher.end(ticket)
 
-    async def run(self) -> None:
+    async def run(self, admit: Admit | None = None) -> None:
+        """A worker gets no requests until `admit` has returned."""
         try:
             while True:
                 try:
@@ -99,17 +99,19 @@ class Fleet:
                     endpoints = []
                 for endpoint in endpoints:
                     if endpoint.worker_id not in self._tasks:
-                        self._tasks[endpoint.worker_id] = asyncio.create_task(self._keep(endpoint))
+                        self._tasks[endpoint.worker_id] = asyncio.create_task(
+                            self._keep(endpoint, admit)
+                        )
                 await asyncio.sleep(DISCOVERY_PERIOD_S / (1 if self.links else 5))
         finally:
             for task in self._tasks.values():
                 task.cancel()
             await asyncio.gather(*self._tasks.values(), return_exceptions=True)
 
-    async def _keep(self, endpoint: Endpoint) -> None:
+    async def _keep(self, endpoint: Endpoint, admit: Admit | None) -> None:
         try:
             link = await WorkerLink.connect(endpoint, self.dispatcher)
-            joining = asyncio.create_task(self._join(link))
+            joining = asyncio.create_task(self._join(link, admit))
             try:
                 await link.relay()
             finally:
@@ -118,24 +120,20 @@ class Fleet:
                 if link in self.links:
                     self.links.remove(link)
                     self._most_links -= link.view.draining  # it was meant to go
-                    await self._note_change()
+                    await self.note_change()
         except OSError as error:
             logger.warning("no link to worker %s: %s", endpoint.worker_id, error)
         finally:
             del self._tasks[endpoint.worker_id]
 
-    async def _join(self, link: WorkerLink) -> None:
-        try:
-            await self.catalogues.admit(link)
-        except ConnectionError as error:
-            logger.warning("worker %s cannot be used: %s", link.id, error)
-            link.close()
-        else:
-            self.links.append(link)
-            self.dispatcher.join(link.view)
-            await self._note_change()
+    async def _join(self, link: WorkerLink, admit: Admit | None) -> None:
+        if admit:
+            await admit(link)
+        self.links.append(link)
+        self.dispatcher.join(link.view)
+        await self.note_change()
 
-    async def _note_change(self) -> None:
+    async def note_change(self) -> None:
         if abouts := [link.about for link in self.links]:
             self._limits = max((x.limits for x in abouts), key=lambda x: x.max_length)
             self.block_size = max(x.block_size for x in abouts)

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 from volery.protos.api.errors import Unavailable
 from volery.protos.api.outputs import Output
 from volery.protos.api.request import Request
-from volery.protos.pipeline.messages import CatalogueFile, CatalogueState, PipelineResult
+from volery.protos.pipeline.messages import PipelineResult, PipelineState
 from volery.protos.wire.channel import HEARTBEAT_S, Channel
 from volery.protos.wire.frames import (
-    CATALOGUE_PIECE_BYTES,
     VERSION,
     BadFrame,
-    CatalogueCall,
     Endpoint,
     Hello,
     Reply,
     Run,
     Step,
+    UpdateAction,
+    UpdateCall,
     Welcome,
     Work,
     WorkerState,
@@ -33,7 +33,7 @@ from volery.router.streams import Stream
 _CONNECT_TIMEOUT_S = 5
 _FRAME_BYTES = 4 << 20  # about: packing a frame holds up the event loop
 
-Item = Request | Run | CatalogueCall | str  # a string cancels the call with that id
+Item = Request | Run | UpdateCall | str  # a string cancels the call with that id
 
 
 class WorkerLost(Unavailable):
@@ -104,26 +104,12 @@ class WorkerLink:
             outputs, timings=timings, catalogues=versions, tokens=tokens, worker=self.id
         )
 
-    async def get_catalogue(self, pipeline: str, name: str) -> tuple[CatalogueFile, CatalogueState]:
-        content, state = bytearray(), None
-        while True:
-            call = CatalogueCall(secrets.token_hex(8), pipeline, name, None, len(content))
-            before, (state, (file_name, piece, stamp), size) = state, await self._call(call)
-            if content and state != before:  # another router has replaced it meanwhile
-                content.clear()
-                continue
-            content += piece
-            if len(content) >= size:
-                return CatalogueFile(file_name, content, stamp), CatalogueState(*state)
+    async def update(self, action: UpdateAction, *arguments: Any, size: int = 0) -> Any:
+        return await self._call(UpdateCall(secrets.token_hex(8), action, arguments), size)
 
-    async def put_catalogue(self, pipeline: str, name: str, file: CatalogueFile) -> CatalogueState:
-        size = len(file.content)
-        for start in range(0, size or 1, CATALOGUE_PIECE_BYTES):
-            piece = file._replace(content=file.content[start : start + CATALOGUE_PIECE_BYTES])
-            call = CatalogueCall(secrets.token_hex(8), pipeline, name, piece, start, size)
-            fields, *_ = await self._call(call, len(piece.content))
-        self.about.pipelines[pipeline].catalogues[name] = state = CatalogueState(*fields)
-        return state
+    async def commit(self) -> None:
+        states = await self.update("commit")
+        self._note_pipelines({name: PipelineState.of(*fields) for name, fields in states.items()})
 
     def close(self) -> None:
         """Makes `relay` end."""
@@ -170,19 +156,24 @@ class WorkerLink:
                 self._dispatcher.end(run)
             if waiter and not waiter.done():
                 waiter.set_result(reply)
-        self.about.pipelines.update(step.pipelines or {})
+        if step.pipelines is not None:
+            self._note_pipelines(step.pipelines)
         self._state, self._heard_at = step.state, time.monotonic()
         if step.state == "draining" and self.view.open and not self.view.draining:
             self._dispatcher.drain(self.view)
         if step.state in ("serving", "draining"):
             self._dispatcher.report(self.view, step.load)
 
+    def _note_pipelines(self, states: dict[str, PipelineState]) -> None:
+        self.about.pipelines.clear()
+        self.about.pipelines.update(states)
+
     def _goes_on(self, output: Output) -> bool:
         entry = self._streams.get(output.request_id)
         return bool(entry and entry.ticket.stage is Stage.RUNNING)
 
     async def _call(
-        self, call: Request | Run | CatalogueCall, size: int = 0, ticket: Ticket | None = None
+        self, call: Request | Run | UpdateCall, size: int = 0, ticket: Ticket | None = None
     ) -> Any:
         if self._broken:
             raise self._lost()
@@ -226,7 +217,7 @@ class WorkerLink:
             requests=[x for x in unsent if isinstance(x, Request)],
             cancelled=[x for x in unsent if isinstance(x, str)],
             runs=[x for x in unsent if isinstance(x, Run)],
-            catalogue_calls=[x for x in unsent if isinstance(x, CatalogueCall)],
+            updates=[x for x in unsent if isinstance(x, UpdateCall)],
             backlog=self.view.num_queued,
         )
         self._channel.send(work)

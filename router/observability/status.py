@@ -1,25 +1,21 @@
 """What the router says of itself and its workers."""
 
 from volery.protos import volery_pb2 as pb
+from volery.protos.pipeline.messages import CatalogueState, PipelineState
+from volery.protos.pipeline.spec import PipelineSpec
 from volery.router.core import Router
 from volery.router.fleet.link import WorkerLink
+
+_NOT_LOADED = PipelineState("", 0, {})
 
 
 def status_of(router: Router) -> pb.StatusResponse:
     model = router.model()
     workers, options = list(map(_worker_status, model.links)), model.options
-    pipelines = [
-        pb.Pipeline(
-            name=name,
-            inputs={key: x.type for key, x in spec.inputs.items()},
-            outputs=spec.outputs,
-        )
-        for name, spec in model.pipelines.items()
-    ]
     return pb.StatusResponse(
         model=model.name,
         workers=workers,
-        pipelines=pipelines,
+        pipelines=map(pipeline_status, model.pipelines.values()),
         placement=options.placement,
         round_size=options.round_size,
         admission=options.admission,
@@ -27,6 +23,15 @@ def status_of(router: Router) -> pb.StatusResponse:
         open_requests=router.open.total,
         moves=model.num_moves,
     )
+
+
+def pipeline_status(spec: PipelineSpec) -> pb.Pipeline:
+    inputs = {name: x.type for name, x in spec.inputs.items()}
+    return pb.Pipeline(name=spec.name, inputs=inputs, outputs=spec.outputs)
+
+
+def catalogue_status(name: str, state: CatalogueState) -> pb.Catalogue:
+    return pb.Catalogue(name=name, version=state.version, items=state.items, source=state.source)
 
 
 def _worker_status(link: WorkerLink) -> pb.WorkerStatus:
@@ -53,12 +58,10 @@ def _worker_status(link: WorkerLink) -> pb.WorkerStatus:
                 form=x.form,
                 build=pb.Build(**x.build._asdict()),
                 peak_bytes=x.peak_bytes,
-                catalogues=[
-                    pb.Catalogue(name=key, version=state.version, items=state.items)
-                    for key, state in x.catalogues.items()
-                ],
+                catalogues=[catalogue_status(*entry) for entry in x.catalogues.items()],
+                problem=view.unfit.get(name, ""),
             )
-            for name, x in about.pipelines.items()
+            for name, x in (dict.fromkeys(view.unfit, _NOT_LOADED) | about.pipelines).items()
         ],
         max_step_tokens=about.step_tokens,
         queued=view.num_queued,

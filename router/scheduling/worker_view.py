@@ -19,6 +19,7 @@ class WorkerView:
         self.cache = WorkerIndex(index)
         self.slot = self.cache.slot
         self.generation, self.pipelines = WorkerQueue(), WorkerQueue()
+        self.unfit: dict[str, str] = {}  # pipelines that it has not as they are stored, and why
         self.num_in_flight = 0  # choices and pipeline requests, from placement to their end
         self.open_tokens = 0  # the work that they still need
         self._begun_tokens = 0  # of a prompt that is part done, and already taken off
@@ -37,7 +38,7 @@ class WorkerView:
 
     def fits(self, demand: Demand) -> bool:
         if demand.pipeline:
-            return demand.pipeline in self.about.pipelines
+            return demand.pipeline in self.about.pipelines and demand.pipeline not in self.unfit
         return demand.prompt_tokens + (demand.max_tokens or 1) <= self.max_length
 
     def uncached_tokens(self, demand: Demand) -> int:

@@ -12,7 +12,7 @@ from volery.client import AsyncClient, Client, VoleryError
 from volery.protos import volery_pb2 as pb
 from volery.protos.volery_pb2_grpc import VoleryStub
 from volery.workers.host import Memory
-from volery.workers.serving import catalogue_calls
+from volery.workers.serving import pipeline_loader
 
 from support.oracle import assert_greedy
 from support.pipelines import WORDS, assert_same, eager, everything, request
@@ -186,7 +186,7 @@ def test_a_catalogue_is_replaced_whole_while_requests_run(file, tiny, tmp_path):
     ids=["many items", "a long item"],
 )
 def test_a_catalogue_cannot_take_a_workers_memory(client, tmp_path, monkeypatch, content, problem):
-    monkeypatch.setattr(catalogue_calls, "usable_memory", lambda: Memory(1 << 30, 200 << 20))
+    monkeypatch.setattr(pipeline_loader, "usable_memory", lambda: Memory(1 << 30, 200 << 20))
     (tmp_path / "large.txt").write_text(content)
     with pytest.raises(VoleryError, match=problem):
         client.replace_catalogue("everything", tmp_path / "large.txt")

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -58,6 +59,8 @@ class LocalCluster:
             threading.Thread(target=LocalCluster._loop.run_forever, daemon=True).start()
         self.folder, self.specs = folder, read_pipelines(pipelines) + list(specs)
         self.ledger, self.compile = ledger, compile
+        self._session = tempfile.TemporaryDirectory()  # as Ray's, it outlives a router
+        self._store = f"{self._session.name}/store.db" if ledger == ":memory:" else None
         self.api_options = ApiOptions(grpc_port=0, http_port=0, **api_options or {})
         self.options = RouterOptions(**router or {})
         self.workers, self.endpoints, self.engines = [], [], []
@@ -142,7 +145,7 @@ class LocalCluster:
         accounts = self.ledger, key_digest(ADMIN_KEY)
         tokenizer = load_tokenizer(self.folder)
         self.service = RouterService(
-            "tiny", tokenizer, discover, self.options, *accounts, self.specs
+            "tiny", tokenizer, discover, self.options, *accounts, self.specs, store=self._store
         )
         self.fleet, self._linked = self.service.model.fleet, set()
         self._noting = asyncio.create_task(self.fleet.until(self._note_links))
@@ -175,3 +178,4 @@ class LocalCluster:
 
     def __exit__(self, *_):
         self.run(self._stop())
+        self._session.cleanup()

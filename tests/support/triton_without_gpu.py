@@ -15,13 +15,13 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
-from volery.kernels.checks import CASES, QUANTISING_CASES, check_fp8_kernels, check_kernels
+from volery.kernels.checks import QUANTISING_CASES, cases_of, check_fp8_kernels, check_kernels
 from volery.kernels.gpu.kernels import TritonKernels
 
 from support.shapes import AWKWARD, PUBLISHED
 
 COMPILED = [(name, "bfloat16") for name in PUBLISHED]
-COMPILED += [("Qwen3-0.6B", dtype) for dtype in ("float16", "float32")]
+COMPILED += [(x, dtype) for x in ("Qwen3-0.6B", "MiniLM") for dtype in ("float16", "float32")]
 
 
 class Compiling(TritonKernels):
@@ -50,7 +50,7 @@ class Compiling(TritonKernels):
         self.rows.append(
             {
                 "kernel": kernel.__name__,
-                "prefill": kernel.__name__ == "prefill",
+                "prefill": kernel.__name__ in ("prefill", "two_way"),
                 "registers": int(usage["REG"]),
                 "spilled": int(usage["STACK"]) + int(usage["LOCAL"]),
                 "shared": compiled.metadata.shared,
@@ -83,7 +83,7 @@ def interpret(name, dtype):
 
 def compile(name, dtype, arch):
     kernels = Compiling(getattr(torch, dtype), arch)
-    for case in (CASES | (QUANTISING_CASES if arch >= 89 else {})).values():
+    for case in (cases_of(PUBLISHED[name]) | (QUANTISING_CASES if arch >= 89 else {})).values():
         case(kernels, PUBLISHED[name])
     return kernels.rows
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from volery.common.hub import find_model
 from volery.protos.api.errors import SetupError
@@ -11,6 +12,8 @@ from volery.workers.options import EngineOptions
 
 
 class ModelCache:
+    """The served model stays. Another stays for as long as a pipeline holds it."""
+
     def __init__(
         self,
         served: str | None,
@@ -20,22 +23,21 @@ class ModelCache:
     ) -> None:
         """`loaded` are models that need no files, and `pins` say which files a name stands for."""
         self.options = options
+        self.pins = pins or {}
         self._served = served
-        self._pins = pins or {}
-        self._models: dict[str | Path, Model] = dict(loaded.items() if loaded else ())
+        self._kept = dict(loaded or {})
+        self._by_folder: WeakValueDictionary[Path, Model] = WeakValueDictionary()
 
     def get(self, name: str | None = None) -> Model:
         """None means the served model."""
         if not (name := name or self._served):
             raise SetupError("is missing, and there is no default model")
-        if name not in self._models:
-            folder = find_model(self._pins.get(name, name))
-            if folder not in self._models:
-                options = (
-                    self.options
-                    if name == self._served
-                    else replace(self.options, max_context=None)
-                )
-                self._models[folder] = load_model(str(folder), options)
-            self._models[name] = self._models[folder]
-        return self._models[name]
+        if name in self._kept:
+            return self._kept[name]
+        folder, served = find_model(self.pins.get(name, name)), name == self._served
+        if not (model := self._by_folder.get(folder)):
+            options = self.options if served else replace(self.options, max_context=None)
+            self._by_folder[folder] = model = load_model(str(folder), options)
+        if served:
+            self._kept[name] = model
+        return model

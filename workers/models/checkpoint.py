@@ -4,7 +4,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from volery.common.sentence_model import read_sentence_model
+from tokenizers import normalizers
+
+from volery.common.sentence_model import SentenceModel, read_sentence_model
 from volery.common.strictness import refuse_unless, unsupported_options
 from volery.common.text.tokenizer import load_tokenizer
 from volery.common.text.vocabulary import Vocabulary
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
 _ADAPTER_FILES = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
+_DEFINING_FILES = "config.json", "tokenizer.json", "tokenizer_config.json", "vocab.txt"
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +27,7 @@ class Checkpoint:
     config: ModelConfig
     tokenizer: "PreTrainedTokenizerFast"
     vocabulary: Vocabulary
+    sentence: SentenceModel
     allow_unsupported: bool
 
     @classmethod
@@ -40,16 +44,30 @@ class Checkpoint:
             ],
         )
         config = read_config(folder, allow_unsupported, max_context)
-        problems = read_sentence_model(folder).unsupported
+        sentence = read_sentence_model(folder)
+        problems = list(sentence.unsupported)
         if (file := folder / "tokenizer_config.json").exists():
             problems += unsupported_options(file.name, read_json(file), {"auto_map": ()})
         refuse_unless(allow_unsupported, problems)
 
         tokenizer = load_tokenizer(folder)
+        if sentence.lowercases:
+            backend = tokenizer.backend_tokenizer
+            steps = filter(None, [normalizers.Lowercase(), backend.normalizer])
+            backend.normalizer = normalizers.Sequence(list(steps))
         if (eos := tokenizer.eos_token_id) is not None and eos < config.vocab_size:
             config = replace(config, eos_ids=config.eos_ids | {eos})
-        vocabulary = Vocabulary.of(tokenizer, config.vocab_size)
-        return cls(folder, config, tokenizer, vocabulary, allow_unsupported)
+        if config.causal:
+            vocabulary = Vocabulary.of(tokenizer, config.vocab_size)
+        else:
+            vocabulary = Vocabulary.without_text(config.vocab_size)
+        return cls(folder, config, tokenizer, vocabulary, sentence, allow_unsupported)
+
+    def fingerprint(self) -> str:
+        """It changes when one of the files does."""
+        found = (x for depth in ("*", "*/*") for x in self.folder.glob(depth) if x.is_file())
+        files = sorted(x for x in found if x.suffix == ".safetensors" or x.name in _DEFINING_FILES)
+        return repr([self.sentence, *((x, x.stat().st_size, x.stat().st_mtime_ns) for x in files)])
 
     def tensors(self) -> tuple[ModelConfig, StoredTensors]:
         """Check the weights' files too. They may correct the configuration."""

@@ -1,5 +1,6 @@
-"""Reads a checkpoint's configuration, and refuses what the decoder does not compute."""
+"""Reads a checkpoint's configuration, and refuses what the layers do not compute."""
 
+import copy
 import math
 import reprlib
 from dataclasses import dataclass, replace
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig
 
+from volery.common.heads import HeadSpec
 from volery.common.strictness import refuse_unless, unsupported_options
 from volery.common.userfiles import read_json
 from volery.kernels.checks import KernelShape
@@ -26,6 +28,8 @@ Head = Literal["lm", "classifier"] | None
 _HEADS: dict[str, Head] = {
     "ForCausalLM": "lm",
     "ForSequenceClassification": "classifier",
+    "ForMaskedLM": None,
+    "ForPreTraining": None,
     "Model": None,
 }
 _MAX_SIZE = 1 << 24
@@ -39,8 +43,9 @@ _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "half": torch.f
 class ModelConfig:
     family: Family
     vocabulary: VocabularySpec
-    layer: LayerSpec
-    num_layers: int
+    layer: LayerSpec  # its sizes are those of every layer
+    layers: tuple[LayerSpec, ...]
+    causal: bool
     max_positions: int
     rope: dict[str, Any]  # transformers' `rope_parameters`
     tied_embeddings: bool
@@ -48,8 +53,13 @@ class ModelConfig:
     eos_ids: frozenset[int]
     architecture: str  # for messages
     head: Head
-    labels: tuple[str, ...]  # of a classifier's outputs
+    classifier: HeadSpec  # if it classifies
+    labels: tuple[str, ...]  # of that one's outputs
     pad_id: int | None
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.layers)
 
     @property
     def generates(self) -> bool:
@@ -74,12 +84,14 @@ class ModelConfig:
             qk_norm=layer.qk_norm,
             vocab=self.vocab_size,
             block_size=block_size,
+            two_way=not self.causal,
         )
 
-    def rope_table(self, positions: int) -> Tensor:
+    def rope_table(self, positions: int, theta: float | None = None) -> Tensor:
         """Attention kernels scale by 1 / sqrt(head_dim). Queries and keys both pass through this
         table, so its gain gives any other scale."""
-        layer, table = self.layer, rope_table(self.rope, self.layer.head_dim, positions)
+        rope = self.rope | {"rope_theta": theta} if theta else self.rope
+        layer, table = self.layer, rope_table(rope, self.layer.head_dim, positions)
         if layer.attention_scale is None:
             return table
         return table * math.sqrt(layer.attention_scale * math.sqrt(layer.head_dim))
@@ -121,31 +133,47 @@ def parse_config(
     layer = family.layer(hf)
     if (head_dim := layer.head_dim) % 8 or not head_dim:
         raise SetupError(f"config.json has head_dim {head_dim}, which must be a multiple of 8")
-    if hf.num_attention_heads % hf.num_key_value_heads:
+    if layer.heads % layer.kv_heads:
         raise SetupError(
-            f"config.json has num_key_value_heads {hf.num_key_value_heads}, which does not divide "
-            f"its {hf.num_attention_heads} heads"
+            f"config.json has num_key_value_heads {layer.kv_heads}, which does not divide "
+            f"its {layer.heads} heads"
         )
-    if not 0 <= hf.rms_norm_eps <= 1:
-        raise SetupError(f"config.json has rms_norm_eps {hf.rms_norm_eps}; it must be from 0 to 1")
-    rope, max_positions, rope_problems = read_rope(values, head_dim, hf.max_position_embeddings)
+    if not 0 <= layer.eps <= 1:
+        raise SetupError(f"config.json has rms_norm_eps {layer.eps}; it must be from 0 to 1")
+    rope, max_positions, rope_problems = read_rope(
+        {} if family.is_encoder else values, head_dim, hf.max_position_embeddings
+    )
+    if (vocabulary := family.vocabulary(hf)).padding_position is not None:
+        max_positions -= int(vocabulary.padding_position) + 1
+    if not isinstance(is_causal := values.get("is_causal"), bool | None):
+        raise SetupError(f"config.json: is_causal must be true or false, not {is_causal!r:.80}")
+    causal = not family.is_encoder and is_causal is not False
+    head = next((head for end, head in _HEADS.items() if architecture.endswith(end)), None)
+    if head == "lm" and not causal:
+        head, architecture = None, f"{architecture} with two-way attention"
     config = ModelConfig(
         family=family,
-        vocabulary=family.vocabulary(hf),
+        vocabulary=vocabulary,
         layer=layer,
-        num_layers=hf.num_hidden_layers,
+        layers=tuple(family.layers(hf)),
+        causal=causal,
         max_positions=min(max_positions, _MAX_SIZE),
         rope=rope,
         tied_embeddings=hf.tie_word_embeddings,
         dtype=_DTYPES.get(str(values.get("dtype") or values.get("torch_dtype")), torch.float32),
         eos_ids=_eos_ids("config.json", values, hf.vocab_size),
         architecture=architecture,
-        head=next((head for end, head in _HEADS.items() if architecture.endswith(end)), None),
+        head=head,
+        classifier=family.classifier(hf),
         labels=tuple(str(label) for _, label in sorted(hf.id2label.items())),
         pad_id=hf.pad_token_id,
     )
-    problems += unsupported_options("config.json", values, keys.NEUTRAL | _implied(config))
-    problems += rope_problems + _window_problems(hf, max_context or config.max_positions)
+    neutral = keys.NEUTRAL | _implied(config) | family.neutral_keys
+    if family.is_encoder:
+        neutral |= keys.ENCODER_NEUTRAL
+    else:
+        problems += rope_problems + _window_problems(hf, max_context or config.max_positions)
+    problems += unsupported_options("config.json", values, neutral)
     stated = len(values.get("id2label") or config.labels), values.get("num_labels")
     if config.classifies and stated[1] not in (None, stated[0]):
         problems.append("config.json has {} labels in id2label, but num_labels {}".format(*stated))
@@ -172,7 +200,8 @@ def _architecture(values: dict[str, Any]) -> tuple[Family, str, list[str]]:
         for name in named
         if name.lower() not in known
     ]
-    return family, named[0] if named else f"{family.name}ForCausalLM", problems
+    usual = family.name + ("Model" if family.is_encoder else "ForCausalLM")
+    return family, named[0] if named else usual, problems
 
 
 def _with_defaults(family: Family, values: dict[str, Any]) -> Any:
@@ -188,7 +217,8 @@ def _with_defaults(family: Family, values: dict[str, Any]) -> Any:
             raise SetupError(
                 f"config.json: {name} must be from {low:g} to {high:g}, not {reprlib.repr(number)}"
             )
-    given = {key: values[key] for key in (*keys.PARSED, *family.own_keys) if key in values}
+    taken = *keys.PARSED, *family.own_keys, *family.parsed_keys
+    given = {key: copy.deepcopy(values[key]) for key in taken if key in values}
     try:
         return AutoConfig.for_model(family.model_type, **given)
     except Exception as error:

@@ -1,6 +1,6 @@
-"""A whole model on its device, and its forward pass. T is the number of tokens in a batch."""
+"""A causal model, and its forward pass. T is the number of tokens in a batch."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from torch import Tensor
@@ -8,30 +8,22 @@ from torch import Tensor
 from volery.kernels.cpu.kernels import CpuKernels
 from volery.kernels.cpu.operator_list import OperatorList
 from volery.kernels.interface import PagedBatch
-from volery.kernels.reference import Kernels
 from volery.workers.distributed.group import TensorParallelGroup
-from volery.workers.models.config import ModelConfig
-from volery.workers.models.layers.decoder_layer import DecoderLayer
+from volery.workers.models.layers.attention import PagedAttention
 from volery.workers.models.layers.ends import embed, lm_logits
 from volery.workers.models.layers.linear import Linear
+from volery.workers.models.network import Network
 
 
 @dataclass(frozen=True, eq=False)
-class Decoder:
+class Decoder(Network):
     """With a `tp_group`, it is one rank's part. Only rank 0 has the embedding and the head."""
 
-    config: ModelConfig
-    kernels: Kernels
     embedding: Linear
-    layers: list[DecoderLayer]
     final_norm: Tensor
     head: Linear  # `embedding` itself if they are tied; unused unless it generates
     rope: Tensor
     tp_group: TensorParallelGroup | None = None
-
-    @property
-    def on_gpu(self) -> bool:
-        return self.kernels.device.type == "cuda"
 
     @property
     def max_context(self) -> int:
@@ -58,14 +50,12 @@ class Decoder:
         spec = self.config.vocabulary
         return lm_logits(self.kernels, spec, hidden, self.final_norm, self.head.weight)
 
-    def with_fp8(self, *linears: str) -> "Decoder":
-        """A decoder with its own copy of the named matrices of each layer. It shares the rest."""
-        return replace(self, layers=[x.with_fp8(self.kernels, *linears) for x in self.layers])
-
     def _run_layers(self, x: Tensor, batch: PagedBatch, caches: list[Tensor]) -> Tensor:
         batch = self.kernels.plan_attention(batch, self.config.layer.kv_heads)
         for layer, cache in zip(self.layers, caches, strict=True):
-            x = layer(self.kernels, x, cache, batch, self.rope, tp_group=self.tp_group)
+            x = layer(
+                self.kernels, x, PagedAttention(cache, batch, self.rope), tp_group=self.tp_group
+            )
         return x
 
     @cached_property

@@ -5,6 +5,8 @@ from typing import ClassVar
 
 from transformers import PreTrainedConfig
 
+from volery.common.heads import HeadSpec, HeadStep
+from volery.workers.models.keys import Neutral
 from volery.workers.models.layers.spec import LayerSpec, VocabularySpec
 
 
@@ -18,6 +20,11 @@ class Family:
     name: ClassVar[str]  # as its architectures begin: "Llama" for LlamaForCausalLM
     # The numbers in config.json that only this family reads, each with its range.
     own_keys: ClassVar[Mapping[str, tuple[float, float]]] = {}
+    # Its other keys: those that it reads, and those whose other values are refused.
+    parsed_keys: ClassVar[tuple[str, ...]] = ()
+    neutral_keys: ClassVar[Neutral] = {}
+    is_encoder: ClassVar[bool] = False
+    spare_tensors: ClassVar[str] = "(?!)"  # a pattern for those of heads that are not in use
     # Parts of its tensors' names, each with what Llama has in its place.
     renamed_tensors: ClassVar[Mapping[str, str]] = {}
 
@@ -31,6 +38,14 @@ class Family:
             head_dim=getattr(config, "head_dim", None) or config.hidden_size // heads,
             eps=config.rms_norm_eps,
         )
+
+    def layers(self, config: PreTrainedConfig) -> list[LayerSpec]:
+        """For a family whose layers differ from each other."""
+        return [self.layer(config)] * config.num_hidden_layers
+
+    def classifier(self, config: PreTrainedConfig) -> HeadSpec:
+        """The head of its `ForSequenceClassification` form."""
+        return HeadSpec("last", (HeadStep("linear", "score", config.num_labels or 0),))
 
     def vocabulary(self, config: PreTrainedConfig) -> VocabularySpec:
         return VocabularySpec(size=config.vocab_size, eps=config.rms_norm_eps)

@@ -37,7 +37,7 @@ HONOURED = {
     *PARSED,
     *("model_type", "architectures", "dtype", "torch_dtype", "eos_token_id"),
     *("rope_parameters", "rope_scaling", "rope_theta", "rotary_emb_base"),
-    *("original_max_position_embeddings", "transformers_weights"),
+    *("original_max_position_embeddings", "transformers_weights", "is_causal"),
     # The built-in reranker reads these.
     *("problem_type", "sentence_transformers", "sbert_ce_default_activation_function"),
     *("use_sep_token", "use_pad_token"),
@@ -46,7 +46,10 @@ HONOURED = {
 HARMLESS = {
     # For training.
     *("attention_dropout", "initializer_range", "initializer_factor", "init_std"),
-    *("gradient_checkpointing", "pretraining_tp", "label2id"),
+    *("gradient_checkpointing", "pretraining_tp", "label2id", "initializer_cutoff_factor"),
+    *("hidden_dropout_prob", "attention_probs_dropout_prob", "classifier_dropout"),
+    *("embedding_dropout", "mlp_dropout", "deterministic_flash_attn"),
+    *("decoder_bias", "sparse_prediction", "sparse_pred_ignore_index"),  # of a masked-word head
     # How the same numbers are computed, or returned.
     *("use_cache", "chunk_size_feed_forward", "attn_implementation", "experts_implementation"),
     *("fusion_config", "distributed_config", "head_dtype", "transformers_version"),
@@ -81,7 +84,6 @@ NEUTRAL: Neutral = {
     "compression_config": (),
     "hidden_act": ("silu", "swish"),
     # Attention.
-    "is_causal": (True,),
     "use_bidirectional_attention": (False,),
     "is_mm_prefix_lm": (False,),
     "attention_chunk_size": (),
@@ -106,6 +108,10 @@ NEUTRAL: Neutral = {
     "classifier_from_token": (),
     "is_original_qwen3_reranker": (False,),
 }
+
+ENCODER_NEUTRAL: Neutral = dict.fromkeys(
+    ["is_causal", "is_decoder", "add_cross_attention"], (False,)
+)
 
 ROPE_HONOURED = {
     *("rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"),

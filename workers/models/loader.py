@@ -1,26 +1,30 @@
 """Settles the options that depend on the machine and the model, and loads the model."""
 
 import logging
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from volery.common.hub import find_model
+from volery.common.sentence_model import SentenceModel
 from volery.common.text.markers import TokenizerPair
 from volery.common.text.vocabulary import Vocabulary
 from volery.kernels.reference import Kernels
 from volery.kernels.select import select_kernels
 from volery.protos.api.errors import SetupError
 from volery.workers.distributed.group import TensorParallelGroup
-from volery.workers.distributed.shards import WHOLE
+from volery.workers.distributed.shards import WHOLE, Shard
 from volery.workers.models.checkpoint import Checkpoint
 from volery.workers.models.config import ModelConfig
 from volery.workers.models.decoder import Decoder
-from volery.workers.models.layers.decoder_layer import DecoderLayer
+from volery.workers.models.layers.layer import Layer
 from volery.workers.models.layers.linear import Linear, LinearSpec, Shape, WeightSource
+from volery.workers.models.network import Encoder, Network
+from volery.workers.models.tensors import StoredTensors
 from volery.workers.options import EngineOptions
 
 if TYPE_CHECKING:
@@ -33,14 +37,29 @@ logger = logging.getLogger(__name__)
 class Model:
     """A loaded checkpoint, which a worker's engine and pipelines share."""
 
-    decoder: Decoder
+    network: Network
     weights: WeightSource
     vocabulary: Vocabulary
     tokenizer: "PreTrainedTokenizerFast | None" = None  # with none, every input is token ids
+    sentence: SentenceModel = field(default_factory=SentenceModel)
+    folder: Path | None = None
+    fingerprint: str = ""  # of its files; with none, nothing that it computes is cached
 
     @property
     def config(self) -> ModelConfig:
-        return self.decoder.config
+        return self.network.config
+
+    @property
+    def decoder(self) -> Decoder:
+        if not isinstance(self.network, Decoder):
+            raise _cannot_generate(self.config)
+        return self.network
+
+    def weights_of(self, module: str | None) -> WeightSource:
+        """Those of a sentence-transformers module, by its folder, or else the model's own."""
+        if module is None or not self.folder:
+            return self.weights
+        return StoredTensors(self.folder, self.config.family, module).read
 
     @cached_property
     def tokenizers(self) -> TokenizerPair:
@@ -49,12 +68,12 @@ class Model:
         return TokenizerPair(self.tokenizer)
 
     @cached_property
-    def fp8_mlp_decoder(self) -> Decoder:
-        return self.decoder.with_fp8("gate_up", "down")
+    def fp8_mlp_network(self) -> Network:
+        return self.network.with_fp8("gate_up", "down")
 
     @cached_property
-    def fp8_decoder(self) -> Decoder:
-        return self.fp8_mlp_decoder.with_fp8("qkv", "output")
+    def fp8_network(self) -> Network:
+        return self.fp8_mlp_network.with_fp8("qkv", "output")
 
 
 def load_model(
@@ -63,28 +82,52 @@ def load_model(
     """`name` is a folder, a hub name, or `NAME@REVISION`."""
     checkpoint = Checkpoint.open(find_model(name), options.allow_unsupported, options.max_context)
     config, tensors = checkpoint.tensors()
-    decoder = load_decoder(config, tensors.read, options, tp_group)
-    return Model(decoder, tensors.read, checkpoint.vocabulary, checkpoint.tokenizer)
+    return Model(
+        load_network(config, tensors.read, options, tp_group),
+        tensors.read,
+        checkpoint.vocabulary,
+        checkpoint.tokenizer,
+        checkpoint.sentence,
+        checkpoint.folder,
+        checkpoint.fingerprint(),
+    )
 
 
 def check_generates(config: ModelConfig) -> None:
     if not config.generates:
-        raise SetupError(
-            f"{config.architecture} cannot generate text; if it embeds or reranks, say so with "
-            "--task; or use it in a pipeline, and set pipelines_only if it is the served model"
-        )
+        raise _cannot_generate(config)
 
 
-def load_decoder(
+def _cannot_generate(config: ModelConfig) -> SetupError:
+    return SetupError(
+        f"{config.architecture} cannot generate text; if it embeds, reranks or classifies, say so "
+        "with --task; or use it in a pipeline, and set pipelines_only if it is the served model"
+    )
+
+
+def load_network(
     config: ModelConfig,
     weights: WeightSource,
     options: EngineOptions,
     tp_group: TensorParallelGroup | None = None,
-) -> Decoder:
+) -> Network:
     max_context, device = context_limit(config, options), choose_device(options)
     shape = _for_rank(config, tp_group).kernel_shape(options.block_size)
     kernels = select_kernels(device, _dtype(config, options, device), shape)
+    if not config.causal:
+        return build_encoder(config, weights, kernels)
     return build_decoder(config, weights, kernels, max_context, tp_group)
+
+
+def build_encoder(config: ModelConfig, read: WeightSource, kernels: Kernels) -> Encoder:
+    """On a CPU the large table of tokens stays in its stored type."""
+    ends = {}
+    for name, shape in config.vocabulary.stored_shapes(config.layer.hidden).items():
+        tensor = read(f"model.{name}", shape)
+        stays = name == "embed_tokens.weight" and kernels.device.type == "cpu"
+        dtype = tensor.dtype if stays else kernels.dtype
+        ends[name.replace(".", "_")] = tensor.to(kernels.device, dtype, copy=True)
+    return Encoder(config, kernels, _load_layers(config, read, kernels, WHOLE), ends)
 
 
 def build_decoder(
@@ -99,12 +142,6 @@ def build_decoder(
     def table(name: str) -> Linear:
         return Linear.load(LinearSpec({name: config.vocab_size}, hidden), read, kernels)
 
-    def layer(number: int) -> DecoderLayer:
-        def read_own(name: str, shape: Shape) -> Tensor:
-            return read(f"model.layers.{number}.{name}", shape)
-
-        return DecoderLayer.load(config.layer, read_own, kernels, shard)
-
     # The largest tensors go first, while there is the most room for their unpacked copies.
     embedding = head = Linear(torch.empty(0), width=0)
     if not shard.rank:
@@ -115,7 +152,7 @@ def build_decoder(
         config=_for_rank(config, tp_group),
         kernels=kernels,
         embedding=embedding,
-        layers=[layer(number) for number in range(config.num_layers)],
+        layers=_load_layers(config, read, kernels, shard),
         final_norm=read("model.norm.weight", (hidden,)).to(
             kernels.device, kernels.dtype, copy=True
         ),
@@ -123,6 +160,13 @@ def build_decoder(
         rope=config.rope_table(max_context).to(kernels.device),
         tp_group=tp_group,
     )
+
+
+def _load_layers(config: ModelConfig, read: WeightSource, k: Kernels, shard: Shard) -> list[Layer]:
+    def read_in(number: int, name: str, shape: Shape) -> Tensor:
+        return read(f"model.layers.{number}.{name}", shape)
+
+    return [Layer.load(x, partial(read_in, i), k, shard) for i, x in enumerate(config.layers)]
 
 
 def _for_rank(config: ModelConfig, tp_group: TensorParallelGroup | None) -> ModelConfig:

@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from volery.common.hub import weight_files
+from volery.common.hub import module_weights, weight_files
 from volery.common.strictness import refuse_unless
 from volery.protos.api.errors import SetupError
 from volery.workers.models.config import ModelConfig
@@ -18,13 +18,13 @@ from volery.workers.models.family import Family
 from volery.workers.models.layers.linear import Shape
 
 _EMBEDDING = "embed_tokens.weight"
-_HEADS = {"lm": "lm_head.weight", "classifier": "score.weight"}
+_LM_HEAD = "lm_head.weight"
 # What compiling, distributed training, PEFT and the class that holds a head add to a name.
 _WRAPPERS = re.compile(
     r"^(?:(?:model|module|base_model|_orig_mod)\.)+"
     r"|(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|base_layer)\."
 )
-_HARMLESS = re.compile(
+_HARMLESS = (
     r"(.*\.)?(rotary_emb\.(inv_freq|cos_cached|sin_cached)|position_ids)"  # computed at load
     r"|.*\.(_extra_state|k_scale|v_scale|kv_scale)"  # for FP8 training, or an FP8 KV cache
     r"|(v_head|mtp)\..*"  # a value head for reinforcement learning; layers that draft tokens
@@ -55,10 +55,11 @@ class _Stored(NamedTuple):
 class StoredTensors:
     """`read` is a WeightSource. Names are held as Llama's, without wrappers such as `model.`."""
 
-    def __init__(self, folder: Path, family: Family) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, family: Family, module: str | None = None) -> None:
+        """They are the model's own, or those of one of its sentence-transformers modules."""
+        self._folder, self._family = folder / (module or ""), family
         self._copies: dict[str, list[_Stored]] = defaultdict(list)
-        for file in weight_files(folder):
+        for file in weight_files(folder) if module is None else [module_weights(folder, module)]:
             try:
                 with safe_open(file, "pt") as tensors:
                     for name in tensors.keys():  # noqa: SIM118  # it is no dict
@@ -77,28 +78,29 @@ class StoredTensors:
         As in transformers, tied tables may be stored under either name, and are not tied if both
         are stored and differ. A model whose head is not stored can still embed.
         """
-        copies, lm_head = self._copies, _HEADS["lm"]
+        copies, lm_head = self._copies, _LM_HEAD
         if config.tied_embeddings and lm_head in copies:
             if _EMBEDDING not in copies:
                 copies[_EMBEDDING] = copies[lm_head]
             elif config.generates and not copies[lm_head][0].equals(copies[_EMBEDDING][0]):
                 config = replace(config, tied_embeddings=False)
-        shapes = _tensor_shapes(config)
-        if config.head and (head := _HEADS[config.head]) in shapes and head not in copies:
+        head = _head_shapes(config)
+        if head and not head.keys() & copies.keys():
             config = replace(
-                config, head=None, architecture=f"{config.architecture} with no {head}"
+                config, head=None, architecture=f"{config.architecture} with no {[*head][-1]}"
             )
-            del shapes[head]
+            head = {}
 
-        problems = []
+        problems, shapes = [], _body_shapes(config) | head
         for name, shape in shapes.items():
-            first = self._find(name if name in _HEADS.values() else f"model.{name}", shape)
+            first = self._find(name if name in head else f"model.{name}", shape)
             problems += [
                 f"{first.name} in {first.file.name} and {other.name} in {other.file.name} differ"
                 for other in copies[name][1:]
                 if not first.equals(other)
             ]
-        unused = [x for x in copies if x not in shapes and not _HARMLESS.fullmatch(x)]
+        spare = re.compile(f"{_HARMLESS}|{self._family.spare_tensors}")
+        unused = [x for x in copies if x not in shapes and not spare.fullmatch(x)]
         if names := [copies[name][0].name for name in unused]:
             listed = ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
             problems.append(
@@ -128,12 +130,17 @@ def _as_llamas(name: str, family: Family) -> str:
     return name
 
 
-def _tensor_shapes(c: ModelConfig) -> dict[str, Shape]:
-    hidden, layer = c.layer.hidden, c.layer.stored_shapes()
-    shapes: dict[str, Shape] = {_EMBEDDING: (c.vocab_size, hidden), "norm.weight": (hidden,)}
-    shapes |= {f"layers.{i}.{name}": x for i in range(c.num_layers) for name, x in layer.items()}
-    if c.generates and not c.tied_embeddings:
-        shapes[_HEADS["lm"]] = c.vocab_size, hidden
-    if c.classifies:
-        shapes[_HEADS["classifier"]] = len(c.labels), hidden
+def _body_shapes(c: ModelConfig) -> dict[str, Shape]:
+    shapes = c.vocabulary.stored_shapes(c.layer.hidden)
+    for number, layer in enumerate(c.layers):
+        shapes |= {f"layers.{number}.{name}": x for name, x in layer.stored_shapes().items()}
     return shapes
+
+
+def _head_shapes(c: ModelConfig) -> dict[str, Shape]:
+    if c.classifies:
+        steps = c.classifier.stored_shapes(c.layer.hidden)
+        return {name: shape for step in steps for name, shape in step.items()}
+    if c.generates and not c.tied_embeddings:
+        return {_LM_HEAD: (c.vocab_size, c.layer.hidden)}
+    return {}

@@ -1,18 +1,18 @@
 """Which form a pipeline runs in, and the chores that take it to a faster one.
 
 It starts eager. Children build its graphs meanwhile; these are then loaded and verified, and the
-C++ runtime takes over. On a GPU, each form also records its CUDA graphs. All but the build is cut
-into short chores, which the pipeline's own thread does between two batches.
+C++ runtime takes over. On a GPU, each form also records its CUDA graphs, and tries its streams.
+All but the build is cut into short chores, which the pipeline's own thread does between batches.
 """
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from volery.kernels.cpu.build import BuildError
 from volery.protos.api.errors import first_line
 from volery.protos.pipeline.messages import BuildState
-from volery.workers.devices import Recorder, check_usable
-from volery.workers.pipelines.catalogue import Catalogue
+from volery.workers.devices import Recorder, Streams, check_usable
+from volery.workers.pipelines.catalogues.catalogue import Catalogue
 from volery.workers.pipelines.plan import Planner
 from volery.workers.pipelines.runner import StageRunner
 from volery.workers.pipelines.runtime.build import Build
@@ -31,10 +31,13 @@ class Forms:
         name: str,
         plan: Planner,
         catalogues: Callable[[], Catalogues],
-        record: Recorder | None,
+        records: Sequence[Recorder],
+        streams: Streams | None,
     ) -> None:
-        """`catalogues` gives the present ones. With no `record`, there are no CUDA graphs."""
-        self._name, self._plan, self._catalogues, self._record = name, plan, catalogues, record
+        """`catalogues` gives the present ones. With no `records`, there are no CUDA graphs."""
+        self._name, self._plan, self._catalogues, self._records = name, plan, catalogues, records
+        self.streams = streams
+        self._streams_given_to: list[StageRunner] = []
         self._graphs = {n: x for stage in plan.stages for n, x in stage.program.graphs().items()}
         self.runners = [StageRunner(stage, EagerRuntime(stage.program)) for stage in plan.stages]
         self.compiled = False
@@ -54,7 +57,7 @@ class Forms:
         return BuildState(phase, build.built, build.total)
 
     def start_build(self, background: bool) -> None:
-        if slow := {d.kernels.name for d in self._plan.decoders.values()} - {"c++", "triton"}:
+        if slow := {x.kernels.name for x in self._plan.networks.values()} - {"c++", "triton"}:
             self._stay_eager(BuildError(f"its kernels are {slow.pop()}"))
             return
         self.build = Build(self._name, self._graphs.values(), self._plan.device, background)
@@ -71,8 +74,10 @@ class Forms:
 
     def has_chore(self) -> bool:
         if not self._chores:
-            if self._record and self._recorded_for is not self._catalogues():
-                self._chores = self._capture(self._record)
+            if self._records and self._recorded_for is not self._catalogues():
+                self._chores = self._capture(self._records)
+            elif self.streams and self._streams_given_to is not self.runners:
+                self._chores = self._try_streams()
             elif self.build and self.build.ended and not (self.compiled or self.error):
                 self._chores = self._take_over(self.build)
         return bool(self._chores)
@@ -86,20 +91,36 @@ class Forms:
         while self.has_chore():
             self.do_chore()
 
-    def _capture(self, record: Recorder) -> Iterator[None]:
+    def _capture(self, records: Sequence[Recorder]) -> Iterator[None]:
         self._recorded_for = catalogues = self._catalogues()
         try:
             for runner in self.runners:
-                yield from runner.record(record, catalogues)
+                yield from runner.record(records, catalogues)
         except Exception as error:
             check_usable(self._plan.device)
             logger.error(
                 "FALLING BACK to no CUDA graphs for pipeline %s, which is slower: %s",
                 *(self._name, first_line(error)),
             )
-            self._record = self._recorded_for = None
+            self._records, self._recorded_for = (), None
             for runner in self.runners:
                 runner.use([])
+
+    def _try_streams(self) -> Iterator[None]:
+        self._streams_given_to = self.runners
+        try:
+            for runner in self.runners:
+                runner.use_streams(self.streams, self._catalogues())
+                yield
+        except Exception as error:
+            check_usable(self._plan.device)
+            logger.error(
+                "FALLING BACK to one stream for pipeline %s, which is slower: %s",
+                *(self._name, first_line(error)),
+            )
+            self.streams = None
+            for runner in self.runners:
+                runner.use_streams(None, self._catalogues())
 
     def _take_over(self, build: Build) -> Iterator[None]:
         """The compiled form has its CUDA graphs before it replaces an eager one that has them."""
@@ -122,8 +143,8 @@ class Forms:
                 yield from verify(stage.program, inputs, graphs)
                 runners.append(StageRunner(stage, NativeRuntime(stage.program, graphs)))
                 yield
-                if self._record and self._recorded_for is not None:
-                    yield from runners[-1].record(self._record, self._recorded_for)
+                if self._records and self._recorded_for is not None:
+                    yield from runners[-1].record(self._records, self._recorded_for)
         except Exception as error:
             check_usable(self._plan.device)
             self._stay_eager(BuildError(f"{first_line(error)} (in {build.cache.folder})"))

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from volery.workers.pipelines.catalogue import Catalogue
+from volery.workers.pipelines.catalogues.catalogue import Catalogue
 
 
 @dataclass(eq=False)
 class Job:
     id: str
-    pipeline: str
+    pipeline: Any  # the Pipeline that has prepared it, which may have been replaced since
     values: dict[str, Any]  # by reference: the inputs, and what the nodes have given so far
     catalogues: Mapping[str, Catalogue]  # the versions that it sees, from start to end
     notes: dict[str, Any] = field(default_factory=dict)  # by node: what `prepare` worked out

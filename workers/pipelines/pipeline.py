@@ -2,25 +2,26 @@
 
 import logging
 import math
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from enum import Enum, auto
 from os import PathLike, fspath
 from typing import Any
 
-from volery.common.pipelines.catalogue import parse_catalogue
 from volery.common.pipelines.files import read_pipelines
-from volery.common.userfiles import read_bytes
-from volery.protos.api.errors import InvalidRequest, SetupError
+from volery.protos.api.errors import GenerationFailed, InvalidRequest, SetupError
+from volery.protos.pipeline import schema
 from volery.protos.pipeline.inputs import check_inputs
-from volery.protos.pipeline.messages import CatalogueFile, PipelineResult, PipelineState
+from volery.protos.pipeline.messages import PipelineResult, PipelineState
 from volery.protos.pipeline.spec import PipelineSpec
-from volery.workers.devices import Recorder, cuda_recorder, device_memory
+from volery.workers.devices import Recorder, Streams, cuda_recorder, device_memory
 from volery.workers.models.cache import ModelCache
 from volery.workers.options import EngineOptions
-from volery.workers.pipelines.catalogue import Catalogue
+from volery.workers.pipelines.catalogues.catalogue import Catalogue, CatalogueReader
 from volery.workers.pipelines.forms import Forms
 from volery.workers.pipelines.job import Job
-from volery.workers.pipelines.nodes.beam import BeamNode
+from volery.workers.pipelines.nodes.nearest import NearestNode
+from volery.workers.pipelines.nodes.scoring import EmbedNode
 from volery.workers.pipelines.plan import Planner
 
 logger = logging.getLogger(__name__)
@@ -47,9 +48,11 @@ class Pipeline:
         model_cache: ModelCache,
         emulate_fp8: bool = False,
         record: Recorder | None = None,
+        streams: Streams | None = None,
     ) -> None:
-        """It starts in the eager form. On a GPU, `record` is by default CUDA's own."""
+        """It starts in the eager form. On a GPU, `record` and `streams` are by default CUDA's."""
         self.spec = spec
+        self.stamp = 0  # of its deployment
         self.plan = plan = Planner(spec, model_cache, emulate_fp8)
         self.device, options = plan.device, model_cache.options
         on_gpu = self.device.type == "cuda"
@@ -59,20 +62,29 @@ class Pipeline:
         self.buffer_bytes = sum(node.buffer_bytes for node in nodes)
         self.scratch_bytes = max((node.scratch_bytes for node in nodes), default=0)
         room = self._spare_memory()
+        num_streams = max((x for y in plan.stages for x in y.program.streams.values()), default=0)
+        side_by_side = max((x.scratch_side_by_side for x in plan.stages), default=0)
+        if on_gpu and num_streams and room + self.scratch_bytes >= 2 * side_by_side:
+            room, self.scratch_bytes = room + self.scratch_bytes - side_by_side, side_by_side
+            streams = Streams(num_streams)
+        records = [record] if record else []
         if on_gpu and options.cuda_graphs and plan.can_be_captured:
             if room >= self.scratch_bytes:
-                record = record or cuda_recorder()
+                records = records or [cuda_recorder() for _ in (streams.queues if streams else [0])]
             else:
                 logger.warning(
                     "FALLING BACK to no CUDA graphs for pipeline %s, as they need %.1f GB more",
                     *(spec.name, (self.scratch_bytes - room) / 1e9),
                 )
-        self.graph_bytes = self.scratch_bytes if record else 0  # the pool of its CUDA graphs
-        self.forms = Forms(spec.name, plan, lambda: self.catalogues, record)
+        self.graph_bytes = self.scratch_bytes if records else 0  # the pools of its CUDA graphs
+        this = weakref.proxy(self)  # so that a pipeline that is replaced frees its memory at once
+        self.forms = Forms(spec.name, plan, lambda: this.catalogues, records, streams)
+        self.readers = {
+            x: CatalogueReader(spec, x, y, self.device) for x, y in plan.indexers.items()
+        }
         self.catalogues: Mapping[str, Catalogue] = {}
-        for name, declared in spec.catalogues.items():
-            path = spec.beside(declared.file)
-            self.swap(name, self.read_catalogue(name, CatalogueFile(str(path), read_bytes(path))))
+        for name, reader in self.readers.items():
+            self.swap(name, self.checked(name, reader.read()))
 
     @classmethod
     def load(
@@ -110,18 +122,24 @@ class Pipeline:
     def state(self) -> PipelineState:
         catalogues = {name: catalogue.state for name, catalogue in self.catalogues.items()}
         form = "compiled" if self.forms.compiled else "eager"
-        return PipelineState(form, self.peak_bytes, catalogues, self.forms.state)
+        return PipelineState(form, self.peak_bytes, catalogues, self.forms.state, self.stamp)
 
     @property
     def peak_bytes(self) -> int:
         """The most that it can take, beyond the models' weights and the catalogues."""
         return self.buffer_bytes + self.scratch_bytes + self.graph_bytes
 
-    def read_catalogue(self, name: str, file: CatalogueFile) -> Catalogue:
-        """Check and index a version of a catalogue, on any thread. Raises SetupError."""
-        rows = parse_catalogue(self.spec.catalogues[name], file.name, file.content)
-        beams = [x for x in self.plan.nodes.values() if isinstance(x, BeamNode)]
-        return Catalogue(file, rows, {x.name: x.index(rows) for x in beams if x.catalogue == name})
+    def checked(self, name: str, catalogue: Catalogue) -> Catalogue:
+        """Raises SetupError if its vectors cannot be compared with those of an embed node."""
+        for key, node in self.spec.nodes.items():
+            if isinstance(node, schema.Nearest) and node.catalogue == name:
+                search, embed = self.plan.nodes[key], self.plan.nodes.get(node.vector)
+                assert isinstance(search, NearestNode)
+                width = search.vectors(catalogue).width
+                if isinstance(embed, EmbedNode) and embed.width != width:
+                    problem = f"{node.vector} has {embed.width} numbers, and {node.field} {width}"
+                    raise self.spec.fault(f"nodes.{key}.vector", problem)
+        return catalogue
 
     def swap(self, name: str, catalogue: Catalogue) -> None:
         """Requests that are already prepared keep the version that they have."""
@@ -130,7 +148,7 @@ class Pipeline:
     def prepare(self, job_id: str, inputs: Mapping[str, Any]) -> Job:
         """Check a request and do the first stage's host work, on any thread."""
         values = check_inputs(inputs, self.spec.inputs, self.spec.types)
-        job = Job(job_id, self.spec.name, values, self.catalogues)
+        job = Job(job_id, self, values, self.catalogues)
         for stage in self.plan.stages[:1]:
             stage.prepare(job)
         return job
@@ -154,7 +172,7 @@ class Pipeline:
             for job in jobs if number else ():
                 try:
                     stage.prepare(job)
-                except InvalidRequest as error:
+                except (InvalidRequest, GenerationFailed) as error:
                     job.error = error
             waiting = jobs if stage.tensor_nodes else []
             while waiting := [job for job in waiting if not job.error]:

@@ -5,21 +5,29 @@ in the first stage that it can: a new stage begins only where the host needs a t
 """
 
 import logging
+from collections.abc import Mapping
 
+from volery.common.userfiles import blaming
 from volery.kernels.checks import check_fp8_kernels
 from volery.kernels.reference import has_fp8
 from volery.protos.api.errors import SetupError
 from volery.protos.pipeline import schema
 from volery.protos.pipeline.spec import PipelineSpec
-from volery.protos.pipeline.typecheck import reads, source_of
+from volery.protos.pipeline.types import reads, source_of
 from volery.workers.models.cache import ModelCache
 from volery.workers.models.config import ModelConfig
 from volery.workers.models.decoder import Decoder
 from volery.workers.models.loader import Model, choose_device
+from volery.workers.models.network import Network
+from volery.workers.pipelines.catalogues.catalogue import Indexer
+from volery.workers.pipelines.item_embedder import ItemEmbedder
 from volery.workers.pipelines.nodes.base import Node, Stage, TensorNode
 from volery.workers.pipelines.nodes.beam import BeamNode
+from volery.workers.pipelines.nodes.expressions import FilterNode, FormulaNode
 from volery.workers.pipelines.nodes.lists import LookupNode, SumNode, TopKNode
+from volery.workers.pipelines.nodes.nearest import NearestNode
 from volery.workers.pipelines.nodes.prefill import BLOCK
+from volery.workers.pipelines.nodes.python import PythonNode
 from volery.workers.pipelines.nodes.scoring import EmbedNode, ScoreNode
 from volery.workers.pipelines.nodes.template import TemplateNode
 from volery.workers.pipelines.runtime.program import Program
@@ -36,15 +44,13 @@ class Planner:
         self.device = choose_device(model_cache.options)
         self.stages: list[Stage] = []
         self.nodes: dict[str, Node] = {}
-        self.decoders: dict[str, Decoder] = {}  # by node
+        self.networks: dict[str, Network] = {}  # by node
+        self.indexers: dict[str, dict[str, Indexer]] = {name: {} for name in spec.catalogues}
+        self._models: dict[str | None, Model] = {}  # the cache keeps only those that are held
         levels = dict.fromkeys(spec.inputs, 0)
         for name, node in spec.nodes.items():
-            on_host = not isinstance(node, schema.Sum | schema.TopK)
             levels[name] = level = max(
-                (
-                    levels[source] + (on_host and isinstance(self.nodes.get(source), TensorNode))
-                    for source in (source_of(ref) for _, ref in reads(node))
-                ),
+                (levels[source_of(x)] + self._must_wait(node, x, levels) for _, x in reads(node)),
                 default=0,
             )
             if level == len(self.stages):
@@ -55,12 +61,22 @@ class Planner:
             except SetupError as error:
                 raise SetupError(f"{spec.file}: nodes.{name}.{error}") from error
             self.stages[level].nodes.append(self.nodes[name])
+        for stage in self.stages:
+            stage.program.assign_streams([x.name for x in stage.nodes if x.name in self.networks])
         busy = [number for number, stage in enumerate(self.stages) if stage.tensor_nodes]
         self.last_tensor_stage = max(busy, default=None)
 
     @property
     def can_be_captured(self) -> bool:
-        return all(decoder.kernels.own_attention for decoder in self.decoders.values())
+        return all(network.kernels.own_attention for network in self.networks.values())
+
+    def _must_wait(self, node: schema.NodeSpec, ref: str, levels: Mapping[str, int]) -> bool:
+        """Whether it can have the value only after the stage that makes it."""
+        if not isinstance(self.nodes.get(source := source_of(ref)), TensorNode):
+            return False
+        if not isinstance(node, schema.Sum | schema.TopK):
+            return True
+        return self._spec.types[ref].item == "number" and not self.stages[levels[source]].has(ref)
 
     def _make(self, name: str, node: schema.NodeSpec, stage: Stage) -> Node:
         match node:
@@ -71,6 +87,19 @@ class Planner:
                 )
             case schema.Lookup():
                 return LookupNode(name, self._spec, node)
+            case schema.Filter():
+                return FilterNode(name, self._spec, node)
+            case schema.Formula():
+                return FormulaNode(name, self._spec, node)
+            case schema.Python():
+                return PythonNode(name, self._spec, node)
+            case schema.Nearest():
+                if node.text:
+                    embed = self._spec.nodes[node.vector]
+                    model = self._model(getattr(embed, "model", None))
+                    embedder = ItemEmbedder(self._spec, node, model, self.networks[node.vector])
+                    self.indexers[str(node.catalogue)][name] = embedder
+                return NearestNode(name, stage, node)
             case schema.Sum():
                 return SumNode(name, stage, node)
             case schema.TopK():
@@ -79,29 +108,33 @@ class Planner:
         model, template = self._model(node.model), self.nodes[node.prompt]
         assert isinstance(template, TemplateNode)
         check_model_fits(self._spec, node, model.config)
-        self.decoders[name] = decoder = self._decoder(name, node, model)
+        self.networks[name] = network = self._network(name, node, model)
         match node:
             case schema.Score():
-                return ScoreNode(name, stage, node, model, decoder, template)
+                return ScoreNode(name, stage, node, model, network, template)
             case schema.Embed():
-                return EmbedNode(name, stage, node, decoder, template)
-        return BeamNode(name, stage, node, model, decoder, template)
+                return EmbedNode(name, stage, node, model, network, template)
+        assert isinstance(network, Decoder)
+        beam = BeamNode(name, stage, node, model, network, template)
+        if node.catalogue:
+            self.indexers[node.catalogue][name] = beam
+        return beam
 
     def _model(self, name: str | None) -> Model:
-        try:
-            return self._model_cache.get(name)
-        except SetupError as error:
-            raise SetupError(f"model: {error}") from error
+        if name not in self._models:
+            with blaming("model: "):
+                self._models[name] = self._model_cache.get(name)
+        return self._models[name]
 
-    def _decoder(self, name: str, node: schema.ModelNode, model: Model) -> Decoder:
+    def _network(self, name: str, node: schema.ModelNode, model: Model) -> Network:
         if node.precision == "full":
-            return model.decoder
-        if not self._emulate_fp8 and (lack := _lack_of_fp8(model.decoder)):
+            return model.network
+        if not self._emulate_fp8 and (lack := _lack_of_fp8(model.network)):
             logger.warning(
                 "FALLING BACK to full precision for node %s of %s: %s", name, self._spec.name, lack
             )
-            return model.decoder
-        return model.fp8_mlp_decoder if node.precision == "fp8" else model.fp8_decoder
+            return model.network
+        return model.fp8_mlp_network if node.precision == "fp8" else model.fp8_network
 
 
 def check_model_fits(spec: PipelineSpec, node: schema.ModelNode, config: ModelConfig) -> None:
@@ -117,9 +150,9 @@ def check_model_fits(spec: PipelineSpec, node: schema.ModelNode, config: ModelCo
         raise SetupError(f"model: a {config.architecture} cannot generate")
 
 
-def _lack_of_fp8(decoder: Decoder) -> str | None:
+def _lack_of_fp8(network: Network) -> str | None:
     """torch's form of a failed kernel would be slower than full precision, so none stands in."""
-    kernels, c = decoder.kernels, decoder.config
+    kernels, c = network.kernels, network.config
     if not has_fp8(kernels.device):
         return "this device has no FP8"
     if any(size % 16 for size in (c.layer.hidden, c.layer.intermediate, c.layer.head_dim)):

@@ -27,7 +27,7 @@ class _Batch:
 
 class PipelineQueue:
     def __init__(self, pipelines: Mapping[str, Pipeline], alone: bool = False) -> None:
-        """`alone` says that no engine waits for the device."""
+        """Another thread may change `pipelines`. `alone` says that no engine needs the device."""
         self.pipelines, self._alone = pipelines, alone
         self._waiting: dict[str, Job] = {}  # oldest first
         self._batches: list[_Batch] = []  # at most two
@@ -85,15 +85,14 @@ class PipelineQueue:
                 job.error = GenerationFailed(f"the pipeline failed: {first_line(error)}")
 
     def _with_chore(self) -> Pipeline | None:
-        return next((x for x in self.pipelines.values() if x.forms.has_chore()), None)
+        return next((x for x in list(self.pipelines.values()) if x.forms.has_chore()), None)
 
     def _begin(self) -> _Batch:
-        pipeline = self.pipelines[next(iter(self._waiting.values())).pipeline]
-        name = pipeline.spec.name
+        pipeline: Pipeline = next(iter(self._waiting.values())).pipeline
         reach = takewhile(
-            lambda job: job.pipeline == name or not job.ordered, self._waiting.values()
+            lambda job: job.pipeline is pipeline or not job.ordered, self._waiting.values()
         )
-        alike = (job for job in reach if job.pipeline == name)
+        alike = (job for job in reach if job.pipeline is pipeline)
         jobs = pipeline.first_batch(list(islice(alike, pipeline.spec.max_batch)))
         for job in jobs:
             del self._waiting[job.id]

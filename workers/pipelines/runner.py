@@ -1,21 +1,21 @@
 """Takes batches through one stage's program, in one runtime, with its CUDA graphs."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from volery.workers.devices import DeviceEvent, Recorder, download, relative_error
-from volery.workers.pipelines.catalogue import Catalogue
+from volery.workers.devices import DeviceEvent, Recorder, Streams, download, relative_error
+from volery.workers.pipelines.catalogues.catalogue import Catalogue
 from volery.workers.pipelines.job import Job
 from volery.workers.pipelines.nodes.base import Stage
 from volery.workers.pipelines.runtime.capture import SpanRecorder
 from volery.workers.pipelines.runtime.eager import Replay, Runtime
 from volery.workers.pipelines.runtime.program import Register
 
-_REPLAY_TOLERANCE = 0.02
+_TOLERANCE = 0.02
 
 
 class Queued(NamedTuple):
@@ -33,7 +33,11 @@ class StageRunner:
         self.replays: list[Replay] = []
 
     def start(self, jobs: list[Job]) -> None:
-        self._runtime.start(self.stage.feed(jobs, padded=bool(self.replays)))
+        self._start(self.stage.feed(jobs, padded=bool(self.replays)))
+
+    def _start(self, inputs: dict[Register, Tensor]) -> None:
+        self._inputs = inputs  # their memory must not be reused while another stream reads it
+        self._runtime.start(inputs)
 
     def advance(self, jobs: list[Job], seconds: float) -> Queued | None:
         """None if the time has run out first."""
@@ -53,26 +57,42 @@ class StageRunner:
             for name, own in seconds.items():
                 job.seconds[name] += own
 
-    def record(self, record: Recorder, catalogues: Mapping[str, Catalogue]) -> Iterator[None]:
+    def record(
+        self, records: Sequence[Recorder], catalogues: Mapping[str, Catalogue]
+    ) -> Iterator[None]:
         """Capture the graphs that it lacks for these catalogues, and yield after each.
 
-        No run may be under way when it goes on. Raises if a capture or its check fails.
+        There is a recorder for each stream. No run may be under way when it goes on. Raises if a
+        capture or its check fails.
         """
         program, resident = self.stage.program, self.stage.resident(catalogues)
         sound = [x for x in self.replays if all(resident[r] is y for r, y in x.resident.items())]
         kept = {replay.span.first for replay in sound}
         self.use(sound)
-        recorder, replays = SpanRecorder(program, self._runtime, record), list(sound)
+        recorders, replays = [SpanRecorder(program, self._runtime, x) for x in records], list(sound)
+        nodes = {node.name: node for node in self.stage.tensor_nodes}
         for span in (span for span in program.spans if span.first not in kept):
+            node = nodes[program.instructions[span.first].node]
+            recorder = recorders[program.streams.get(node.name, 0) % len(recorders)]
             for sizes in span.shapes:
-                replays.append(recorder.record(span, sizes, resident))
+                replays.append(recorder.record(span, sizes | node.sizes(catalogues), resident))
                 yield
         if len(replays) > len(sound):
             jobs = self.stage.samples(catalogues)
             replayed, plain = self._numbers(jobs, replays), self._numbers(jobs, [])
-            if max(map(relative_error, replayed, plain)) > _REPLAY_TOLERANCE:
+            if max(map(relative_error, replayed, plain)) > _TOLERANCE:
                 raise RuntimeError("a replay gave another result")
             self.use(replays)
+
+    def use_streams(self, streams: Streams | None, catalogues: Mapping[str, Catalogue]) -> None:
+        """No run may be under way. Raises if they change a result; then give it none."""
+        self._runtime.use_streams(None)
+        if streams and self.stage.program.streams:
+            jobs = self.stage.samples(catalogues)
+            in_turn = self._numbers(jobs, self.replays)
+            self._runtime.use_streams(streams)
+            if max(map(relative_error, self._numbers(jobs, self.replays), in_turn)) > _TOLERANCE:
+                raise RuntimeError("side by side, its nodes gave another result")
 
     def use(self, replays: list[Replay]) -> None:
         self._runtime.use_replays(replays)
@@ -80,7 +100,7 @@ class StageRunner:
 
     def _numbers(self, jobs: list[Job], replays: list[Replay]) -> list[Tensor]:
         self._runtime.use_replays(replays)
-        self._runtime.start(self.stage.feed(jobs, padded=True))
+        self._start(self.stage.feed(jobs, padded=True))
         run = self.advance(jobs, math.inf)
         assert run
         run.done.wait()

@@ -5,7 +5,7 @@ from typing import Any
 
 from volery.protos.pipeline import schema
 from volery.protos.pipeline.spec import PipelineSpec
-from volery.workers.pipelines.catalogue import Catalogue
+from volery.workers.pipelines.catalogues.catalogue import Catalogue
 
 _TEXTS = (
     "At what temperature does water boil?",
@@ -28,11 +28,18 @@ def sample_inputs(spec: PipelineSpec, catalogues: Mapping[str, Catalogue]) -> di
         if item == "number":
             entries = [i / 8 for i in range(len(entries))]
         for reader in spec.readers(name).values():
-            if isinstance(reader, schema.Lookup | schema.Beam) and reader.catalogue:
-                known = catalogues[reader.catalogue].rows.items
+            if (
+                isinstance(reader, schema.Lookup | schema.Search)
+                and reader.catalogue
+                and item == "text"
+            ):
+                known = catalogues[reader.catalogue].table.items.values
                 entries = (
                     [known[-1]] * len(entries) if isinstance(reader, schema.Lookup) else [""] * 9
                 )
+            if isinstance(reader, schema.Nearest) and reader.field and item == "vector":
+                entries = catalogues[str(reader.catalogue)].table.cells(reader.field, [0])
+        entries = [*declared.choices] or entries
         if declared.default is None or axis:
             inputs[name] = entries[1 : bound + 1] if axis else entries[0]
     return inputs

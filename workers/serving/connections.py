@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from volery.protos.api.outputs import Output
 from volery.protos.wire.channel import Channel
-from volery.protos.wire.frames import CatalogueCall, Reply, Run, Step, Tokens, Work
+from volery.protos.wire.frames import Reply, Run, Step, Tokens, UpdateCall, Work
 
 
 @dataclass(slots=True)
@@ -45,7 +45,7 @@ class Connections:
 
     def note(self, router: Channel, work: Work) -> None:
         self._backlogs[router] = work.backlog
-        calls: list[Run | CatalogueCall] = [*work.runs, *work.catalogue_calls]
+        calls: list[Run | UpdateCall] = [*work.runs, *work.updates]
         for call in calls:
             self._calls[call.id] = _OpenCall(router)
         for request in work.requests:

@@ -66,7 +66,7 @@ class WorkerLoop:
             try:
                 self._serve()
             finally:
-                for pipeline in replica.pipelines.values():
+                for pipeline in list(replica.pipelines.values()):
                     pipeline.forms.stop_build()
         except Exception as error:
             if self.loaded.done():
@@ -84,7 +84,7 @@ class WorkerLoop:
             arrived = []
             if not (queue.busy or (engine and engine.busy)):
                 try:
-                    arrived = [self._inbox.get(timeout=_CHORE_POLL_S if queue.pipelines else None)]
+                    arrived = [self._inbox.get(timeout=_CHORE_POLL_S)]
                 except Empty:
                     continue
             arrived += [self._inbox.get() for _ in range(self._inbox.qsize())]
@@ -134,5 +134,5 @@ class WorkerLoop:
     def _reply(self, job: Job) -> Reply:
         if job.error:
             return Reply.failure(job.id, job.error)
-        result = self._queue.pipelines[job.pipeline].result(job)
+        result = job.pipeline.result(job)
         return Reply(job.id, [dict(result), result.timings, result.catalogues, result.tokens])

@@ -1,14 +1,14 @@
-"""One router's pipeline requests and catalogue calls, prepared beside the device's work."""
+"""One router's pipeline requests and updates, prepared beside the device's work."""
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 
-from volery.protos.api.errors import InvalidRequest
-from volery.protos.wire.frames import CatalogueCall, Reply, Run, Work
+from volery.protos.api.errors import GenerationFailed, InvalidRequest, Unavailable
+from volery.protos.wire.frames import Reply, Run, UpdateCall, Work
 from volery.workers.pipelines.job import Job
-from volery.workers.pipelines.pipeline import Pipeline
-from volery.workers.serving.catalogue_calls import CatalogueCalls
+from volery.workers.serving.replica import Replica
+from volery.workers.serving.updates import Updates
 
 logger = logging.getLogger(__name__)
 
@@ -16,19 +16,19 @@ logger = logging.getLogger(__name__)
 class PipelineCalls:
     def __init__(
         self,
-        pipelines: Mapping[str, Pipeline],
+        replica: Replica,
         submit: Callable[[Job], None],
         reply: Callable[[Reply], None],
     ) -> None:
-        self._pipelines, self._submit, self._reply = pipelines, submit, reply
-        self._catalogues = CatalogueCalls(pipelines)
+        self._pipelines, self._submit, self._reply = replica.pipelines, submit, reply
+        self._updates = Updates(replica)
         self._tasks: set[asyncio.Task[None]] = set()
 
     def accept(self, work: Work) -> None:
         before = None
         for run in work.runs:
             before = self._start(run.id, self._prepare(run, before))
-        for call in work.catalogue_calls:
+        for call in work.updates:
             self._start(call.id, self._answer(call))
 
     def _start(self, call_id: str, handling: Awaitable[None]) -> asyncio.Task[None]:
@@ -36,7 +36,7 @@ class PipelineCalls:
             try:
                 await handling
             except Exception as error:
-                if not isinstance(error, InvalidRequest):
+                if not isinstance(error, InvalidRequest | GenerationFailed | Unavailable):
                     logger.exception("a pipeline call failed")
                 self._reply(Reply.failure(call_id, error))
 
@@ -56,5 +56,5 @@ class PipelineCalls:
         job.ordered = run.ordered
         self._submit(job)
 
-    async def _answer(self, call: CatalogueCall) -> None:
-        self._reply(Reply(call.id, await self._catalogues.answer(call)))
+    async def _answer(self, call: UpdateCall) -> None:
+        self._reply(Reply(call.id, await self._updates.answer(call)))

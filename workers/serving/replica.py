@@ -11,22 +11,24 @@ from volery.protos.wire.frames import Load, Welcome
 from volery.workers.distributed.group import TensorParallelGroup
 from volery.workers.engine.engine import Engine
 from volery.workers.models.cache import ModelCache
-from volery.workers.models.decoder import Decoder
 from volery.workers.models.loader import load_model
+from volery.workers.models.network import Network
 from volery.workers.options import CompileMode, EngineOptions
 from volery.workers.pipelines.pipeline import Pipeline
 from volery.workers.pipelines.runtime.build import CHILD_BYTES
+from volery.workers.serving.pipeline_loader import PipelineLoader
 
 
 @dataclass(frozen=True)
 class Replica:
-    decoder: Decoder  # of the served model
+    network: Network  # of the served model
     engine: Engine | None
     step_tokens: int
-    pipelines: dict[str, Pipeline] = field(default_factory=dict)
+    pipelines: dict[str, Pipeline] = field(default_factory=dict)  # updates change it
+    loader: PipelineLoader | None = None  # a rank has none
 
     def describe(self) -> Welcome:
-        engine, kernels = self.engine, self.decoder.kernels
+        engine, kernels = self.engine, self.network.kernels
         return Welcome(
             pid=os.getpid(),
             device=kernels.device.type,
@@ -34,7 +36,7 @@ class Replica:
             block_size=engine.options.block_size if engine else 1,
             step_tokens=self.step_tokens,
             batching=engine.options.batching if engine else "",
-            limits=engine.limits if engine else ModelLimits(self.decoder.config.vocab_size, 0, 0),
+            limits=engine.limits if engine else ModelLimits(self.network.config.vocab_size, 0, 0),
             pipelines=self.pipeline_states(),
         )
 
@@ -63,18 +65,18 @@ def load_replica(
     model_cache = ModelCache(model, options, loaded, pins)
     served = model_cache.get()
     pipelines = {spec.name: Pipeline(spec, model_cache) for spec in specs}
+    loader = PipelineLoader(model_cache, {spec.name: spec for spec in specs}, compile)
     for pipeline in pipelines.values():
-        if compile != "off":
-            pipeline.forms.start_build(background=compile == "background")
-    budget = options.step_tokens(served.decoder.on_gpu)
+        loader.start_build(pipeline)
+    budget = options.step_tokens(served.network.on_gpu)
     if pipelines_only:
-        return Replica(served.decoder, None, budget, pipelines)
+        return Replica(served.network, None, budget, pipelines, loader)
     spare = max((pipeline.scratch_bytes for pipeline in pipelines.values()), default=0)
     spare += sum(pipeline.graph_bytes for pipeline in pipelines.values())
-    if not served.decoder.on_gpu:  # pages count as taken only once they are used
+    if not served.network.on_gpu:  # pages count as taken only once they are used
         spare += sum(pipeline.buffer_bytes for pipeline in pipelines.values())
     elif any(pipeline.state.build.phase == "building" for pipeline in pipelines.values()):
         spare += CHILD_BYTES
     engine = Engine(served.decoder, served.vocabulary, options, share, spare)
     _ = engine.grammars.tokenizer
-    return Replica(served.decoder, engine, budget, pipelines)
+    return Replica(served.decoder, engine, budget, pipelines, None if tp_group else loader)

@@ -122,7 +122,7 @@ class WorkerServer:
             if hello.version != VERSION:
                 raise BadFrame(f"channel version {hello.version}; this worker has {VERSION}")
             router.send(self._replica.describe())
-            pipeline_calls = PipelineCalls(self._replica.pipelines, self._submit, self._reply)
+            pipeline_calls = PipelineCalls(self._replica, self._submit, self._reply)
             work = Work(wants_snapshot=True)
             while True:
                 self._accept(router, work)

@@ -9,13 +9,13 @@ import orjson
 
 from volery.bench.suites.overload.cluster import CONTEXT, MAX_ITEMS
 from volery.bench.suites.overload.raw_client import CHAT, COMPLETIONS, RawClient
+from volery.common.pipelines.files import MAX_UPLOAD_BYTES
 from volery.common.text.chats import MAX_MESSAGES, MAX_TEMPLATE_VALUES
 from volery.protos import volery_pb2 as pb
 from volery.protos.api import sampling
 from volery.protos.api.schemas import MAX_SCHEMA_CHARACTERS, MAX_SCHEMA_DEPTH
 from volery.protos.pipeline.values import value_to_proto
 from volery.router.accounts.billing import MAX_LABEL_CHARACTERS
-from volery.router.api.grpc.service import MAX_CATALOGUE_BYTES
 from volery.router.api.http.bodies import MAX_BATCH, MAX_TOKENIZED, MAX_TOOLS
 from volery.router.api.http.connection import MAX_HEAD_BYTES
 from volery.router.core import MAX_SALT_CHARACTERS
@@ -298,7 +298,7 @@ def _pipelines(client: RawClient) -> Iterator[Case]:
     ]:
         yield from _around(name, send, most, str(most))
     yield from _around(
-        "gRPC catalogue bytes", catalogue(b"a\n"), MAX_CATALOGUE_BYTES, "512 MiB", "free memory"
+        "gRPC catalogue bytes", catalogue(b"a\n"), MAX_UPLOAD_BYTES, "512 MiB", "free memory"
     )
     yield Case(
         "gRPC catalogue of 16 MiB", partial(catalogue(b"owl".ljust(1023) + b"\n"), 16 << 20), SERVED

@@ -5,8 +5,8 @@
 // registers, which halves the bytes that a decode step reads and loses nothing. Every output is
 // summed in the order of k, so a row's result does not depend on the rest of the batch.
 //
-// The gated form takes a weight of gate rows and then up rows, and gives silu(gate) * up without
-// ever writing either half to memory.
+// An activation is applied before the result is stored. The gated form takes a weight of gate rows
+// and then up rows, and gives activation(gate) * up without ever writing either half to memory.
 #pragma once
 
 #include "op.h"
@@ -31,13 +31,16 @@ inline PanelRow widen(const at::BFloat16* w) {
   return {(Floats<>)(pairs << 16), (Floats<>)(pairs & 0xffff0000)};
 }
 
+enum class Activation { kNone, kSilu, kGelu };
+
 struct Product {
   const float* x;
   const float* add;  // may be null
   float* out;
   int64_t depth, width;
   int64_t add_stride;  // 0 for a bias, `width` for a residual
-  bool gated;          // then the weight and the bias are twice `width` long
+  Activation activation;
+  bool gated;  // then the weight and the bias are twice `width` long
 };
 
 constexpr int kMostRows = 192;  // of a block
@@ -108,7 +111,9 @@ inline void finish(const Product& p, int64_t row, int64_t column, Floats<> sum, 
   const int64_t room = p.width - column;
   if (room <= 0) return;
   if (p.add) sum += load_some(p.add + row * p.add_stride + column, room);
-  if (p.gated) sum = silu(sum) * (p.add ? up + load<Floats<>>(p.add + p.width + column) : up);
+  if (p.activation == Activation::kSilu) sum = silu(sum);
+  if (p.activation == Activation::kGelu) sum = gelu(sum);
+  if (p.gated) sum *= p.add ? up + load<Floats<>>(p.add + p.width + column) : up;
   store_some(p.out + row * p.width + column, sum, room);
 }
 
@@ -136,7 +141,7 @@ void product(const Product& p, const W* weight, int64_t rows) {
 }
 
 inline Tensor project(const Tensor& x, const Tensor& weight, int64_t width, const MaybeTensor& add,
-                      bool gated) {
+                      Activation activation, bool gated) {
   const int64_t weight_rows = gated ? 2 * width : width;
   TORCH_CHECK(x.dim() == 2 && weight.dim() == 3 &&
                   weight.size(0) == ceil_div(weight_rows, kPanel) && weight.size(1) == x.size(1) &&
@@ -148,8 +153,8 @@ inline Tensor project(const Tensor& x, const Tensor& weight, int64_t width, cons
               "volery::linear: `add` is neither a bias nor a residual");
   Tensor out = new_result({rows, width});
   if (rows == 0) return out;
-  const Product p{data(x), add ? data(*add) : nullptr, data(out), x.size(1),
-                  width,   residual ? width : 0,       gated};
+  const Product p{data(x), add ? data(*add) : nullptr, data(out),  x.size(1),
+                  width,   residual ? width : 0,       activation, gated};
   if (weight.scalar_type() == at::kBFloat16) {
     product(p, data<at::BFloat16>(weight), rows);
   } else if (weight.scalar_type() == at::kHalf) {
@@ -161,13 +166,18 @@ inline Tensor project(const Tensor& x, const Tensor& weight, int64_t width, cons
 }
 
 inline Tensor linear(const Tensor& x, const Tensor& weight, int64_t width, const MaybeTensor& add) {
-  return project(x, weight, width, add, false);
+  return project(x, weight, width, add, Activation::kNone, false);
 }
 
 inline Tensor gated_linear(const Tensor& x, const Tensor& weight, int64_t width,
                            const MaybeTensor& bias) {
-  if (width % kPanel == 0) return project(x, weight, width, bias, true);
+  if (width % kPanel == 0) return project(x, weight, width, bias, Activation::kSilu, true);
   return silu_mul(linear(x, weight, 2 * width, bias));  // the up rows start inside a panel
+}
+
+inline Tensor gelu_linear(const Tensor& x, const Tensor& weight, int64_t width,
+                          const MaybeTensor& bias, bool gated) {
+  return project(x, weight, width, bias, Activation::kGelu, gated);
 }
 
 }  // namespace volery

@@ -7,6 +7,7 @@
 #include "operator_list.h"
 #include "rowwise.h"
 #include "sampling.h"
+#include "two_way_attention.h"
 
 TORCH_LIBRARY(volery, m) {
   m.class_<volery::OperatorList>("OperatorList")
@@ -19,6 +20,9 @@ TORCH_LIBRARY(volery, m) {
   m.def("restore_torch() -> ()", [] { volery::Team::own().restore_torch(); });
   m.def("linear(Tensor x, Tensor weight, int width, Tensor? add) -> Tensor");
   m.def("gated_linear(Tensor x, Tensor weight, int width, Tensor? bias) -> Tensor");
+  m.def("gelu_linear(Tensor x, Tensor weight, int width, Tensor? bias, bool gated) -> Tensor");
+  m.def("layer_norm(Tensor x, Tensor? residual, Tensor weight, Tensor? bias, float eps) -> Tensor");
+  m.def("two_way_attention(Tensor qkv, Tensor starts, int kv_heads, int reach) -> Tensor");
   m.def("rms_norm(Tensor x, Tensor weight, float eps) -> Tensor");
   m.def("silu_mul(Tensor gate_up) -> Tensor");
   m.def(
@@ -38,6 +42,9 @@ TORCH_LIBRARY(volery, m) {
 TORCH_LIBRARY_IMPL(volery, CPU, m) {
   m.impl("linear", volery::linear);
   m.impl("gated_linear", volery::gated_linear);
+  m.impl("gelu_linear", volery::gelu_linear);
+  m.impl("layer_norm", volery::layer_norm);
+  m.impl("two_way_attention", volery::two_way_attention);
   m.impl("rms_norm", volery::rms_norm);
   m.impl("silu_mul", volery::silu_mul);
   m.impl("rope_store", volery::rope_store);

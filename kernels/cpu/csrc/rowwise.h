@@ -1,4 +1,5 @@
-// The operations that treat each token alone: RMSNorm, the gated activation, RoPE and the KV write.
+// The operations that treat each token alone: the norms, the gated activation, RoPE and the KV
+// write.
 #pragma once
 
 #include <cmath>
@@ -29,6 +30,33 @@ inline Tensor rms_norm(const Tensor& x, const Tensor& weight, double eps) {
   float* out = data(result);
   parallel_for(x.numel() / size, kRowGrain,
                [&](int64_t t) { normalise(in + t * size, scale, out + t * size, size, eps); });
+  return result;
+}
+
+inline Tensor layer_norm(const Tensor& x, const MaybeTensor& residual, const Tensor& weight,
+                         const MaybeTensor& bias, double eps) {
+  const int64_t size = x.size(-1);
+  TORCH_CHECK(weight.numel() == size && (!bias || bias->numel() == size) &&
+                  (!residual || residual->sizes() == x.sizes()),
+              "volery::layer_norm: the weight, the bias or the residual does not fit x");
+  Tensor result = new_result(x.sizes());
+  const float *in = data(x), *added = residual ? data(*residual) : nullptr;
+  const float *scale = data(weight), *shift = bias ? data(*bias) : nullptr;
+  float* out = data(result);
+  parallel_for(x.numel() / size, kRowGrain, [&](int64_t t) {
+    float* row = out + t * size;
+    Floats<> sums = {};
+    for (int64_t i = 0; i < size; i += kLanes) {
+      Floats<> v = load_some(in + t * size + i, size - i);
+      if (added) v += load_some(added + t * size + i, size - i);
+      store_some(row + i, v, size - i);
+      sums += v;
+    }
+    const float mean = sum_of(sums) / size;
+    for (int64_t i = 0; i < size; ++i) row[i] -= mean;
+    normalise(row, scale, row, size, eps);
+    for (int64_t i = 0; shift && i < size; ++i) row[i] += shift[i];
+  });
   return result;
 }
 

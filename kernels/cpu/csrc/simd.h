@@ -149,6 +149,17 @@ inline Floats<> silu(Floats<> x) {
   return (x > 0 ? x : x * small) / (1 + small);
 }
 
+// x * P(x), where P is the normal distribution function, to within 1e-7. That equals
+// max(x, 0) - |x| * P(-|x|), and the polynomial is a minimax fit of log2 P(-|x|).
+inline Floats<> gelu(Floats<> x) {
+  const Floats<> size = -max(-max(x, -x), -8 - Floats<>{});  // beyond 8, the tail is nothing
+  Floats<> exponent = size * 3.30938492e-5f - 7.69228674e-4f;
+  for (float c : {8.08074605e-3f, -5.34121469e-2f, -0.458770931f, -1.15120173f, -0.999993086f}) {
+    exponent = exponent * size + c;
+  }
+  return max(Floats<>{}, x) - size * exp2_negative(exponent);  // NaN stays
+}
+
 // Calls body(std::integral_constant<int, rows>), so that a tile's height is known to the compiler.
 template <int Most = kTileRows, class Body>
 inline void with_rows(int rows, Body&& body) {

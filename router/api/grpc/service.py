@@ -1,34 +1,26 @@
 """The volery.v1.Volery service: a thin translation onto the router."""
 
-import time
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from functools import partial
-
-import grpc
 
 from volery.common.text.chats import Chat, check_messages
 from volery.protos import volery_pb2 as pb
 from volery.protos.api.convert import add_choice, add_logprobs, params_from_proto
-from volery.protos.api.errors import InvalidRequest, TooSlow
 from volery.protos.api.money import Charge
 from volery.protos.api.outputs import Output
 from volery.protos.api.sampling import SamplingParams
 from volery.protos.pipeline.values import value_from_proto, value_to_proto
 from volery.router.accounts.billing import Caller
 from volery.router.api.grpc.calls import Context, as_status, bearer_key
-from volery.router.core import Generation, Prompt, Router
-from volery.router.limits.buffers import SMALL_BYTES, WHOLE_REQUEST_S
+from volery.router.api.grpc.updates import UpdateMethods
+from volery.router.core import Generation, Prompt
+from volery.router.limits.buffers import SMALL_BYTES
 from volery.router.observability.status import status_of
 
-MAX_CATALOGUE_BYTES = 512 << 20
 
-
-class VoleryService:
+class VoleryService(UpdateMethods):
     """grpc.aio cancels a handler when its client hangs up or its deadline passes."""
-
-    def __init__(self, router: Router) -> None:
-        self._router, self._buffers = router, router.buffers
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> bytes:
         async with self._start(request, context, streaming=False) as generation:
@@ -66,54 +58,6 @@ class VoleryService:
             tokens=result.tokens,
             charge=vars(result.charge) if result.charge else None,
         )
-
-    async def ReplaceCatalogue(
-        self, parts: AsyncIterator[pb.ReplaceCatalogueRequest], context: Context
-    ) -> pb.Catalogue:
-        async with as_status(context):
-            if not self._router.bank.open_to_all:  # the catalogue is every tenant's
-                self._router.bank.authenticate_admin(bearer_key(context))
-        content = bytearray()
-        with ExitStack() as held:
-            async with as_status(context):
-                try:
-                    first = await self._receive_file(parts, content, context, held)
-                    name, state = await self._router.model().replace_catalogue(
-                        first.pipeline, first.catalogue, first.file_name[-255:], content
-                    )
-                except Exception:
-                    content.clear()  # the error's traceback would keep it
-                    raise
-        return pb.Catalogue(name=name, version=state.version, items=state.items)
-
-    async def _receive_file(
-        self,
-        parts: AsyncIterator[pb.ReplaceCatalogueRequest],
-        content: bytearray,
-        context: Context,
-        held: ExitStack,
-    ) -> pb.ReplaceCatalogueRequest:
-        """Fills `content`, and returns the first part."""
-        first, size, counted = None, 0, 0
-        deadline = time.monotonic() + WHOLE_REQUEST_S
-        async for part in parts:
-            first = first or part
-            size += len(piece := part.content)
-            if max(size, first.size) > MAX_CATALOGUE_BYTES:
-                details = f"content: is over {MAX_CATALOGUE_BYTES >> 20} MiB"
-                await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, details)
-            if size > first.size:
-                break
-            if time.monotonic() > deadline:
-                raise TooSlow(f"the catalogue did not arrive within {WHOLE_REQUEST_S:g} s")
-            if size > counted + SMALL_BYTES:
-                held.enter_context(self._buffers.held.holding("", size - counted))
-                counted = size
-            content += piece
-        first = first or pb.ReplaceCatalogueRequest()
-        if first.size != size:  # a client that is cut off looks like one that is done
-            raise InvalidRequest("size", f"is {first.size}, and {size} bytes came")
-        return first
 
     @asynccontextmanager
     async def _start(

@@ -35,10 +35,14 @@ def json_array(entries: Iterable[object]) -> orjson.Fragment:
 
 def json_parts(fields: Json, key: str, entries: Iterable[bytes]) -> Parts:
     """An object of these fields and one more, a list whose entries are serialised already."""
-    parts = [orjson.dumps(fields | {key: []}).removesuffix(b"]}")]
+    return [orjson.dumps(fields | {key: []}).removesuffix(b"[]}"), *json_list(entries), b"}"]
+
+
+def json_list(entries: Iterable[bytes]) -> Parts:
+    parts = [b"["]
     for number, entry in enumerate(entries):
         parts += (b",", entry) if number else (entry,)
-    return [*parts, b"]}"]
+    return [*parts, b"]"]
 
 
 def as_event(value: Json) -> bytes:

@@ -7,14 +7,14 @@ from importlib.metadata import version
 from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from volery.protos.api.errors import InvalidRequest, NotFound
-from volery.router.accounts.billing import Caller
-from volery.router.api.http import bodies, pipelines, tokens
+from volery.protos.api.errors import NotFound
+from volery.router.api.http import bodies, tokens
 from volery.router.api.http.answers import Answer, json_response
 from volery.router.api.http.chat import ChatWriter
 from volery.router.api.http.completions import CompletionWriter
 from volery.router.api.http.errors import Json, error_response
-from volery.router.api.http.routes import GuardedRoute, api_key
+from volery.router.api.http.pipelines.routes import add_routes
+from volery.router.api.http.routes import GuardedRoute, api_key, caller_of
 from volery.router.core import Router
 
 _ERRORS: dict[int | str, Json] = {"4XX": {"description": "An error, in OpenAI's shape"}}
@@ -30,29 +30,14 @@ def build_app(router: Router) -> FastAPI:
     @api.post("/v1/chat/completions")
     async def chat(body: bodies.ChatBody, request: Request) -> Response:
         writer = await offload.run(request.state.size, partial(ChatWriter, router, body))
-        return writer.answer(_caller(body, request))
+        return writer.answer(caller_of(request, body.bid, body.value))
 
     @api.post("/v1/completions")
     async def completions(body: bodies.CompletionBody, request: Request) -> Response:
         writer = await offload.run(request.state.size, partial(CompletionWriter, router, body))
-        return writer.answer(_caller(body, request))
+        return writer.answer(caller_of(request, body.bid, body.value))
 
-    @api.post("/v1/rerank")
-    @api.post("/v2/rerank", include_in_schema=False)
-    @api.post("/rerank", include_in_schema=False)
-    async def rerank(body: bodies.RerankBody, request: Request) -> Response:
-        caller, size = _caller(body, request), request.state.size
-        return Answer.whole(partial(pipelines.rerank, router, body, caller, size))
-
-    @api.post("/v1/embeddings")
-    async def embeddings(body: bodies.EmbeddingBody, request: Request) -> Response:
-        caller, size = _caller(body, request), request.state.size
-        return Answer.whole(partial(pipelines.embed, router, body, caller, size))
-
-    @api.post("/v1/pipelines/{name}")
-    async def run_pipeline(name: str, body: bodies.PipelineBody, request: Request) -> Response:
-        caller, size = _caller(body, request), request.state.size
-        return Answer.whole(partial(pipelines.run_pipeline, router, name, body, caller, size))
+    add_routes(api, router)
 
     async def cards() -> dict[str, Json]:
         card = {"object": "model", "created": started, "owned_by": "volery"}
@@ -93,24 +78,3 @@ def build_app(router: Router) -> FastAPI:
     schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     schema["security"] = [{}, {"key": []}]
     return app
-
-
-def _caller(body: bodies.Billed | bodies.PipelineBody, request: Request) -> Caller:
-    """A bid or a value in the body overrides both headers."""
-    bid, value = body.bid, body.value
-    if bid is None and value is None:
-        bid, value = _amount(request, "X-Volery-Bid"), _amount(request, "X-Volery-Value")
-    return Caller(
-        api_key(request),
-        bid=bid,
-        value=value,
-        request_id=request.headers.get("x-request-id", ""),
-        idempotency_key=request.headers.get("idempotency-key", ""),
-    )
-
-
-def _amount(request: Request, header: str) -> float | None:
-    try:
-        return float(request.headers[header]) if header in request.headers else None
-    except ValueError:
-        raise InvalidRequest(header, "must be a number") from None

@@ -14,6 +14,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from volery.protos.api.errors import InvalidRequest
+from volery.router.accounts.billing import Caller
 from volery.router.accounts.records import key_of
 from volery.router.api.http.bodies import Body
 from volery.router.api.http.errors import as_invalid, error_response
@@ -26,6 +28,26 @@ _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 
 def api_key(request: Request) -> str:
     return key_of(request.headers.get("authorization", ""))
+
+
+def caller_of(request: Request, bid: float | None, value: float | None) -> Caller:
+    """A bid or a value in the body overrides both headers."""
+    if bid is None and value is None:
+        bid, value = _amount(request, "X-Volery-Bid"), _amount(request, "X-Volery-Value")
+    return Caller(
+        api_key(request),
+        bid=bid,
+        value=value,
+        request_id=request.headers.get("x-request-id", ""),
+        idempotency_key=request.headers.get("idempotency-key", ""),
+    )
+
+
+def _amount(request: Request, header: str) -> float | None:
+    try:
+        return float(request.headers[header]) if header in request.headers else None
+    except ValueError:
+        raise InvalidRequest(header, "must be a number") from None
 
 
 class GuardedRoute(APIRoute):

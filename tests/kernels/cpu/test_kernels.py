@@ -124,7 +124,9 @@ def test_a_float16_cache_changes_nothing_but_what_it_rounds(name):
             def attention(self, q, cache, batch):
                 return super().attention(q, store(cache), batch)
 
-        return [checks.CASES[case](Rounded(), shape) for case in ("rope_store", "attention")]
+        return [
+            checks.cases_of(shape)[case](Rounded(), shape) for case in ("rope_store", "attention")
+        ]
 
     narrow, wide = results(torch.Tensor.half), results(lambda cache: cache.half().float())
     torch.testing.assert_close(narrow, wide, atol=1e-6, rtol=1e-6)

@@ -29,7 +29,7 @@ def without_gpu(action, jobs):
 def test_the_interpreter_agrees_with_the_reference():
     """Not in bfloat16, which the interpreter does not compute faithfully."""
     for job, problems in without_gpu("interpret", list(product(AWKWARD, ["float32", "float16"]))):
-        assert "attention" in problems
+        assert ("two_way_attention" if AWKWARD[job[0]].two_way else "attention") in problems
         assert {name: problem for name, problem in problems.items() if problem} == {}, job
 
 
@@ -39,7 +39,9 @@ def test_every_launch_compiles_with_no_spills(arch):
 
     most_shared = {80: 99 << 10, 90: 227 << 10}[arch]  # the least that a card of the family has
     for job, launches in without_gpu("compile", [(*job, arch) for job in COMPILED]):
-        assert {"prefill", "decode", "merge_beams", "score_floor"} < {x["kernel"] for x in launches}
+        of_decoders = {"prefill", "decode", "merge_beams", "score_floor"}
+        expected = {"two_way", "layer_norm", "gelu"} if PUBLISHED[job[0]].two_way else of_decoders
+        assert expected < {x["kernel"] for x in launches}
         for launch in launches:
             assert launch["spilled"] == 0, (job, launch)
             assert launch["shared"] <= most_shared, (job, launch)

@@ -12,19 +12,19 @@ from volery.protos import volery_pb2
 from volery.protos.api.outputs import Logprob, Output, unpack_logprobs
 from volery.protos.api.request import ReplyForm, Request
 from volery.protos.api.sampling import ModelLimits, SamplingParams
-from volery.protos.pipeline.messages import CatalogueFile, CatalogueState, PipelineState
+from volery.protos.pipeline.messages import CatalogueState, PipelineState, Stamps
 from volery.protos.wire import channel, frames
 from volery.protos.wire.channel import Channel
 from volery.protos.wire.frames import (
     VERSION,
     CacheChanges,
-    CatalogueCall,
     Hello,
     Load,
     Reply,
     Run,
     Step,
     Tokens,
+    UpdateCall,
     Welcome,
     Work,
 )
@@ -36,8 +36,10 @@ PARAMS = SamplingParams(
     logit_bias={3: -1.5}, stop=["é"], stop_token_ids=[1], seed=-(2**63), choice=["a"]
 )
 ENTRY = Logprob(1, -0.5, "a", (Logprob(2, -0.25, "b"),))
-REPLICA = PipelineState("eager", 9, {"books": CatalogueState("f00", 3, 0)})
-PUT = CatalogueCall("d", "p", "books", CatalogueFile("a.txt", b"\xff", 2**62))
+REPLICA = PipelineState(
+    "eager", 9, {"books": CatalogueState("f00", 3, Stamps(1, 2**62), "ba")}, stamp=5
+)
+PUT = UpdateCall("d", "upload", ["books/file", b"\xff", 1])
 
 
 @pytest.mark.parametrize(

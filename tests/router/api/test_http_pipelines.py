@@ -8,14 +8,14 @@ import torch
 from hypothesis import Phase, given, settings
 from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification
 
+from volery.cluster.builtin import specs as builtin
 from volery.cluster.pipelines import with_pipelines
+from volery.cluster.preflight import preflight
 from volery.cluster.settings import Settings
-from volery.common.pipelines import builtin
 from volery.common.pipelines.files import read_pipelines
 from volery.protos.api.errors import SetupError
 from volery.workers import Pipeline
 from volery.workers.models.cache import ModelCache
-from volery.workers.models.checkpoint import Checkpoint
 
 from support.chats import TAGGED, chat_tokenizer
 from support.engines import options
@@ -107,7 +107,7 @@ def test_embeddings_are_pooled_as_the_checkpoint_says(cluster, encoder):
     for body, param in [
         ({"input": ""}, "input"),
         ({"input": ["a"] * 130 + ["x" * 600]}, "input[130]"),
-        ({"input": "x", "dimensions": 8}, "dimensions"),
+        ({"input": "x", "dimensions": 49}, "dimensions"),
     ]:
         assert cluster.post("/v1/embeddings", body)[1]["error"]["param"] == param
 
@@ -130,13 +130,13 @@ def test_a_checkpoint_needs_no_settings(classifier, encoder, tiny):
 def test_pooling_that_would_give_other_vectors_is_refused(tmp_path):
     checkpoint(AutoModel, tmp_path)
     for pooling, kinds, message in [
-        ("pooling_mode_cls_token", ["Pooling"], "pools by cls_token"),
-        ("pooling_mode_lasttoken", ["Pooling", "Dense"], "Dense module"),
+        ("pooling_mode_max_tokens", ["Pooling"], "pools by max_tokens"),
+        ("pooling_mode_cls_token", ["Pooling"], "cls is of no use"),
+        ("pooling_mode_lasttoken", ["Pooling", "LSTM"], "LSTM module"),
     ]:
         describe_pooling(tmp_path, pooling, *kinds)
         with pytest.raises(SetupError, match=message):
-            Checkpoint.open(tmp_path)
-            builtin.embedder(str(tmp_path), served=True)
+            preflight(Settings(model=str(tmp_path)))
 
 
 def test_qwen3_reranker_gets_the_prompt_of_the_example(family, tmp_path):

@@ -8,7 +8,7 @@ from http.client import HTTPResponse
 import pytest
 
 from volery.client import Client, VoleryError
-from volery.common.pipelines import builtin
+from volery.cluster.builtin import specs as builtin
 
 from support.chats import TAGGED, Ventriloquist, chat_tokenizer, tool
 from support.models import random_model, save

@@ -25,7 +25,7 @@ from volery.workers.engine.execution.memory import step_bytes
 from volery.workers.engine.sampling.choice import Choice
 from volery.workers.models.checkpoint import Checkpoint
 from volery.workers.models.config import parse_config, read_config
-from volery.workers.models.loader import build_decoder, load_decoder
+from volery.workers.models.loader import build_decoder, load_network
 
 from support.engines import BLOCK, assert_idle, drain, greedy, ids, load
 from support.models import FAMILIES, REAL_MODEL, random_model, save
@@ -115,7 +115,7 @@ def test_nan_scores_fail_their_request_alone(tmp_path):
 def test_the_pool_takes_what_the_workers_share_leaves(kv_dtype):
     folder = find_model(REAL_MODEL)
     options = EngineOptions(device="cpu", memory_fraction=0.5, kv_dtype=kv_dtype)
-    decoder = load_decoder(read_config(folder), Checkpoint.open(folder).tensors()[1].read, options)
+    decoder = load_network(read_config(folder), Checkpoint.open(folder).tensors()[1].read, options)
     vocabulary = Vocabulary.without_text(decoder.config.vocab_size)
     held, total = psutil.Process().memory_info().rss, psutil.virtual_memory().total
     share = (held + 2e9) / (0.5 * total)

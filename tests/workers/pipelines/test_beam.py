@@ -12,7 +12,7 @@ from transformers import GenerationConfig
 
 from volery.protos.pipeline.messages import CatalogueFile
 from volery.workers import GenerationFailed, InvalidRequest, SetupError
-from volery.workers.pipelines.trie import Trie
+from volery.workers.pipelines.catalogues.trie import Sequences, Trie
 
 from support.engines import ids
 from support.models import BOS, EOS, FAMILIES, random_model, save, scripted_model
@@ -134,7 +134,7 @@ def test_a_search_as_wide_as_the_catalogue_is_exhaustive(tiny, tmp_path, ending,
     @given(ITEMS, st.lists(ITEMS | st.just([]), min_size=1, max_size=3))
     def check(items, exclusions):
         file = CatalogueFile("c.txt", "\n".join(items).encode())
-        pipeline.swap("c", pipeline.read_catalogue("c", file))
+        pipeline.swap("c", pipeline.readers["c"].read(file))
         requests = [{"query": ids(5 + 9 * i, i), "exclude": x} for i, x in enumerate(exclusions)]
         for inputs, result in zip(requests, run_together(pipeline, requests), strict=True):
             scores = {x: score(inputs["query"], x) for x in items if x not in inputs["exclude"]}
@@ -153,7 +153,7 @@ def test_a_narrow_search_wastes_no_beam_on_what_is_excluded(tiny, tmp_path, endi
     def check(items, data):
         excluded = data.draw(st.lists(st.sampled_from(items), unique=True))
         file = CatalogueFile("c.txt", "\n".join(items).encode())
-        pipeline.swap("c", pipeline.read_catalogue("c", file))
+        pipeline.swap("c", pipeline.readers["c"].read(file))
         found = pipeline.run(query=[1], exclude=excluded)["items"]
         assert set(found) <= set(items) - set(excluded)
         assert len(set(found)) == min(2, len(items) - len(excluded))
@@ -246,8 +246,13 @@ def test_a_trie_of_a_million_items_holds_each_of_them():
     draws = np.random.default_rng(0)
     lengths = draws.integers(1, 7, 10**6, dtype=np.int32)
     tokens = draws.integers(0, 300, lengths.sum(), dtype=np.int32)
-    trie, sequences = Trie(tokens, lengths), np.split(tokens, lengths.cumsum()[:-1])
-    assert trie.is_item.sum() == len({sequence.tobytes() for sequence in sequences})
+    trie, sequences = (
+        Trie(Sequences.of(tokens, lengths), torch.device("cpu")),
+        np.split(tokens, lengths.cumsum()[:-1]),
+    )
+    is_leaf = np.diff(trie.first_edges) == 0
+    is_item = is_leaf | (trie.starts < trie.starts.take(trie.first_edges[:-1] + 1))
+    assert is_item[:-1].sum() == len({sequence.tobytes() for sequence in sequences})
     for row in draws.integers(0, 10**6, 300):
         node = 0
         for token in sequences[row]:

@@ -127,7 +127,7 @@ def test_a_new_catalogue_is_searched_at_once_and_gets_graphs_of_its_own(file, ti
     before = [*pipeline.forms.runners[0].replays]
     content = CatalogueFile("words.txt", b"elk\nelkin\nibex\nshrew\nboars\nbat")  # the same shapes
     for x in (pipeline, oracle):
-        x.swap("words", x.read_catalogue("words", content))
+        x.swap("words", x.readers["words"].read(content))
     counts = []
     for _ in range(2):
         replays.clear()
@@ -205,7 +205,7 @@ def test_the_launches_of_the_triton_kernels_read_nothing_on_the_host(file, famil
 def test_beams_are_ranked_on_logits_in_float32(search, tiny, monkeypatch):
     """`linear` has the type of the model, where close beams would tie."""
     pipeline, calls = eager(search, tiny[1]), []
-    kernels = pipeline.plan.decoders["it"].kernels
+    kernels = pipeline.plan.networks["it"].kernels
     logits = kernels.logits
     monkeypatch.setattr(kernels, "logits", lambda *x: calls.append(1) or logits(*x))
     pipeline.run(query="a")

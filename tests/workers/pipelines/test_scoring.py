@@ -71,7 +71,7 @@ def test_the_opening_and_the_query_are_computed_once_and_nothing_is_padded(
     tiny, tmp_path, monkeypatch
 ):
     pipeline, rows = scorer(tmp_path, tiny[1], labels=["y", "n"]), []
-    embed = (kernels := pipeline.plan.decoders["it"].kernels).embed
+    embed = (kernels := pipeline.plan.networks["it"].kernels).embed
     monkeypatch.setattr(kernels, "embed", lambda x, w: rows.append(len(x)) or embed(x, w))
     query = "q" * (2 * 16 + 3)
     inputs = {"query": query, "documents": ["a", "bb", "cccc"]}
@@ -200,7 +200,7 @@ def test_nodes_may_name_other_models_and_equal_models_share_weights(family, tmp_
     pipeline = replica.pipelines["test"]
     expected = [[yes_probability(x, ids("q", "d"))] for x in (served, served, other)]
     assert_same(list(pipeline.run(query="q", documents=["d"]).values()), expected)
-    decoders = pipeline.plan.decoders
+    decoders = pipeline.plan.networks
     assert decoders["a"] is decoders["b"] is replica.engine.runner.decoder
 
 

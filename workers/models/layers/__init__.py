@@ -1,1 +1,1 @@
-"""The parts that every family's decoder is made of."""
+"""The parts that every family's network is made of."""

@@ -90,6 +90,11 @@ class Linear:
         """[T, columns] -> [T, width / 2], for a matrix of gate rows and then up rows."""
         return k.gated_linear(cast(Tensor, x), self.weight, self.width // 2, self.bias)
 
+    def gelu(self, k: Kernels, x: Tensor | Fp8, gated: bool) -> Tensor:
+        """`gated` with GELU, or else GELU of the whole result."""
+        width = self.width // 2 if gated else self.width
+        return k.gelu_linear(cast(Tensor, x), self.weight, width, self.bias, gated)
+
     def add_to(
         self,
         k: Kernels,
@@ -127,6 +132,9 @@ class Fp8Linear(Linear):
 
     def gated(self, k: Kernels, x: Tensor | Fp8) -> Fp8:
         return k.silu_mul_fp8(self(k, x))
+
+    def gelu(self, k: Kernels, x: Tensor | Fp8, gated: bool) -> Tensor:
+        return k.gelu(self(k, x), gated)
 
     def _product(self, k: Kernels, x: Tensor | Fp8, add: Tensor | None) -> Tensor:
         quantised = x if isinstance(x, Fp8) else k.to_fp8(x)

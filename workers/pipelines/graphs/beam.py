@@ -134,30 +134,42 @@ def _in_catalogue(
     *,
     first_edges: Tensor,
     edge_tokens: Tensor,
-    is_item: Tensor,
+    starts: Tensor,
+    ends: Tensor,
     fan: Tensor,
-    closed: Tensor,
-    unlisted: Tensor,
+    counts: Tensor | None = None,
 ) -> Extensions:
-    """Only a beam's children in the trie compete, so the mask comes before the top-k.
+    """Only those of a beam's children in the trie compete below which an allowed row lies, so the
+    mask comes before the top-k.
 
-    trie.py describes the arguments. `fan` counts from 0 to past any node's number of children.
+    trie.py describes the arguments. `fan` counts from 0 to any node's number of children.
+    `counts` has each request's running count of allowed rows, unless all are.
     """
-    nodes = s.nodes.flatten()
-    first, end = first_edges[nodes][:, None], first_edges[nodes + 1][:, None]
-    real = first + fan < end  # [R * B, fan]
-    tokens = edge_tokens[torch.where(real, first + fan, 0)]
-    children = torch.where(real, logits.gather(1, tokens.long()), NOTHING)
-    shut = (closed[:, None] - 1 - first_edges[s.nodes][..., None]).flatten(0, 1)
-    shut = torch.where((shut >= 0) & (first + shut < end), shut, end - first)
-    children = children.scatter(1, shut.long(), NOTHING)
+
+    def any_allowed(first: Tensor, end: Tensor) -> Tensor:
+        if counts is None:
+            return first < end
+        request = torch.arange(s.sums.shape[0], device=fan.device)[:, None, None]
+        return counts[request, first] < counts[request, end]
+
+    first, end = first_edges[s.nodes][..., None], first_edges[s.nodes + 1][..., None]
+    real = first + fan < end  # [R, B, fan]
+    edges = torch.where(real, first + fan, 0)
+    if counts is not None:
+        real = real & any_allowed(starts[edges + 1], ends[edges + 1])
+    children = logits.gather(1, edge_tokens[edges].flatten(0, 1).long())
+    children = torch.where(real.flatten(0, 1), children, NOTHING)
 
     sums, parents, columns = _best(s, children, offsets, count)
-    edges = torch.where(sums > NOTHING, first[parents, 0] + columns, 0).int()
-    reached = edges + 1
-    ends = is_item[reached] & (reached[..., None] != unlisted[:, None]).all(2)
-    goes_on = first_edges[reached + 1] > first_edges[reached]
-    return Extensions(sums, parents, edge_tokens[edges], reached, ends, goes_on)
+    edges = torch.where(sums > NOTHING, first.flatten()[parents] + columns, 0).int()
+    reached = (edges + 1)[..., None]  # [R, K, 1]
+    branches = first_edges[reached + 1] > first_edges[reached]
+    first_child = torch.where(branches, first_edges[reached] + 1, 0)
+    own_end = torch.where(branches, starts[first_child], ends[reached])
+    is_item, goes_on = any_allowed(starts[reached], own_end), any_allowed(own_end, ends[reached])
+    return Extensions(
+        sums, parents, edge_tokens[edges], edges + 1, is_item[..., 0], goes_on[..., 0]
+    )
 
 
 def _best(

@@ -12,10 +12,12 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from volery.protos.api.errors import GenerationFailed
+from volery.protos.api.errors import GenerationFailed, InvalidRequest
+from volery.protos.pipeline.fields import Fault, convert
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.workers.devices import upload_together
-from volery.workers.pipelines.catalogue import Catalogue
+from volery.workers.pipelines.catalogues.catalogue import Catalogue
+from volery.workers.pipelines.evaluate import Value, as_value
 from volery.workers.pipelines.job import Job
 from volery.workers.pipelines.runtime.program import Program, Register, Size
 
@@ -33,10 +35,34 @@ class Node:
         self.spec = spec
 
     def prepare(self, job: Job) -> None:
-        """May run on any thread. Raises InvalidRequest."""
+        """May run on any thread. Raises InvalidRequest, or GenerationFailed."""
 
     def is_list(self, ref: str) -> bool:
         return self.spec.types[ref].axis is not None
+
+    def setting(self, job: Job, key: str) -> Any:
+        """One of the node's keys, which its `per_request` may take from the job."""
+        node: Any = self.spec.nodes[self.name]
+        if (ref := node.per_request.get(key)) not in job.values:  # a sample has no inputs
+            return getattr(node, key)
+        if isinstance(value := job.values[ref], float) and value.is_integer():
+            value = int(value)
+        kind = node.__dataclass_fields__[key].type
+        try:
+            return bool(value) if kind is bool else convert(kind, value, "")
+        except Fault as fault:
+            raise InvalidRequest(ref, str(fault)) from None
+
+    def entries(self, job: Job, ref: str) -> list[Any]:
+        """A value as a list, for a node that cannot read token ids."""
+        entries = job.entries(ref, self.is_list(ref))
+        if self.spec.types[ref].item == "text" and not all(isinstance(x, str) for x in entries):
+            raise InvalidRequest(ref, f"must name items by text, not by token ids, for {self.name}")
+        return entries
+
+    def columns(self, job: Job, refs: Iterable[str]) -> dict[str, Value]:
+        """For an expression."""
+        return {x: as_value(self.entries(job, x), self.spec.types[x].item == "text") for x in refs}
 
 
 class TensorNode(Node):
@@ -58,6 +84,10 @@ class TensorNode(Node):
 
     def resident(self, catalogues: Mapping[str, Catalogue]) -> dict[Register, Tensor]:
         """The inputs that stay on the device for as long as the catalogues do."""
+        return {}
+
+    def sizes(self, catalogues: Mapping[str, Catalogue]) -> dict[Size, int]:
+        """Those of its spans' inputs that depend on the catalogues."""
         return {}
 
     @abstractmethod
@@ -92,6 +122,19 @@ class Stage:
     def tensor_nodes(self) -> list[TensorNode]:
         return [node for node in self.nodes if isinstance(node, TensorNode)]
 
+    @property
+    def scratch_side_by_side(self) -> int:
+        """Each stream keeps the memory that it has used."""
+        most: dict[int, int] = {}
+        for node in self.tensor_nodes:
+            stream = self.program.streams.get(node.name, 0)
+            most[stream] = max(most.get(stream, 0), node.scratch_bytes)
+        return sum(most.values())
+
+    def has(self, ref: str) -> bool:
+        """Whether these numbers are in a register."""
+        return ref in self._numbers
+
     def make_numbers(self, ref: str) -> Register:
         bound = self.spec.types[ref].bound
         self._numbers[ref] = self.program.register(torch.float64, REQUESTS, bound)
@@ -123,7 +166,7 @@ class Stage:
 
     def samples(self, catalogues: Mapping[str, Catalogue]) -> list[Job]:
         """A small batch that is ready for this stage, whatever the stages before it would give."""
-        jobs = [Job("", self.spec.name, {}, catalogues) for _ in range(2)]
+        jobs = [Job("", None, {}, catalogues) for _ in range(2)]
         for job in jobs:
             for ref in self._imported:
                 _, axis, bound = self.spec.types[ref]

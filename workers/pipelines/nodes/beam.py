@@ -4,9 +4,11 @@ import math
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from volery.common.pipelines.catalogue import Rows
@@ -14,7 +16,10 @@ from volery.protos.pipeline import schema
 from volery.workers.devices import round_up
 from volery.workers.models.decoder import Decoder
 from volery.workers.models.loader import Model
-from volery.workers.pipelines.catalogue import Catalogue, Index
+from volery.workers.pipelines.catalogues.catalogue import Catalogue
+from volery.workers.pipelines.catalogues.spelling import spell_rows
+from volery.workers.pipelines.catalogues.table import Arrays
+from volery.workers.pipelines.catalogues.trie import Sequences, Trie
 from volery.workers.pipelines.graphs.beam import Search, beam_step, extensions_kept
 from volery.workers.pipelines.job import Job
 from volery.workers.pipelines.nodes.base import (
@@ -23,29 +28,30 @@ from volery.workers.pipelines.nodes.base import (
     Results,
     Stage,
     TensorNode,
-    as_table,
     extended,
 )
-from volery.workers.pipelines.nodes.prefill import STARTS, TOKENS, Packed, Prefill
-from volery.workers.pipelines.nodes.spelling import build_trie
+from volery.workers.pipelines.nodes.packing import STARTS, TOKENS, Packed
+from volery.workers.pipelines.nodes.prefill import Prefill
+from volery.workers.pipelines.nodes.searching import allowed_rows
 from volery.workers.pipelines.nodes.template import TemplateNode
 from volery.workers.pipelines.runtime.program import Program, Register, Size
 
 _STEPS = Size("steps", 6)
 _BEAMS = Size("beams", 5, most=schema.MAX_WIDTH)  # of a request
 _ALL_BEAMS = Size("all_beams", 15, most=REQUESTS.most * schema.MAX_WIDTH)
-_CLOSED, _UNLISTED = Size("closed", 8), Size("unlisted", 9)
+_COUNTS = Size("rows_and_one", 14, most=2**30)
 _LEAST_STEP_WORK = 256  # however few its beams, a step reads all the weights
 
 
 class BeamNotes(NamedTuple):
     packed: Packed
-    excluded: set[int]  # rows of the catalogue
-    closed: list[int]  # see Trie.without
-    unlisted: list[int]
+    allowed: NDArray[np.bool_] | None = None  # the catalogue's rows
+    counts: NDArray[np.int32] | None = None  # see Trie.running_count
 
 
 class BeamNode(TensorNode):
+    """With a catalogue, it is that one's Indexer."""
+
     def __init__(
         self,
         name: str,
@@ -57,7 +63,7 @@ class BeamNode(TensorNode):
     ) -> None:
         super().__init__(name, stage.spec)
         k, c, program, width = decoder.kernels, decoder.config, stage.program, node.width
-        self.catalogue = node.catalogue
+        self._catalogue, self._filters = node.catalogue, bool(node.where or node.exclude)
         self._node, self._model, self._device = node, model, k.device
         self._template = template
         requests = min(stage.spec.max_batch, max(1, stage.pack_tokens // width))
@@ -78,10 +84,12 @@ class BeamNode(TensorNode):
 
         self._search = _search_registers(program, width)
         self._trie = _trie_registers(program, width) if node.catalogue else {}
+        if self._filters:
+            self._trie["counts"] = program.register(torch.int32, REQUESTS, _COUNTS)
         self._query_starts = program.register(torch.int32, STARTS)
         self._turns = program.register(torch.int64, 2)
         self._end_ids = () if node.ignore_eos or node.catalogue else tuple(sorted(c.eos_ids))
-        self._most_excluded = stage.spec.types[node.exclude].bound if node.exclude else 1
+        self._fans: WeakKeyDictionary[Trie, Tensor] = WeakKeyDictionary()
 
         divisors = torch.tensor([(i + 1) ** node.length_penalty for i in range(node.steps)])
         more = program.register(torch.bool)
@@ -92,7 +100,7 @@ class BeamNode(TensorNode):
             partial(beam_step, k, c.vocabulary, self._end_ids),
             [*self._search, *following, stage.make_numbers(f"{name}.scores"), more],
             x=prefill.x,
-            final_norm=prefill.final_norm,
+            final_norm=prefill.ends["norm_weight"],
             head=program.constant(decoder.head.weight),
             divisors=program.constant(divisors, {0: _STEPS}),
             kv_lens=prefill.kv_lens,
@@ -122,35 +130,34 @@ class BeamNode(TensorNode):
             _ALL_BEAMS: requests * beams,
             _BEAMS: beams,
             _STEPS: self._node.steps,
-            _CLOSED: self._most_excluded,
-            _UNLISTED: self._most_excluded,
         }
 
-    def index(self, rows: Rows) -> Index:
-        """May run on any thread."""
-        trie = build_trie(rows, self._node, self._model)
-        fan = max(trie.most_children + 1, extensions_kept(self._node.width, 0))
-        arrays = {
-            "first_edges": trie.first_edges,
-            "edge_tokens": trie.edge_tokens,
-            "is_item": trie.is_item,
-            "fan": np.arange(fan, dtype=np.int32),
-        }
-        return Index(trie, {n: torch.from_numpy(x).to(self._device) for n, x in arrays.items()})
+    @property
+    def index_key(self) -> object:
+        node, files = self._node, self._model.fingerprint
+        return (files, node.steps, node.item_start, node.item_end) if files else None
+
+    def index_arrays(self, rows: Rows) -> Arrays:
+        sequences = spell_rows(rows, self._node, self._model)
+        return {name: torch.from_numpy(x) for name, x in sequences._asdict().items()}
+
+    def open_index(self, arrays: Arrays) -> Trie:
+        return Trie(Sequences(**{name: x.numpy() for name, x in arrays.items()}), self._device)
 
     def prepare(self, job: Job) -> None:
-        notes = BeamNotes(self._prefill.pack([job.values[self._node.prompt]]), set(), [], [])
-        if self.catalogue and (source := self._node.exclude):
-            catalogue = job.catalogues[self.catalogue]
-            rows = {row for item in job.values[source] for row in catalogue.rows_of(item, source)}
-            trie = catalogue.indexes[self.name].trie
-            notes = BeamNotes(notes.packed, rows, *trie.without(rows))
-        job.notes[self.name] = notes
+        self._note(job, allowed_rows(self, self._node, job))
 
     def sample(self, job: Job) -> None:
         self._template.sample(job)
+        self._note(job, None)
+
+    def _note(self, job: Job, allowed: NDArray[np.bool_] | None) -> None:
         packed = self._prefill.pack([job.values[self._node.prompt]])
-        job.notes[self.name] = BeamNotes(packed, set(), [], [])
+        counts = self._trie_of(job.catalogues).running_count(allowed) if self._filters else None
+        job.notes[self.name] = BeamNotes(packed, allowed, counts)
+
+    def _trie_of(self, catalogues: Mapping[str, Catalogue]) -> Trie:
+        return catalogues[str(self._catalogue)].indexes[self.name]
 
     def tokens(self, job: Job) -> int:
         return max(len(job.notes[self.name].packed.token_ids), self._node.width)
@@ -160,8 +167,16 @@ class BeamNode(TensorNode):
         return super().work(jobs) + self._node.steps * step
 
     def resident(self, catalogues: Mapping[str, Catalogue]) -> dict[Register, Tensor]:
-        tensors = catalogues[self.catalogue].indexes[self.name].tensors if self.catalogue else {}
+        if not self._catalogue:
+            return {}
+        if (trie := self._trie_of(catalogues)) not in self._fans:
+            size = max(trie.most_children, extensions_kept(self._node.width, 0))
+            self._fans[trie] = torch.arange(size, dtype=torch.int32, device=self._device)
+        tensors = trie.tensors | {"fan": self._fans[trie]}
         return {self._trie[name]: tensor for name, tensor in tensors.items()}
+
+    def sizes(self, catalogues: Mapping[str, Catalogue]) -> dict[Size, int]:
+        return {_COUNTS: len(catalogues[self._catalogue].table) + 1} if self._catalogue else {}
 
     def feed(self, jobs: list[Job], padded: bool) -> Feed:
         """A spare request searches as the last does, but is closed from the start."""
@@ -184,13 +199,11 @@ class BeamNode(TensorNode):
         feed |= zip(self._search, start, strict=True)
         feed[self._query_starts] = np.arange(count + 1) * width
         shortest, longest = 1 if self._end_ids else steps, steps
-        if self.catalogue:
-            trie = jobs[0].catalogues[self.catalogue].indexes[self.name].trie
+        if self._catalogue:
+            trie = self._trie_of(jobs[0].catalogues)
             shortest, longest = trie.shortest, trie.longest
-            for name in ("closed", "unlisted"):
-                nodes = [getattr(note, name) for note in notes]
-                table = as_table(nodes, 0, self._most_excluded if padded else 1)
-                feed[self._trie[name]] = extended(table, count)
+        if self._filters:
+            feed[self._trie["counts"]] = extended(np.array([x.counts for x in notes]), count)
         feed[self._turns] = torch.tensor([shortest - 1, longest - 1])
         return feed
 
@@ -232,8 +245,6 @@ def _trie_registers(program: Program, width: int) -> dict[str, Register]:
     return {
         "first_edges": ints(Size("nodes_and_one", 12, most=2**31)),
         "edge_tokens": ints(Size("edges", 10, most=2**31)),
-        "is_item": program.register(torch.bool, Size("nodes", 11, most=2**31)),
+        **{name: ints(Size("nodes", 11, most=2**31)) for name in ("starts", "ends")},
         "fan": ints(Size("fan", 2000, least)),
-        "closed": ints(REQUESTS, _CLOSED),
-        "unlisted": ints(REQUESTS, _UNLISTED),
     }

@@ -1,7 +1,6 @@
-"""Finds the weights of a score node's head, in float32, and names its outputs."""
+"""Finds the weights of a model node's head, in float32, and names its outputs."""
 
 import re
-from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -9,6 +8,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from volery.common.heads import HeadSpec, HeadStep
+from volery.common.sentence_model import SentenceModel
+from volery.common.userfiles import blaming
 from volery.protos.api.errors import InvalidRequest, SetupError
 from volery.protos.api.sampling import check_token_ids
 from volery.protos.pipeline import schema
@@ -19,51 +21,95 @@ from volery.workers.models.loader import Model
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
-HeadLayer = tuple[Tensor, Tensor]  # [out, in] and [out]
+Weights = dict[str, Tensor]  # a step's `weight` and `bias`, where it has them
 
 
 class Head(NamedTuple):
-    layers: list[HeadLayer]
-    labels: list[str]
+    spec: HeadSpec
+    weights: list[Weights]  # for each step
+
+    def width(self, hidden: int) -> int:
+        """Of its result."""
+        return next((x.width for x in reversed(self.spec.steps) if x.width), hidden)
 
 
-def load_head(node: schema.Score, model: Model, spec: PipelineSpec) -> Head:
+def embedding_head(node: schema.Embed, model: Model) -> Head:
     """Raises SetupError, with a message that starts with the key at fault."""
-    config, k = model.config, model.decoder.kernels
-    labels = head_labels(node, config, model.tokenizer, spec)
+    pooling = choose_pooling(node.pooling, model.config, model.sentence)
+    return _stored(HeadSpec(pooling, model.sentence.steps), model)
+
+
+def scoring_head(node: schema.Score, model: Model, spec: PipelineSpec) -> Head:
+    """Raises as `embedding_head` does."""
+    config, k = model.config, model.network.kernels
+    if node.head == "classifier":
+        return _stored(_classifier(config, model.sentence), model)
     if node.head == "labels":
         ids = torch.tensor(_label_ids(node, config, model.tokenizer), device=k.device)
         layers = [
-            _linear(model.decoder.head.rows(k, ids).float() / config.vocabulary.logit_divisor)
+            {"weight": model.decoder.head.rows(k, ids).float() / config.vocabulary.logit_divisor}
         ]
-    elif node.head == "classifier":
-        layers = [_linear(model.weights("score.weight", (len(config.labels), config.layer.hidden)))]
     else:
-        layers = _read_layers(spec.beside(node.head), config.layer.hidden)
-    return Head(layers, labels)
+        layers = _read_layers(node, config, spec)
+    steps: list[HeadStep] = []
+    weights: list[Weights] = []
+    for layer in layers:
+        if steps:
+            steps.append(HeadStep(str(node.activation)))
+            weights.append({})
+        steps.append(HeadStep("linear", width=len(layer["weight"])))
+        weights.append(layer)
+    pooling = choose_pooling(node.pooling, config, model.sentence)
+    return Head(HeadSpec(pooling, tuple(steps)), weights)
+
+
+def choose_pooling(
+    chosen: schema.Pooling | None, config: ModelConfig, sentence: SentenceModel
+) -> schema.Pooling:
+    if config.causal:
+        if chosen == "cls":
+            raise SetupError("pooling: this model's first token sees no other, so cls is of no use")
+        return chosen or "last"
+    with blaming("pooling: "):
+        return chosen or sentence.pooling or "mean"
 
 
 def head_labels(
     node: schema.Score,
     config: ModelConfig,
+    sentence: SentenceModel,
     tokenizer: "PreTrainedTokenizerFast | None",
     spec: PipelineSpec,
 ) -> list[str]:
-    """Check the head, which takes none of the model's weights. Raises as `load_head` does."""
+    """Check the head, which takes none of the model's weights. Raises as `scoring_head` does."""
     if node.head == "labels":
         names = list(map(str, _label_ids(node, config, tokenizer)))
     elif node.head == "classifier":
-        if not config.classifies:
-            raise SetupError(f"head: the model is a {config.architecture}, with no classifier")
-        names = list(config.labels)
+        count = Head(_classifier(config, sentence), []).width(config.layer.hidden)
+        names = list(config.labels if config.classifies else map(str, range(count)))
     else:
-        layers = _read_layers(spec.beside(node.head), config.layer.hidden)
-        if len(layers) > 1 and not node.activation:
-            raise SetupError(f"activation: is missing, and the head has {len(layers)} layers")
-        names = list(map(str, range(len(layers[-1][0]))))
+        names = list(map(str, range(len(_read_layers(node, config, spec)[-1]["weight"]))))
     if len(node.labels) not in (0, len(names)):
         raise SetupError(f"labels: there are {len(node.labels)}, for {len(names)} output(s)")
     return node.labels or names
+
+
+def _classifier(config: ModelConfig, sentence: SentenceModel) -> HeadSpec:
+    """A cross-encoder of sentence-transformers may have its head as modules."""
+    if config.classifies:
+        return config.classifier
+    if sentence.cross_encoder and sentence.steps:
+        return HeadSpec(choose_pooling(sentence.pooling, config, sentence), sentence.steps)
+    raise SetupError(f"head: the model is a {config.architecture}, with no classifier")
+
+
+def _stored(head: HeadSpec, model: Model) -> Head:
+    weights = []
+    for step, shapes in zip(head.steps, head.stored_shapes(model.config.layer.hidden), strict=True):
+        with blaming("model: "):
+            read = model.weights_of(step.folder)
+            weights.append({x.rpartition(".")[2]: _wide(read(x, y)) for x, y in shapes.items()})
+    return Head(head, weights)
 
 
 def _label_ids(
@@ -90,8 +136,9 @@ def _label_ids(
     return ids
 
 
-def _read_layers(file: Path, width: int) -> list[HeadLayer]:
+def _read_layers(node: schema.Score, config: ModelConfig, spec: PipelineSpec) -> list[Weights]:
     """A state dict of Linear layers, in the order of their names: 0, 2, 10, or fc1, fc2."""
+    file, width = spec.beside(node.head), config.layer.hidden + len(node.features)
     try:
         tensors = load_file(file)
     except (SafetensorError, OSError) as error:
@@ -106,14 +153,15 @@ def _read_layers(file: Path, width: int) -> list[HeadLayer]:
                 f"head: {prefix}weight in {file} has shape {tuple(weight.shape)}, where a linear "
                 f"layer with {width} inputs should be; layers go in the order of their names"
             )
-        layers.append(_linear(weight, bias))
+        layers.append({"weight": _wide(weight)} | ({} if bias is None else {"bias": _wide(bias)}))
         width = len(weight)
     if tensors or not layers:
         found = ", ".join(tensors) or "nothing"
         raise SetupError(f"head: {file} holds {found}; expected only weights and their biases")
+    if len(layers) > 1 and not node.activation:
+        raise SetupError(f"activation: is missing, and the head has {len(layers)} layers")
     return layers
 
 
-def _linear(weight: Tensor, bias: Tensor | None = None) -> HeadLayer:
-    bias = weight.new_zeros(len(weight)) if bias is None else bias
-    return weight.to(torch.float32, copy=True), bias.to(torch.float32, copy=True)
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.float32, copy=True)

@@ -10,10 +10,11 @@ import torch
 from volery.protos.api.errors import InvalidRequest
 from volery.protos.pipeline import schema
 from volery.protos.pipeline.spec import PipelineSpec
-from volery.workers.pipelines.catalogue import Catalogue
+from volery.workers.pipelines.catalogues.catalogue import Catalogue
 from volery.workers.pipelines.graphs import lists
 from volery.workers.pipelines.job import Job
 from volery.workers.pipelines.nodes.base import REQUESTS, Feed, Node, Results, Stage, TensorNode
+from volery.workers.pipelines.nodes.searching import give_rows
 from volery.workers.pipelines.runtime.program import Register, Size
 
 _ENTRIES = Size("entries", 6)
@@ -24,36 +25,33 @@ class LookupNode(Node):
         super().__init__(name, spec)
         self._node = node
         self._catalogue = getattr(spec.nodes[node.beam or name], "catalogue", "")
-        self._many = self.is_list(f"{name}.items")
 
     def prepare(self, job: Job) -> None:
         catalogue = job.catalogues[self._catalogue]
         rows = (self._generated if self._node.beam else self._named)(job, catalogue)
-        for port, column in ({"items": catalogue.rows.items} | catalogue.rows.fields).items():
-            job.give(f"{self.name}.{port}", [column[row] for row in rows], self._many)
+        give_rows(self, job, catalogue.table, rows)
 
     def _generated(self, job: Job, catalogue: Catalogue) -> list[int]:
         """Each item once, at its best id's score. An id's items keep the catalogue's order."""
         beam = str(self._node.beam)
-        trie, excluded = catalogue.indexes[beam].trie, job.notes[beam].excluded
+        trie, allowed = catalogue.indexes[beam], job.notes[beam].allowed
         found: dict[str, tuple[int, float]] = {}
         results = job.values[f"{beam}.nodes"], job.values[f"{beam}.scores"]
         for node, score in zip(*results, strict=True):
             for row in trie.rows_at(node):
                 if len(found) == self._node.max_items:
                     break
-                if row not in excluded:
-                    found.setdefault(catalogue.rows.items[row], (row, score))
+                if allowed is None or allowed[row]:
+                    found.setdefault(catalogue.table.items.values[row], (row, score))
         job.values[f"{self.name}.scores"] = [score for _, score in found.values()]
         return [row for row, _ in found.values()]
 
     def _named(self, job: Job, catalogue: Catalogue) -> list[int]:
-        source, rows = str(self._node.items), []
-        for item in job.entries(source, self._many):
-            if not (matches := catalogue.rows_of(item, source)):
-                raise InvalidRequest(source, f"{reprlib.repr(item)} is not in {self._catalogue}")
-            rows.append(matches[0])
-        return rows
+        items = self.entries(job, source := str(self._node.items))
+        if None in (rows := catalogue.table.first_rows(items)):
+            unknown = reprlib.repr(items[rows.index(None)])
+            raise InvalidRequest(source, f"{unknown} is not in {self._catalogue}")
+        return [row for row in rows if row is not None]
 
 
 class SumNode(TensorNode):

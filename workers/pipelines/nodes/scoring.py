@@ -1,16 +1,19 @@
-"""The prefill-only nodes: `score` and `embed`."""
+"""The nodes that take one pass over their prompts: `score` and `embed`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
-from volery.protos.api.errors import SetupError
+from volery.protos.api.errors import InvalidRequest, SetupError
 from volery.protos.pipeline import schema
 from volery.workers.models.decoder import Decoder
 from volery.workers.models.loader import Model
+from volery.workers.models.network import Encoder, Network
 from volery.workers.pipelines.graphs import heads
 from volery.workers.pipelines.job import Job
 from volery.workers.pipelines.nodes.base import (
@@ -22,31 +25,73 @@ from volery.workers.pipelines.nodes.base import (
     as_table,
     extended,
 )
-from volery.workers.pipelines.nodes.heads import load_head
-from volery.workers.pipelines.nodes.prefill import ENTRIES, PROMPTS, TOKENS, Packed, Prefill
+from volery.workers.pipelines.nodes.encoding import Encoding
+from volery.workers.pipelines.nodes.heads import Head, embedding_head, head_labels, scoring_head
+from volery.workers.pipelines.nodes.packing import ENTRIES, PROMPTS, TOKENS, Packed, PackedPass
+from volery.workers.pipelines.nodes.prefill import Prefill
 from volery.workers.pipelines.nodes.template import TemplateNode
 from volery.workers.pipelines.runtime.program import Register, Size
 
 
-class _PrefillNode(TensorNode):
+class _PoolingNode(TensorNode):
     _rows: Register  # its result, with a row for each prompt
 
     def __init__(
-        self, name: str, stage: Stage, decoder: Decoder, template: TemplateNode, mean: bool = False
+        self,
+        name: str,
+        stage: Stage,
+        model: Model,
+        network: Network,
+        template: TemplateNode,
+        head: Head,
     ) -> None:
+        """It adds all the calls but the head's, and gathers the arguments for that."""
         super().__init__(name, stage.spec)
         self._template, self._prompts = template, template.name
-        self._many = self.is_list(template.name)
-        self._prefill = Prefill(name, stage, decoder, template, every_state=mean)
-        self.buffer_bytes = self._prefill.buffer_bytes
-        self.scratch_bytes = self._prefill.scratch_bytes(self._prefill.max_tokens)
+        self._many, self._mean = self.is_list(template.name), head.spec.pooling == "mean"
+        self._pass: PackedPass
+        if isinstance(network, Decoder):
+            self._pass = Prefill(name, stage, network, template, every_state=self._mean)
+        else:
+            assert isinstance(network, Encoder)
+            self._pass = Encoding(name, stage, model, network, template, head.spec.pooling)
+        self.buffer_bytes = self._pass.buffer_bytes
+        self.scratch_bytes = self._pass.scratch_bytes(self._pass.max_tokens)
+
+        k, c, program = network.kernels, network.config, stage.program
+        self._settings = k, c.vocabulary, tuple((x.kind, x.eps) for x in head.spec.steps)
+        x = self._pass.x if self._mean else self._pass.x.seen_as(PROMPTS, c.layer.hidden)
+        self._inputs = {"x": x, **self._pass.ends}
+        for i, weights in enumerate(head.weights):
+            self._inputs |= {f"{kind}{i}": program.constant(y) for kind, y in weights.items()}
+        if self._mean:
+            sums = self._pass.opening_sums()
+            self._inputs["opening_sums"] = program.constant(sums, {0: Size("opening_tokens", 9)})
+            self._inputs["owners"] = program.register(torch.int32, TOKENS)
+            self._inputs["prompt_sizes"] = program.register(torch.int32, PROMPTS, 3)
 
     def prepare(self, job: Job) -> None:
-        job.notes[self.name] = self._prefill.pack(job.entries(self._prompts, self._many))
+        job.notes[self.name] = self._pass.pack(job.entries(self._prompts, self._many))
 
     def sample(self, job: Job) -> None:
         self._template.sample(job)
-        self.prepare(job)
+        _PoolingNode.prepare(self, job)
+
+    def feed(self, jobs: list[Job], padded: bool) -> Feed:
+        shape = self._pass.shape(batch := self._batch(jobs), padded)
+        feed = self._pass.feed(batch, shape)
+        if not self._mean:
+            return feed
+        owners = []
+        sizes: list[tuple[int, int, int]] = []
+        for packed in batch:
+            first = len(sizes)
+            owners.append(first + np.where(packed.owners < 0, shape.prompts, packed.owners))
+            sizes += [(first, packed.reused, length) for length in packed.lengths]
+        padding = 2 * shape.prompts
+        feed[self._inputs["owners"]] = extended(np.concatenate(owners), shape.tokens, padding)
+        feed[self._inputs["prompt_sizes"]] = extended(np.array(sizes), shape.prompts)
+        return feed
 
     def results(self, jobs: list[Job]) -> dict[Register, int]:
         return {self._rows: sum(len(packed.lengths) for packed in self._batch(jobs))}
@@ -64,41 +109,31 @@ class _PrefillNode(TensorNode):
             yield job, part[: len(job.entries(self._prompts, self._many))]
 
 
-class ScoreNode(_PrefillNode):
+class ScoreNode(_PoolingNode):
     def __init__(
         self,
         name: str,
         stage: Stage,
         node: schema.Score,
         model: Model,
-        decoder: Decoder,
+        network: Network,
         template: TemplateNode,
     ) -> None:
-        head, program = load_head(node, model, stage.spec), stage.program
-        self._labels = head.labels
-        self._label = self._choose_label(name, node, stage)
-        self._pad_id = decoder.config.pad_id if node.head == "classifier" else None
-        super().__init__(name, stage, decoder, template)
+        config, program = model.config, stage.program
+        self._labels = head_labels(node, config, model.sentence, model.tokenizer, stage.spec)
+        self._node, self._label = node, self._choose_label(name, node, stage)
+        self._pad_id = config.pad_id if node.head == "classifier" and config.causal else None
+        head = scoring_head(node, model, stage.spec)
+        super().__init__(name, stage, model, network, template, head)
 
         self._bound = stage.spec.types[template.name].bound
-        self._places = program.register(torch.int32, REQUESTS, ENTRIES)
-        self._rows = program.register(torch.float32, PROMPTS, len(head.labels))
-        weights = {
-            f"{kind}{i}": program.constant(tensor)
-            for i, layer in enumerate(head.layers)
-            for kind, tensor in zip(("weight", "bias"), layer, strict=True)
-        }
-        settings = decoder.config.vocabulary.eps, node.activation, node.output, self._label
-        program.call(
-            name,
-            partial(heads.score_head, decoder.kernels, *settings),
-            [self._rows, stage.make_numbers(name)],
-            x=self._prefill.x,
-            final_norm=self._prefill.final_norm,
-            places=self._places,
-            **weights,
-        )
-        self._prefill.end_span()
+        self._inputs["places"] = program.register(torch.int32, REQUESTS, ENTRIES)
+        if node.features:
+            self._inputs["features"] = program.register(torch.float32, PROMPTS, len(node.features))
+        self._rows = program.register(torch.float32, PROMPTS, 2, len(self._labels))
+        score = partial(heads.score_head, *self._settings, node.output, self._label)
+        program.call(name, score, [self._rows, stage.make_numbers(name)], **self._inputs)
+        self._pass.end_span()
 
     def _choose_label(self, name: str, node: schema.Score, stage: Stage) -> int:
         """A checkpoint's first label is often its negative one, so there is no default for it."""
@@ -107,75 +142,85 @@ class ScoreNode(_PrefillNode):
             if node.label not in self._labels:
                 raise SetupError(f"label: must be one of {choices}, not {node.label}")
             return self._labels.index(node.label)
-        used = stage.spec.readers(name) or name in stage.spec.outputs.values()
+        used = stage.spec.is_used(name) or stage.spec.is_used(f"{name}.logit")
         if used and node.head != "labels" and len(self._labels) > 1:
             raise SetupError(f"label: is missing; say which of {choices} is the score")
         return 0
 
     def prepare(self, job: Job) -> None:
-        """transformers reads a classifier at the last token that is not padding."""
+        """transformers reads a decoder's classifier at the last token that is not padding."""
         prompts = list(job.entries(self._prompts, self._many))
         for i, prompt in enumerate(prompts):
             if prompt[-1] == self._pad_id:
                 real = [at for at, token in enumerate(prompt) if token != self._pad_id]
                 prompts[i] = prompt[: max(real, default=0) + 1]
-        job.notes[self.name] = self._prefill.pack(prompts)
+        job.notes[self.name] = self._pass.pack(prompts)
 
     def feed(self, jobs: list[Job], padded: bool) -> Feed:
         batch, first, places = self._batch(jobs), 0, []
         for job, packed in zip(jobs, batch, strict=True):
             places.append(list(range(first, first + len(job.entries(self._prompts, self._many)))))
             first += len(packed.lengths)
-        shape = self._prefill.shape(batch, padded)
-        table = extended(as_table(places, -1, self._bound), shape.requests)
-        return self._prefill.feed(batch, shape) | {self._places: table}
+        feed, shape = super().feed(jobs, padded), self._pass.shape(batch, padded)
+        feed[self._inputs["places"]] = extended(as_table(places, -1, self._bound), shape.requests)
+        if self._node.features:
+            features = np.concatenate(list(map(self._features, jobs)))
+            feed[self._inputs["features"]] = extended(features, shape.prompts)
+        return feed
+
+    def _features(self, job: Job) -> NDArray[np.float64]:
+        """A sample has no features, and nor has the prompt that stands for an empty list."""
+        table = np.zeros((len(job.notes[self.name].lengths), len(self._node.features)))
+        for column, ref in enumerate(self._node.features if job.pipeline else ()):
+            table[:, column] = job.values[ref] or 0
+        return table
 
     def collect(self, jobs: list[Job], results: Results) -> None:
         for job, rows in self._rows_by_job(jobs, results):
-            best = [self._labels[i] for i in rows.argmax(1).tolist()]
-            job.give(self.name, rows[:, self._label].tolist(), self._many)
-            job.give(f"{self.name}.all", rows.tolist(), self._many)
+            scores, logits = rows.unbind(1)
+            ports = {"": scores[:, self._label], ".all": scores, ".logits": logits}
+            for port, values in (ports | {".logit": self._log_odds(logits)}).items():
+                job.give(self.name + port, values.tolist(), self._many)
+            best = [self._labels[i] for i in logits.argmax(1).tolist()]
             job.give(f"{self.name}.label", best, self._many)
 
+    def _log_odds(self, logits: Tensor) -> Tensor:
+        own, others = logits[:, self._label], logits.clone()
+        if len(self._labels) == 1 or self._node.output in ("sigmoid", "logit"):
+            return own
+        others[:, self._label] = -torch.inf
+        return own - others.logsumexp(1)
 
-class EmbedNode(_PrefillNode):
+
+class EmbedNode(_PoolingNode):
     def __init__(
-        self, name: str, stage: Stage, node: schema.Embed, decoder: Decoder, template: TemplateNode
+        self,
+        name: str,
+        stage: Stage,
+        node: schema.Embed,
+        model: Model,
+        network: Network,
+        template: TemplateNode,
     ) -> None:
-        super().__init__(name, stage, decoder, template, mean=node.pooling == "mean")
-        k, c, program, prefill = decoder.kernels, decoder.config, stage.program, self._prefill
-        self._rows = program.register(torch.float32, PROMPTS, c.layer.hidden)
-        self._owners = program.register(torch.int32, TOKENS)
-        self._prompt_sizes = program.register(torch.int32, PROMPTS, 3)
-        inputs = {"x": prefill.x, "final_norm": prefill.final_norm}
-        if node.pooling == "mean":
-            states = k.rms_norm(
-                prefill.opening_states, decoder.final_norm, c.vocabulary.eps
-            ).float()
-            sums = torch.cat([torch.zeros_like(states[:1]), states.cumsum(0)])
-            inputs["opening_sums"] = program.constant(sums, {0: Size("opening_tokens", 9)})
-            inputs |= {"owners": self._owners, "prompt_sizes": self._prompt_sizes}
-        pool: Callable[..., object] = (
-            heads.mean_pooling if node.pooling == "mean" else heads.last_pooling
-        )
-        program.call(
-            name, partial(pool, k, c.vocabulary.eps, node.normalize), [self._rows], **inputs
-        )
-        prefill.end_span()
+        head = embedding_head(node, model)
+        super().__init__(name, stage, model, network, template, head)
+        self._whole = head.width(model.config.layer.hidden)
+        self._usual = min(model.sentence.dimensions or self._whole, self._whole)
+        self.width = node.dimensions or self._usual
+        if self.width > self._whole:
+            raise SetupError(f"dimensions: is over the model's {self._whole}")
+        self._rows = stage.program.register(torch.float32, PROMPTS, self._whole)
+        embed = partial(heads.embedding_head, *self._settings)
+        stage.program.call(name, embed, [self._rows], **self._inputs)
+        self._pass.end_span()
 
-    def feed(self, jobs: list[Job], padded: bool) -> Feed:
-        batch, owners = self._batch(jobs), []
-        sizes: list[tuple[int, int, int]] = []
-        shape = self._prefill.shape(batch, padded)
-        for packed in batch:
-            first = len(sizes)
-            owners.append(first + np.where(packed.owners < 0, shape.prompts, packed.owners))
-            sizes += [(first, packed.reused, length) for length in packed.lengths]
-        return self._prefill.feed(batch, shape) | {
-            self._owners: extended(np.concatenate(owners), shape.tokens, 2 * shape.prompts),
-            self._prompt_sizes: extended(np.array(sizes), shape.prompts),
-        }
+    def prepare(self, job: Job) -> None:
+        if self.setting(job, "dimensions") > self._whole:
+            raise InvalidRequest("dimensions", f"is over the model's {self._whole}")
+        super().prepare(job)
 
     def collect(self, jobs: list[Job], results: Results) -> None:
         for job, rows in self._rows_by_job(jobs, results):
-            job.give(self.name, rows.tolist(), self._many)
+            vectors = rows[:, : self.setting(job, "dimensions") or self._usual]
+            vectors = F.normalize(vectors) if self.setting(job, "normalize") else vectors
+            job.give(self.name, vectors.tolist(), self._many)

@@ -8,8 +8,9 @@ value can hold, and any marker's name found beside them is a user's text.
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from typing import Any, NamedTuple
 
-from volery.common.text.markers import TokenizerPair
+from volery.common.text.markers import TokenizerPair, encode
 from volery.protos.api.errors import CONTEXT_OVERFLOW, InvalidRequest, SetupError
 from volery.protos.api.sampling import check_token_ids
 from volery.protos.pipeline import schema
@@ -25,6 +26,16 @@ Piece = Text | Placeholder
 
 _LAST_WORD_START = re.compile(r".*(?:(?<=\S)(?= \S)|(?<=\S\n)(?=\S))", re.DOTALL)
 _CUT_CONTEXT = 32  # characters on each side of a cut that decide whether it is safe
+_SPARE_TOKENS = 16  # where a long text is cut unread, only these few can come out otherwise
+
+
+class _Cut(NamedTuple):
+    """How one request's prompts are truncated."""
+
+    refs: list[str]  # the values that may be cut, in the order of the text
+    max_tokens: int
+    max_value_tokens: int  # of the last of those, or 0
+    from_left: bool
 
 
 class TemplateNode(Node):
@@ -53,7 +64,8 @@ class TemplateNode(Node):
 
     @cached_property
     def _tokenizers(self) -> TokenizerPair:
-        return self._model.tokenizers.guarding("".join(self._node.text))
+        chosen = (text for ref in self._node.refs() for text in self._choices(ref).values())
+        return self._model.tokenizers.guarding("".join([*self._node.text, *chosen]))
 
     def sample(self, job: Job) -> None:
         """Give a job one or two short prompts that are within the bounds."""
@@ -62,9 +74,9 @@ class TemplateNode(Node):
         job.give(self.name, [first, [*first[:-1], 3]][: 1 + two], self._list is not None)
 
     def prepare(self, job: Job) -> None:
-        values = {ref: self._checked(ref, job) for ref in self._node.refs()}
-        cut_later = self._node.truncate
-        single = {r: x[0] for r, x in values.items() if not self.is_list(r) and r != cut_later}
+        cut = self._cut(job)
+        values = {ref: self._checked(ref, job, cut) for ref in self._node.refs()}
+        single = {r: x[0] for r, x in values.items() if not self.is_list(r) and r not in cut.refs}
         pieces = _joined(_filled(self._pieces, single))
         count = len(values[self._list]) if self._list else 1
         if count > 1:
@@ -75,8 +87,8 @@ class TemplateNode(Node):
         ]
         prompts = self._encode(_filled(pieces, entry) for entry in entries)
         for i, prompt in enumerate(prompts):
-            if len(prompt) > self.max_tokens:
-                prompts[i] = self._truncated(pieces, entries[i], i, len(prompt))
+            if len(prompt) > cut.max_tokens or 0 < cut.max_value_tokens < len(prompt):
+                prompts[i] = self._truncated(pieces, entries[i], i, len(prompt), cut)
             elif not prompt:
                 raise InvalidRequest(self._culprit(entries[i], i), "the prompt has no tokens")
         if (total := sum(map(len, prompts)) - (count - 1) * shared_length(prompts)) > (
@@ -89,19 +101,45 @@ class TemplateNode(Node):
             )
         job.give(self.name, prompts, self._list is not None)
 
-    def _checked(self, ref: str, job: Job) -> list[Text]:
-        """Text that even the longest tokens could not make fit is never tokenised whole."""
+    def _cut(self, job: Job) -> _Cut:
+        most = self.setting(job, "truncate_to")
+        refs = [ref for ref in self._node.refs() if ref in self._node.truncate and most]
+        return _Cut(
+            refs,
+            min(most, self.max_tokens) if most > 0 else self.max_tokens,
+            self.setting(job, "truncate_value_to") if refs else 0,
+            self.setting(job, "truncate_side") == "left",
+        )
+
+    def _choices(self, ref: str) -> dict[str, str]:
+        return self.spec.inputs[ref].choices if ref in self.spec.inputs else {}
+
+    def _checked(self, ref: str, job: Job, cut: _Cut) -> list[Text]:
         entries = list(job.entries(ref, self.is_list(ref)))
-        for i, entry in enumerate(entries):
-            most = self.max_tokens
-            if isinstance(entry, str):
-                most *= self._tokenizers.longest_token
-            if len(entry) > most and ref != self._node.truncate:
+        if choices := self._choices(ref):
+            return [self._tokenizers.with_aliases(choices[entries[0]])]
+        for i, entry in enumerate(map(as_text, entries)):
+            entries[i] = part = self._within_reach(entry, cut.from_left)
+            if len(part) < len(entry) and ref not in cut.refs:
                 raise self._too_long(self._label(ref, i), f"over {self.max_tokens}")
-            entries[i] = entry = entry[: most + 1]
-            if not isinstance(entry, str):
-                check_token_ids(self._label(ref, i), entry, self._model.config.vocab_size)
+            if not isinstance(part, str):
+                check_token_ids(self._label(ref, i), part, self._model.config.vocab_size)
         return entries
+
+    def _within_reach(self, text: Text, from_left: bool) -> Text:
+        """Enough of a long text to overfill a prompt, so that it is never tokenised whole.
+
+        Some tokenizers drop white space, so no number of characters is sure to be enough.
+        """
+        if not isinstance(text, str):
+            return text[-self.max_tokens - 1 :] if from_left else text[: self.max_tokens + 1]
+        size = self.max_tokens * self._tokenizers.longest_token
+        while size < len(text):
+            part = text[-size:] if from_left else text[:size]
+            if len(encode(self._tokenizers.plain, [part])[0]) > self.max_tokens + _SPARE_TOKENS:
+                return part
+            size *= 4
+        return text
 
     def _part_shared_text(self, pieces: list[Piece]) -> list[Piece]:
         """Part the text before the first placeholder at its last word, to tokenise it once."""
@@ -123,19 +161,28 @@ class TemplateNode(Node):
         return [*before[:-1], head, [], tail, *after]
 
     def _truncated(
-        self, pieces: list[Piece], entry: dict[str, Text], i: int, length: int
+        self, pieces: list[Piece], entry: dict[str, Text], i: int, length: int, cut: _Cut
     ) -> list[int]:
-        """Drop the last tokens of the one value that may be cut. What follows it stays whole."""
-        if (ref := self._node.truncate) is None:
-            raise self._too_long(self._culprit(entry, i), length)
-        before, (value, *after) = _split_at(pieces, [ref])
-        parts = before, [*before, value], after
-        lead, through, tail = self._encode(_filled(part, entry) for part in parts)
-        if len(lead) + len(tail) >= self.max_tokens:
-            others = {other: x for other, x in entry.items() if other != ref} or entry
-            needed = f"{len(lead) + len(tail)}, before any of {ref},"
-            raise self._too_long(self._culprit(others, i), needed)
-        return through[: self.max_tokens - len(tail)] + tail
+        """Drop tokens of the values that may be cut. What lies around them stays whole."""
+        if not cut.refs:
+            raise self._too_long(self._culprit(entry, i), length, cut.max_tokens)
+        parts: list[list[Piece]] = []
+        for ref in cut.refs:
+            before, (value, *pieces) = _split_at(pieces, [ref])
+            parts += before, [*before, value]
+        *encoded, tail = self._encode(_filled(part, entry) for part in [*parts, pieces])
+        leads, throughs = [len(x) for x in encoded[::2]], encoded[1::2]
+        if (room := cut.max_tokens - sum(leads) - len(tail)) < len(cut.refs):
+            others = {other: x for other, x in entry.items() if other not in cut.refs} or entry
+            needed = f"{cut.max_tokens - room}, before any of {cut.refs[-1]},"
+            raise self._too_long(self._culprit(others, i), needed, cut.max_tokens)
+        sizes = [max(len(x) - lead, 0) for x, lead in zip(throughs, leads, strict=True)]
+        sizes[-1] = min(sizes[-1], cut.max_value_tokens or sizes[-1])
+        prompt = []
+        for through, lead, size in zip(throughs, leads, _share(room, sizes), strict=True):
+            start = max(len(through) - size, lead) if cut.from_left else lead
+            prompt += through[:lead] + through[start : start + size]
+        return prompt + tail
 
     def _encode(self, texts: Iterable[Sequence[Piece]]) -> list[list[int]]:
         """Tokenise in one batch, and each distinct string once."""
@@ -161,12 +208,13 @@ class TemplateNode(Node):
         if not self._node.text[-1].endswith(pair.marked.decode(trailing, False)):
             self._pieces.append(trailing)
 
-    def _too_long(self, culprit: str, length: object) -> InvalidRequest:
+    def _too_long(self, culprit: str, length: object, bound: int = 0) -> InvalidRequest:
+        bound = bound or self.max_tokens
+        key = "max_tokens" if bound == self.max_tokens else "truncate_to"
         return InvalidRequest(
             culprit,
             f"makes the prompt of {self.name} {length} tokens long; "
-            f"the bound is {self.max_tokens} (max_tokens). "
-            f"{CONTEXT_OVERFLOW} {self.max_tokens} tokens",
+            f"the bound is {bound} ({key}). {CONTEXT_OVERFLOW} {bound} tokens",
         )
 
     def _culprit(self, entry: dict[str, Text], i: int) -> str:
@@ -174,6 +222,20 @@ class TemplateNode(Node):
 
     def _label(self, ref: str, i: int) -> str:
         return f"{ref}[{i}]" if self.is_list(ref) else ref
+
+
+def as_text(value: Any) -> Any:
+    """A number is written in the fewest digits that tell it apart, and a whole one has no point."""
+    return repr(value).removesuffix(".0") if isinstance(value, int | float) else value
+
+
+def _share(room: int, sizes: list[int]) -> list[int]:
+    """The tokens that one or two values keep. As in transformers, the longer is cut first."""
+    if len(sizes) == 1:
+        return [min(room, sizes[0])]
+    shorter = min(*sizes, room // 2)
+    kept = [shorter, min(max(sizes), room - shorter)]
+    return kept if sizes[0] <= sizes[1] else kept[::-1]
 
 
 def shared_length(prompts: list[list[int]]) -> int:

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from volery.workers.devices import CudaGraph, DeviceEvent, on_free_cores
+from volery.workers.devices import CudaGraph, DeviceEvent, Streams, on_free_cores
 from volery.workers.pipelines.runtime.program import (
     Graph,
     GraphCall,
@@ -55,6 +55,9 @@ class Runtime(Protocol):
     def use_replays(self, replays: Sequence[Replay]) -> None:
         """These take the place of any that it had."""
 
+    def use_streams(self, streams: Streams | None) -> None:
+        """With none, every call is on the thread's own stream."""
+
 
 class EagerRuntime:
     def __init__(
@@ -66,6 +69,7 @@ class EagerRuntime:
         self._invoke = invoke
         self._registers: dict[int, Tensor] = {}
         self.use_replays([])
+        self.use_streams(None)
         self.start(program.constants)
 
     def start(self, inputs: Mapping[Register, Tensor]) -> None:
@@ -77,11 +81,21 @@ class EagerRuntime:
     @torch.inference_mode()
     @on_free_cores()
     def advance(self, seconds: float) -> bool:
+        try:
+            return self._advance(seconds)
+        finally:
+            if self._streams:
+                self._streams.enter(0)
+
+    def _advance(self, seconds: float) -> bool:
         instructions, device = self._program.instructions, self._program.device
-        deadline, calls = time.perf_counter() + seconds, 0
+        deadline, calls, stream = time.perf_counter() + seconds, 0, 0
         self._laps.append((None, DeviceEvent(device)))
         while True:
             step = instructions[self._next]
+            if self._streams and stream != self._program.streams.get(step.node, 0):
+                self._streams.enter(stream := self._program.streams.get(step.node, 0))
+                self._laps.append((None, DeviceEvent(device)))
             self._next = self._test(step) if isinstance(step, LoopTest) else self._execute(step)
             ended = self._next == len(instructions)
             if isinstance(step, GraphCall) and seconds < math.inf and not ended:
@@ -118,6 +132,9 @@ class EagerRuntime:
         self._replays: dict[int, list[Replay]] = defaultdict(list)
         for replay in replays:
             self._replays[replay.span.first].append(replay)
+
+    def use_streams(self, streams: Streams | None) -> None:
+        self._streams = streams
 
     def _test(self, loop: LoopTest) -> int:
         least, most = self.read(loop.turns).tolist()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from volery.kernels.cpu.build import load_library
-from volery.workers.devices import on_free_cores
+from volery.workers.devices import Streams, on_free_cores
 from volery.workers.pipelines.runtime.eager import Replay
 from volery.workers.pipelines.runtime.program import GraphCall, Program, Register, Span
 
@@ -42,6 +42,7 @@ class NativeRuntime:
                 test = _numbers([step.condition, step.turns])
                 self._native.add_loop_test(node, *test, step.body, step.after)
         self._replays: Sequence[Replay] = ()
+        self._stream_of = [program.streams.get(node, 0) for node in self._nodes]
         self.start(program.constants)
 
     def start(self, inputs: Mapping[Register, Tensor]) -> None:
@@ -61,6 +62,11 @@ class NativeRuntime:
 
     def run_span(self, span: Span, inputs: Mapping[Register, Tensor]) -> None:
         self._native.run_span(span.first, span.end, *_columns(inputs))
+
+    def use_streams(self, streams: Streams | None) -> None:
+        queues = streams.queues[1:] if streams else []
+        ids, handles = [x.stream_id for x in queues], [x.cuda_stream for x in queues]
+        self._native.use_streams(self._stream_of if streams else [], ids, handles)
 
     def use_replays(self, replays: Sequence[Replay]) -> None:
         self._native.clear_replays()

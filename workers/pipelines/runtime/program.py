@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+MAX_STREAMS = 4  # beside stream 0
+
 
 class Size(NamedTuple):
     """A dimension that differs from run to run. The compiler tunes for `typical`.
@@ -102,6 +104,15 @@ class Program:
     constants: dict[Register, Tensor] = field(default_factory=dict)
     spans: list[Span] = field(default_factory=list)
     num_registers: int = 0
+    streams: dict[str, int] = field(default_factory=dict)  # by node; the rest have stream 0
+
+    def assign_streams(self, independent: list[str]) -> None:
+        """These nodes read nothing that the program makes, so a GPU may run them side by side.
+
+        A call on stream 0 waits for all the others.
+        """
+        if len(independent) > 1:
+            self.streams = {name: 1 + i % MAX_STREAMS for i, name in enumerate(independent)}
 
     def register(self, dtype: torch.dtype, *shape: int | Size) -> Register:
         self.num_registers += 1

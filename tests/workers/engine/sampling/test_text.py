@@ -127,6 +127,6 @@ def test_a_sentencepiece_vocabulary_keeps_the_space_after_the_prompt():
         "hi" + decoded(vocabulary, range(1, 7)) == backend.decode(list(range(7))) == "hi there!🦉"
     )
 
-    backend.decoder = decoders.WordPiece()
-    with pytest.raises(SetupError, match="WordPiece"):
+    backend.decoder = decoders.CTC()
+    with pytest.raises(SetupError, match="CTC"):
         Vocabulary.of(PreTrainedTokenizerFast(tokenizer_object=backend), 7)

@@ -5,6 +5,7 @@
 // torch lets go of the GIL around each method.
 #include <c10/core/Event.h>
 #include <c10/core/InferenceMode.h>
+#include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <torch/csrc/inductor/aoti_package/model_package_loader.h>
 #include <torch/custom_class.h>
@@ -12,6 +13,7 @@
 
 #include <chrono>
 #include <cmath>
+#include <exception>
 #include <optional>
 #include <vector>
 
@@ -83,6 +85,50 @@ class Stopwatch : public torch::CustomClassHolder {
   std::vector<Lap> laps_;
 };
 
+struct Stream {
+  c10::Stream stream;
+  void* handle;  // the driver's
+};
+
+// devices.py's Streams, for the length of one call of `advance`. It ends on the thread's own.
+class Fork {
+ public:
+  Fork(Stream own, const std::vector<Stream>& others)
+      : own_(own), others_(others), forked_(others.size()) {}
+
+  ~Fork() noexcept(false) {
+    if (!std::uncaught_exceptions()) enter(0);
+  }
+
+  // Returns whether that is another stream than before.
+  bool enter(int64_t number) {
+    if (number == number_) return false;
+    number_ = number;
+    for (size_t i = 0; i < others_.size(); ++i) {
+      if (!number && forked_[i]) wait(own_.stream, others_[i].stream);
+      if (number == int64_t(i + 1) && !forked_[i]) wait(others_[i].stream, own_.stream);
+      forked_[i] = number && (forked_[i] || number == int64_t(i + 1));
+    }
+    guard_.reset_stream(present().stream);
+    return true;
+  }
+
+  const Stream& present() const { return number_ ? others_.at(number_ - 1) : own_; }
+
+ private:
+  static void wait(c10::Stream waiting, c10::Stream awaited) {
+    c10::Event event(awaited.device_type());
+    event.record(awaited);
+    event.block(waiting);
+  }
+
+  Stream own_;
+  const std::vector<Stream>& others_;
+  std::vector<bool> forked_;
+  int64_t number_ = 0;
+  c10::OptionalStreamGuard guard_;
+};
+
 struct Buffers {
   Registers registers;
   Tensors tensors;
@@ -109,7 +155,7 @@ struct Instruction {
 class Runtime : public torch::CustomClassHolder {
  public:
   Runtime(int64_t registers, int64_t nodes, c10::Device device)
-      : registers_(registers), turns_(nodes), device_(device) {}
+      : registers_(registers), turns_(nodes), stream_of_(nodes), device_(device) {}
 
   void add_call(int64_t node, c10::intrusive_ptr<Graph> graph, Registers inputs,
                 Registers outputs) {
@@ -135,6 +181,18 @@ class Runtime : public torch::CustomClassHolder {
     for (Instruction& step : program_) step.replays.clear();
   }
 
+  // `numbers` has each node's stream, or is empty. The rest describe the streams from 1 on.
+  void use_streams(std::vector<int64_t> numbers, std::vector<int64_t> ids,
+                   std::vector<int64_t> handles) {
+    stream_of_ = std::move(numbers);
+    stream_of_.resize(turns_.size());
+    streams_.clear();
+    for (size_t i = 0; i < ids.size(); ++i) {
+      const auto stream = c10::Stream::unpack3(ids[i], device_.index(), device_.type());
+      streams_.push_back({stream, reinterpret_cast<void*>(handles.at(i))});
+    }
+  }
+
   // Fills registers, and goes back to the first instruction.
   void start(Registers registers, Tensors values) {
     assign(registers, std::move(values));
@@ -149,9 +207,11 @@ class Runtime : public torch::CustomClassHolder {
     const double deadline = now() + seconds;
     stopwatch_->lap(Stopwatch::kPause);
     const bool may_pause_gpu = std::isfinite(seconds) && !device_.is_cpu();
+    Fork fork({current_stream(device_), reinterpret_cast<void*>(stream)}, streams_);
     for (int64_t calls = 0;;) {
       const Instruction& step = program_.at(next_);
-      next_ = step.graph ? execute(step, reinterpret_cast<void*>(stream)) : test(step);
+      if (fork.enter(stream_of_[step.node])) stopwatch_->lap(Stopwatch::kPause);
+      next_ = step.graph ? execute(step, fork.present().handle) : test(step);
       const bool ended = next_ == program_.size();
       if (may_pause_gpu && step.graph && !ended && ++calls % kCallsAhead == 0) {
         current_stream(device_).synchronize();
@@ -234,6 +294,8 @@ class Runtime : public torch::CustomClassHolder {
   std::vector<Instruction> program_;
   Tensors registers_;
   std::vector<int64_t> turns_;  // that each node's loop has taken
+  std::vector<int64_t> stream_of_;
+  std::vector<Stream> streams_;
   c10::intrusive_ptr<Stopwatch> stopwatch_;
   c10::Device device_;
   size_t next_ = 0;
@@ -251,6 +313,7 @@ TORCH_LIBRARY(volery_runtime, m) {
       .def("add_loop_test", &Runtime::add_loop_test)
       .def("add_replay", &Runtime::add_replay)
       .def("clear_replays", &Runtime::clear_replays)
+      .def("use_streams", &Runtime::use_streams)
       .def("start", &Runtime::start)
       .def("advance", &Runtime::advance)
       .def("run_span", &Runtime::run_span)

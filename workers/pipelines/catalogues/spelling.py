@@ -10,13 +10,13 @@ from volery.common.text.markers import encode
 from volery.protos.api.errors import SetupError
 from volery.protos.pipeline import schema
 from volery.workers.models.loader import Model
-from volery.workers.pipelines.trie import Trie
+from volery.workers.pipelines.catalogues.trie import Sequences
 
 _CHARACTERS_AT_ONCE = 1 << 19  # bounds the memory of a large catalogue's encodings
 _CHARACTERS_PER_ROW = 16  # what an encoding takes beside its text
 
 
-def build_trie(rows: Rows, node: schema.Beam, model: Model) -> Trie:
+def spell_rows(rows: Rows, node: schema.Beam, model: Model) -> Sequences:
     """Raises SetupError, with the line, for an item that the node could never generate."""
     ending = _ending(rows, node, model)
     tokens, lengths = [], []
@@ -38,7 +38,7 @@ def build_trie(rows: Rows, node: schema.Beam, model: Model) -> Trie:
             int(np.searchsorted(sizes.cumsum(), outside[0], side="right")),
             f"token id {flat[outside[0]]} is outside the vocabulary, 0 to {vocab_size - 1}",
         )
-    return Trie(flat, sizes)
+    return Sequences.of(flat, sizes)
 
 
 def _parts(rows: Rows, node: schema.Beam, model: Model) -> Iterator[slice]:

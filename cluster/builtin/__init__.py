@@ -1,0 +1,1 @@
+"""The pipelines that a reranker, an embedder or a classifier gets without a pipeline file."""

@@ -1,0 +1,1 @@
+"""The routes that pipelines answer: embeddings, scores, classes, and any pipeline by name."""
