@@ -102,8 +102,7 @@ def read_sentence_model(folder: Path) -> SentenceModel:
         activation=model.get(str, "activation_fn"),
         prompt=prompts.get(model.get(str, "default_prompt_name"), ""),
         prompts=prompts,
-        max_tokens=inputs.get(int, "max_seq_length")
-        or (_tokenizers_limit(folder) if modules else None),
+        max_tokens=inputs.get(int, "max_seq_length"),
         lowercases=bool(inputs.get(bool, "do_lower_case")),
         uses_template=inputs.get(dict, "modality_config", "message") is not None,
         template_variables=inputs.get(dict, "processing_kwargs", "chat_template") or {},
@@ -150,12 +149,6 @@ class _Settings:
                     f"not {reprlib.repr(value)}"
                 )
         return value
-
-
-def _tokenizers_limit(folder: Path) -> int | None:
-    """Newer releases of sentence-transformers keep the limit there."""
-    limit = _Settings(folder / "tokenizer_config.json").values.get("model_max_length")
-    return limit if type(limit) is int and limit > 0 else None
 
 
 def _pooling_mode(values: dict[str, Any]) -> str:

@@ -8,6 +8,8 @@ from volery.common.text.vocabulary import Vocabulary
 from volery.workers.models.config import parse_config
 from volery.workers.models.layers.linear import WeightSource
 from volery.workers.models.loader import Model, load_network
+from volery.workers.models.registry import FAMILIES
+from volery.workers.models.tensors import as_llamas
 from volery.workers.options import EngineOptions
 
 QWEN3_0_6B: dict[str, Any] = {
@@ -32,6 +34,15 @@ QWEN3_8B = QWEN3_0_6B | {
     "num_attention_heads": 32,
     "tie_word_embeddings": False,
 }
+MINI_LM: dict[str, Any] = {
+    "model_type": "bert",
+    "vocab_size": 30522,
+    "hidden_size": 384,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 12,
+}
+MODERN_BERT: dict[str, Any] = {"model_type": "modernbert"}  # the defaults are the base model's
 TINY = QWEN3_0_6B | {
     "vocab_size": 512,
     "hidden_size": 64,
@@ -51,6 +62,18 @@ def random_peer(shape: dict[str, Any], device: torch.device) -> Any:
     with device:
         dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
         return AutoModelForCausalLM.from_config(AutoConfig.for_model(**shape), dtype=dtype).eval()
+
+
+def random_encoder(shape: dict[str, Any], device: torch.device) -> tuple[Any, Model]:
+    """transformers' model in float32, and the same weights on Volery's kernels."""
+    from transformers import AutoConfig, AutoModel
+
+    torch.manual_seed(0)
+    with device:
+        peer = AutoModel.from_config(AutoConfig.for_model(**shape)).eval()
+    family = FAMILIES[shape["model_type"]]
+    tensors = {f"model.{as_llamas(name, family)}": x for name, x in peer.state_dict().items()}
+    return peer, _model(shape, lambda name, _: tensors[name], device)
 
 
 def model_of(peer: Any, shape: dict[str, Any]) -> Model:

@@ -20,7 +20,7 @@ import absent_gpu
 import torch
 from triton.runtime.jit import JITFunction
 
-from volery.bench.workloads.models import QWEN3_0_6B, random_weights
+from volery.bench.workloads.models import MINI_LM, MODERN_BERT, QWEN3_0_6B, random_weights
 from volery.common.pipelines.files import read_pipelines
 from volery.common.text.vocabulary import Vocabulary
 from volery.kernels.cpu.build import build_library
@@ -29,7 +29,7 @@ from volery.workers import EngineOptions, Pipeline
 from volery.workers.host import usable_cores
 from volery.workers.models.cache import ModelCache
 from volery.workers.models.config import parse_config
-from volery.workers.models.loader import Model, build_decoder
+from volery.workers.models.loader import Model, build_decoder, build_encoder
 from volery.workers.pipelines.runtime import native
 from volery.workers.pipelines.runtime.export import compile_graph
 
@@ -40,12 +40,20 @@ CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 
 
 def pipeline_graphs():
-    """As an H100 would plan them, at Qwen3-0.6B's shape. Two layers give all that 28 would."""
-    config = parse_config(QWEN3_0_6B | {"num_hidden_layers": 2, "eos_token_id": 9})
-    weights, kernels = random_weights(CPU), TritonKernels(CPU, torch.bfloat16)
-    decoder = build_decoder(config, weights, kernels, max_context=64)
-    model = Model(decoder, weights, Vocabulary.without_text(config.vocab_size))
-    model_cache = ModelCache("model", EngineOptions(device="cpu"), {"model": model})
+    """As an H100 would plan them, at published shapes. Two layers give all kinds of graph."""
+    weights, kernels, models = random_weights(CPU), TritonKernels(CPU, torch.bfloat16), {}
+    scoring = {"architectures": ["ModernBertForSequenceClassification"], "num_labels": 1}
+    shapes = {
+        "model": QWEN3_0_6B | {"eos_token_id": 9},
+        "bert": MINI_LM,
+        "modern": MODERN_BERT | scoring,
+    }
+    for name, shape in shapes.items():
+        config = parse_config(shape | {"num_hidden_layers": 2})
+        build = partial(build_decoder, max_context=64) if config.causal else build_encoder
+        network = build(config, weights, kernels)
+        models[name] = Model(network, weights, Vocabulary.without_text(config.vocab_size))
+    model_cache = ModelCache("model", EngineOptions(device="cpu"), models)
     (spec,) = read_pipelines([Path(__file__).with_name("every_graph.yaml")])
     with mock.patch.object(TritonKernels, "launch"):
         stages = Pipeline(spec, model_cache, emulate_fp8=True).plan.stages

@@ -1,10 +1,11 @@
-# A pipeline that calls every graph, for a model with no tokenizer.
+# A pipeline that calls every graph, for models with no tokenizer.
 name: every_graph
 inputs:
   query: text
   documents: {type: texts, max_items: 15}
+  vector: vector
 catalogues:
-  items: {file: items.csv, item: item, semantic_id: ids}
+  items: {file: items.csv, item: item, semantic_id: ids, fields: {stock: number, place: vector}}
 nodes:
   pairs: {kind: template, text: "{query}{documents}", max_tokens: 32}
   score: {kind: score, prompt: pairs, label_ids: [1, 2]}
@@ -17,4 +18,21 @@ nodes:
   ask: {kind: template, text: "{query}", max_tokens: 32}
   free: {kind: beam, prompt: ask, width: 16, steps: 4}
   held: {kind: beam, prompt: ask, width: 256, steps: 3, catalogue: items, precision: fp8-all}
-outputs: {best: best.scores, last: last, mean: mean, free: free.scores, held: held.scores}
+  in_stock: {kind: beam, prompt: ask, width: 16, steps: 3, catalogue: items, where: stock > 0}
+  near: {kind: nearest, catalogue: items, vector: vector, field: place, k: 100}
+  for_bert: {kind: template, text: "{documents}", max_tokens: 32}
+  bert: {kind: embed, prompt: for_bert, model: bert}
+  bert_fp8: {kind: embed, prompt: for_bert, model: bert, pooling: cls, precision: fp8-all}
+  for_modern: {kind: template, text: "{documents}", max_tokens: 32}
+  modern: {kind: score, prompt: for_modern, model: modern, head: classifier}
+outputs:
+  best: best.scores
+  last: last
+  mean: mean
+  free: free.scores
+  held: held.scores
+  in_stock: in_stock.scores
+  near: near.scores
+  bert: bert
+  bert_fp8: bert_fp8
+  modern: modern

@@ -51,6 +51,9 @@ class Checkpoint:
         refuse_unless(allow_unsupported, problems)
 
         tokenizer = load_tokenizer(folder)
+        limit = tokenizer.model_max_length  # where newer releases of sentence-transformers keep it
+        if (sentence.has_modules or not config.causal) and type(limit) is int and limit > 0:
+            sentence = replace(sentence, max_tokens=sentence.max_tokens or limit)
         if sentence.lowercases:
             backend = tokenizer.backend_tokenizer
             steps = filter(None, [normalizers.Lowercase(), backend.normalizer])

@@ -65,7 +65,7 @@ class StoredTensors:
                     for name in tensors.keys():  # noqa: SIM118  # it is no dict
                         header = tensors.get_slice(name)
                         stored = _Stored(file, name, tuple(header.get_shape()), header.get_dtype())
-                        self._copies[_as_llamas(name, family)].append(stored)
+                        self._copies[as_llamas(name, family)].append(stored)
             except (SafetensorError, OSError) as error:
                 raise SetupError(f"{file} is damaged or incomplete: {error}") from error
 
@@ -123,7 +123,7 @@ class StoredTensors:
         return stored
 
 
-def _as_llamas(name: str, family: Family) -> str:
+def as_llamas(name: str, family: Family) -> str:
     name = _WRAPPERS.sub("", name)
     for own, llamas in family.renamed_tensors.items():
         name = name.replace(own, llamas)

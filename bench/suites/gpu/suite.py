@@ -26,8 +26,8 @@ from volery.workers.host import usable_cores
 
 TOTAL_LIMIT_S = 460
 
-# The functions of pipelines.py and generation.py, the most telling first, and the seconds that
-# each may take. Those that time nothing, AOTInductor's builds among them, run all at once.
+# The functions of pipelines.py, search.py and generation.py, the most telling first, and the
+# seconds that each may take. Those that time nothing, such as builds, run all at once.
 _BUILDS = "service", "search_256", "search_50", "beams", "fp8_all", "fp8"
 _UNTIMED = dict.fromkeys(
     ["kernels", "accuracy", "pipeline_accuracy", *(f"build_{name}" for name in _BUILDS)], 130
@@ -38,6 +38,7 @@ PARTS = (
     {"replayed": 90, "machine": 30}
     | _UNTIMED
     | dict.fromkeys(_RANKING_AND_BEAMS, 45)
+    | dict.fromkeys(["bert", "modern_bert", "streams", "nearest"], 45)
     | dict.fromkeys(_GENERATION, 90)
     | dict.fromkeys(["attention", "gated_product"], 30)
 )
@@ -130,9 +131,9 @@ def _child(name: str, tiny: bool) -> int:
     faulthandler.register(signal.SIGTERM, chain=True)
     logging.basicConfig()
     logging.getLogger("volery").setLevel(logging.INFO)
-    from volery.bench.suites.gpu import generation, pipelines
+    from volery.bench.suites.gpu import generation, pipelines, search
 
-    part = getattr(generation if hasattr(generation, name) else pipelines, name)
+    part = next(getattr(x, name) for x in (generation, search, pipelines) if hasattr(x, name))
     print(f"\n{json.dumps(part(tiny))}")
     return 0
 

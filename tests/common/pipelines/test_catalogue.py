@@ -1,8 +1,12 @@
 import csv
+import datetime
 import io
 
+import numpy as np
+import pyarrow
 import pytest
 import yaml
+from pyarrow import parquet
 
 from volery.common.pipelines.catalogue import parse_catalogue
 from volery.common.pipelines.files import read_pipelines
@@ -138,3 +142,58 @@ def test_goodbooks_loads_with_the_line_that_its_refusal_suggests(tmp_path):
     expected = {book["title"].strip(): float(book[year] or 0) for book in books}
     rows = parse_catalogue(spec, "books.csv", content)
     assert dict(zip(rows.items, rows.fields[year], strict=True)) == expected
+
+
+SHOP = Catalogue(
+    file="",
+    item="sku",
+    semantic_id="sid",
+    fields={"price": "number", "in_stock": "number", "day": "text", "vector": "vector"},
+    defaults={"price": 0.0},
+)
+SHOP_CSV = """sku,sid,price,in_stock,day,vector
+7,1 2,19.99,TRUE,2026-01-31,"[0.5, -1]"
+8,3 4,,false,,"[2.  1e-1]"
+"""
+
+
+def as_parquet(**changes):
+    columns = {
+        "SKU": pyarrow.array([7, 8]),
+        "sid": [[1, 2], [3, 4]],
+        "price": pyarrow.array([19.99, None], pyarrow.float32()),
+        "in stock": [True, False],
+        "day": [datetime.date(2026, 1, 31), None],
+        "vector": pyarrow.array([[0.5, -1], [2, 0.1]], pyarrow.list_(pyarrow.float64(), 2)),
+        "unused": [b"\xff", b""],
+    }
+    table = pyarrow.table({name: x for name, x in (columns | changes).items() if x is not None})
+    parquet.write_table(table, stream := io.BytesIO(), row_group_size=1)
+    return stream.getvalue()
+
+
+def test_parquet_gives_what_csv_gives():
+    rows = parse_catalogue(SHOP, "a.parquet", as_parquet())
+    assert rows.fields == {"price": [19.99, 0], "in_stock": [1, 0], "day": ["2026-01-31", ""]}
+    assert np.array_equal(rows.vectors["vector"], np.float32([[0.5, -1], [2, 0.1]]))
+    assert rows.version() == parse("a.csv", SHOP_CSV, SHOP).version()
+    assert rows.version() != parse("a.csv", SHOP_CSV.replace("-1]", "-2]"), SHOP).version()
+
+
+@pytest.mark.parametrize(
+    ("content", "problem"),
+    [
+        (as_parquet()[:-20], "is not whole Parquet"),
+        (as_parquet(day=None), "has no column day; it has SKU, sid"),
+        (as_parquet(day=[b"a", b"\xff"]), "after row"),
+        (as_parquet(SKU=["a", None]), "row 2: sku is empty"),
+        (as_parquet(vector=[[1.0], [1.0, 2.0]]), "row 2: vector has 2 numbers"),
+        (as_parquet(vector=[[1.0], [float("nan")]]), "row 2: vector holds NaN"),
+        (as_parquet(vector=[[1.0], None]), "row 2: vector must be 1 to 65,536 numbers"),
+        (as_parquet(vector=["1 2", "[1 ... 2]"]), "row 2: vector must be"),
+    ],
+    ids=range(8),
+)
+def test_faulty_parquet_is_refused_with_its_row(content, problem):
+    with pytest.raises(SetupError, match=problem):
+        parse_catalogue(SHOP, "a.parquet", content)

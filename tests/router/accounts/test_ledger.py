@@ -126,6 +126,7 @@ def test_migrations_run_once_in_order_and_a_failed_one_changes_nothing(location,
         return lambda db: db.execute(sql.text(text))
 
     steps = [
+        *schema.MIGRATIONS,
         step("ALTER TABLE volery_tenants ADD COLUMN extra INTEGER DEFAULT 1"),
         step("UPDATE volery_tenants SET extra = extra + 1"),
     ]
@@ -137,7 +138,7 @@ def test_migrations_run_once_in_order_and_a_failed_one_changes_nothing(location,
         with transaction(location) as db:
             assert db.execute(sql.text("SELECT balance, extra FROM volery_tenants")).one() == (5, 2)
     monkeypatch.undo()
-    with pytest.raises(SetupError, match="has version 3, and this Volery knows up to 1"):
+    with pytest.raises(SetupError, match="has version 4, and this Volery knows up to 2"):
         audit(location)
 
 
@@ -151,6 +152,23 @@ def test_a_ledger_of_version_1_opens_whole(tmp_path):
         assert [(key.id, key.revoked) for key in tenant.keys] == [("vk-01234567", False)]
         assert ledger.read_usage(db, "acme") == {("acme", "m", "2026-01-31"): (1, 10, 4, 5)}
         assert pay(db, [debit("acme", 9, "retry", once="key")]) == [250_000]
+
+
+def test_a_ledger_of_version_1_gets_the_tables_of_a_new_one(location):
+    def tables():
+        with transaction(location) as db:
+            found = sql.inspect(db)
+            names = found.get_table_names()
+            return {x: repr([found.get_columns(x), found.get_indexes(x)]) for x in names}
+
+    add(location, x=5)
+    new = tables()
+    with transaction(location) as db:
+        for table in (schema.pipelines, schema.catalogues, schema.items, schema.blobs):
+            table.drop(db)
+        db.execute(schema.version.update().values(version=1))
+    assert tables() == new
+    assert audit(location)[0] == {"x": 5}
 
 
 CHARGER = """

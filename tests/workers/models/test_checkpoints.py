@@ -25,6 +25,7 @@ from volery.workers import SetupError
 from volery.workers.models.config import parse_config, read_config
 
 from support.checkpoints import edit_json, edit_tensors, write_json, write_modules
+from support.encoders import saved_encoder
 from support.engines import greedy, ids, load
 from support.models import BOS, FAMILIES, REAL_MODEL, TINY, random_model, save
 from support.oracle import logits_of
@@ -272,6 +273,26 @@ def noting_reads():
         yield names
 
 
+@pytest.mark.parametrize("name", ["bert", "roberta", "xlm-roberta", "modernbert"])
+def test_every_key_that_transformers_reads_for_an_encoder_is_classed(tmp_path, name):
+    from volery.workers.models import keys
+
+    saved_encoder(tmp_path, name)
+    with noting_reads() as read:
+        for kind in (AutoModel, AutoModelForSequenceClassification):
+            kind.from_pretrained(tmp_path)(torch.tensor([ids(5)]))
+    own = read_config(tmp_path).family
+    classed = {*keys.HONOURED, *keys.HARMLESS, *keys.NEUTRAL, *keys.ENCODER_NEUTRAL}
+    classed |= {*own.own_keys, *own.parsed_keys, *own.neutral_keys}
+    assert "hidden_size" in read
+    assert read - class_constants() - classed == set()
+
+
+def class_constants():
+    annotations = inspect.get_annotations(PreTrainedConfig)
+    return {name for name, kind in annotations.items() if "ClassVar" in str(kind)}
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_key_that_transformers_reads_is_classed(family, name):
     """If a new transformers fails this, see what it does with the key, and add it to keys.py."""
@@ -284,14 +305,9 @@ def test_every_key_that_transformers_reads_is_classed(family, name):
                 (model := kind.from_pretrained(folder))(prompt)
         model.generate(prompt, max_new_tokens=2)
     assert {"rms_norm_eps", "is_causal"} <= read  # one that it has, and one that it lacks
-    constants = {
-        x
-        for x, kind in inspect.get_annotations(PreTrainedConfig).items()
-        if "ClassVar" in str(kind)
-    }
     of_generation = model.generation_config.to_dict().keys()
     classed = {*keys.HONOURED, *keys.HARMLESS, *keys.NEUTRAL, *read_config(folder).family.own_keys}
-    assert read - constants - of_generation - classed == set()
+    assert read - class_constants() - of_generation - classed == set()
 
     source = Path(modeling_rope_utils.__file__).read_text()
     in_rope = {*re.findall(r'rope_parameters\w*(?:\[|\.get\()"(\w+)"', source)}

@@ -177,7 +177,7 @@ def test_the_caches_key_covers_the_code_that_graphs_are_traced_from(oracle):
         sys.setprofile(None)
     root = str(cache._PACKAGE_ROOT)
     ours = {x for x in traced if x.startswith((f"{root}/workers", f"{root}/kernels"))}
-    assert any(x.endswith("decoder.py") for x in ours)
+    assert any(x.endswith("layers/layer.py") for x in ours)
     assert ours <= set(map(str, cache.traced_sources()))
 
 
@@ -248,7 +248,7 @@ class TestCache:
         assert (state.form, state.build.phase) == ("eager", "failed")
         assert "is unknown" in state.build.problem
 
-    @pytest.mark.parametrize("graph", ["last_pooling", "layer"])
+    @pytest.mark.parametrize("graph", ["embedding_head", "layer"])
     def test_a_cached_graph_that_is_wrong_is_never_used(
         self, folder, file, tiny, caplog, monkeypatch, graph
     ):

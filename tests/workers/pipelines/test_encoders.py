@@ -47,7 +47,7 @@ def library(kind, model):
 
 
 def regrouped(pipeline, name, texts, output, **inputs):
-    """The outputs when the texts come backwards, in requests of 1, 2, 3 and so on that share runs."""
+    """The outputs when the texts come backwards, in requests of several sizes that share runs."""
     groups = [x.tolist() for x in np.split(np.array(texts[::-1]), [1, 3, 6])]
     results = run_together(pipeline, [inputs | {name: group} for group in groups])
     return [x for result in results for x in result[output]][::-1]

@@ -173,7 +173,8 @@ class TemplateNode(Node):
         *encoded, tail = self._encode(_filled(part, entry) for part in [*parts, pieces])
         leads, throughs = [len(x) for x in encoded[::2]], encoded[1::2]
         if (room := cut.max_tokens - sum(leads) - len(tail)) < len(cut.refs):
-            others = {other: x for other, x in entry.items() if other not in cut.refs} or entry
+            free = (x for x in entry if x not in cut.refs and not self._choices(x))
+            others = {other: entry[other] for other in free} or entry
             needed = f"{cut.max_tokens - room}, before any of {cut.refs[-1]},"
             raise self._too_long(self._culprit(others, i), needed, cut.max_tokens)
         sizes = [max(len(x) - lead, 0) for x, lead in zip(throughs, leads, strict=True)]
