@@ -14,6 +14,7 @@ import pytest
 from volery.cluster.preflight import preflight
 from volery.cluster.settings import add_flags, settings_from_flags
 
+from support.encoders import MINI_LM
 from support.models import REAL_MODEL
 from support.paths import FOLDERS, ROOT
 from support.processes import Served
@@ -51,6 +52,7 @@ def folder(tmp_path_factory):
 def served(folder):
     """One cluster stands for those that the pages start, whose commands are only checked."""
     flags = "--pipeline", folder / "best.yaml", "--compile", "off", "--no-dashboard"
+    flags += "--embedder", MINI_LM
     with Served(REAL_MODEL, *flags, "--kv-tokens", 8192, "--ledger", ":memory:") as served:
         yield served
 
@@ -65,7 +67,7 @@ def test_a_pages_examples_run(name, folder, served, monkeypatch):
             add_flags(parser := argparse.ArgumentParser())
             preflight(settings_from_flags(parser.parse_args(shlex.split(flags, comments=True))))
         text = re.sub(r"^volery serve .*", "", text, flags=re.M)
-        call = r"^volery (chat|generate|run|status|tenants \w+)"
+        call = r"^volery (chat|generate|run|status|deploy|tenants \w+)"
         text = re.sub(call, rf"\g<0> --address {served.address}", text, flags=re.M)
         text = text.replace("127.0.0.1:50051", served.address)
         run(language, text.replace("127.0.0.1:8000", served.url.removeprefix("http://")), folder)

@@ -1,4 +1,4 @@
-"""Writes the built-in pipelines. docs/http.md lists their inputs."""
+"""Writes the built-in pipelines. docs/embeddings.md lists their inputs."""
 
 from pathlib import Path
 from typing import Any

@@ -26,9 +26,17 @@ def without_gpu(action, jobs):
     return zip(jobs, json.loads(result.stdout), strict=True)
 
 
-def test_the_interpreter_agrees_with_the_reference():
+@pytest.mark.parametrize(
+    "jobs",
+    [
+        [*product(AWKWARD, ["float16"]), ("two-way, nothing aligned", "float32")],
+        pytest.param(list(product(AWKWARD, ["float32"])), marks=pytest.mark.slow),
+    ],
+    ids=["float16", "float32, whose small tiles take minutes"],
+)
+def test_the_interpreter_agrees_with_the_reference(jobs):
     """Not in bfloat16, which the interpreter does not compute faithfully."""
-    for job, problems in without_gpu("interpret", list(product(AWKWARD, ["float32", "float16"]))):
+    for job, problems in without_gpu("interpret", jobs):
         assert ("two_way_attention" if AWKWARD[job[0]].two_way else "attention") in problems
         assert {name: problem for name, problem in problems.items() if problem} == {}, job
 
