@@ -39,8 +39,7 @@ struct Product {
   float* out;
   int64_t depth, width;
   int64_t add_stride;  // 0 for a bias, `width` for a residual
-  Activation activation;
-  bool gated;  // then the weight and the bias are twice `width` long
+  bool gated;          // then the weight and the bias are twice `width` long
 };
 
 constexpr int kMostRows = 192;  // of a block
@@ -53,15 +52,15 @@ constexpr int64_t kBlockFloats = VOLERY_BLOCK_BYTES / sizeof(float);  // of x, i
 // `ahead_step` bytes further for each k, with one prefetch for every Run values of k. Keep is that
 // prefetch's locality.
 template <int Rows, int Run, int Keep, class W>
-void product_tile(const float* x, int64_t depth, const W* panel, PanelRow* out, const char* ahead,
-                  int64_t ahead_step) {
+void product_tile(const float* x, int64_t stride, int64_t depth, const W* panel, PanelRow* out,
+                  const char* ahead, int64_t ahead_step) {
   PanelRow sums[Rows] = {};
   auto accumulate = [&](int64_t k) __attribute__((always_inline)) {
     auto [left, right] = widen(panel + k * kPanel);
 #pragma GCC unroll 12
     for (int r = 0; r < Rows; ++r) {
-      sums[r].left += x[r * depth + k] * left;
-      sums[r].right += x[r * depth + k] * right;
+      sums[r].left += x[r * stride + k] * left;
+      sums[r].right += x[r * stride + k] * right;
     }
   };
   int64_t k = 0;
@@ -96,28 +95,38 @@ void product_panel(const Product& p, int64_t first, int height, int64_t column, 
     const float* x = p.x + (first + row) * p.depth;
     // Long runs leave the loop almost nothing but products, but must not skip a cache line.
     if (tile_rows() == kTileRows && 8 * step <= 64) {
-      product_tile<kTileRows, 8, 2>(x, p.depth, panel, sums + row, ahead, step);
+      product_tile<kTileRows, 8, 2>(x, p.depth, p.depth, panel, sums + row, ahead, step);
     } else if (tiles == 1) {
-      product_tile<tile_rows(), 1, kStreamLocality>(x, p.depth, panel, sums + row, ahead, step);
+      product_tile<tile_rows(), 1, kStreamLocality>(x, p.depth, p.depth, panel, sums + row, ahead,
+                                                    step);
     } else {
-      product_tile<tile_rows(), 1, 2>(x, p.depth, panel, sums + row, ahead, step);
+      product_tile<tile_rows(), 1, 2>(x, p.depth, p.depth, panel, sums + row, ahead, step);
     }
     ahead += step * p.depth;
   });
 }
 
-// Writes one vector of a row's results. `up` counts only in the gated form.
-inline void finish(const Product& p, int64_t row, int64_t column, Floats<> sum, Floats<> up) {
-  const int64_t room = p.width - column;
-  if (room <= 0) return;
-  if (p.add) sum += load_some(p.add + row * p.add_stride + column, room);
-  if (p.activation == Activation::kSilu) sum = silu(sum);
-  if (p.activation == Activation::kGelu) sum = gelu(sum);
-  if (p.gated) sum *= p.add ? up + load<Floats<>>(p.add + p.width + column) : up;
-  store_some(p.out + row * p.width + column, sum, room);
+// Writes one vector of each of a block's rows. `ups` count only in the gated form. With all that
+// is the same for the rows outside the loop, a shallow product is not held up by its ending.
+template <Activation Kind, bool Whole>
+void finish(const Product& p, int64_t first, int height, int64_t column, Floats<> PanelRow::* half,
+            const PanelRow* sums, const PanelRow* ups) {
+  const int64_t room = Whole ? kLanes : p.width - column, width = p.width;
+  const float* residual = p.add_stride ? p.add + first * width + column : nullptr;
+  const bool gated = p.gated, biased = p.add && !residual;
+  const Floats<> bias = biased ? load_some(p.add + column, room) : Floats<>{};
+  const Floats<> up_bias = biased && gated ? load<Floats<>>(p.add + width + column) : Floats<>{};
+  float* out = p.out + first * width + column;
+  for (int r = 0; r < height; ++r) {
+    Floats<> sum = sums[r].*half + (residual ? load_some(residual + r * width, room) : bias);
+    if constexpr (Kind == Activation::kSilu) sum = silu(sum);
+    if constexpr (Kind == Activation::kGelu) sum = gelu(sum);
+    if (Kind != Activation::kNone && gated) sum *= ups[r].*half + up_bias;
+    store_some(out + r * width, sum, room);
+  }
 }
 
-template <class W>
+template <Activation Kind, class W>
 void product(const Product& p, const W* weight, int64_t rows) {
   // A block of x stays in the L2 cache while the panels stream past it.
   const int64_t most_rows = std::clamp<int64_t>(kBlockFloats / p.depth, 48, kMostRows) / 12 * 12;
@@ -132,16 +141,20 @@ void product(const Product& p, const W* weight, int64_t rows) {
     PanelRow sums[kMostRows], up_sums[kMostRows];
     product_panel(p, first, height, column, panel, p.gated ? up_panel : panel + panel_size, sums);
     if (p.gated) product_panel(p, first, height, column, up_panel, panel + panel_size, up_sums);
-    const PanelRow* ups = p.gated ? up_sums : sums;
-    for (int r = 0; r < height; ++r) {
-      finish(p, first + r, column, sums[r].left, ups[r].left);
-      finish(p, first + r, column + kLanes, sums[r].right, ups[r].right);
+    for (auto half : {&PanelRow::left, &PanelRow::right}) {
+      const int64_t at = column + (half == &PanelRow::right) * kLanes;
+      if (at + kLanes <= p.width) {
+        finish<Kind, true>(p, first, height, at, half, sums, up_sums);
+      } else if (at < p.width) {
+        finish<Kind, false>(p, first, height, at, half, sums, up_sums);
+      }
     }
   });
 }
 
-inline Tensor project(const Tensor& x, const Tensor& weight, int64_t width, const MaybeTensor& add,
-                      Activation activation, bool gated) {
+template <Activation Kind>
+Tensor project(const Tensor& x, const Tensor& weight, int64_t width, const MaybeTensor& add,
+               bool gated) {
   const int64_t weight_rows = gated ? 2 * width : width;
   TORCH_CHECK(x.dim() == 2 && weight.dim() == 3 &&
                   weight.size(0) == ceil_div(weight_rows, kPanel) && weight.size(1) == x.size(1) &&
@@ -153,31 +166,31 @@ inline Tensor project(const Tensor& x, const Tensor& weight, int64_t width, cons
               "volery::linear: `add` is neither a bias nor a residual");
   Tensor out = new_result({rows, width});
   if (rows == 0) return out;
-  const Product p{data(x), add ? data(*add) : nullptr, data(out),  x.size(1),
-                  width,   residual ? width : 0,       activation, gated};
+  const Product p{data(x), add ? data(*add) : nullptr, data(out), x.size(1),
+                  width,   residual ? width : 0,       gated};
   if (weight.scalar_type() == at::kBFloat16) {
-    product(p, data<at::BFloat16>(weight), rows);
+    product<Kind>(p, data<at::BFloat16>(weight), rows);
   } else if (weight.scalar_type() == at::kHalf) {
-    product(p, data<at::Half>(weight), rows);
+    product<Kind>(p, data<at::Half>(weight), rows);
   } else {
-    product(p, data(weight), rows);
+    product<Kind>(p, data(weight), rows);
   }
   return out;
 }
 
 inline Tensor linear(const Tensor& x, const Tensor& weight, int64_t width, const MaybeTensor& add) {
-  return project(x, weight, width, add, Activation::kNone, false);
+  return project<Activation::kNone>(x, weight, width, add, false);
 }
 
 inline Tensor gated_linear(const Tensor& x, const Tensor& weight, int64_t width,
                            const MaybeTensor& bias) {
-  if (width % kPanel == 0) return project(x, weight, width, bias, Activation::kSilu, true);
+  if (width % kPanel == 0) return project<Activation::kSilu>(x, weight, width, bias, true);
   return silu_mul(linear(x, weight, 2 * width, bias));  // the up rows start inside a panel
 }
 
 inline Tensor gelu_linear(const Tensor& x, const Tensor& weight, int64_t width,
                           const MaybeTensor& bias, bool gated) {
-  return project(x, weight, width, bias, Activation::kGelu, gated);
+  return project<Activation::kGelu>(x, weight, width, bias, gated);
 }
 
 }  // namespace volery

@@ -18,13 +18,27 @@ struct TwoWayShape {
   int64_t token_floats() const { return (heads + 2 * kv_heads) * dim; }
 };
 
+// Floats that start on a vector's boundary, so that no load spans two cache lines.
+class Scratch {
+ public:
+  void resize(int64_t floats) { vectors_.resize(ceil_div(floats, kLanes)); }
+  float& operator[](int64_t at) { return reinterpret_cast<float*>(vectors_.data())[at]; }
+
+ private:
+  struct alignas(Floats<>) Vector {
+    float lanes[kLanes];
+  };
+  std::vector<Vector> vectors_;
+};
+
 class TwoWayWorker {
  public:
   // `qkv` and `out` are at the sequence's first token.
   void run(const TwoWayShape& shape, const float* qkv, float* out, int length, int kv_head) {
     shape_ = shape;
     length_ = length;
-    pack(qkv + (shape.heads + kv_head) * shape.dim);
+    next_keys_ = qkv + (shape.heads + kv_head + 1) * shape.dim;
+    pack(next_keys_ - shape.dim);
     const int64_t group = shape.heads / shape.kv_heads;
     for (int64_t head = kv_head * group; head < (kv_head + 1) * group; ++head) {
       for_row_tiles(length, [&](int first, auto height) {
@@ -34,16 +48,25 @@ class TwoWayWorker {
   }
 
  private:
+  static constexpr int kTokensAhead = 8;
+
+  // A head is a short run in each long row, a pattern that the CPU's own prefetcher misses.
+  void fetch(const float* head) const {
+    for (int64_t d = 0; d < shape_.dim; d += 64 / sizeof(float)) __builtin_prefetch(head + d, 0, 2);
+  }
+
   // Keys become [panel of keys][dim][kPanel], scaled so that scores are in base 2. Values become
-  // [panel of dim][key][kPanel].
+  // [panel of dim][key][kPanel]. What pads them is stale, and reaches no result.
   void pack(const float* key) {
     const int64_t dim = shape_.dim, padded = padded_length();
     const float scale = kLog2E / std::sqrt(float(dim));
-    keys_.assign(padded * dim, 0);
-    values_.assign(ceil_div(dim, kPanel) * padded * kPanel, 0);
+    keys_.resize(padded * dim);
+    values_.resize(ceil_div(dim, kPanel) * padded * kPanel);
     scores_.resize(kTileRows * padded);
     queries_.resize(kTileRows * dim);
     for (int t = 0; t < length_; ++t, key += shape_.token_floats()) {
+      fetch(key + kTokensAhead * shape_.token_floats());
+      fetch(key + kTokensAhead * shape_.token_floats() + shape_.kv_heads * dim);
       float* column = &keys_[t / kPanel * dim * kPanel + t % kPanel];
       for (int64_t d = 0; d < dim; ++d) column[d * kPanel] = key[d] * scale;
       const float* value = key + shape_.kv_heads * dim;
@@ -61,15 +84,16 @@ class TwoWayWorker {
     const int from = seen_from(first) / kPanel * kPanel, to = seen_to(first + Rows - 1);
     const int count = ceil_div(to - from, kPanel) * kPanel;
     for (int r = 0; r < Rows; ++r) {
-      std::copy_n(q + (first + r) * shape_.token_floats(), dim, &queries_[r * dim]);
+      const float* query = q + (first + r) * shape_.token_floats();
+      for (int64_t d = 0; d < dim; d += kLanes) {
+        store_some(&queries_[r * dim + d], load_some(query + d, dim - d), dim - d);
+      }
     }
-    const char* next_queries = (const char*)(q + (first + Rows) * shape_.token_floats());
-    const int64_t token_bytes = shape_.token_floats() * sizeof(float);
 
     PanelRow sums[Rows];
     for (int key = 0; key < count; key += kPanel) {
       const float* panel = &keys_[(from + key) * dim];
-      product_tile<Rows, 8, 3>(queries_.data(), dim, panel, sums, (const char*)panel, 0);
+      product_tile<Rows, 8, 3>(&queries_[0], dim, dim, panel, sums, (const char*)panel, 0);
       for (int r = 0; r < Rows; ++r) {
         store(&scores_[r * count + key], sums[r].left);
         store(&scores_[r * count + key + kLanes], sums[r].right);
@@ -77,9 +101,10 @@ class TwoWayWorker {
     }
     float inverse_mass[Rows];
     for (int r = 0; r < Rows; ++r) {
-      for (int64_t at = 0; at < dim * 4; at += 64) {
-        __builtin_prefetch(next_queries + r * token_bytes + at);
-      }
+      // The next rows' queries, and this row's part of the next job.
+      fetch(q + (first + Rows + r) * shape_.token_floats());
+      fetch(next_keys_ + (first + r) * shape_.token_floats());
+      fetch(next_keys_ + (first + r) * shape_.token_floats() + shape_.kv_heads * dim);
       float* row = &scores_[r * count];
       std::fill(row, row + seen_from(first + r) - from, -kInfinity);
       std::fill(row + seen_to(first + r) - from, row + count, -kInfinity);
@@ -87,7 +112,7 @@ class TwoWayWorker {
     }
     for (int64_t d = 0; d < dim; d += kPanel) {
       const float* panel = &values_[d * padded_length() + from * kPanel];
-      product_tile<Rows, 8, 3>(scores_.data(), count, panel, sums, (const char*)panel, 0);
+      product_tile<Rows, 8, 3>(&scores_[0], count, to - from, panel, sums, (const char*)panel, 0);
       for (int r = 0; r < Rows; ++r) {
         float* row = out + (first + r) * shape_.heads * dim + d;
         store_some(row, sums[r].left * inverse_mass[r], dim - d);
@@ -120,7 +145,8 @@ class TwoWayWorker {
 
   TwoWayShape shape_;
   int length_;
-  std::vector<float> keys_, values_, queries_, scores_;
+  const float* next_keys_;
+  Scratch keys_, values_, queries_, scores_;
 };
 
 inline Tensor two_way_attention(const Tensor& qkv, const Tensor& starts, int64_t kv_heads,
