@@ -13,6 +13,10 @@ from volery.protos.api.errors import SetupError, first_line
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for the demo and the benchmarks
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_SAFETENSORS_ONLY = (
+    "Volery reads safetensors weights only. Load the model and save it again with transformers or "
+    "sentence-transformers, or name a revision that has them, as in NAME@refs/pr/1"
+)
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
 
 
@@ -72,14 +76,14 @@ def weight_files(folder: Path) -> list[Path]:
     names = _weight_names(folder)
     for name in names:
         if not (folder / name).is_file():
-            raise SetupError(f"{folder} has no {name}; Volery reads safetensors weights only")
+            raise SetupError(f"{folder} has no {name}; {_SAFETENSORS_ONLY}")
     return [folder / name for name in names]
 
 
 def module_weights(folder: Path, module: str) -> Path:
     """The file of a sentence-transformers module that has weights of its own."""
     if not (file := folder / module / _WEIGHTS).is_file():
-        raise SetupError(f"{file.parent} has no {_WEIGHTS}; Volery reads safetensors weights only")
+        raise SetupError(f"{file.parent} has no {_WEIGHTS}; {_SAFETENSORS_ONLY}")
     return file
 
 

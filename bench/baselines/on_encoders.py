@@ -47,7 +47,8 @@ def openvino_modes(library: Any, texts: list[str], query: str | None) -> Modes:
         given = ([query] * len(texts), texts) if query else (texts,)
         encoded = tokenizer(*given, truncation=True, max_length=library.max_seq_length)
         order = np.argsort([-len(x) for x in encoded["input_ids"]])
-        results, queue = {}, openvino.AsyncInferQueue(compiled, 2 * streams)
+        results: dict[int, NDArray[Any]] = {}
+        queue = openvino.AsyncInferQueue(compiled, 2 * streams)
 
         def keep(request: Any, rows: NDArray[Any]) -> None:
             results.update(zip(rows, request.get_output_tensor().data.copy(), strict=True))

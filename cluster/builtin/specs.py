@@ -88,17 +88,20 @@ def _relevance_head(model: Source) -> Keys:
     if (count := len(model.config.labels) if model.config.classifies else widths[-1]) > 2:
         raise SetupError(f"{model.name} has {count} labels; name the score in a pipeline file")
     labels = ["irrelevant", "relevant"][-count:]
-    return {"head": "classifier", "labels": labels, "label": "relevant", "output": _output(model)}
+    # Training writes "regression" for any single label, and sentence-transformers pays no heed.
+    is_cross_encoder = count == 1 and not model.config.causal
+    output = _output(model, None if is_cross_encoder else model.values.get("problem_type"))
+    return {"head": "classifier", "labels": labels, "label": "relevant", "output": output}
 
 
-def _output(model: Source) -> str:
+def _output(model: Source, problem_type: object) -> str:
     config = model.values
     older = config.get("sentence_transformers")
     stated = {
         "activation_fn": model.sentence.activation,
-        "problem_type": config.get("problem_type"),
         "sentence_transformers": older.get("activation_fn") if isinstance(older, dict) else older,
         "sbert_ce_default_activation_function": config.get("sbert_ce_default_activation_function"),
+        "problem_type": problem_type,
     }
     if not (key := next((key for key, value in stated.items() if value), None)):
         return "probability"
@@ -111,7 +114,10 @@ def classifier(model: Source | str, served: bool) -> PipelineSpec:
     model = Source(model) if isinstance(model, str) else model
     inputs: Keys = {"input": _TEXTS}
     template = _template(model, prompts.plain_input(""), inputs, ["input"], truncate_to=0)
-    node = {"kind": "score", "head": "classifier", "output": _output(model)}
+    output = _output(model, problem := model.values.get("problem_type"))
+    if output == "logit" and problem != "regression" and len(model.config.labels) > 1:
+        output = "probability"  # sentence-transformers saves the identity for any such model
+    node = {"kind": "score", "head": "classifier", "output": output}
     outputs = {"labels": "model.label", "probabilities": "model.all", "logits": "model.logits"}
     return _spec("classifier", model, served, inputs, template, node, outputs)
 

@@ -33,6 +33,8 @@ ENCODERS = {
     "modernbert, mean": _MODERN
     | _BIASES
     | {"model_type": "modernbert", "classifier_pooling": "mean", "intermediate_size": 50},
+    "modernbert, silu": _MODERN
+    | {"model_type": "modernbert", "hidden_activation": "silu", "classifier_activation": "silu"},
     "two-way qwen3": TINY | {"model_type": "qwen3", "head_dim": 16, "is_causal": False},
 }
 

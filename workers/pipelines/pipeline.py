@@ -63,7 +63,7 @@ class Pipeline:
         self.scratch_bytes = max((node.scratch_bytes for node in nodes), default=0)
         room = self._spare_memory()
         num_streams = max((x for y in plan.stages for x in y.program.streams.values()), default=0)
-        side_by_side = max((x.scratch_side_by_side for x in plan.stages), default=0)
+        side_by_side = plan.scratch_side_by_side
         if on_gpu and num_streams and room + self.scratch_bytes >= 2 * side_by_side:
             room, self.scratch_bytes = room + self.scratch_bytes - side_by_side, side_by_side
             streams = Streams(num_streams)

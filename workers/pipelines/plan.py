@@ -70,6 +70,16 @@ class Planner:
     def can_be_captured(self) -> bool:
         return all(network.kernels.own_attention for network in self.networks.values())
 
+    @property
+    def scratch_side_by_side(self) -> int:
+        """Each stream keeps the most memory that it has used, in any stage."""
+        most: dict[int, int] = {}
+        for stage in self.stages:
+            for node in stage.tensor_nodes:
+                stream = stage.program.streams.get(node.name, 0)
+                most[stream] = max(most.get(stream, 0), node.scratch_bytes)
+        return sum(most.values())
+
     def _must_wait(self, node: schema.NodeSpec, ref: str, levels: Mapping[str, int]) -> bool:
         """Whether it can have the value only after the stage that makes it."""
         if not isinstance(self.nodes.get(source := source_of(ref)), TensorNode):

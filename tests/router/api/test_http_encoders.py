@@ -1,5 +1,7 @@
 """The routes of other embedding servers, through those servers' own clients where there are any."""
 
+import json
+
 import cohere
 import pytest
 import torch
@@ -17,6 +19,7 @@ from support.servers import LocalCluster
 TEXTS = ["owl", "a wren sings", "hen"]
 LONG = " ".join(f"w{i}" for i in range(99))
 LABELS = {0: "sad", 1: "calm", 2: "glad"}
+DEEP = {"text": "a", "more": json.loads("[" * 300 + "]" * 300)}
 
 
 @pytest.fixture(scope="module")
@@ -151,6 +154,7 @@ def test_classify(cluster, oracle):
             "documents[0].text",
             "rank_fields",
         ),
+        ("/rerank", {"query": "a", "documents": [DEEP]}, "documents[0]", "250 deep"),
         ("/score", {"text_1": ["a", "b"], "text_2": TEXTS}, "text_1", "one for each"),
         ("/classify", {"input": []}, "input", "is empty"),
     ],

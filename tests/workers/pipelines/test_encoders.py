@@ -91,7 +91,7 @@ def test_a_long_pair_is_cut_as_the_tokenizer_cuts_it(tmp_path, name, side):
     )
     pipeline, tokenizer.truncation_side = built_in(builtin.reranker, tmp_path), side
     short, long = "abc def", " ".join(f"w{i}" for i in range(60))
-    blank = "a" + " " * 20_000 * (name == "bert") + " b"
+    blank = "a" + " " * 5000 * (name == "bert") + " b"
     for most in (21, 128):
         for query, text in [(short, long), (long, short), (long, long + " z"), (short, blank)]:
             pair = tokenizer(query, text, truncation=True, max_length=most, return_tensors="pt")
@@ -101,6 +101,36 @@ def test_a_long_pair_is_cut_as_the_tokenizer_cuts_it(tmp_path, name, side):
             assert_same(result["log_odds"], model(**pair).logits[0])
     with pytest.raises(InvalidRequest, match="the bound is 128"):
         pipeline.run(query=short, documents=[long], truncate_to=0)
+
+
+def test_a_documents_own_bound_cuts_it_where_nothing_is_cut_to_fit(tmp_path):
+    saved_encoder(tmp_path, "bert", AutoModelForSequenceClassification, num_labels=1)
+    pipeline, long = built_in(builtin.reranker, tmp_path), "a " * 200
+
+    def scores(document, query="why", **cut):
+        return pipeline.run(query=query, documents=[document], **cut)["scores"]
+
+    assert scores(long, truncate_to=0, truncate_value_to=3) == scores("a a a")
+    with pytest.raises(InvalidRequest, match="133 tokens long; the bound is 128"):
+        scores(long, "b " * 30, truncate_to=0, truncate_value_to=100)
+    assert scores("a" + " " * 500_000 + "b") == scores("a")
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "output"),
+    [
+        (builtin.reranker, {"num_labels": 1, "problem_type": "regression"}, "probability"),
+        (builtin.classifier, {"num_labels": 3, "problem_type": "regression"}, "logit"),
+        (
+            builtin.classifier,
+            {"num_labels": 3, "sentence_transformers": {"activation_fn": "torch.nn.Identity"}},
+            "probability",
+        ),
+    ],
+)
+def test_what_training_leaves_in_a_config_changes_no_score(tmp_path, kind, config, output):
+    saved_encoder(tmp_path, "bert", AutoModelForSequenceClassification, **config)
+    assert kind(str(tmp_path), True).nodes["model"].output == output
 
 
 @pytest.mark.parametrize("name", ["bert", "xlm-roberta"])

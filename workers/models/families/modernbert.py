@@ -10,6 +10,8 @@ from volery.protos.api.errors import SetupError
 from volery.workers.models.family import Family
 from volery.workers.models.layers.spec import LayerSpec, VocabularySpec
 
+_ACTIVATIONS = "gelu", "silu"
+
 
 class ModernBert(Family):
     model_type, name, is_encoder = "modernbert", "ModernBert", True
@@ -20,10 +22,11 @@ class ModernBert(Family):
     }
     parsed_keys = (
         *("norm_bias", "classifier_bias", "classifier_pooling"),
+        *("hidden_activation", "classifier_activation"),
         *("rope_parameters", "rope_scaling", "global_rope_theta", "local_rope_theta"),
     )
     neutral_keys = {
-        **dict.fromkeys(["hidden_act", "hidden_activation", "classifier_activation"], ("gelu",)),
+        **dict.fromkeys(["hidden_act", "hidden_activation", "classifier_activation"], _ACTIVATIONS),
         "position_embedding_type": ("absolute", "rope", "rotary", "sans_pos"),  # never read
     }
     spare_tensors = r"(head|decoder)\..*"
@@ -52,7 +55,7 @@ class ModernBert(Family):
             mlp_bias=config.mlp_bias,
             norm="layer",
             norm_bias=config.norm_bias,
-            activation="gelu",
+            activation="silu" if config.hidden_activation == "silu" else "gelu",
             fused=True,
         )
 
@@ -81,7 +84,7 @@ class ModernBert(Family):
     def classifier(self, config: PreTrainedConfig) -> HeadSpec:
         steps = (
             HeadStep("linear", "head.dense", config.hidden_size, config.classifier_bias),
-            HeadStep("gelu"),
+            HeadStep("silu" if config.classifier_activation == "silu" else "gelu"),
             HeadStep("layer_norm", "head.norm", bias=config.norm_bias, eps=config.norm_eps),
             HeadStep("linear", "classifier", config.num_labels or 0, bias=True),
         )

@@ -122,15 +122,6 @@ class Stage:
     def tensor_nodes(self) -> list[TensorNode]:
         return [node for node in self.nodes if isinstance(node, TensorNode)]
 
-    @property
-    def scratch_side_by_side(self) -> int:
-        """Each stream keeps the memory that it has used."""
-        most: dict[int, int] = {}
-        for node in self.tensor_nodes:
-            stream = self.program.streams.get(node.name, 0)
-            most[stream] = max(most.get(stream, 0), node.scratch_bytes)
-        return sum(most.values())
-
     def has(self, ref: str) -> bool:
         """Whether these numbers are in a register."""
         return ref in self._numbers

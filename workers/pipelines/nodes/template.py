@@ -27,6 +27,7 @@ Piece = Text | Placeholder
 _LAST_WORD_START = re.compile(r".*(?:(?<=\S)(?= \S)|(?<=\S\n)(?=\S))", re.DOTALL)
 _CUT_CONTEXT = 32  # characters on each side of a cut that decide whether it is safe
 _SPARE_TOKENS = 16  # where a long text is cut unread, only these few can come out otherwise
+_CHARACTERS_READ = 64  # at least, for each token of the bound; only white space comes near it
 
 
 class _Cut(NamedTuple):
@@ -36,6 +37,7 @@ class _Cut(NamedTuple):
     max_tokens: int
     max_value_tokens: int  # of the last of those, or 0
     from_left: bool
+    to_fit: bool  # if not, only `max_value_tokens` cuts
 
 
 class TemplateNode(Node):
@@ -102,13 +104,14 @@ class TemplateNode(Node):
         job.give(self.name, prompts, self._list is not None)
 
     def _cut(self, job: Job) -> _Cut:
-        most = self.setting(job, "truncate_to")
-        refs = [ref for ref in self._node.refs() if ref in self._node.truncate and most]
+        most, value_most = self.setting(job, "truncate_to"), self.setting(job, "truncate_value_to")
+        refs = [ref for ref in self._node.refs() if ref in self._node.truncate]
         return _Cut(
-            refs,
+            refs if most else refs[-1:] * bool(value_most),
             min(most, self.max_tokens) if most > 0 else self.max_tokens,
-            self.setting(job, "truncate_value_to") if refs else 0,
+            value_most if refs else 0,
             self.setting(job, "truncate_side") == "left",
+            to_fit=bool(most),
         )
 
     def _choices(self, ref: str) -> dict[str, str]:
@@ -129,13 +132,16 @@ class TemplateNode(Node):
     def _within_reach(self, text: Text, from_left: bool) -> Text:
         """Enough of a long text to overfill a prompt, so that it is never tokenised whole.
 
-        Some tokenizers drop white space, so no number of characters is sure to be enough.
+        Some tokenizers drop white space, so no number of characters is sure to be enough. A text
+        that is nearly all white space counts as too long where the reading stops.
         """
         if not isinstance(text, str):
             return text[-self.max_tokens - 1 :] if from_left else text[: self.max_tokens + 1]
         size = self.max_tokens * self._tokenizers.longest_token
         while size < len(text):
             part = text[-size:] if from_left else text[:size]
+            if size >= self.max_tokens * _CHARACTERS_READ:
+                return part
             if len(encode(self._tokenizers.plain, [part])[0]) > self.max_tokens + _SPARE_TOKENS:
                 return part
             size *= 4
@@ -179,6 +185,8 @@ class TemplateNode(Node):
             raise self._too_long(self._culprit(others, i), needed, cut.max_tokens)
         sizes = [max(len(x) - lead, 0) for x, lead in zip(throughs, leads, strict=True)]
         sizes[-1] = min(sizes[-1], cut.max_value_tokens or sizes[-1])
+        if sum(sizes) > room and not cut.to_fit:
+            raise self._too_long(self._culprit(entry, i), cut.max_tokens - room + sum(sizes))
         prompt = []
         for through, lead, size in zip(throughs, leads, _share(room, sizes), strict=True):
             start = max(len(through) - size, lead) if cut.from_left else lead

@@ -156,6 +156,10 @@ def _chunks(call: Call, body: RerankBody, documents: list[Any]) -> list[tuple[in
 def _text_of(document: str | Json, fields: list[str], label: str) -> str:
     if isinstance(document, str):
         return document
+    try:
+        orjson.dumps({"document": document})  # as the reply has it
+    except orjson.JSONEncodeError:
+        raise InvalidRequest(label, "is nested more than 250 deep") from None
     if fields not in ([], ["text"]):
         if not (present := [x for x in dict.fromkeys(fields) if document.get(x) is not None]):
             raise InvalidRequest(label, "has none of rank_fields")
