@@ -17,7 +17,7 @@ from volery.protos.pipeline.messages import Definition
 _PIECE_BYTES = 1 << 20
 
 File = str | PathLike[str]
-Items = File | Iterable[Mapping[str, Any] | str]  # rows by column, or names
+Items = File | Mapping[str, Any] | Iterable[Mapping[str, Any] | str]  # rows by column, or names
 M = TypeVar("M", pb.ReplaceCatalogueRequest, pb.ChangeCatalogueRequest, pb.DeployRequest)
 
 
@@ -35,8 +35,9 @@ def change(
     if isinstance(items, str | PathLike):
         name, content = Path(items).name, Path(items).read_bytes()
     else:
+        listed = [items] if isinstance(items, Mapping) else items
         try:
-            lines = [json.dumps(item, default=_plain) for item in items]
+            lines = [json.dumps(item, default=_plain) for item in listed]
         except (TypeError, ValueError) as error:
             raise invalid(f"items: {error}") from None
         name, content = "items.jsonl", "\n".join(lines).encode()

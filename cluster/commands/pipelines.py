@@ -54,7 +54,11 @@ def register(commands: Commands) -> None:
     text = "add or replace a pipeline while serving"
     deploy = client_command(commands, "deploy", text, _deploy, admin=True)
     deploy.add_argument("file", type=Path, nargs="?", help="the files that it names go with it")
-    deploy.add_argument("--remove", metavar="PIPELINE", help="remove one that was deployed")
+    deploy.add_argument(
+        "--remove",
+        metavar="PIPELINE",
+        help="remove one that was deployed, and its catalogues' changes",
+    )
 
 
 def _compile(args: argparse.Namespace) -> None:

@@ -56,8 +56,9 @@ def parse_catalogue(
     name: str,
     content: bytes | bytearray,
     vector_files: Mapping[str, Path] | None = None,
+    last_wins: bool = False,
 ) -> Rows:
-    """`name`'s ending gives the format. Of rows that repeat an item and its id, the first stays.
+    """`name`'s ending gives the format. Of rows that repeat an item and its id, one stays.
 
     A field among `vector_files` has no column: its .npy file has a vector for each row.
     """
@@ -65,12 +66,12 @@ def parse_catalogue(
     rows = Rows(name, fields={column: [] for column in spec.fields if column not in apart})
     vectors = [column for column in rows.fields if spec.fields[column] == "vector"]
     columns = [spec.item, *([spec.semantic_id] if spec.semantic_id else []), *rows.fields]
-    seen: set[object] = set()
+    places: dict[object, int] = {}
     every_line = []
     for line, cells in read_records(CatalogueFile(name, content), columns, vectors):
         every_line.append(line)
         try:
-            _add_row(rows, seen, spec, line, cells)
+            _add_row(rows, places, spec, line, cells, last_wins)
         except ValueError as error:
             raise _fault(name, line, str(error)) from None
     if not rows.items:
@@ -92,19 +93,26 @@ def _fault(name: str, line: int, problem: str) -> SetupError:
     return SetupError(f"{name}, {'row' if is_parquet(name) else 'line'} {line}: {problem}")
 
 
-def _add_row(rows: Rows, seen: set[object], spec: Catalogue, line: int, cells: list[Any]) -> None:
+def _add_row(
+    rows: Rows,
+    places: dict[object, int],
+    spec: Catalogue,
+    line: int,
+    cells: list[Any],
+    last_wins: bool,
+) -> None:
     if not (item := _text(spec.item, cells[0])):
         raise ValueError(f"{spec.item} is empty")
     semantic_id = _semantic_id(spec.semantic_id, cells[1]) if spec.semantic_id else None
-    if (key := (item, str(semantic_id)) if semantic_id else item) in seen:
+    row = places.setdefault((item, str(semantic_id)) if semantic_id else item, len(rows.items))
+    if row < len(rows.items) and not last_wins:
         return
-    seen.add(key)
-    rows.lines.append(line)
-    rows.items.append(item)
+    place = slice(row, row + 1)  # assigning to it replaces a row, or adds one at the end
+    rows.lines[place], rows.items[place] = [line], [item]
     if semantic_id:
-        rows.semantic_ids.append(semantic_id)
+        rows.semantic_ids[place] = [semantic_id]
     for column, cell in zip(rows.fields, cells[-len(rows.fields) :], strict=False):
-        rows.fields[column].append(_field(spec, column, cell))
+        rows.fields[column][place] = [_field(spec, column, cell)]
 
 
 def _field(spec: Catalogue, column: str, cell: Any) -> str | float | Matrix:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 MAX_MESSAGE = 500  # gRPC sends it in a trailer, and a long one loses the status with it
 BUSY = "(busy)"  # in place of a field's name: a worker has no room for the request now
+UNAVAILABLE = "(unavailable)"  # likewise: it cannot do this now
 CONTEXT_OVERFLOW = "This model's maximum context length is"  # OpenAI's words, which clients match
 
 
@@ -69,6 +70,8 @@ def failure(problem: str, field: str | None) -> Exception:
     """A worker's error. It names a field if it is the caller's."""
     if field == BUSY:
         return Exhausted(problem)
+    if field == UNAVAILABLE:
+        return Unavailable(problem)
     return InvalidRequest(field, problem) if field else GenerationFailed(problem)
 
 

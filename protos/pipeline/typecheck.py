@@ -146,7 +146,8 @@ class NodeChecker:
         columns = _columns(catalogue)
         for name in parse_expression(node.where).names:
             twice = f"{name} is both a field and a value of the pipeline; rename one"
-            self._require(name not in columns or name not in self._types, "where", twice)
+            is_field = name in columns or name in catalogue.fields
+            self._require(not is_field or name not in self._types, "where", twice)
         for ref in parse_expression(node.where).values:
             alone = ref in columns or not self._take("where", ref, *_WRITABLE).axis
             self._require(alone, "where", f"{ref} is a list, so it can only follow `in`")

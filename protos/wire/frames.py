@@ -11,7 +11,15 @@ from typing import Any, Literal, NamedTuple
 
 import msgpack
 
-from volery.protos.api.errors import BUSY, Exhausted, InvalidRequest, failure, first_line
+from volery.protos.api.errors import (
+    BUSY,
+    UNAVAILABLE,
+    Exhausted,
+    InvalidRequest,
+    Unavailable,
+    failure,
+    first_line,
+)
 from volery.protos.api.outputs import Output, pack_logprobs
 from volery.protos.api.request import ReplyForm, Request
 from volery.protos.api.sampling import ModelLimits, SamplingParams, check_params
@@ -68,7 +76,12 @@ class Reply(NamedTuple):
             return cls(call_id, None, error.problem, error.field)
         if isinstance(error, Exhausted):
             return cls(call_id, None, error.cause, BUSY)
-        return cls(call_id, None, first_line(error))
+        return cls(
+            call_id,
+            None,
+            first_line(error),
+            UNAVAILABLE if isinstance(error, Unavailable) else None,
+        )
 
     def as_output(self) -> Output:
         return Output(self.id, error=self.error, error_field=self.field)

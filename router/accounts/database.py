@@ -1,5 +1,6 @@
 """Connects to the ledger's database: a SQLite file, or PostgreSQL by URL."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +12,7 @@ from volery.protos.api.errors import SetupError, Unavailable, first_line
 from volery.router.accounts.schema import migrate
 
 _WAIT_S = 5
+_OPENING = threading.Lock()  # of two that turn a new file to WAL at once, one fails without waiting
 
 
 class Database:
@@ -67,8 +69,9 @@ def _sqlite(url: sql.URL) -> sql.Engine:
     engine = sql.create_engine(url, connect_args=arguments, poolclass=StaticPool)
 
     def connected(connection: Any, _: object) -> None:
-        for pragma in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
-            connection.execute(f"PRAGMA {pragma}")
+        with _OPENING:
+            for pragma in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
+                connection.execute(f"PRAGMA {pragma}")
 
     sql.event.listen(engine, "connect", connected)
     sql.event.listen(engine, "begin", lambda db: db.exec_driver_sql("BEGIN IMMEDIATE"))

@@ -18,6 +18,7 @@ Discover = Callable[[], Awaitable[list[Endpoint]]]
 Admit = Callable[[WorkerLink], Awaitable[None]]
 
 DISCOVERY_PERIOD_S = 1.0
+ADMISSION_S = 15.0  # a long change to a pipeline keeps a new worker from generating no longer
 
 
 class Fleet:
@@ -26,6 +27,7 @@ class Fleet:
     def __init__(self, discover: Discover, dispatcher: Dispatcher) -> None:
         self.dispatcher, self._options = dispatcher, dispatcher.options
         self.links: list[WorkerLink] = []
+        self._admitting: set[WorkerLink] = set()
         self.block_size = 0  # this and the limits stay as they were while there is no worker
         self._limits: ModelLimits | None = None
         self._most_links = 0
@@ -47,8 +49,12 @@ class Fleet:
             await self._changed.wait_for(holds)
 
     async def linked(self, pipelines: Iterable[str] = ()) -> None:
-        """Until some worker has all of these."""
-        await self.until(lambda: any(x.about.pipelines.keys() >= {*pipelines} for x in self.links))
+        """Until some worker that has been admitted has all of these."""
+
+        def is_ready(link: WorkerLink) -> bool:
+            return link not in self._admitting and link.about.pipelines.keys() >= {*pipelines}
+
+        await self.until(lambda: any(map(is_ready, self.links)))
 
     @asynccontextmanager
     async def patience(self) -> AsyncIterator[None]:
@@ -89,7 +95,7 @@ class Fleet:
             self.dispatcher.end(ticket)
 
     async def run(self, admit: Admit | None = None) -> None:
-        """A worker gets no requests until `admit` has returned."""
+        """A worker gets no requests until `admit` has returned, or has taken `ADMISSION_S`."""
         try:
             while True:
                 try:
@@ -128,9 +134,21 @@ class Fleet:
 
     async def _join(self, link: WorkerLink, admit: Admit | None) -> None:
         if admit:
-            await admit(link)
-        self.links.append(link)
-        self.dispatcher.join(link.view)
+            self._admitting.add(link)
+            regardless = asyncio.create_task(self._add(link, after_s=ADMISSION_S))
+            try:
+                await admit(link)
+            finally:
+                regardless.cancel()
+                self._admitting.remove(link)
+        await self._add(link)
+
+    async def _add(self, link: WorkerLink, after_s: float = 0) -> None:
+        if after_s:
+            await asyncio.sleep(after_s)
+        if link not in self.links and not link.broken:
+            self.links.append(link)
+            self.dispatcher.join(link.view)
         await self.note_change()
 
     async def note_change(self) -> None:

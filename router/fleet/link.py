@@ -64,7 +64,7 @@ class WorkerLink:
         self._streams: dict[str, _Generating] = {}
         self._calls: dict[str, _Awaited] = {}
         self._unsent: deque[tuple[Item, int]] = deque()  # each with its size
-        self._broken = False
+        self.broken = False
         self._heard_at = time.monotonic()
         self._state: WorkerState = "serving"
         self.output_tokens = 0
@@ -124,7 +124,7 @@ class WorkerLink:
         except (TypeError, ValueError, LookupError) as error:
             raise BadFrame(f"a frame's fields: {type(error).__name__}") from error
         finally:
-            self._broken = True
+            self.broken = True
             heartbeat.cancel()
             self._channel.close()
             for waiter, _ in self._calls.values():
@@ -175,7 +175,7 @@ class WorkerLink:
     async def _call(
         self, call: Request | Run | UpdateCall, size: int = 0, ticket: Ticket | None = None
     ) -> Any:
-        if self._broken:
+        if self.broken:
             raise self._lost()
         waiter = asyncio.get_running_loop().create_future()
         self._calls[call.id] = _Awaited(waiter, ticket)

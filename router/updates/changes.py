@@ -32,7 +32,7 @@ def read_changes(declared: Catalogue, file: CatalogueFile, deletes: bool) -> lis
     if deletes:
         names = parse_catalogue(Catalogue(file=file.name, item=declared.item), *file).items
         return [ItemChange(_digest(name), True, name.encode()) for name in names]
-    rows, written = parse_catalogue(declared, *file), defaultdict(list)
+    rows, written = parse_catalogue(declared, *file, last_wins=True), defaultdict(list)
     for name, record in zip(rows.items, _records(declared, rows), strict=True):
         written[name].append(orjson.dumps(record, option=orjson.OPT_SERIALIZE_NUMPY) + b"\n")
     return [ItemChange(_digest(name), False, b"".join(x)) for name, x in written.items()]
@@ -41,7 +41,7 @@ def read_changes(declared: Catalogue, file: CatalogueFile, deletes: bool) -> lis
 def _records(declared: Catalogue, rows: Rows) -> Iterator[dict[str, Any]]:
     columns: dict[str, Any] = rows.fields | rows.vectors
     if declared.semantic_id:
-        columns[declared.semantic_id] = rows.semantic_ids
+        columns.setdefault(declared.semantic_id, rows.semantic_ids)  # it may be a field too
     columns[declared.item] = rows.items
     return ({name: x[row] for name, x in columns.items()} for row in range(len(rows.items)))
 

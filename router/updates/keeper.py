@@ -61,12 +61,15 @@ class Keeper:
             self._thread.shutdown(wait=False)
 
     async def admit(self, link: WorkerLink) -> None:
-        """The link must join the fleet as soon as this returns."""
+        """The link must have joined the fleet as soon as this returns."""
+        link.view.unfit.update(
+            dict.fromkeys(link.about.pipelines, "it is being brought up to date")
+        )
         async with self._lock:
             with contextlib.suppress(Unavailable):
                 await self._refresh()
             await self._catch_up(link)
-            await self._follow_files_of(link)
+            await self._follow_files(link)
 
     async def change(
         self, name: str, edit: Callable[[Stored], Stored], unstored: Unstored
@@ -85,7 +88,7 @@ class Keeper:
             target = self._target(name, edit(before := stored.get(name, NOTHING)), unstored)
             links = list(self._fleet.links)
             try:
-                staged = await self._stage_on_all(target, links)
+                staged = await self._stage_on_all(before, target, links)
                 for blob, content in unstored.blobs.items():
                     await self._run(partial(self._store.write_blob, blob, content))
                 await self._run(
@@ -101,11 +104,19 @@ class Keeper:
                 (x.about.pipelines.get(name) for x in staged if name not in x.view.unfit), None
             )
 
-    async def _stage_on_all(self, target: Target, links: list[WorkerLink]) -> list[WorkerLink]:
-        """Those that have it staged. The others are lost, or do not have the pipeline."""
-        patches = {
-            x: y for x in links if (y := target.patch_for(x.about.pipelines.get(target.name)))
-        }
+    async def _stage_on_all(
+        self, before: Stored, target: Target, links: list[WorkerLink]
+    ) -> list[WorkerLink]:
+        """Those that have it staged. The others are lost, or do not have the pipeline.
+
+        An unfit worker is spared the catalogues that stay the same, so that each can be mended.
+        """
+        same = [x for x, y in before.catalogues.items() if y == target.stored.catalogue(x)]
+        patches = {}
+        for link in links:
+            spared = same if target.name in link.view.unfit else ()
+            if patch := target.patch_for(link.about.pipelines.get(target.name), spared=spared):
+                patches[link] = patch
         stages = (target.stage(link, patch) for link, patch in patches.items())
         errors = await asyncio.gather(*stages, return_exceptions=True)
         if refusal := next((x for x in errors if x and not isinstance(x, WorkerLost)), None):
@@ -121,7 +132,8 @@ class Keeper:
         except (Unavailable, GenerationFailed) as error:
             link.view.unfit[target.name] = str(error)
         else:
-            link.view.unfit.pop(target.name, None)
+            if not target.patch_for(link.about.pipelines.get(target.name)):
+                link.view.unfit.pop(target.name, None)
 
     async def _catch_up(self, link: WorkerLink) -> None:
         unfit, refused = link.view.unfit, self._refused.setdefault(link, {})
@@ -144,19 +156,19 @@ class Keeper:
             else:
                 unfit.pop(name, None)
 
-    async def _follow_files_of(self, newest: WorkerLink) -> None:
-        """If a catalogue's file has changed since the other workers read it, they read it again."""
-        for name, state in list(newest.about.pipelines.items()) if self._stored is not None else ():
+    async def _follow_files(self, newest: WorkerLink) -> None:
+        """Where workers have read different versions of a catalogue's file, they read it again.
+
+        The one that has just come goes first, for it may have read the file the longest ago.
+        """
+        others = [x for x in self._fleet.links if x is not newest]
+        for name in newest.about.pipelines.keys() - newest.view.unfit:
             target = self._target(name, (self._stored or {}).get(name, NOTHING))
-            for link in list(self._fleet.links):
-                held = link.about.pipelines[name].catalogues if name in link.about.pipelines else {}
-                stale = [
-                    x
-                    for x, new in state.catalogues.items()
-                    if x in held and held[x].own_file not in ("", new.own_file)
-                ]
+            for link in [newest, *others]:
+                compared = others if link is newest else [link]
+                stale = {x for other in compared for x in _differing_files(name, newest, other)}
                 try:
-                    if stale and name not in newest.view.unfit:
+                    if stale:
                         await self._bring(link, target, stale)
                 except (InvalidRequest, GenerationFailed, Unavailable) as error:
                     logger.warning("worker %s keeps its older %s: %s", link.id, stale, error)
@@ -194,6 +206,16 @@ class Keeper:
 
     async def _run(self, blocking: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, blocking)
+
+
+def _differing_files(pipeline: str, *links: WorkerLink) -> list[str]:
+    """The catalogues that two workers have from different versions of the pipeline's own file."""
+    one, other = (x.about.pipelines.get(pipeline) for x in links)
+    if not (one and other):
+        return []
+    shared = one.catalogues.keys() & other.catalogues.keys()
+    files = {x: {one.catalogues[x].own_file, other.catalogues[x].own_file} for x in shared}
+    return [name for name, own in files.items() if len(own - {""}) > 1]
 
 
 def _warn_of_hidden_files(pipeline: str, stored: Stored) -> None:

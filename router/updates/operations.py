@@ -42,6 +42,9 @@ async def change_catalogue(
         unstored = Unstored(items={name: changes}, upserts=file if kind == "upsert" else None)
 
     def edit(stored: Stored) -> Stored:
+        now = keeper.specs.get(spec.name)
+        if not now or now.catalogues.get(name) != spec.catalogues[name]:
+            raise Unavailable("the pipeline has just been replaced; try again")
         old = stored.catalogue(name)
         stamp = _stamp_after(old.stamps.last)
         if unstored.items:
@@ -52,7 +55,7 @@ async def change_catalogue(
 
     state = await keeper.change(spec.name, edit, unstored)
     if not state or name not in state.catalogues:
-        raise Unavailable("the change is stored, but no worker is left to serve it")
+        raise Unavailable("the change is stored, but no worker can serve the pipeline yet")
     return name, state.catalogues[name]
 
 

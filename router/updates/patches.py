@@ -47,8 +47,14 @@ class Target:
         self._run, self._unstored = run, unstored or Unstored()
         self._blob, self._items = cache(store.read_blob), cache(partial(store.read_items, name))
 
-    def patch_for(self, state: PipelineState | None, reread: Collection[str] = ()) -> Patch | None:
-        """None if it lacks nothing. The catalogues in `reread` start from their files anyway."""
+    def patch_for(
+        self,
+        state: PipelineState | None,
+        reread: Collection[str] = (),
+        spared: Collection[str] = (),
+    ) -> Patch | None:
+        """None if it lacks nothing. The catalogues in `reread` start from their files anyway, and
+        those in `spared` stay as they are, unless the whole pipeline is new."""
         stored = self.stored
         if (state.stamp if state else 0) != stored.stamp:
             anew = {
@@ -57,6 +63,8 @@ class Target:
             return Patch(self.name, anew, stored.stamp, stored.definition)
         patches = {}
         for name, held in state.catalogues.items() if state else ():
+            if name in spared:
+                continue
             stamps, file_name, _ = stored.catalogue(name)
             if name in reread or held.stamps.base != stamps.base or held.stamps > stamps:
                 patches[name] = CataloguePatch(stamps, None, file_name)

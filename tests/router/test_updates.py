@@ -11,9 +11,17 @@ import numpy as np
 import pytest
 
 from volery.client import AsyncClient, Client, VoleryError
+from volery.common.pipelines.catalogue import parse_catalogue
 from volery.protos.api.errors import Unavailable
+from volery.protos.pipeline.messages import CatalogueFile
+from volery.protos.pipeline.schema import Catalogue
+from volery.router.fleet import fleet
 from volery.router.fleet.link import WorkerLink
+from volery.router.updates import operations
+from volery.router.updates.changes import read_changes
 from volery.router.updates.store import Store
+from volery.workers.serving import updates
+from volery.workers.serving.pipeline_loader import PipelineLoader
 
 from support.encoders import saved_encoder
 from support.oracle import assert_greedy
@@ -181,6 +189,99 @@ def test_stored_items_that_no_longer_fit_stop_only_their_pipeline_and_are_kept(s
         )
         client.deploy(file)
         assert goods(client) == {"a": 1, "c": 3}
+
+
+def test_each_of_two_catalogues_that_no_longer_fit_can_be_reset(start, file):
+    more = "  more: {file: goods.csv, item: sku, fields: {price: number, vector: vector}}\nnodes:\n"
+    more += "  other: {kind: nearest, catalogue: more, vector: query, field: vector, k: 1}"
+    file.write_text(
+        SHOP.replace("nodes:", more).replace("outputs: {", "outputs: {x: other.items, ")
+    )
+    with start(1) as (_, client):
+        for name in ("goods", "more"):
+            client.upsert_items("shop", rows(c=3), catalogue=name)
+    (file.parent / "goods.csv").write_text("sku,price,vector,size\na,1,1 1,9\n")
+    file.write_text(file.read_text().replace("price: number", "price: number, size: number"))
+    with start(1) as (_, client):
+        with pytest.raises(VoleryError, match="is stored, but"):
+            client.reset_catalogue("shop", catalogue="more")
+        with pytest.raises(VoleryError, match="no key size"):
+            client.run("shop")
+        client.reset_catalogue("shop", catalogue="goods")
+        assert goods(client) == {"a": 1}
+
+
+def test_one_row_may_stand_alone_and_the_last_of_repeats_counts(start):
+    with start(1) as (cluster, client):
+        client.upsert_items("shop", [*rows(c=3, d=4), *rows(c=5)])
+        client.delete_items("shop", {"sku": "a"})
+        assert goods(client) == {"b": 2, "c": 5, "d": 4}
+        cluster.add_worker()
+        assert goods(client) == {"b": 2, "c": 5, "d": 4}
+
+
+def test_a_semantic_id_that_is_a_field_too_is_stored_so_that_it_reads_again():
+    declared = Catalogue(file="a.csv", semantic_id="sid", fields={"sid": "text"})
+    (change,) = read_changes(declared, CatalogueFile("a.csv", b"item,sid\na,12 7"), deletes=False)
+    stored = parse_catalogue(declared, "a.jsonl", change.content)
+    assert (stored.semantic_ids, stored.fields) == ([[12, 7]], {"sid": ["12 7"]})
+
+
+def test_a_worker_that_read_the_file_first_and_joins_last_reads_it_again(start, file):
+    with start(1) as (cluster, client):
+        late, cluster.endpoints[0] = cluster.endpoints[0], None
+        cluster.restart_router()
+        write_goods(file.parent / "goods.csv", e=7)
+        cluster.add_worker()
+        cluster.endpoints[0] = late
+        with Client(cluster.address) as client:
+            eventually(lambda: len(client.status().workers) == 2)
+            assert goods(client) == {"e": 7}
+
+
+def test_a_slow_deployment_keeps_out_no_worker_and_spoils_no_upsert(start, file, monkeypatch):
+    began, go_on, real = threading.Event(), threading.Event(), PipelineLoader.load
+
+    def load(*arguments):
+        began.set()
+        go_on.wait(60)
+        return real(*arguments)
+
+    def reading(*arguments):
+        has_read.set()
+        return read_changes(*arguments)
+
+    has_read = threading.Event()
+    monkeypatch.setattr(PipelineLoader, "load", load)
+    monkeypatch.setattr(operations, "read_changes", reading)
+    monkeypatch.setattr(fleet, "ADMISSION_S", 0.2)
+    size = "price: number, size: {type: number, default: 0}"
+    (sized := file.with_name("sized.yaml")).write_text(SHOP.replace("price: number", size))
+    with start(1) as (cluster, client), ThreadPoolExecutor() as threads:
+        (file.parent / "goods.csv").write_text("sku,price,vector,size\na,1,1 1,9\n")
+        deploying = threads.submit(client.deploy, sized)
+        assert began.wait(30)
+        upserting = threads.submit(client.upsert_items, "shop", [rows(c=3)[0] | {"size": 5}])
+        assert has_read.wait(30)
+        cluster.add_worker()
+        assert (len(client.status().workers), deploying.done()) == (2, False)
+        go_on.set()
+        deploying.result()
+        with pytest.raises(VoleryError, match=r"UNAVAILABLE: .*just been replaced"):
+            upserting.result()
+        eventually(lambda: not client.status().workers[1].pipelines[0].problem)
+        assert goods(client) == {"a": 1}
+
+
+def test_a_load_that_never_ends_is_given_up(start, file, monkeypatch):
+    ended = threading.Event()
+    monkeypatch.setattr(PipelineLoader, "load", lambda *_: ended.wait(60) and None)
+    monkeypatch.setattr(updates, "MAX_STAGING_S", 0.1)
+    with start(1) as (_, client):
+        with pytest.raises(VoleryError, match=r"took over 0\.1 s"):
+            client.deploy(file)
+        ended.set()
+        assert goods(client) == {"a": 1, "b": 2}
 
 
 def test_a_deployment_brings_its_files_lasts_and_interrupts_nothing(start, file, tiny):

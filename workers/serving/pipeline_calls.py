@@ -31,6 +31,9 @@ class PipelineCalls:
         for call in work.updates:
             self._start(call.id, self._answer(call))
 
+    def close(self) -> None:
+        self._updates.discard()
+
     def _start(self, call_id: str, handling: Awaitable[None]) -> asyncio.Task[None]:
         async def guarded() -> None:
             try:

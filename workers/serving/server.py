@@ -115,6 +115,7 @@ class WorkerServer:
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         router = Channel(reader, writer)
+        pipeline_calls = PipelineCalls(self._replica, self._submit, self._reply)
         try:
             hello = await router.receive(Hello, _MAX_HELLO_BYTES)
             if not hmac.compare_digest(str(hello.secret).encode(), self._secret.encode()):
@@ -122,7 +123,6 @@ class WorkerServer:
             if hello.version != VERSION:
                 raise BadFrame(f"channel version {hello.version}; this worker has {VERSION}")
             router.send(self._replica.describe())
-            pipeline_calls = PipelineCalls(self._replica, self._submit, self._reply)
             work = Work(wants_snapshot=True)
             while True:
                 self._accept(router, work)
@@ -134,6 +134,7 @@ class WorkerServer:
             pass
         finally:
             router.close()
+            pipeline_calls.close()
             self._hand_over([], cancelled=self.connections.remove(router))
 
     def _accept(self, router: Channel, work: Work) -> None:

@@ -16,6 +16,8 @@ from volery.workers.pipelines.pipeline import Pipeline
 from volery.workers.serving.pipeline_loader import check_room
 from volery.workers.serving.replica import Replica
 
+MAX_STAGING_S = 1800  # every other change waits meanwhile
+
 Uploads = Mapping[str, bytearray]
 
 
@@ -48,7 +50,9 @@ class Updates:
                     thread, patch = ThreadPoolExecutor(1, "update"), Patch.of(*call.arguments)
                     staging = thread.submit(self._stage, patch, uploads)
                     thread.shutdown(wait=False)
-                    self._staged = await asyncio.wrap_future(staging)
+                    self._staged = await asyncio.wait_for(
+                        asyncio.wrap_future(staging), MAX_STAGING_S
+                    )
                 case "commit":
                     self._commit()
                     return self._replica.pipeline_states()
@@ -56,6 +60,8 @@ class Updates:
                     self.discard()
         except SetupError as error:
             raise InvalidRequest("content", str(error)) from error
+        except TimeoutError:
+            raise InvalidRequest("content", f"took over {MAX_STAGING_S} s to load") from None
         return None
 
     def discard(self) -> None:

@@ -226,3 +226,14 @@ def test_a_bad_url_is_refused_without_its_password(url):
     with pytest.raises(SetupError, match="ledger") as caught:
         Database(url)
     assert "secret" not in str(caught.value)
+
+
+def test_a_new_file_may_be_opened_by_several_threads_at_once(tmp_path):
+    def tenants(database):
+        with contextlib.closing(database), database.transaction() as db:
+            return ledger.read_tenants(db)
+
+    with ThreadPoolExecutor(4) as threads:
+        for number in range(40):
+            databases = [Database(str(tmp_path / f"{number}.db")) for _ in range(4)]
+            assert list(threads.map(tenants, databases)) == [[]] * 4

@@ -123,6 +123,7 @@ def test_what_is_no_safe_expression_is_refused_at_load(tmp_path, text, problem):
         ("prize < most", "no field, input or node is called prize; did you mean price"),
         ("price < prices", "prices is a list"),
         ("names == 'a'", "both a field and a value"),
+        ("price > q", "both a field and a value"),
         ("item", "must be a condition"),
         ("'a' in item", "use contains"),
     ],
@@ -136,7 +137,7 @@ def test_a_where_is_checked_against_the_catalogue(tmp_path, where, problem):
         "k": 1,
         "where": where,
     }
-    fields = {"price": "number", "names": "text", "v": "vector"}
+    fields = {"price": "number", "names": "text", "v": "vector", "q": "vector"}
     declared, inputs = {"c": {"file": "c.csv", "fields": fields}}, INPUTS | {"q": "vector"}
     with pytest.raises(SetupError, match=f"nodes.it.where: .*{problem}"):
         read_pipelines(
@@ -160,6 +161,9 @@ def boost(names: Sequence[str], most: float, power: int = 2) -> list[float]:
     names.clear()
     return result
 
+def lazy(names: list[str], most: float) -> list[float]:
+    return (1 / len(x) for x in names)
+
 def untyped(names, most) -> list[float]: ...
 """
 
@@ -182,6 +186,8 @@ def test_a_python_node_calls_its_function_and_fails_only_the_request_at_fault(tm
     ]:
         with pytest.raises(kind, match=message):
             pipeline.run(**REQUEST | {"most": most})
+    with pytest.raises(GenerationFailed, match="node it raised ZeroDivisionError"):
+        python(tmp_path, function="rules.py:lazy").run(**REQUEST)
 
 
 @pytest.mark.parametrize(

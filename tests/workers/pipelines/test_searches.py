@@ -10,6 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from volery.common.pipelines.files import pack_files, read_pipelines, unpack_files
 from volery.protos.pipeline.messages import CatalogueFile, Stamps
 from volery.workers import InvalidRequest, SetupError
 from volery.workers.pipelines import item_embedder
@@ -243,3 +244,29 @@ def test_vectors_may_come_from_a_file_of_their_own(tmp_path):
     np.save(tmp_path / "v.npy", np.eye(2))
     with pytest.raises(SetupError, match=r"v.npy holds float64 \(2, 2\); .* needs 3 rows"):
         eager(file, None)
+
+
+def test_a_deployed_file_of_vectors_is_cached_by_its_content(tmp_path):
+    node = {"kind": "nearest", "catalogue": "c", "vector": "query", "field": "v", "k": 9}
+    fields = {"v": {"type": "vector", "file": "v.npy"}}
+    (spec,) = read_pipelines([shop(tmp_path, {"found": node}, {"query": "vector"}, fields)])
+    for number, vector in enumerate([[1, 0], [1, 0], [0, 1]]):
+        np.save(tmp_path / "v.npy", [vector])
+        (copies := tmp_path / str(number)).mkdir()
+        deployed = unpack_files(spec, pack_files(spec), copies)
+        catalogue = catalogues.CatalogueReader(deployed, "c", {}, torch.device("cpu")).read()
+        assert catalogue.table.cells("v", [0]) == [vector]
+    assert len(list(tmp_path.glob("catalogues/*/*.safetensors"))) == 2
+
+
+def test_nearest_gives_an_item_with_several_ids_once(tmp_path):
+    (tmp_path / "c.csv").write_text(
+        "item,sid,price,v\na,1,9,1 0\na,2,1,1 0\na,3,1,1 0\nb,4,1,1 1\n"
+    )
+    node = {"kind": "nearest", "catalogue": "c", "vector": "query", "field": "v", "k": 2}
+    declared = {"file": "c.csv", "semantic_id": "sid", "fields": {"price": "number", "v": "vector"}}
+    outputs = {"items": "it.items", "prices": "it.price"}
+    for keys, prices in [({}, [9, 1]), ({"where": "price < 5"}, [1, 1])]:
+        nodes, inputs = {"it": node | keys}, {"query": "vector"}
+        file = write(tmp_path, nodes, outputs, inputs, catalogues={"c": declared})
+        assert eager(file, None).run(query=[1, 0]) == {"items": ["a", "b"], "prices": prices}

@@ -70,7 +70,8 @@ class CatalogueReader:
         apart = {} if replacement else {x: spec.beside(y) for x, y in declared.vector_files.items()}
         rows = cache(partial(parse_catalogue, declared, *file, apart))
         source = xxh3_128(file.content)
-        source.update(repr([Path(file.name).suffix, *map(_identity, apart.values())]).encode())
+        identities = [_identity(x, is_copy=bool(spec.copies)) for x in apart.values()]
+        source.update(repr([Path(file.name).suffix, *identities]).encode())
 
         def cached(key: object, make: Callable[[Rows], Arrays]) -> Arrays:
             if key is None:
@@ -96,7 +97,7 @@ class CatalogueReader:
         """An item that is upserted loses all of its old rows, and goes to the end."""
         if not (upserts or deleted):
             return replace(old, stamps=stamps)
-        rows = parse_catalogue(self._declared, *upserts) if upserts else None
+        rows = parse_catalogue(self._declared, *upserts, last_wins=True) if upserts else None
         keep = old.table.without([*deleted, *(rows.items if rows else ())])
         added = (
             Table.of(Table.arrays_of(rows), self._declared.fields, self._device) if rows else None
@@ -108,7 +109,10 @@ class CatalogueReader:
         return replace(old, table=table, indexes=indexes, stamps=stamps)
 
 
-def _identity(file: Path) -> object:
-    """Reading gigabytes of vectors for a digest would take as long as the rest of a load."""
+def _identity(file: Path, is_copy: bool) -> object:
+    """Reading gigabytes of vectors for a digest would take as long as the rest of a load. But a
+    deployed file is small, and each load has a new copy of it."""
+    if is_copy:
+        return xxh3_128(file.read_bytes()).hexdigest()
     stat = file.exists() and file.stat()
     return stat and (str(file), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)

@@ -69,6 +69,15 @@ class Table:
             mask[self._by_item[first:end]] = False
         return mask
 
+    def first_of_each_item(self, mask: NDArray[np.bool_] | None) -> NDArray[np.bool_] | None:
+        """Narrows a mask of the rows, in which None is all of them."""
+        if self.num_items == len(self):
+            return mask
+        rows = self._by_item if mask is None else self._by_item[mask[self._by_item]]
+        firsts = np.zeros(len(self), bool)
+        firsts[rows[np.unique(self.items.hashes[rows], return_index=True)[1]]] = True
+        return firsts
+
     def cells(self, field: str | None, rows: list[int]) -> list[Any]:
         """With no field, the items."""
         column = self.items if field is None else self.fields[field]

@@ -52,16 +52,15 @@ class NearestNode(TensorNode):
         return column
 
     def prepare(self, job: Job) -> None:
-        vectors, query = (
-            self.vectors(job.catalogues[self._catalogue]),
-            job.values[self._node.vector],
-        )
+        catalogue, query = job.catalogues[self._catalogue], job.values[self._node.vector]
+        vectors = self.vectors(catalogue)
         if len(query) != vectors.width:
             sizes = f"{len(query)} numbers, and those of {self._catalogue} have {vectors.width}"
             raise InvalidRequest(self._node.vector, f"has {sizes}")
         if max(map(abs, query)) > 1e15:
             raise InvalidRequest(self._node.vector, "holds a number beyond 1e15")
-        job.notes[self.name] = _Query(query, vectors.by_place(allowed_rows(self, self._node, job)))
+        allowed = catalogue.table.first_of_each_item(allowed_rows(self, self._node, job))
+        job.notes[self.name] = _Query(query, vectors.by_place(allowed))
 
     def sample(self, job: Job) -> None:
         vectors = self.vectors(job.catalogues[self._catalogue])

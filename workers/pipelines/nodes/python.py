@@ -7,7 +7,7 @@ import inspect
 import logging
 import sys
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from volery.protos.api.errors import GenerationFailed, InvalidRequest, SetupError, first_line
@@ -36,6 +36,7 @@ class PythonNode(Node):
             arguments[key] = entries if self.is_list(ref) else entries[0]
         try:
             result = self._function(**arguments)
+            result = list(result) if isinstance(result, Iterator) else result  # it runs only now
         except ValueError as error:
             raise InvalidRequest(self.name, first_line(error)) from None
         except (Exception, SystemExit) as error:
