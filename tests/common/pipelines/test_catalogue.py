@@ -98,6 +98,17 @@ def test_a_number_may_be_written_in_any_way_that_has_one_meaning(cell):
     assert parse("a.csv", f"title;sid;stars\na;1;{cell}", RICH).fields == {"stars": [1200.5]}
 
 
+def test_a_point_before_three_digits_is_not_guessed_at_beside_decimal_commas():
+    def stars(*cells):
+        lines = (f"{i};1;{cell}" for i, cell in enumerate(cells))
+        return parse("a.csv", "\n".join(["title;sid;stars", *lines]), RICH).fields["stars"]
+
+    assert stars("1.280", "35.5", "1,200.5") == [1.28, 35.5, 1200.5]
+    for cells in [("1.280", "35,5"), ("35,5", "1.280")]:
+        with pytest.raises(SetupError, match="line 3: stars has decimal commas"):
+            stars(*cells)
+
+
 def test_another_encoding_is_refused_and_not_misread():
     with pytest.raises(SetupError, match="line 2: not UTF-8"):
         parse("a.txt", "Dune\nÉmile", encoding="cp1252")
