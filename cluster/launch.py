@@ -43,6 +43,8 @@ def launch(settings: Settings) -> Iterator[Cluster]:
     logger.info("joining Ray" if settings.ray_address else "starting Ray")
     ports = settings.dashboard_port, settings.metrics_port
     with (
+        held_port(settings.host, settings.grpc_port),
+        held_port(settings.host, settings.http_port),
         ray_runtime(settings.ray_address, ports if settings.dashboard else None) as monitoring,
         _deployed(checked) as status,
     ):
@@ -63,6 +65,21 @@ def with_ports(settings: Settings) -> Settings:
         return replace(
             settings, grpc_port=first.getsockname()[1], http_port=second.getsockname()[1]
         )
+
+
+@contextlib.contextmanager
+def held_port(host: str, port: int) -> Iterator[None]:
+    """Ray's processes are given ports at random, and one could get this before the router has it.
+
+    A socket that is bound and does not listen keeps them off, and takes none of the router's calls.
+    """
+    family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
+    with socket.socket(family) as holder:
+        for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
+            holder.setsockopt(socket.SOL_SOCKET, option, 1)
+        with contextlib.suppress(OSError):  # it has just been taken, as the router will report
+            holder.bind((host, port))
+        yield
 
 
 def _probe(settings: Settings, name: str) -> socket.socket:

@@ -109,7 +109,8 @@ class ServedModel:
             placed = run._replace(id=self._attempt(run.id), ordered=ticket.round.ordered)
             return await link.run(placed, ticket)
 
-        if self.links and all(run.pipeline in link.view.unfit for link in self.links):
+        all_unfit = self.links and all(run.pipeline in link.view.unfit for link in self.links)
+        if all_unfit and not self.fleet.admitting:
             raise Unavailable(f"pipeline {run.pipeline}: {self.links[0].view.unfit[run.pipeline]}")
         content = ticket.demand.tenant, run.pipeline, run.inputs
         return await self._failover.run(ticket, content, send)

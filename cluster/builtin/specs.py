@@ -88,35 +88,36 @@ def _relevance_head(model: Source) -> Keys:
     if (count := len(model.config.labels) if model.config.classifies else widths[-1]) > 2:
         raise SetupError(f"{model.name} has {count} labels; name the score in a pipeline file")
     labels = ["irrelevant", "relevant"][-count:]
-    # Training writes "regression" for any single label, and sentence-transformers pays no heed.
-    is_cross_encoder = count == 1 and not model.config.causal
-    output = _output(model, None if is_cross_encoder else model.values.get("problem_type"))
+    output = _output(model, count, heeds_problem_type=count > 1 or model.config.causal)
     return {"head": "classifier", "labels": labels, "label": "relevant", "output": output}
 
 
-def _output(model: Source, problem_type: object) -> str:
+def _output(model: Source, num_labels: int, heeds_problem_type: bool = True) -> str:
+    """Training leaves two things that say nothing: "regression" for a cross-encoder's one label,
+    and the identity as the activation of several."""
     config = model.values
     older = config.get("sentence_transformers")
     stated = {
         "activation_fn": model.sentence.activation,
         "sentence_transformers": older.get("activation_fn") if isinstance(older, dict) else older,
         "sbert_ce_default_activation_function": config.get("sbert_ce_default_activation_function"),
-        "problem_type": problem_type,
+        "problem_type": heeds_problem_type and config.get("problem_type"),
     }
-    if not (key := next((key for key, value in stated.items() if value), None)):
-        return "probability"
-    if (kind := str(stated[key]).rpartition(".")[2]) not in _OUTPUTS:
-        raise SetupError(f"{model.name} has {key} {kind[:80]}; write a pipeline file for it")
-    return _OUTPUTS[kind]
+    for key, value in stated.items():
+        kind = str(value).rpartition(".")[2]
+        if not value or (kind == "Identity" and num_labels > 1):
+            continue
+        if kind not in _OUTPUTS:
+            raise SetupError(f"{model.name} has {key} {kind[:80]}; write a pipeline file for it")
+        return _OUTPUTS[kind]
+    return "probability"
 
 
 def classifier(model: Source | str, served: bool) -> PipelineSpec:
     model = Source(model) if isinstance(model, str) else model
     inputs: Keys = {"input": _TEXTS}
     template = _template(model, prompts.plain_input(""), inputs, ["input"], truncate_to=0)
-    output = _output(model, problem := model.values.get("problem_type"))
-    if output == "logit" and problem != "regression" and len(model.config.labels) > 1:
-        output = "probability"  # sentence-transformers saves the identity for any such model
+    output = _output(model, len(model.config.labels))
     node = {"kind": "score", "head": "classifier", "output": output}
     outputs = {"labels": "model.label", "probabilities": "model.all", "logits": "model.logits"}
     return _spec("classifier", model, served, inputs, template, node, outputs)

@@ -3,7 +3,6 @@
 import hashlib
 import re
 import reprlib
-from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,7 +23,7 @@ _IDS = re.compile(rf"[\[(]?\s*{_ID}(?:[\s,;]+{_ID})*\s*[\])]?")
 # How spreadsheets, R, pandas and databases write that a number is missing.
 _NO_NUMBER = {"", "-", "na", "n/a", "#n/a", "<na>", "nan", "null", "none", "\\n"}
 _TRUTHS = {"true": 1.0, "yes": 1.0, "t": 1.0, "false": 0.0, "no": 0.0, "f": 0.0}
-_SEPARATED = re.compile(r"\s*(?:(?P<comma>.*,\d+)|(?P<point>[-+]?[1-9]\d{0,2}\.\d{3}))\s*")
+_SEPARATED = re.compile(r"(?P<comma>.*,\d+)|(?P<point>[-+]?[1-9]\d{0,2}\.\d{3})")
 _LARGEST_COMPONENT = 1e15  # of a vector, so that products stay finite
 TOKEN_NAME = re.compile(r"<[^<>]+>")
 
@@ -69,13 +68,13 @@ def parse_catalogue(
     vectors = [column for column in rows.fields if spec.fields[column] == "vector"]
     columns = [spec.item, *([spec.semantic_id] if spec.semantic_id else []), *rows.fields]
     places: dict[object, int] = {}
-    habits: dict[str, set[str]] = defaultdict(set)
+    habits = {i: set[str]() for i, x in enumerate(columns) if spec.fields.get(x) == "number"}
     every_line = []
     for line, cells in read_records(CatalogueFile(name, content), columns, vectors):
         every_line.append(line)
         try:
             _add_row(rows, places, spec, line, cells, last_wins)
-            _check_separators(habits, spec, columns, cells)
+            _check_separators(habits, columns, cells)
         except ValueError as error:
             raise _fault(name, line, str(error)) from None
     if not rows.items:
@@ -119,18 +118,14 @@ def _add_row(
         rows.fields[column][place] = [_field(spec, column, cell)]
 
 
-def _check_separators(
-    habits: dict[str, set[str]], spec: Catalogue, columns: list[str], cells: list[Any]
-) -> None:
-    """Beside a decimal comma, 1.280 is most likely thousands. `habits` has what each column had."""
-    for column, cell in zip(columns, cells, strict=True):
-        if spec.fields.get(column) != "number" or not isinstance(cell, str):
-            continue
-        if match := _SEPARATED.fullmatch(cell):
-            habits[column].add(str(match.lastgroup))
-            if len(habits[column]) > 1:
+def _check_separators(habits: dict[int, set[str]], columns: list[str], cells: list[Any]) -> None:
+    """Beside a decimal comma, 1.280 is most likely thousands. `habits` are by number column."""
+    for i, seen in habits.items():
+        if isinstance(cells[i], str) and (match := _SEPARATED.fullmatch(cells[i].strip())):
+            seen.add(str(match.lastgroup))
+            if len(seen) > 1:
                 raise ValueError(
-                    f"{column} has decimal commas, and a point that may mark thousands or a "
+                    f"{columns[i]} has decimal commas, and a point that may mark thousands or a "
                     "fraction; write thousands with no separator"
                 )
 

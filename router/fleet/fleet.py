@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
 
@@ -27,7 +28,7 @@ class Fleet:
     def __init__(self, discover: Discover, dispatcher: Dispatcher) -> None:
         self.dispatcher, self._options = dispatcher, dispatcher.options
         self.links: list[WorkerLink] = []
-        self._admitting: set[WorkerLink] = set()
+        self.admitting: set[WorkerLink] = set()
         self.block_size = 0  # this and the limits stay as they were while there is no worker
         self._limits: ModelLimits | None = None
         self._most_links = 0
@@ -52,7 +53,7 @@ class Fleet:
         """Until some worker that has been admitted has all of these."""
 
         def is_ready(link: WorkerLink) -> bool:
-            return link not in self._admitting and link.about.pipelines.keys() >= {*pipelines}
+            return link not in self.admitting and link.about.pipelines.keys() >= {*pipelines}
 
         await self.until(lambda: any(map(is_ready, self.links)))
 
@@ -95,7 +96,8 @@ class Fleet:
             self.dispatcher.end(ticket)
 
     async def run(self, admit: Admit | None = None) -> None:
-        """A worker gets no requests until `admit` has returned, or has taken `ADMISSION_S`."""
+        """A worker gets no requests until `admit` has returned; or, if it can generate, until that
+        has taken `ADMISSION_S`."""
         try:
             while True:
                 try:
@@ -134,13 +136,14 @@ class Fleet:
 
     async def _join(self, link: WorkerLink, admit: Admit | None) -> None:
         if admit:
-            self._admitting.add(link)
-            regardless = asyncio.create_task(self._add(link, after_s=ADMISSION_S))
+            self.admitting.add(link)
+            patience_s = ADMISSION_S if link.about.limits.kv_tokens else math.inf
+            regardless = asyncio.create_task(self._add(link, after_s=patience_s))
             try:
                 await admit(link)
             finally:
                 regardless.cancel()
-                self._admitting.remove(link)
+                self.admitting.remove(link)
         await self._add(link)
 
     async def _add(self, link: WorkerLink, after_s: float = 0) -> None:

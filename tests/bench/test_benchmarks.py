@@ -162,7 +162,7 @@ def test_a_part_that_fails_or_overruns_does_not_stop_the_others(tmp_path):
     limits = {"no_such_part": 120, "accuracy": 0.01, "machine": 120}
     gpu.run_parts(limits, tiny=True, output=tmp_path / "report.json")
     crashed, stopped, fine = json.loads((tmp_path / "report.json").read_text())["parts"].values()
-    assert "AttributeError" in crashed["error"]
+    assert "has no part no_such_part" in crashed["error"]
     assert "stopped after" in stopped["error"]
     assert [crashed["ok"], stopped["ok"], fine["ok"]] == [False, False, True]
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 
@@ -12,7 +13,9 @@ import pytest
 from volery.bench.baselines.on_server import Server
 from volery.bench.suites.router.callers import GrpcCaller
 from volery.client import AsyncClient, Client, Tls, VoleryError
+from volery.cluster.launch import held_port
 
+from support.private_ray import free_ports
 from support.processes import FREE_PORTS, VOLERY, Served, python, volery
 from support.proxy import EXEMPTIONS, VARIABLES, Proxy
 from support.servers import ADMIN_KEY, LocalCluster
@@ -201,3 +204,14 @@ print(select_kernels(torch.device("cpu"), torch.float32, None).name)
     result = as_unknown_user(sys.executable, "-c", code, **home)
     assert result.stdout == "torch\n"
     assert result.stderr.endswith("; set VOLERY_CACHE\n")
+
+
+def test_a_held_port_is_kept_for_the_router():
+    (port,) = free_ports(1)
+    with held_port("127.0.0.1", port):
+        with socket.socket() as other, pytest.raises(OSError, match="in use"):
+            other.bind(("127.0.0.1", port))
+        with socket.create_server(("127.0.0.1", port), reuse_port=True) as router:
+            for _ in range(20):
+                with socket.create_connection(("127.0.0.1", port)), router.accept()[0] as call:
+                    assert call.getsockname()[1] == port

@@ -117,7 +117,7 @@ def test_a_name_decides_nothing_but_prompts_a_question(causal, name, task):
     [
         ({"num_labels": 1, "problem_type": "regression"}, lambda x: x[0]),
         ({"problem_type": "multi_label_classification"}, lambda x: x[1].sigmoid()),
-        ({"sentence_transformers": {"activation_fn": "torch.nn.Identity"}}, lambda x: x[1]),
+        ({"num_labels": 1, "sentence_transformers": {"activation_fn": "Identity"}}, lambda x: x[0]),
         ({"use_sep_token": False}, lambda x: x.softmax(0)[1]),
     ],
 )
@@ -188,8 +188,8 @@ def test_a_faulty_chat_template_is_refused(refusal, tmp_path, content, message):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda f: edit_json(f / "config.json", model_type="bert"), "model_type 'bert'"),
-        (lambda f: edit_json(f / "config.json", is_causal=False), "is_causal"),
+        (lambda f: edit_json(f / "config.json", model_type="t5"), "model_type 't5'"),
+        (lambda f: edit_json(f / "config.json", alibi=True), "alibi"),
         (lambda f: edit_json(f / "config.json", intermediate_size=8), "has shape"),
         (
             lambda f: edit_tensors(f, lambda x: x | {"linear.weight": torch.ones(1)}),

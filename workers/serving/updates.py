@@ -35,7 +35,7 @@ class Updates:
     def __init__(self, replica: Replica) -> None:
         self._replica = replica
         self._uploads: dict[str, bytearray] = defaultdict(bytearray)
-        self._staged: _Staged | None = None
+        self._staging: asyncio.Future[_Staged] | None = None
 
     async def answer(self, call: UpdateCall) -> dict[str, PipelineState] | None:
         try:
@@ -46,13 +46,7 @@ class Updates:
                     self._uploads[name] += piece
                 case "stage":
                     uploads, self._uploads = self._uploads, defaultdict(bytearray)
-                    # A thread that stays would keep its OpenMP team, and slow the engine's.
-                    thread, patch = ThreadPoolExecutor(1, "update"), Patch.of(*call.arguments)
-                    staging = thread.submit(self._stage, patch, uploads)
-                    thread.shutdown(wait=False)
-                    self._staged = await asyncio.wait_for(
-                        asyncio.wrap_future(staging), MAX_STAGING_S
-                    )
+                    await self._stage_aside(Patch.of(*call.arguments), uploads)
                 case "commit":
                     self._commit()
                     return self._replica.pipeline_states()
@@ -60,15 +54,26 @@ class Updates:
                     self.discard()
         except SetupError as error:
             raise InvalidRequest("content", str(error)) from error
-        except TimeoutError:
-            raise InvalidRequest("content", f"took over {MAX_STAGING_S} s to load") from None
         return None
 
     def discard(self) -> None:
-        staged, self._staged = self._staged, None
+        staging, self._staging = self._staging, None
         self._uploads.clear()
-        if staged and staged.pipeline and staged.pipeline is not staged.found:
-            staged.pipeline.forms.stop_build()
+        if staging:
+            staging.add_done_callback(_stop_new_build)
+
+    async def _stage_aside(self, patch: Patch, uploads: Uploads) -> None:
+        # A thread that stays would keep its OpenMP team, and slow the engine's.
+        thread = ThreadPoolExecutor(1, "update")
+        self._staging = staging = asyncio.wrap_future(thread.submit(self._stage, patch, uploads))
+        thread.shutdown(wait=False)
+        await asyncio.wait([staging], timeout=MAX_STAGING_S)
+        if not staging.done():
+            self.discard()
+            raise SetupError(f"took over {MAX_STAGING_S} s to load")
+        if error := staging.exception():
+            self._staging = None
+            raise error
 
     def _stage(self, patch: Patch, uploads: Uploads) -> _Staged:
         pipeline = found = self._replica.pipelines.get(patch.pipeline)
@@ -88,7 +93,7 @@ class Updates:
 
     def _commit(self) -> None:
         """Requests that are already prepared end on the pipeline and versions that they have."""
-        pipelines, staged = self._replica.pipelines, self._staged
+        pipelines, staged = self._replica.pipelines, self._staging and self._staging.result()
         found = staged and pipelines.get(staged.name)
         if (
             not staged
@@ -96,7 +101,7 @@ class Updates:
             or (found and found.catalogues) is not staged.found_catalogues
         ):
             raise Unavailable("another router has changed the pipeline meanwhile")
-        self._staged = None
+        self._staging = None
         if staged.pipeline:
             for name, catalogue in staged.catalogues.items():
                 staged.pipeline.swap(name, catalogue)
@@ -105,6 +110,12 @@ class Updates:
             pipelines.pop(staged.name, None)
         if staged.found and staged.found is not staged.pipeline:
             staged.found.forms.stop_build()
+
+
+def _stop_new_build(staging: asyncio.Future[_Staged]) -> None:
+    staged = None if staging.exception() else staging.result()
+    if staged and staged.pipeline and staged.pipeline is not staged.found:
+        staged.pipeline.forms.stop_build()
 
 
 def _patched(

@@ -133,9 +133,11 @@ def _child(name: str, tiny: bool) -> int:
     logging.getLogger("volery").setLevel(logging.INFO)
     from volery.bench.suites.gpu import generation, pipelines, search
 
-    part = next(getattr(x, name) for x in (generation, search, pipelines) if hasattr(x, name))
-    print(f"\n{json.dumps(part(tiny))}")
-    return 0
+    for module in (generation, search, pipelines):
+        if part := getattr(module, name, None):
+            print(f"\n{json.dumps(part(tiny))}")
+            return 0
+    raise LookupError(f"the benchmark has no part {name}")
 
 
 def _has_gpu() -> bool:

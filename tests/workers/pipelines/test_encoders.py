@@ -26,6 +26,7 @@ from support.engines import options
 from support.pipelines import EXAMPLES, assert_same, eager, run_together, write
 
 TEXTS = ["owl", "A wren, and then a hen!", "heron " * 17, "x", "swifts (2) sleep on the wing"]
+IDENTITY = {"sentence_transformers": {"activation_fn": "torch.nn.Identity"}}
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 
@@ -121,11 +122,9 @@ def test_a_documents_own_bound_cuts_it_where_nothing_is_cut_to_fit(tmp_path):
     [
         (builtin.reranker, {"num_labels": 1, "problem_type": "regression"}, "probability"),
         (builtin.classifier, {"num_labels": 3, "problem_type": "regression"}, "logit"),
-        (
-            builtin.classifier,
-            {"num_labels": 3, "sentence_transformers": {"activation_fn": "torch.nn.Identity"}},
-            "probability",
-        ),
+        (builtin.classifier, {"num_labels": 3} | IDENTITY, "probability"),
+        (builtin.classifier, {"problem_type": "multi_label_classification"} | IDENTITY, "sigmoid"),
+        (builtin.reranker, {"num_labels": 2} | IDENTITY, "probability"),
     ],
 )
 def test_what_training_leaves_in_a_config_changes_no_score(tmp_path, kind, config, output):

@@ -22,7 +22,7 @@ from volery.workers.pipelines.catalogues.table import Arrays
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2  # raise it when a file would be read otherwise, too
 _VERSIONS_KEPT = 3  # for each purpose
 _TEXTS_AT_ONCE = 1024  # a load that is cut short loses no more
 _FAULTS = OSError, BuildError, SafetensorError, sqlite3.Error

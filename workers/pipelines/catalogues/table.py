@@ -30,7 +30,9 @@ class Table:
     def __post_init__(self) -> None:
         self._by_item = np.argsort(self.items.hashes, kind="stable")
         self._sorted = self.items.hashes[self._by_item]
-        self.num_items = len(self) - int((np.diff(self._sorted) == 0).sum())
+        repeats = np.flatnonzero(np.diff(self._sorted) == 0)
+        self.num_items = len(self) - len(repeats)
+        self._shared_rows = self._by_item[np.union1d(repeats, repeats + 1)]  # item by item
 
     def __len__(self) -> int:
         return len(self.items.values)
@@ -73,9 +75,9 @@ class Table:
         """Narrows a mask of the rows, in which None is all of them."""
         if self.num_items == len(self):
             return mask
-        rows = self._by_item if mask is None else self._by_item[mask[self._by_item]]
-        firsts = np.zeros(len(self), bool)
-        firsts[rows[np.unique(self.items.hashes[rows], return_index=True)[1]]] = True
+        firsts = np.ones(len(self), bool) if mask is None else mask.copy()
+        hashes = self.items.hashes[rows := self._shared_rows[firsts[self._shared_rows]]]
+        firsts[rows[1:][hashes[1:] == hashes[:-1]]] = False
         return firsts
 
     def cells(self, field: str | None, rows: list[int]) -> list[Any]:

@@ -27,7 +27,7 @@ Piece = Text | Placeholder
 _LAST_WORD_START = re.compile(r".*(?:(?<=\S)(?= \S)|(?<=\S\n)(?=\S))", re.DOTALL)
 _CUT_CONTEXT = 32  # characters on each side of a cut that decide whether it is safe
 _SPARE_TOKENS = 16  # where a long text is cut unread, only these few can come out otherwise
-_CHARACTERS_READ = 64  # at least, for each token of the bound; only white space comes near it
+_CHARACTERS_READ = 64  # at least, for each token of the bound; ordinary text has about 4
 
 
 class _Cut(NamedTuple):
@@ -133,7 +133,7 @@ class TemplateNode(Node):
         """Enough of a long text to overfill a prompt, so that it is never tokenised whole.
 
         Some tokenizers drop white space, so no number of characters is sure to be enough. A text
-        that is nearly all white space counts as too long where the reading stops.
+        that gives almost no tokens counts as too long where the reading stops.
         """
         if not isinstance(text, str):
             return text[-self.max_tokens - 1 :] if from_left else text[: self.max_tokens + 1]
