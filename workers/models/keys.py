@@ -53,9 +53,9 @@ HARMLESS = {
     # How the same numbers are computed, or returned.
     *("use_cache", "chunk_size_feed_forward", "attn_implementation", "experts_implementation"),
     *("fusion_config", "distributed_config", "head_dtype", "transformers_version"),
-    *("return_dict", "output_attentions", "output_hidden_states"),
+    *("return_dict", "output_attentions", "output_hidden_states", "output_cross_attentions"),
     # The tokenizer's own files decide these.
-    *("tokenizer_class", "bos_token_id", "sep_token_id"),
+    *("tokenizer_class", "bos_token_id", "sep_token_id", "cls_token_id"),
     # With these, vLLM refuses longer or allows narrower requests. No answer changes.
     *("n_positions", "max_seq_len", "seq_length", "seq_len", "model_max_length"),
     *("max_target_positions", "max_sequence_length", "max_seq_length"),

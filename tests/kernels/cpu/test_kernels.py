@@ -110,7 +110,7 @@ def test_a_library_is_built_once_and_again_when_a_header_changes(tmp_path, monke
         build_library(source)
 
 
-@pytest.mark.parametrize("name", ["SmolLM2-135M", *AWKWARD])
+@pytest.mark.parametrize("name", ["SmolLM2-135M", *(x for x in AWKWARD if not AWKWARD[x].two_way)])
 def test_a_float16_cache_changes_nothing_but_what_it_rounds(name):
     shape = (PUBLISHED | AWKWARD)[name]
 

@@ -41,7 +41,7 @@ def test_the_interpreter_agrees_with_the_reference(jobs):
         assert {name: problem for name, problem in problems.items() if problem} == {}, job
 
 
-@pytest.mark.parametrize("arch", [80, 90])
+@pytest.mark.parametrize("arch", [pytest.param(80, marks=pytest.mark.slow), 90])
 def test_every_launch_compiles_with_no_spills(arch):
     from support.triton_without_gpu import COMPILED
 

@@ -58,8 +58,8 @@ def changed(path, value):
         ("nodes.ask.text", "{query.__class__}", "no value is called query.__class__"),
         (
             "nodes.ask.text",
-            "{priors}",
-            "nodes.ask.text: takes texts, and priors is a list of numbers",
+            "{pairs}",
+            "nodes.ask.text: takes texts, and pairs is a list of prompts",
         ),
         ("nodes.ask.text", "{documents}", "nodes.free.prompt: takes one prompt, and ask is a list"),
         ("nodes.ask.truncate", "documents", "nodes.ask.truncate: must name a placeholder"),

@@ -62,7 +62,7 @@ PUT = UpdateCall("d", "upload", ["books/file", b"\xff", 1])
             ],
             ["b"],
             [Run("c", "p", {"q": [1]})],
-            [PUT, PUT._replace(piece=None, start=4)],
+            [PUT, UpdateCall("e", "commit", [])],
         ),
         Step(
             [Output("a", 1, "🦉", [1], "stop", 4)],

@@ -30,7 +30,12 @@ BODIES = {
         "tool_choice": {"type": "function", "function": {"name": "f"}},
     },
     "/v1/completions": GREEDY | {"prompt": "hi", "response_format": {"type": "json_object"}},
-    "/v1/rerank": {"model": "reranker", "query": "q", "documents": [{"text": "d"}]},
+    "/v1/rerank": {
+        "model": "reranker",
+        "query": "q",
+        "documents": [{"text": "d"}],
+        "return_documents": False,
+    },
     "/v1/embeddings": {"input": "a"},
     "/v1/pipelines/everything": {"inputs": request()},
     "/tokenize": {"messages": MESSAGES},

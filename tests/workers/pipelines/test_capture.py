@@ -198,7 +198,9 @@ def test_the_launches_of_the_triton_kernels_read_nothing_on_the_host(file, famil
         patch.setattr("volery.kernels.gpu.kernels.TritonKernels.launch", launch)
         recorder = SpanRecorder(stage.program, EagerRuntime(stage.program), record_tape)
         for span in stage.program.spans:
-            recorder.record(span, span.shapes[0], stage.resident(pipeline.catalogues))
+            node = pipeline.plan.nodes[stage.program.instructions[span.first].node]
+            sizes = span.shapes[0] | node.sizes(pipeline.catalogues)
+            recorder.record(span, sizes, stage.resident(pipeline.catalogues))
     assert {"prefill", "shared_prefix", "merge_beams", "rope_store"} <= launched
 
 
