@@ -27,6 +27,7 @@ from volery.router.accounts.billing import Caller, RequestBilling
 from volery.router.accounts.records import Usage
 from volery.router.limits.buffers import Buffers
 from volery.router.limits.offload import Offload
+from volery.router.limits.pace import Pace
 from volery.router.limits.quotas import MAX_OPEN_REQUESTS, MAX_UNTOKENISED_CHARACTERS, Quota
 from volery.router.options import RouterOptions
 from volery.router.scheduling.ticket import Demand
@@ -98,6 +99,7 @@ class Router:
         self._untokenised = Quota("characters to tokenise", MAX_UNTOKENISED_CHARACTERS, share)
         self._tokenising = Offload("tokenising", small=400, large=100_000, threads=None)
         self.buffers = Buffers(share)
+        self.pace = Pace()  # of batches' parts, as they start or are cancelled
         self._timer = FlushTimer()
         self.on_end: Callable[[RequestRecord], object] | None = None
         prefix = secrets.token_hex(6)  # a worker may serve two routers at once

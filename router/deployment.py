@@ -25,7 +25,7 @@ from volery.protos.api.errors import SetupError
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.protos.wire.frames import Endpoint
 from volery.router.accounts.records import IN_MEMORY
-from volery.router.limits.process import free_memory, tune_process
+from volery.router.limits.process import Held, free_memory, tune_process
 from volery.router.observability.metrics import Metrics
 from volery.router.observability.monitor import Monitor
 from volery.router.observability.status import status_of
@@ -79,7 +79,11 @@ class RouterReplica:
         self._service, self._drain_s = service, api_options.drain_s
         self._probes = answer_probes("router", lambda: True, self.__del__)
         tune_process()
-        self._freeing = asyncio.create_task(free_memory(lambda: service.router.open.total))
+        self._freeing = asyncio.create_task(free_memory(self._held))
+
+    def _held(self) -> Held:
+        router = self._service.router
+        return Held(router.open.total + self._monitor.num_unreported, router.buffers.held.total)
 
     async def status(self) -> bytes:
         """For whoever holds Ray's token, and perhaps no key or certificate."""

@@ -9,11 +9,12 @@ import os
 import resource
 import sys
 from collections.abc import Callable
+from typing import NamedTuple
 
 import psutil
 
 _NEVER = 1 << 30
-_FEW_OPEN_REQUESTS = 2048  # a full collection then takes tens of milliseconds
+_FEW_REQUESTS, _FEW_BYTES = 2048, 32 << 20  # a full collection then takes tens of milliseconds
 _GROWTH_BYTES, _URGENT_GROWTH_BYTES = 16 << 20, 2 << 30
 _SWOLLEN_BYTES, _SWOLLEN_PERIOD_S = 64 << 20, 10
 
@@ -26,7 +27,7 @@ def tune_process() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the kernels'
     gc.collect()
     gc.freeze()
-    gc.set_threshold(20_000, 5, _NEVER)
+    gc.set_threshold(20_000, 2, _NEVER)
     sys.setswitchinterval(0.001)  # the loop waits so long for a busy thread, at each system call
     allow_many_connections()
 
@@ -38,10 +39,15 @@ def allow_many_connections() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-async def free_memory(num_open_requests: Callable[[], int]) -> None:
+class Held(NamedTuple):
+    requests: int  # that are open, or have ended and are not yet in the metrics
+    size: int  # of the large ones, in bytes
+
+
+async def free_memory(held: Callable[[], Held]) -> None:
     """Collects old garbage, and hands back to the system what large requests have left free.
 
-    A full collection walks every open request while no stream moves, so it waits until few are.
+    A full collection walks every request while no stream moves, so it waits until few are held.
     """
     process, trim = psutil.Process(), getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc's
     least = at_start = process.memory_info().rss
@@ -49,7 +55,8 @@ async def free_memory(num_open_requests: Callable[[], int]) -> None:
         await asyncio.sleep(1)
         size = process.memory_info().rss
         least = min(least, size)
-        calm = num_open_requests() <= _FEW_OPEN_REQUESTS
+        now = held()
+        calm = now.requests <= _FEW_REQUESTS and now.size <= _FEW_BYTES
         swollen = calm and size > at_start + _SWOLLEN_BYTES
         grown = size > least + (_GROWTH_BYTES if calm else _URGENT_GROWTH_BYTES)
         if grown or (swollen and not second % _SWOLLEN_PERIOD_S):

@@ -41,6 +41,10 @@ class Monitor:
             _add(metrics.failures, 0, {"reason": reason})
         router.on_end = self._ended.append
 
+    @property
+    def num_unreported(self) -> int:
+        return len(self._ended)
+
     async def run(self) -> None:
         while True:
             await asyncio.sleep(PERIOD_S)

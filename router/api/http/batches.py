@@ -10,8 +10,6 @@ from volery.router.core import Router
 
 T = TypeVar("T")
 
-_PARTS_IN_A_TURN = 16  # of the event loop, that start or are cancelled
-
 
 async def merged(
     router: Router,
@@ -38,16 +36,16 @@ async def merged(
     async def start() -> None:
         for number in range(batch.size):
             feeders.append(asyncio.create_task(feed(number)))
-            if not len(feeders) % _PARTS_IN_A_TURN:
+            if router.pace.must_pause():
                 await asyncio.sleep(0)
 
     def cancel() -> None:
         """The newest go first, so that none is sent into the room that the others leave."""
-        for feeder in feeders[-_PARTS_IN_A_TURN:]:
-            feeder.cancel()
-        del feeders[-_PARTS_IN_A_TURN:]
-        if feeders:
-            loop.call_soon(cancel)
+        while feeders:
+            feeders.pop().cancel()
+            if router.pace.must_pause():
+                loop.call_soon(cancel)
+                return
 
     starting = asyncio.create_task(start())
     try:
