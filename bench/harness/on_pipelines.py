@@ -45,7 +45,7 @@ def pipeline_spec(work: Bounded, precision: str, folder: Path) -> PipelineSpec:
         rows = (f"{i},{' '.join(map(str, ids))}\n" for i, ids in enumerate(work.semantic_ids))
         (folder / "items.csv").write_text("".join(["item,ids\n", *rows]))
         file["catalogues"] = {"items": {"file": "items.csv", "item": "item", "semantic_id": "ids"}}
-        file["nodes"]["model"]["catalogue"] = "items"
+        file["nodes"]["model"] |= {"catalogue": "items", "ignore_eos": False}
     return parse_pipeline(file, folder / "bench.yaml")
 
 

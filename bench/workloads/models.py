@@ -60,8 +60,12 @@ def random_peer(shape: dict[str, Any], device: torch.device) -> Any:
 
     torch.manual_seed(0)
     with device:
-        dtype = torch.float32 if device.type == "cpu" else torch.bfloat16
-        return AutoModelForCausalLM.from_config(AutoConfig.for_model(**shape), dtype=dtype).eval()
+        config = AutoConfig.for_model(**shape)
+        return AutoModelForCausalLM.from_config(config, dtype=_dtype_on(device)).eval()
+
+
+def _dtype_on(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "cpu" else torch.bfloat16
 
 
 def random_encoder(shape: dict[str, Any], device: torch.device) -> tuple[Any, Model]:
@@ -83,8 +87,9 @@ def model_of(peer: Any, shape: dict[str, Any]) -> Model:
 
 
 def random_model(shape: dict[str, Any], device: torch.device) -> Model:
-    """Quicker than a peer's, where no peer is needed."""
-    return _model(shape, random_weights(device), device)
+    """Quicker than a peer's. It has the same type, so that the two share compiled graphs."""
+    weights = random_weights(device)
+    return _model(shape, lambda *named: weights(*named).to(_dtype_on(device)), device)
 
 
 def random_weights(device: torch.device) -> WeightSource:

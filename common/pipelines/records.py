@@ -77,7 +77,7 @@ def _parquet_records(file: CatalogueFile, columns: list[str], vectors: Collectio
     import pyarrow
 
     def cells(name: str, column: Any) -> Any:
-        if not pyarrow.types.is_nested(column.type):
+        if not column.type.num_fields:
             return column.cast(pyarrow.string()).to_pylist()
         return column.to_numpy(zero_copy_only=False) if name in vectors else column.to_pylist()
 

@@ -11,14 +11,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from volery.bench.baselines.floors import useful_flops
 from volery.bench.baselines.on_server import Server
-from volery.bench.harness import on_engine
+from volery.bench.harness import on_engine, on_pipelines
 from volery.bench.harness.rates import Limits, highest_rate
 from volery.bench.suites.engine.suite import run_benchmark
 from volery.bench.suites.feather import suite as feather
 from volery.bench.suites.gpu import suite as gpu
-from volery.bench.suites.pipelines.suite import as_table
-from volery.bench.workloads.models import TINY, random_peer
-from volery.bench.workloads.synthetic import WORKLOADS, Draws, Generation, Ranking
+from volery.bench.suites.pipelines.suite import PipelineBench, as_table
+from volery.bench.workloads.models import TINY, model_of, random_peer
+from volery.bench.workloads.synthetic import WORKLOADS, Draws, Generation, Ranking, search_50
 from volery.protos.api.errors import SetupError
 from volery.workers import Engine
 from volery.workers.models.config import parse_config
@@ -156,6 +156,14 @@ def test_the_gpu_script_runs_whole_in_its_tiny_mode(tmp_path):
     assert [part.get("error") for part in report["parts"].values()] == [None] * len(gpu.PARTS)
     assert result.returncode == 0
     assert "says nothing of a GPU" in report["mode"]
+
+
+def test_a_catalogue_search_of_the_gpu_script_finds_its_items():
+    work = search_50(Draws(TINY["vocab_size"], 0, 0.05))
+    model = model_of(random_peer(TINY, torch.device("cpu")), TINY)
+    found = on_pipelines.run(PipelineBench(model).eager(work), work)
+    assert found
+    assert {*map(tuple, found)} <= {*work.semantic_ids}
 
 
 def test_a_part_that_fails_or_overruns_does_not_stop_the_others(tmp_path):
