@@ -57,9 +57,9 @@ async def free_memory(held: Callable[[], Held]) -> None:
         least = min(least, size)
         now = held()
         calm = now.requests <= _FEW_REQUESTS and now.size <= _FEW_BYTES
-        swollen = calm and size > at_start + _SWOLLEN_BYTES
+        swollen = size > at_start + _SWOLLEN_BYTES
         grown = size > least + (_GROWTH_BYTES if calm else _URGENT_GROWTH_BYTES)
-        if grown or (swollen and not second % _SWOLLEN_PERIOD_S):
+        if grown or (calm and swollen and not second % _SWOLLEN_PERIOD_S):
             gc.collect()
             least = size
         if trim and swollen:
