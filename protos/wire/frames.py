@@ -76,12 +76,9 @@ class Reply(NamedTuple):
             return cls(call_id, None, error.problem, error.field)
         if isinstance(error, Exhausted):
             return cls(call_id, None, error.cause, BUSY)
-        return cls(
-            call_id,
-            None,
-            first_line(error),
-            UNAVAILABLE if isinstance(error, Unavailable) else None,
-        )
+        if isinstance(error, Unavailable):
+            return cls(call_id, None, first_line(error), UNAVAILABLE)
+        return cls(call_id, None, first_line(error))
 
     def as_output(self) -> Output:
         return Output(self.id, error=self.error, error_field=self.field)

@@ -164,14 +164,17 @@ class Keeper:
         others = [x for x in self._fleet.links if x is not newest]
         for name in newest.about.pipelines.keys() - newest.view.unfit:
             target = self._target(name, (self._stored or {}).get(name, NOTHING))
-            for link in [newest, *others]:
-                compared = others if link is newest else [link]
-                stale = {x for other in compared for x in _differing_files(name, newest, other)}
-                try:
-                    if stale:
-                        await self._bring(link, target, stale)
-                except (InvalidRequest, GenerationFailed, Unavailable) as error:
-                    logger.warning("worker %s keeps its older %s: %s", link.id, stale, error)
+            await self._reread(newest, target, unlike=others)
+            for link in others:
+                await self._reread(link, target, unlike=[newest])
+
+    async def _reread(self, link: WorkerLink, target: Target, unlike: list[WorkerLink]) -> None:
+        """The files that it has in another version than any of those workers."""
+        if stale := {x for other in unlike for x in _differing_files(target.name, link, other)}:
+            try:
+                await self._bring(link, target, stale)
+            except (InvalidRequest, GenerationFailed, Unavailable) as error:
+                logger.warning("worker %s keeps its older %s: %s", link.id, stale, error)
 
     async def _bring(self, link: WorkerLink, target: Target, reread: Collection[str] = ()) -> None:
         if patch := target.patch_for(link.about.pipelines.get(target.name), reread):
