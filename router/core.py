@@ -7,7 +7,7 @@ import time
 from array import array
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -29,6 +29,7 @@ from volery.router.limits.buffers import Buffers
 from volery.router.limits.offload import Offload
 from volery.router.limits.pace import Pace
 from volery.router.limits.quotas import MAX_OPEN_REQUESTS, MAX_UNTOKENISED_CHARACTERS, Quota
+from volery.router.observability.record import RequestRecord
 from volery.router.options import RouterOptions
 from volery.router.scheduling.ticket import Demand
 from volery.router.served_model import ServedModel
@@ -76,22 +77,6 @@ class Generation:
             self.billing.used = Usage(1, prompt_tokens, stream.cached_tokens, stream.output_tokens)
 
 
-@dataclass(slots=True)
-class RequestRecord:
-    """What became of a request, for the metrics and the log. Times are on the monotonic clock."""
-
-    id: str
-    label: str  # the client's own id
-    began: float
-    ended: float = 0
-    error: type[BaseException] | None = None
-    billing: RequestBilling | None = None
-    worker: str = ""
-    stream: Stream | None = None
-    pipeline: str = ""
-    timings: Mapping[str, float] = field(default_factory=dict)
-
-
 class Router:
     def __init__(self, model: ServedModel, bank: Bank, options: RouterOptions) -> None:
         self._model, self.bank, share = model, bank, options.tenant_share
@@ -137,7 +122,7 @@ class Router:
             )
             ticket = billing.place_bid(demand, (prompt_ids, params.given()))
             timer = self._timer if streaming else None
-            record.stream = stream = Stream(params.n, timer, params.logprobs or 0)
+            stream = Stream(params.n, timer, params.logprobs or 0)
             generation = Generation(record.id, prompt_ids, stream, billing)
             request = Request(
                 record.id,
@@ -157,6 +142,7 @@ class Router:
                     serving.cancel()
                 generation.tally()
                 record.worker = generation.worker
+                record.note_outputs(stream)
 
     def tenant(self, api_key: str) -> str:
         account = self.bank.authenticate(api_key)
@@ -239,8 +225,9 @@ class Router:
         self, model: ServedModel, caller: Caller
     ) -> Iterator[tuple[RequestBilling, RequestRecord]]:
         record = RequestRecord(next(self._ids), caller.request_id, time.monotonic())
+        billing = None
         try:
-            record.billing = billing = RequestBilling(self.bank, caller, record.id, model.name)
+            billing = RequestBilling(self.bank, caller, record.id, model.name)
             with billing, self.open.holding(billing.tenant, 1):
                 yield billing, record
         except BaseException as error:
@@ -249,6 +236,8 @@ class Router:
             raise
         finally:
             record.ended = time.monotonic()
+            if billing:
+                record.note_billing(billing)
             if self.on_end:
                 self.on_end(record)
 

@@ -27,7 +27,7 @@ def tune_process() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the kernels'
     gc.collect()
     gc.freeze()
-    gc.set_threshold(20_000, 2, _NEVER)
+    gc.set_threshold(5_000, 2, _NEVER)
     sys.setswitchinterval(0.001)  # the loop waits so long for a busy thread, at each system call
     allow_many_connections()
 

@@ -5,18 +5,22 @@ import json
 import logging
 import sys
 from collections import deque
-from collections.abc import Hashable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 from volery.protos.api import errors
 from volery.protos.api.money import MICRO
-from volery.router.core import RequestRecord, Router
+from volery.router.accounts.records import Usage
+from volery.router.core import Router
 from volery.router.fleet.link import WorkerLink
 from volery.router.observability.metrics import Metrics
+from volery.router.observability.record import RequestRecord
 
 PERIOD_S = 1.0
 _MOST_UNREPORTED = 65_536
-_REQUESTS_IN_A_TURN = 8  # of the event loop
+_REPORTS_IN_A_TURN = 8  # of the event loop
+
+T = TypeVar("T")
 
 _REASONS: dict[type[BaseException], str] = {
     errors.InvalidRequest: "invalid",
@@ -67,10 +71,9 @@ class Monitor:
             before.setdefault((m.preemptions, link), link.view.load.preemptions)  # another's
             follow(m.preemptions, link, link.view.load.preemptions, tags)
             self._worker(link, tags)
-        for count in range(1, len(self._ended) + 1):
-            self._count_request(self._ended.popleft())
-            if not count % _REQUESTS_IN_A_TURN:
-                await asyncio.sleep(0)
+        for link in list(model.links):
+            await _drain(link.token_gaps, m.inter_token.observe)
+        await _drain(self._ended, self._count_request)
 
     def _worker(self, link: WorkerLink, tags: dict[str, str]) -> None:
         m, about, load = self._metrics, link.about, link.view.load
@@ -81,12 +84,9 @@ class Monitor:
         m.stop_share.set(load.stop_share, tags)
         failed = any(pipeline.build.phase == "failed" for pipeline in about.pipelines.values())
         m.fallback.set(int(failed or "torch" in about.kernels), tags)
-        while link.token_gaps:
-            m.inter_token.observe(link.token_gaps.popleft())
 
     def _count_request(self, record: RequestRecord) -> None:
-        m, billing, stream = self._metrics, record.billing, record.stream
-        outcome = "ok"
+        m, outcome = self._metrics, "ok"
         if record.error:
             outcome = next(x for kind, x in _REASONS.items() if issubclass(record.error, kind))
         if outcome == "abort":
@@ -94,49 +94,57 @@ class Monitor:
         elif record.error:
             m.failures.inc(1, {"reason": outcome})
         # Refusals may come in floods, and get no line.
-        if not (billing and billing.ticket.round.number):
+        if not (record.round and record.assignment):
             if outcome in ("unavailable", "failed"):
                 self._write(record, outcome)
             return
 
-        ticket, seconds = billing.ticket, record.ended - record.began
-        m.placed.inc(1, {"worker": str(ticket.assignment.slot)})
-        m.round_size.observe(ticket.round.size)
-        _add(m.prices, ticket.round.payment / MICRO)
-        if stream and stream.first_token_at:
-            m.first_token.observe(stream.first_token_at - record.began)
-            m.queue_time.observe(billing.queued_s + stream.waited_s)
-            m.prompt_tokens.inc(ticket.demand.prompt_tokens)
-            m.cache_queries.inc(ticket.demand.prompt_tokens)
-            _add(m.cache_hits, stream.cached_tokens)
-            _add(m.expected_hits, ticket.demand.prompt_tokens - ticket.assignment.uncached_tokens)
-        if stream and not record.error:
-            m.end_to_end.observe(seconds)
-            for reason in stream.finished.values():
-                m.successes.inc(1, {"finished_reason": reason})
-        elif not record.error:
+        seconds = record.ended - record.began
+        m.placed.inc(1, {"worker": str(record.assignment.slot)})
+        m.round_size.observe(record.round.size)
+        _add(m.prices, record.round.payment / MICRO)
+        if record.first_token_at:
+            m.first_token.observe(record.first_token_at - record.began)
+            m.queue_time.observe(record.queued_s + record.waited_s)
+            m.prompt_tokens.inc(record.prompt_tokens)
+            m.cache_queries.inc(record.prompt_tokens)
+            _add(m.cache_hits, record.cached_tokens)
+            _add(m.expected_hits, record.prompt_tokens - record.assignment.uncached_tokens)
+        if record.pipeline and not record.error:
             m.pipeline_time.observe(seconds, {"pipeline": record.pipeline})
-            for node, own in record.timings.items():
+            for node, own in (record.timings or {}).items():
                 m.node_time.observe(own, {"pipeline": record.pipeline, "node": node})
+        elif not record.error:
+            m.end_to_end.observe(seconds)
+            for reason in record.finish_reasons:
+                m.successes.inc(1, {"finished_reason": reason})
         self._write(record, outcome)
 
     def _write(self, record: RequestRecord, outcome: str) -> None:
         """As JSON, so that a client's id cannot forge a line."""
-        if not (self._log and (billing := record.billing)):
+        if not self._log or record.tenant is None:
             return
+        used = record.used or Usage()
         fields = {
             "request_id": record.label or record.id,
             "outcome": outcome,
-            "tenant": billing.tenant,
+            "tenant": record.tenant,
             "worker": record.worker,
             "pipeline": record.pipeline,
-            "prompt_tokens": billing.used.prompt_tokens,
-            "cached_tokens": billing.used.cached_tokens,
-            "output_tokens": billing.used.output_tokens,
-            "queued_s": round(billing.queued_s, 4),
+            "prompt_tokens": used.prompt_tokens,
+            "cached_tokens": used.cached_tokens,
+            "output_tokens": used.output_tokens,
+            "queued_s": round(record.queued_s, 4),
             "seconds": round(record.ended - record.began, 4),
         }
         self._log.info("%s", json.dumps({name: x for name, x in fields.items() if x}))
+
+
+async def _drain(waiting: deque[T], report: Callable[[T], object]) -> None:
+    for count in range(1, len(waiting) + 1):
+        report(waiting.popleft())
+        if not count % _REPORTS_IN_A_TURN:
+            await asyncio.sleep(0)
 
 
 def _add(counter: Any, amount: float, tags: dict[str, str] | None = None) -> None:
