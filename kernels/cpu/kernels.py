@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from volery.kernels.cpu.build import load_library
+from volery.kernels.cpu.huge_pages import HugePages
 from volery.kernels.interface import PagedBatch, PenaltyRows
 from volery.kernels.reference import Kernels
 
@@ -26,6 +27,7 @@ class CpuKernels(Kernels):
         super().__init__(torch.device("cpu"), torch.float32)
         _load_operators()
         self._panel: int = _ops.panel_width()
+        self._pages = HugePages()
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return CpuKernels, ()  # so that another process loads the operators too
@@ -38,7 +40,7 @@ class CpuKernels(Kernels):
             weight = F.pad(weight, (0, 0, 0, padding))
         halves = weight.unflatten(0, (-1, 2, self._panel // 2))
         order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)
-        return halves.permute(order).contiguous().flatten(2)
+        return self._pages.copy(halves.permute(order)).flatten(2)
 
     def embed(self, ids: Tensor, weight: Tensor) -> Tensor:
         column = ids % self._panel

@@ -32,6 +32,7 @@ def tuning_flags(cpu: Cpu) -> list[str]:
     Non-temporal prefetches suit AMD's cores. On Intel's Ice Lake they make one stream take 1.7
     times as long, so every other vendor gets the ordinary kind.
     """
-    locality = 0 if cpu.vendor == "AuthenticAMD" else 3
+    locality, ahead = (0, 4096) if cpu.vendor == "AuthenticAMD" else (3, 2048)
     block_bytes = max(cpu.l2_bytes, _LEAST_L2_BYTES) * 7 // 16
-    return [f"-DVOLERY_STREAM_LOCALITY={locality}", f"-DVOLERY_BLOCK_BYTES={block_bytes}"]
+    constants = {"STREAM_LOCALITY": locality, "STREAM_AHEAD": ahead, "BLOCK_BYTES": block_bytes}
+    return [f"-DVOLERY_{name}={value}" for name, value in constants.items()]

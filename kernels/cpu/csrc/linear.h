@@ -46,6 +46,7 @@ constexpr int kMostRows = 192;  // of a block
 
 // kernels/cpu/tuning.py chooses these for the CPU.
 constexpr int kStreamLocality = VOLERY_STREAM_LOCALITY;  // of prefetches for weights read once
+constexpr int kStreamAhead = VOLERY_STREAM_AHEAD;        // how many bytes ahead those are
 constexpr int64_t kBlockFloats = VOLERY_BLOCK_BYTES / sizeof(float);  // of x, in a block
 
 // One register tile: Rows rows of x by one panel. `ahead` is fetched into the cache meanwhile,
@@ -86,7 +87,7 @@ void product_panel(const Product& p, int64_t first, int height, int64_t column, 
   // once, so where the CPU allows, those do not push the KV and the interpreter out of the caches.
   const int64_t tiles = ceil_div(height, kTileRows);
   const int64_t step = ceil_div(kPanel * sizeof(W), tiles);
-  const char* ahead = tiles > 1 ? (const char*)next : (const char*)panel + 2048;
+  const char* ahead = tiles > 1 ? (const char*)next : (const char*)panel + kStreamAhead;
   for_row_tiles(height, [&](int row, auto tile_rows) {
     for (int64_t r = first + row; r < first + row + tile_rows(); ++r) {
       __builtin_prefetch(p.out + r * p.width + column, 1, 2);

@@ -27,10 +27,12 @@ class OperatorList : public torch::CustomClassHolder {
 
   // Returns the last call's result. Each other one is freed after its last reader.
   Tensor run(c10::List<MaybeTensor> inputs) {
-    std::vector<c10::IValue> values = values_, stack;
+    std::vector<c10::IValue> values(values_.size()), stack;  // all but the constants
     for (size_t i = 0; i < inputs.size(); ++i) values.at(i) = inputs.get(i);
     for (size_t i = 0; const Call& call : calls_) {
-      for (int64_t number : call.arguments) stack.push_back(values[number]);
+      for (int64_t number : call.arguments) {
+        stack.push_back(values_[number].isNone() ? values[number] : values_[number]);
+      }
       for (int64_t number : call.arguments) {
         if (last_reader_[number] == i) values[number] = c10::IValue();
       }

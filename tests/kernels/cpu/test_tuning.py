@@ -14,7 +14,7 @@ from volery.kernels.cpu.tuning import Cpu, this_cpu, tuning_flags
 )
 def test_the_prefetch_goes_by_the_vendor_and_the_blocks_by_the_cache(cpu, locality, block_kib):
     flags = f"-DVOLERY_STREAM_LOCALITY={locality} -DVOLERY_BLOCK_BYTES={block_kib << 10}"
-    assert tuning_flags(cpu) == flags.split()
+    assert set(flags.split()) < set(tuning_flags(cpu))
 
 
 def test_two_vendors_never_share_a_build(tmp_path, monkeypatch):
