@@ -84,7 +84,7 @@ class Router:
         self._untokenised = Quota("characters to tokenise", MAX_UNTOKENISED_CHARACTERS, share)
         self._tokenising = Offload("tokenising", small=400, large=100_000, threads=None)
         self.buffers = Buffers(share)
-        self.pace = Pace()  # of batches' parts, as they start or are cancelled
+        self.pace = Pace()  # of batches' parts, as they are checked, start or are cancelled
         self._timer = FlushTimer()
         self.on_end: Callable[[RequestRecord], object] | None = None
         prefix = secrets.token_hex(6)  # a worker may serve two routers at once
@@ -178,7 +178,7 @@ class Router:
         await offload.run(params.size, partial(check_params, params, limits.vocab_size))
         for ids in prompts:
             if checked:
-                await asyncio.sleep(0)
+                await self.pace.step()
             if isinstance(ids, str | Chat):
                 ids = await self.tokenise(model, ids, limits, tenant)
             check = partial(_checked, ids, params, limits)

@@ -5,6 +5,8 @@ nodes, and 32 MiB can hold 16 million. Counting is done in short calls.
 """
 
 import json
+import time
+from collections.abc import Iterator
 from itertools import chain
 from typing import Any
 
@@ -18,7 +20,7 @@ MAX_VALUES = 4 << 20  # of any kind, such as token ids
 MAX_OBJECTS = 256 << 10  # strings, lists, objects and messages, which cost far more than numbers
 
 _MOST_VALUES_IN_ONE_CALL = 512 << 10
-_SLICE_BYTES = 256 << 10
+_SLICE_BYTES = 64 << 10
 _CONTINUING_BYTES = bytes(range(0x80, 0x100))  # of a varint
 _VARINT, _LENGTH_FIRST = 0, 2  # protobuf's wire types
 _FIXED_BYTES = {1: 8, 5: 4}  # by wire type
@@ -56,8 +58,8 @@ class NodeCount:
 
     def add_json(self, text: bytes) -> None:
         in_string, backslash = False, b""
-        for at in range(0, len(text), _SLICE_BYTES):
-            part = (backslash + text[at : at + _SLICE_BYTES]).replace(b"\\\\", b"")
+        for part in _slices(text, 0, len(text)):
+            part = (backslash + part).replace(b"\\\\", b"")
             backslash = b"\\" if part.endswith(b"\\") else b""
             pieces = part.replace(b'\\"', b"").split(b'"')
             outside = b"".join(pieces[in_string::2])
@@ -92,8 +94,7 @@ class NodeCount:
         if field.type == FieldDescriptor.TYPE_DOUBLE:
             self._add((end - start) // 8, 0)
         elif field.type not in (FieldDescriptor.TYPE_STRING, FieldDescriptor.TYPE_BYTES):
-            for at in range(start, end, _SLICE_BYTES):
-                part = wire[at : min(at + _SLICE_BYTES, end)]
+            for part in _slices(wire, start, end):
                 self._add(len(part.translate(None, _CONTINUING_BYTES)), 0)
 
     def _add(self, values: int, objects: int) -> None:
@@ -103,6 +104,15 @@ class NodeCount:
             raise InvalidRequest("request", f"has over {MAX_OBJECTS:,} strings, lists and objects")
         if self.values > MAX_VALUES:
             raise InvalidRequest("request", f"has over {MAX_VALUES:,} values")
+
+
+def _slices(data: bytes, start: int, end: int) -> Iterator[bytes]:
+    """Between two of them it offers the GIL, which the event loop needs again after each of its
+    many system calls."""
+    for at in range(start, end, _SLICE_BYTES):
+        if at > start:
+            time.sleep(0)
+        yield data[at : min(at + _SLICE_BYTES, end)]
 
 
 def _number(text: str) -> float:

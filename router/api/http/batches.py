@@ -18,7 +18,7 @@ async def merged(
     part: Callable[[int, Caller], AsyncGenerator[T, None]],
 ) -> AsyncGenerator[T, None]:
     """What each numbered part yields, as it comes. One that fails ends the others."""
-    places, loop = router.places(caller), asyncio.get_running_loop()
+    places = router.places(caller)
     ready: asyncio.Queue[T | Exception | None] = asyncio.Queue(1)  # the rest merge as they wait
     feeders: list[asyncio.Task[None]] = []
 
@@ -35,17 +35,8 @@ async def merged(
 
     async def start() -> None:
         for number in range(batch.size):
+            await router.pace.step()
             feeders.append(asyncio.create_task(feed(number)))
-            if router.pace.must_pause():
-                await asyncio.sleep(0)
-
-    def cancel() -> None:
-        """The newest go first, so that none is sent into the room that the others leave."""
-        while feeders:
-            feeders.pop().cancel()
-            if router.pace.must_pause():
-                loop.call_soon(cancel)
-                return
 
     starting = asyncio.create_task(start())
     try:
@@ -56,4 +47,4 @@ async def merged(
                 yield piece
     finally:
         starting.cancel()
-        cancel()
+        router.pace.cancel(feeders)

@@ -6,15 +6,14 @@ from collections import Counter
 from volery.router.limits.pace import Pace
 
 
-def test_a_crowd_shares_the_steps_of_a_turn_and_each_gets_one():
+def test_a_crowd_shares_the_steps_of_a_turn():
     async def crowd():
         pace, steps = Pace(), Counter()
 
         async def work():
             for _ in range(100):
+                await pace.step()
                 steps[len(turns)] += 1
-                if pace.must_pause():
-                    await asyncio.sleep(0)
 
         turns, working = [], asyncio.gather(*(work() for _ in range(40)))
         while not working.done():
@@ -23,4 +22,4 @@ def test_a_crowd_shares_the_steps_of_a_turn_and_each_gets_one():
 
     steps = asyncio.run(crowd())
     assert steps.total() == 4000
-    assert 40 <= max(steps.values()) <= 40 + 2 * 32
+    assert max(steps.values()) == 16
