@@ -29,8 +29,8 @@ from volery.router.limits.buffers import Buffers
 from volery.router.limits.offload import Offload
 from volery.router.limits.pace import Pace
 from volery.router.limits.quotas import MAX_OPEN_REQUESTS, MAX_UNTOKENISED_CHARACTERS, Quota
-from volery.router.observability.record import RequestRecord
 from volery.router.options import RouterOptions
+from volery.router.record import RequestRecord
 from volery.router.scheduling.ticket import Demand
 from volery.router.served_model import ServedModel
 from volery.router.streams import MAX_UNREAD, FlushTimer, Stream

@@ -14,7 +14,7 @@ from volery.router.accounts.records import Usage
 from volery.router.core import Router
 from volery.router.fleet.link import WorkerLink
 from volery.router.observability.metrics import Metrics
-from volery.router.observability.record import RequestRecord
+from volery.router.record import RequestRecord
 
 PERIOD_S = 1.0
 _MOST_UNREPORTED = 65_536
