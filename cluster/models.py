@@ -59,7 +59,7 @@ class ClusterModels:
         """That each model can do what is asked of it. This pins the pipelines' models too."""
         served = self._configs[self.pins[settings.model]]
         context_limit(served, settings)
-        served.layer.check_ranks(settings.tensor_parallel)
+        served.check_ranks(settings.tensor_parallel)
         if not settings.pipelines_only:
             check_generates(served)
         for spec in pipelines:

@@ -1,11 +1,14 @@
-"""The records that kernels take beside plain tensors. reference.py has their methods. Internal."""
+"""The records that kernels take beside plain tensors. reference/ has their methods. Internal."""
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+
+# "clamped" is gpt-oss's: (up + 1) * gate * sigmoid(slope * gate), with both held within a limit.
+Activation = Literal["silu", "gelu", "gelu_tanh", "clamped"]
 
 
 class PagedBatch(NamedTuple):
@@ -43,6 +46,7 @@ class PagedBatch(NamedTuple):
     members: Tensor | None = None  # sequences, group by group; then anything
     group_starts: Tensor | None = None  # [groups + 1] places in `members`
     shared_lens: Tensor | None = None  # [S] 0 outside a group
+    state_slots: Tensor | None = None  # [S] each one's row of a recurrent layer's states
     plan: tuple[Tensor, ...] | None = None  # see Kernels.plan_attention
 
     @classmethod
@@ -66,3 +70,66 @@ class PenaltyRows(NamedTuple):
     of_table: Tensor
     lengths: Tensor  # the entries in use, at least one
     longest: int
+
+
+class Routing(NamedTuple):
+    """A token takes its `top_k` experts, weighted by a softmax of their scores."""
+
+    top_k: int
+    renormalise: bool = True  # the softmax is over those alone, and not over all
+    activation: Activation = "silu"
+    slope: float = 1
+    limit: float = 0
+
+
+class ExpertWeights(NamedTuple):
+    """Of E gated MLPs, each I wide, which is a multiple of EXPERT_WIDTH_STEP."""
+
+    gate_up: Tensor  # [E, 2 * I, hidden], packed
+    down: Tensor  # [E, hidden, I], packed
+    gate_up_bias: Tensor | None = None  # [E, 2 * I]
+    down_bias: Tensor | None = None  # [E, hidden]
+    scales: Tensor | None = None  # [E] further factors for the results
+
+
+EXPERT_WIDTH_STEP = 32
+
+
+class DeltaSizes(NamedTuple):
+    """Of a Gated DeltaNet layer. Consecutive value heads share a key head."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int  # of the convolution
+
+    @property
+    def value_width(self) -> int:
+        return self.value_heads * self.value_dim
+
+    @property
+    def channels(self) -> int:
+        """Those of q, k and v, which pass the convolution."""
+        return 2 * self.key_heads * self.key_dim + self.value_width
+
+    @property
+    def input_width(self) -> int:
+        return self.channels + self.value_width + 2 * self.value_heads
+
+    @property
+    def matrix_floats(self) -> int:
+        return self.value_width * self.key_dim
+
+    @property
+    def state_floats(self) -> int:
+        """A sequence's: a matrix for each value head, and then the convolution's last inputs."""
+        return self.matrix_floats + (self.taps - 1) * self.channels
+
+
+class DeltaWeights(NamedTuple):
+    """All float32."""
+
+    convolution: Tensor  # [taps, channels], the oldest input's first
+    decay: Tensor  # [2, value heads]: A_log, and dt_bias
+    norm: Tensor  # [value_dim]

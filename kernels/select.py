@@ -19,7 +19,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-def select_kernels(device: torch.device, dtype: torch.dtype, shape: KernelShape) -> Kernels:
+def select_kernels(device: torch.device, dtype: torch.dtype, *shapes: KernelShape) -> Kernels:
+    """There is a shape for each kind of layer that the model has."""
     try:
         if device.type == "cpu":
             return CpuKernels()
@@ -27,8 +28,9 @@ def select_kernels(device: torch.device, dtype: torch.dtype, shape: KernelShape)
     except (BuildError, ImportError) as error:
         logger.warning("FALLING BACK to plain torch kernels, which are much slower: %s", error)
         return Kernels(device, dtype)
-    verified(kernels := TritonKernels(device, dtype), shape)
-    kernels.fuses_gate = kernels.fuses_gate and _fusing_pays(kernels, shape)
+    verified(kernels := TritonKernels(device, dtype), *shapes)
+    gated = next((x for x in shapes if x.intermediate and x.activation == "silu"), None)
+    kernels.fuses_gate = kernels.fuses_gate and bool(gated and _fusing_pays(kernels, gated))
     return kernels
 
 
@@ -69,18 +71,18 @@ def gated_linear_seconds(kernels: "TritonKernels", shape: KernelShape) -> dict[s
     return {"fused": seconds(kernels), "cublas": seconds(kernels.for_few_rows())}
 
 
-def verified(kernels: Kernels, shape: KernelShape) -> Kernels:
+def verified(kernels: Kernels, *shapes: KernelShape) -> Kernels:
     """Replace each kernel that disagrees with the reference, whose layouts `kernels` must share."""
     reference = Kernels(kernels.device, kernels.dtype)
-    failed = [result for result in check_kernels(kernels, shape) if result.problem]
-    for result in failed:
+    failed = {x.kernel: x for shape in shapes for x in check_kernels(kernels, shape) if x.problem}
+    for result in failed.values():
         logger.error(
             "FALLING BACK to plain torch for %s, which is much slower: the %s kernel failed its "
             "check (%s)",
             *(result.kernel, kernels.name, result.problem),
         )
         setattr(kernels, result.kernel, getattr(reference, result.kernel))
-        kernels.own_attention &= not result.kernel.endswith("attention")
+        kernels.own_attention &= not result.kernel.endswith(("attention", "experts", "delta_net"))
     if failed:
-        kernels.name += f" (torch for {', '.join(result.kernel for result in failed)})"
+        kernels.name += f" (torch for {', '.join(failed)})"
     return kernels

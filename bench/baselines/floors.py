@@ -6,10 +6,13 @@ from volery.bench.workloads.synthetic import LABELS, BeamSearch, Generation, Ran
 from volery.workers.kv.layout import KVLayout
 from volery.workers.models.config import ModelConfig
 from volery.workers.models.decoder import Decoder
+from volery.workers.models.layers import experts
+from volery.workers.models.layers.contents import active_parameters
 
 
 def useful_flops(config: ModelConfig, work: Workload) -> float:
-    """Products and attention, with shared tokens counted once, and no masked or padded work."""
+    """Products and full attention, with shared tokens counted once, and no masked or padded
+    work."""
     c = config
     match work:
         case Ranking():
@@ -24,8 +27,9 @@ def useful_flops(config: ModelConfig, work: Workload) -> float:
             own = [len(prompt) - shared + n - 1 for prompt, n in lengths]
             head = sum(work.output_lengths) * c.vocab_size
     keys = prefixes * shared * (shared + 1) / 2 + sum(n * (shared + (n + 1) / 2) for n in own)
-    layer = (prefixes * shared + sum(own)) * c.layer.num_parameters + 2 * keys * c.layer.q_width
-    return 2 * (c.num_layers * layer + head * c.layer.hidden)
+    products = (prefixes * shared + sum(own)) * sum(map(active_parameters, c.layers))
+    attention = 2 * keys * sum(x.q_width for x in c.layers if not (x.delta or x.window))
+    return 2 * (products + attention + head * c.layer.hidden)
 
 
 def least_bytes(decoder: Decoder, work: Workload) -> float:
@@ -36,9 +40,19 @@ def least_bytes(decoder: Decoder, work: Workload) -> float:
     lengths = zip(work.prompts, work.output_lengths, strict=True)
     reads = sum((n - 1) * (len(prompt) - shared + n / 2) for prompt, n in lengths)
     reads += (steps - 1) * len(work.groups()) * shared
-    return steps * decoder.weight_bytes + reads * KVLayout.of(decoder, 1).bytes_per_token
+    return steps * _step_bytes(decoder) + reads * KVLayout.of(decoder, 1).bytes_per_token
 
 
 def floor_seconds(decoder: Decoder, work: Workload, ceilings: Mapping[str, float]) -> float:
     arithmetic = useful_flops(decoder.config, work) / ceilings["flops"]
     return max(arithmetic, least_bytes(decoder, work) / ceilings["bytes_per_s"])
+
+
+def _step_bytes(decoder: Decoder) -> float:
+    """Of its experts, a step may need only one token's."""
+    spared = 0.0
+    for layer in decoder.layers:
+        if e := layer.spec.experts:
+            own = sum(x.nbytes for name, x in layer.plain.items() if name in experts.NAMES)
+            spared += own * (1 - e.routing.top_k / e.count)
+    return decoder.weight_bytes - spared

@@ -6,7 +6,7 @@ import torch
 
 from volery.common.text.vocabulary import Vocabulary
 from volery.workers.models.config import parse_config
-from volery.workers.models.layers.linear import WeightSource
+from volery.workers.models.layers.stored import WeightSource
 from volery.workers.models.loader import Model, load_network
 from volery.workers.models.registry import FAMILIES
 from volery.workers.models.tensors import as_llamas

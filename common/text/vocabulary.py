@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from volery.common.text.formats import MARKERS
@@ -16,6 +17,7 @@ _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF = {chr(byte): bytes([byte]) for byte in _VISIBLE} | {
     chr(256 + i): bytes([byte]) for i, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))
 }
+_LONGEST_GENERATION_PROMPT = 48  # tokens
 _KNOWN_STEPS = {"ByteLevel", "Replace", "Metaspace", "ByteFallback", "Fuse", "Strip", "WordPiece"}
 
 
@@ -34,6 +36,13 @@ class Vocabulary:
     def spelling(self, token_id: int) -> bytes:
         """Its bytes or, for a special token, its name."""
         return self.pieces[token_id] or self._special.get(token_id, "").encode()
+
+    def reply_start(self, prompt: Sequence[int]) -> int:
+        """Where a chat's generation prompt starts: at the last special token that opens a turn."""
+        for at in reversed(range(len(prompt))[-_LONGEST_GENERATION_PROMPT:]):
+            if prompt[at] in self._special and prompt[at] not in self.special_markers:
+                return at
+        return len(prompt) - 1
 
     def label(self, token_id: int) -> str:
         """The token alone, for display."""

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Iterator
 from pathlib import Path
+from typing import get_args
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +12,15 @@ from torch import Tensor
 
 from volery.kernels.cpu.build import load_library
 from volery.kernels.cpu.huge_pages import HugePages
-from volery.kernels.interface import PagedBatch, PenaltyRows
+from volery.kernels.interface import (
+    Activation,
+    DeltaSizes,
+    DeltaWeights,
+    ExpertWeights,
+    PagedBatch,
+    PenaltyRows,
+    Routing,
+)
 from volery.kernels.reference import Kernels
 
 _ops = torch.ops.volery
@@ -33,14 +42,13 @@ class CpuKernels(Kernels):
         return CpuKernels, ()  # so that another process loads the operators too
 
     def pack(self, weight: Tensor) -> Tensor:
-        """[out, in] -> [panels, in, panel width], as csrc/linear.h describes."""
+        """[..., out, in] -> [..., panels, in, panel width], as csrc/linear.h describes."""
         if weight.dtype not in (torch.bfloat16, torch.float16):
             weight = weight.float()
-        if padding := -len(weight) % self._panel:
+        if padding := -weight.shape[-2] % self._panel:
             weight = F.pad(weight, (0, 0, 0, padding))
-        halves = weight.unflatten(0, (-1, 2, self._panel // 2))
-        order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)
-        return self._pages.copy(halves.permute(order)).flatten(2)
+        halves = weight.unflatten(-2, (-1, 2, self._panel // 2)).movedim(-1, -3)
+        return self._pages.copy(halves.mT if weight.dtype == torch.bfloat16 else halves).flatten(-2)
 
     def embed(self, ids: Tensor, weight: Tensor) -> Tensor:
         column = ids % self._panel
@@ -55,11 +63,16 @@ class CpuKernels(Kernels):
         return _ops.gated_linear.default(x, weight, width, bias)
 
     def gelu_linear(
-        self, x: Tensor, weight: Tensor, width: int, bias: Tensor | None, gated: bool
+        self, x: Tensor, weight: Tensor, width: int, bias: Tensor | None, gated: bool, tanh: bool
     ) -> Tensor:
-        if gated and width % self._panel:  # the up rows start inside a panel
-            return super().gelu_linear(x, weight, width, bias, gated)
-        return _ops.gelu_linear.default(x, weight, width, bias, gated)
+        return _ops.gelu_linear.default(x, weight, width, bias, gated, tanh)
+
+    def experts(
+        self, x: Tensor, scores: Tensor, weights: ExpertWeights, routing: Routing
+    ) -> Tensor:
+        activation = 1 + get_args(Activation).index(routing.activation)  # as linear.h numbers them
+        numbers = routing.top_k, routing.renormalise, activation, routing.slope, routing.limit
+        return _ops.experts.default(x, scores, *weights, *numbers)
 
     def layer_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
@@ -84,13 +97,37 @@ class CpuKernels(Kernels):
         rope: Tensor,
         qk_norm: Tensor | None,
         eps: float,
+        stores: bool = True,
     ) -> Tensor:
-        return _ops.rope_store.default(qkv, cache, batch.positions, batch.slots, rope, qk_norm, eps)
+        places = batch.positions, batch.slots
+        return _ops.rope_store.default(qkv, cache, *places, rope, qk_norm, eps, stores)
 
-    def attention(self, q: Tensor, cache: Tensor, batch: PagedBatch) -> Tensor:
+    def attention(
+        self,
+        q: Tensor,
+        cache: Tensor,
+        batch: PagedBatch,
+        window: int = 0,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         pages = batch.query_starts, batch.kv_lens, batch.table_starts, batch.block_table
-        groups = batch.members, batch.group_starts, batch.shared_lens
-        return _ops.attention.default(q, cache, *pages, batch.gaps, batch.suffixes, *groups)
+        sharing = batch.gaps, batch.suffixes, batch.members, batch.group_starts, batch.shared_lens
+        return _ops.attention.default(q, cache, *pages, *sharing, window, sinks)
+
+    def delta_net(
+        self,
+        mixed: Tensor,
+        states: Tensor,
+        batch: PagedBatch,
+        weights: DeltaWeights,
+        sizes: DeltaSizes,
+        eps: float,
+    ) -> Tensor:
+        places, keys = (
+            (batch.query_starts, batch.kv_lens, batch.state_slots),
+            (sizes.key_heads, sizes.key_dim),
+        )
+        return _ops.delta_net.default(mixed, states, *places, *weights, *keys, eps)
 
     def two_way_attention(self, qkv: Tensor, starts: Tensor, kv_heads: int, reach: int) -> Tensor:
         return _ops.two_way_attention.default(qkv, starts, kv_heads, reach)
@@ -124,8 +161,8 @@ def _load_operators() -> None:
     """Load the library, and give torch.export the result shapes of a layer's operators."""
     load_library(Path(__file__).parent / "csrc" / "ops.cpp")
 
-    def rope_store(qkv: Tensor, cache: Tensor, *_: object) -> Tensor:
-        kv_heads, head_dim = cache.shape[2], cache.shape[4]
+    def rope_store(qkv: Tensor, cache: Tensor, *rest: object) -> Tensor:
+        kv_heads, head_dim = cache.shape[2] if rest[-1] else 0, cache.shape[4]
         return qkv.new_empty(qkv.shape[0], qkv.shape[1] // head_dim - 2 * kv_heads, head_dim)
 
     def two_way_attention(qkv: Tensor, _: Tensor, kv_heads: int, reach: int) -> Tensor:
@@ -134,7 +171,7 @@ def _load_operators() -> None:
     fake = torch.library.register_fake
     for name in ("volery::linear", "volery::gated_linear", "volery::gelu_linear"):
         fake(name, lambda x, weight, width, *_: x.new_empty(x.shape[0], width))
-    for name in ("volery::rms_norm", "volery::layer_norm"):
+    for name in ("volery::rms_norm", "volery::layer_norm", "volery::experts"):
         fake(name, lambda x, *_: x.new_empty(x.shape))
     fake("volery::two_way_attention", two_way_attention)
     fake("volery::silu_mul", lambda x: x.new_empty(x.shape[0], x.shape[1] // 2))

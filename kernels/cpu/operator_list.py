@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-
-from volery.kernels.interface import PagedBatch
+from torch.utils._pytree import tree_map
 
 _aten = torch.ops.aten
 
@@ -19,20 +18,17 @@ _aten = torch.ops.aten
 class OperatorList:
     """It computes what the function does. The function's other tensors become its constants."""
 
-    def __init__(
-        self, function: Callable[[Tensor, PagedBatch, list[Tensor]], Tensor], num_caches: int
-    ) -> None:
+    def __init__(self, function: Callable[..., Tensor], *arguments: Any) -> None:
+        """`arguments` are tensors or None, in lists and named tuples. Only their nesting counts."""
         self._native = native = torch.classes.volery.OperatorList()
-
-        def new_input() -> Any:
-            return _Traced(native, native.add_value(None))
-
-        x, batch = new_input(), PagedBatch._make(new_input() for _ in PagedBatch._fields)
-        result: Any = function(x, batch, [new_input() for _ in range(num_caches)])
+        result: Any = function(
+            *tree_map(lambda _: _Traced(native, native.add_value(None)), arguments)
+        )
         assert result.number + 1 == native.add_value(None), "it must return its last call's result"
 
-    def __call__(self, x: Tensor, batch: PagedBatch, caches: list[Tensor]) -> Tensor:
-        return self._native.run([x, *batch, *caches])
+    def __call__(self, inputs: list[Tensor | None]) -> Tensor:
+        """`inputs` are the arguments' leaves, in order."""
+        return self._native.run(inputs)
 
 
 @dataclass(frozen=True)
@@ -47,14 +43,24 @@ class _Traced:
         assert not kwargs, "give an operator its arguments by position"
         native, schema = next(x.native for x in args if isinstance(x, cls)), operator._schema
         args = [*args, *(argument.default_value for argument in schema.arguments[len(args) :])]
+        kinds = (argument.type for argument in schema.arguments)
+        args = [
+            float(x) if isinstance(kind, torch.FloatType) else x
+            for x, kind in zip(args, kinds, strict=True)
+        ]
         numbers = [x.number if isinstance(x, cls) else native.add_value(x) for x in args]
         return cls(native, native.add_call(schema.name, schema.overload_name, numbers))
 
     def __add__(self, other: object) -> Any:
         return _aten.add.Tensor(self, other)
 
-    def __mul__(self, factor: float) -> Any:
-        return _aten.mul.Scalar(self, factor)
+    def __mul__(self, factor: object) -> Any:
+        return (_aten.mul.Scalar if isinstance(factor, int | float) else _aten.mul.Tensor)(
+            self, factor
+        )
+
+    def sigmoid(self) -> Any:
+        return _aten.sigmoid.default(self)
 
     def flatten(self, start: int) -> Any:
         return _aten.flatten.using_ints(self, start)

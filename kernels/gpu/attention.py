@@ -57,6 +57,7 @@ def head_sizes(q: Tensor, cache: Tensor) -> dict[str, int]:
         "DIM": dim,
         "DIM_PAD": max(16, next_power_of_2(dim)),
         "BLOCK": block_size,
+        "PAGE": cache.stride(1),
     }
 
 
@@ -64,8 +65,17 @@ class Attention:
     """One layer's launches."""
 
     def __init__(
-        self, launch: Callable[..., None], hopper: bool, q: Tensor, cache: Tensor, batch: PagedBatch
+        self,
+        launch: Callable[..., None],
+        hopper: bool,
+        q: Tensor,
+        cache: Tensor,
+        batch: PagedBatch,
+        window: int,
+        sinks: Tensor | None,
     ) -> None:
+        self._window, self._has_sinks = window, sinks is not None
+        self._sinks = q if sinks is None else sinks  # any pointer will do for what is not read
         self._launch, self._hopper = launch, hopper
         self._q, self._batch, self._out = q, batch, torch.empty_like(q)
         self._cache = cache, cache.shape[1]
@@ -92,8 +102,10 @@ class Attention:
             (self._tiles(self._q.shape[0], sequences, tile), self._sizes["KV_HEADS"]),
             *(self._q, self._out, *self._cache, b.query_starts, b.kv_lens),
             *(b.table_starts, b.block_table),
-            b.kv_lens if b.gaps is None else b.gaps,  # any pointer will do for what is not read
-            sequences,
+            b.kv_lens if b.gaps is None else b.gaps,
+            *(sequences, self._sinks),
+            SINKS=self._has_sinks,
+            WINDOW=self._window,
             GAPS=b.gaps is not None,
             SCALE=self._scale,
             **self._sizes,
@@ -112,7 +124,9 @@ class Attention:
             triton_attention.decode,
             (len(plan.part_owners), kv_heads),
             *(self._q, self._out, *own, *self._cache, b.query_starts, b.kv_lens),
-            *(b.table_starts, b.block_table, shared_lens, *plan, sequences),
+            *(b.table_starts, b.block_table, shared_lens, *plan, sequences, self._sinks),
+            SINKS=self._has_sinks,
+            WINDOW=self._window,
             SHARED=shared is not own,
             SCALE=self._scale,
             **self._sizes,
@@ -122,7 +136,8 @@ class Attention:
             triton_attention.merge,
             (sequences, self._q.shape[1]),
             *(self._out, *own, *shared, b.query_starts, plan.part_starts, shared_lens),
-            shared_splits,
+            *(shared_splits, self._sinks),
+            SINKS=self._has_sinks,
             SHARED=shared is not own,
             DIM=self._sizes["DIM"],
             DIM_PAD=self._sizes["DIM_PAD"],
@@ -136,6 +151,8 @@ class Attention:
             triton_attention.merge_beams,
             (self._q.shape[0], self._q.shape[1]),
             *(self._q, self._out, *parts, *self._cache, suffixes, splits, suffixes.shape[1]),
+            self._sinks,
+            SINKS=self._has_sinks,
             SCALE=self._scale,
             **self._sizes,
             TILE=4,
@@ -213,7 +230,9 @@ def two_way_attention(
 def _tile(kind: str, q: Tensor, hopper: bool) -> dict[str, int]:
     """Tiles that compile with no spills for sm_80 and sm_90."""
     (rows, keys, warps, stages), dim = _TILES[kind], q.shape[2]
-    if q.dtype == torch.float32:  # exact products use no tensor cores, and more registers
+    if (
+        q.dtype == torch.float32 or dim > 256
+    ):  # exact products use no tensor cores, and more registers
         rows, keys, warps, stages = 16, 16, 8, 2
     elif dim > 128:  # a row's sums alone take half of a thread's registers in 4 warps
         keys, warps, stages = 32, 8, 2

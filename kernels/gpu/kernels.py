@@ -7,9 +7,17 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from volery.kernels.gpu import triton_kernels, triton_sampling
+from volery.kernels.gpu import triton_delta_net, triton_experts, triton_kernels, triton_sampling
 from volery.kernels.gpu.attention import Attention, head_sizes, plan_decode, two_way_attention
-from volery.kernels.interface import Fp8, PagedBatch, PenaltyRows
+from volery.kernels.interface import (
+    DeltaSizes,
+    DeltaWeights,
+    ExpertWeights,
+    Fp8,
+    PagedBatch,
+    PenaltyRows,
+    Routing,
+)
 from volery.kernels.reference import Kernels, has_fp8
 
 LEAST_FUSED_ROWS = 512  # fewer make too few tiles of the fused gated product to fill a GPU
@@ -126,10 +134,10 @@ class TritonKernels(Kernels):
         )
         return out
 
-    def gelu(self, x: Tensor, gated: bool) -> Tensor:
+    def gelu(self, x: Tensor, gated: bool, tanh: bool) -> Tensor:
         tokens, size, tile = x.shape[0], x.shape[1] // (2 if gated else 1), 1024
         out, grid = x.new_empty(tokens, size), (tokens, cdiv(size, tile))
-        self.launch(triton_kernels.gelu, grid, x, out, GATED=gated, SIZE=size, TILE=tile)
+        self.launch(triton_kernels.gelu, grid, x, out, GATED=gated, TANH=tanh, SIZE=size, TILE=tile)
         return out
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
@@ -147,28 +155,54 @@ class TritonKernels(Kernels):
         rope: Tensor,
         qk_norm: Tensor | None,
         eps: float,
+        stores: bool = True,
     ) -> Tensor:
         kv_heads, dim = cache.shape[2], cache.shape[4]
-        q = qkv.new_empty(qkv.shape[0], qkv.shape[1] // dim - 2 * kv_heads, dim)
+        q = qkv.new_empty(qkv.shape[0], qkv.shape[1] // dim - 2 * kv_heads * stores, dim)
         self.launch(
             triton_kernels.rope_store,
             (qkv.shape[0],),
             *(qkv, q, cache, cache.shape[1], batch.positions, batch.slots, rope),
             qkv if qk_norm is None else qk_norm,  # any pointer will do when it is not read
             EPS=eps,
-            NORMED=qk_norm is not None,
+            NORMS=0 if qk_norm is None else qk_norm.shape[0],
+            STORES=int(stores),
+            ROTARY=rope.shape[1],
             KV_HEADS_PAD=next_power_of_2(kv_heads),
             HEADS_PAD=next_power_of_2(q.shape[1]),
             **head_sizes(q, cache),
-            num_warps=_ROPE_WARPS,
+            num_warps=_ROPE_WARPS if q.shape[1] * dim <= 4096 else 2 * _ROPE_WARPS,
         )
         return q
 
     def plan_attention(self, batch: PagedBatch, kv_heads: int) -> PagedBatch:
         return batch._replace(plan=plan_decode(batch, kv_heads))
 
-    def attention(self, q: Tensor, cache: Tensor, batch: PagedBatch) -> Tensor:
-        return Attention(self.launch, self.hopper, q, cache, batch).run()
+    def attention(
+        self,
+        q: Tensor,
+        cache: Tensor,
+        batch: PagedBatch,
+        window: int = 0,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        return Attention(self.launch, self.hopper, q, cache, batch, window, sinks).run()
+
+    def experts(
+        self, x: Tensor, scores: Tensor, weights: ExpertWeights, routing: Routing
+    ) -> Tensor:
+        return triton_experts.mix(self.launch, x, scores, weights, routing)
+
+    def delta_net(
+        self,
+        mixed: Tensor,
+        states: Tensor,
+        batch: PagedBatch,
+        weights: DeltaWeights,
+        sizes: DeltaSizes,
+        eps: float,
+    ) -> Tensor:
+        return triton_delta_net.mix(self.launch, mixed, states, batch, weights, sizes, eps)
 
     def two_way_attention(self, qkv: Tensor, starts: Tensor, kv_heads: int, reach: int) -> Tensor:
         return two_way_attention(self.launch, self.hopper, qkv, starts, kv_heads, reach)

@@ -15,20 +15,13 @@ adds each beam's own few keys to its parts. `two_way` is an encoder's, and has n
 import triton
 import triton.language as tl
 
+from volery.kernels.gpu.triton_kernels import find_run
+
 
 @triton.jit
-def _find_sequence(
-    query_starts: tl.tensor, sequences: tl.int32, tile: tl.int32, TOKENS: tl.constexpr
-) -> tl.int32:
-    """The last sequence s whose first tile, query_starts[s] // TOKENS + s, is at most `tile`."""
-    low = 0
-    high = tl.cast(sequences, tl.int32)
-    while high - low > 1:
-        middle = (low + high) // 2
-        reached = tl.load(query_starts + middle) // TOKENS + middle <= tile
-        low = tl.where(reached, middle, low)
-        high = tl.where(reached, high, middle)
-    return low
+def _sink(sinks: tl.tensor, head: tl.tensor, peak: tl.tensor) -> tl.tensor:
+    """What a head's sink adds to a mass that is relative to `peak`."""
+    return tl.exp2(tl.load(sinks + head).to(tl.float32) * 1.44269504 - peak)
 
 
 @triton.jit
@@ -66,11 +59,12 @@ def _take_pages(
     gap_to: tl.tensor,
     MASKED: tl.constexpr,
     GAPS: tl.constexpr,
+    WINDOW: tl.constexpr,
     SCALE: tl.constexpr,
-    KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     DIM_PAD: tl.constexpr,
     BLOCK: tl.constexpr,
+    PAGE: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Take in a sequence's keys from `begin` up to `end`.
@@ -88,12 +82,14 @@ def _take_pages(
             key += tl.where(base >= skip_from, skipped, 0)
         there = key < end if MASKED else tl.full([KEYS], True, tl.int1)
         block = tl.load(table + key // BLOCK, mask=there, other=0).to(tl.int64)
-        at = ((block * KV_HEADS + kv_head) * BLOCK + key % BLOCK)[:, None] * DIM + d
+        at = (block * PAGE + (kv_head * BLOCK + key % BLOCK) * DIM)[:, None] + d
         written = there[:, None] & (d < DIM)  # an unused slot may hold NaN: never load it
         k = tl.load(keys + at, mask=written, other=0.0)
         scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
         if MASKED:
             seen = key[None, :] <= own[:, None]
+            if WINDOW > 0:
+                seen &= key[None, :] > own[:, None] - WINDOW
             if GAPS:
                 seen &= (key[None, :] < gap_from[:, None]) | (key[None, :] >= gap_to[:, None])
             scores = tl.where(seen, scores, -float("inf"))
@@ -112,10 +108,10 @@ def _attend_split(
     split: tl.int32,
     splits: tl.int32,
     SCALE: tl.constexpr,
-    KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
     DIM_PAD: tl.constexpr,
     BLOCK: tl.constexpr,
+    PAGE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -124,11 +120,11 @@ def _attend_split(
     begin += split * share
     end = tl.minimum(begin + share, end)
     last = tl.zeros([ROWS], tl.int32) + end - 1
-    values = keys + tl.cast(blocks, tl.int64) * (KV_HEADS * BLOCK * DIM)
+    values = keys + tl.cast(blocks, tl.int64) * PAGE
     peak, mass, sums = _take_pages(
         tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32),
         tl.zeros([ROWS, DIM_PAD], tl.float32), queries, keys, values, table, begin, end,
-        last, last, last, True, False, SCALE, KV_HEADS, DIM, DIM_PAD, BLOCK, KEYS,
+        last, last, last, True, False, 0, SCALE, DIM, DIM_PAD, BLOCK, PAGE, KEYS,
     )  # fmt: skip
     mass = tl.where(begin < end, mass, 1.0)  # a share may be empty
     return sums / mass[:, None], peak + tl.log2(mass)
@@ -150,6 +146,9 @@ def decode(
     part_starts: tl.tensor,
     part_owners: tl.tensor,
     sequences: tl.int32,
+    sinks: tl.tensor,
+    SINKS: tl.constexpr,
+    WINDOW: tl.constexpr,
     SHARED: tl.constexpr,
     SCALE: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -157,6 +156,7 @@ def decode(
     DIM: tl.constexpr,
     DIM_PAD: tl.constexpr,
     BLOCK: tl.constexpr,
+    PAGE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
@@ -174,13 +174,16 @@ def decode(
     live, head = (row < GROUP)[:, None] & (d < DIM), kv_head * GROUP + row
     token = tl.load(query_starts + sequence).to(tl.int64)
     at = (token * KV_HEADS * GROUP + head)[:, None] * DIM + d
-    begin = tl.load(shared_lens + sequence) if SHARED else 0
+    shared, end = tl.load(shared_lens + sequence) if SHARED else 0, tl.load(kv_lens + sequence)
+    begin = tl.maximum(end - WINDOW, 0) if WINDOW > 0 else shared
     result, score = _attend_split(
         tl.load(q + at, mask=live, other=0.0), keys, blocks,
-        block_table + tl.load(table_starts + sequence), begin, tl.load(kv_lens + sequence),
-        part - first, splits, SCALE, KV_HEADS, DIM, DIM_PAD, BLOCK, ROWS, KEYS,
+        block_table + tl.load(table_starts + sequence), begin, end,
+        part - first, splits, SCALE, DIM, DIM_PAD, BLOCK, PAGE, ROWS, KEYS,
     )  # fmt: skip
-    if (splits == 1) & (begin == 0):
+    if (splits == 1) & (shared == 0):
+        if SINKS:
+            result /= 1 + _sink(sinks, tl.minimum(head, KV_HEADS * GROUP - 1), score)[:, None]
         tl.store(out + at, result, mask=live)
     else:
         place = part.to(tl.int64) * KV_HEADS * GROUP + head
@@ -209,6 +212,7 @@ def shared_prefix(
     DIM: tl.constexpr,
     DIM_PAD: tl.constexpr,
     BLOCK: tl.constexpr,
+    PAGE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
@@ -219,7 +223,7 @@ def shared_prefix(
     """
     tokens: tl.constexpr = ROWS // GROUP
     tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    group = _find_sequence(group_starts, groups, tile, tokens)
+    group = find_run(group_starts, groups, tile, tokens)
     start, stop = tl.load(group_starts + group), tl.load(group_starts + group + 1)
     first = start + (tile - start // tokens - group) * tokens
     if first >= stop:
@@ -239,7 +243,7 @@ def shared_prefix(
     result, score = _attend_split(
         tl.load(q + at, mask=live, other=0.0), keys, blocks,
         block_table + tl.load(table_starts + leader), 0, tl.load(shared_lens + leader),
-        split, tl.num_programs(2), SCALE, KV_HEADS, DIM, DIM_PAD, BLOCK, ROWS, KEYS,
+        split, tl.num_programs(2), SCALE, DIM, DIM_PAD, BLOCK, PAGE, ROWS, KEYS,
     )  # fmt: skip
     place = (member.to(tl.int64) * tl.num_programs(2) + split) * KV_HEADS * GROUP + head
     tl.store(parts + place[:, None] * DIM + d, result, mask=live)
@@ -294,6 +298,8 @@ def merge(
     part_starts: tl.tensor,
     shared_lens: tl.tensor,
     shared_splits: tl.int32,
+    sinks: tl.tensor,
+    SINKS: tl.constexpr,
     SHARED: tl.constexpr,
     DIM: tl.constexpr,
     DIM_PAD: tl.constexpr,
@@ -316,6 +322,8 @@ def merge(
             peak, mass, sums, shared, shared_scores,
             sequence * shared_splits, num_shared, DIM, DIM_PAD, TILE,
         )  # fmt: skip
+    if SINKS:
+        mass += _sink(sinks, head, peak)
     token, d = tl.load(query_starts + sequence).to(tl.int64), tl.arange(0, DIM_PAD)
     tl.store(out + (token * heads + head) * DIM + d, sums / mass, mask=d < DIM)
 
@@ -331,12 +339,15 @@ def merge_beams(
     suffixes: tl.tensor,
     splits: tl.int32,
     steps: tl.int32,
+    sinks: tl.tensor,
+    SINKS: tl.constexpr,
     SCALE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     DIM_PAD: tl.constexpr,
     BLOCK: tl.constexpr,
+    PAGE: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
     """One program for a head of a beam. No other row has its keys, so there is no tile."""
@@ -347,12 +358,12 @@ def merge_beams(
     )  # fmt: skip
     at = (token * KV_HEADS * GROUP + head) * DIM + d
     query = tl.load(q + at, mask=d < DIM, other=0.0).to(tl.float32) * SCALE
-    values = keys + tl.cast(blocks, tl.int64) * (KV_HEADS * BLOCK * DIM)
+    values = keys + tl.cast(blocks, tl.int64) * PAGE
     step = tl.arange(0, TILE)
     slot = tl.load(suffixes + token * steps + step, mask=step < steps, other=-1)
     while tl.max(slot) >= 0:
-        place = (slot // BLOCK).to(tl.int64) * KV_HEADS + head // GROUP
-        place = (place * BLOCK + slot % BLOCK)[:, None] * DIM + d[None, :]
+        place = (slot // BLOCK).to(tl.int64) * PAGE + (head // GROUP * BLOCK + slot % BLOCK) * DIM
+        place = place[:, None] + d[None, :]
         there = (slot >= 0)[:, None] & (d < DIM)[None, :]
         products = tl.load(keys + place, mask=there, other=0.0) * query[None, :]
         scores = tl.where(slot >= 0, tl.sum(products, 1), -float("inf"))
@@ -360,6 +371,8 @@ def merge_beams(
         peak, mass, sums = _take_values(peak, mass, sums, scores, own)
         step += TILE
         slot = tl.load(suffixes + token * steps + step, mask=step < steps, other=-1)
+    if SINKS:
+        mass += _sink(sinks, head, peak)
     tl.store(out + at, sums / mass, mask=d < DIM)
 
 
@@ -375,6 +388,9 @@ def prefill(
     block_table: tl.tensor,
     gaps: tl.tensor,
     sequences: tl.int32,
+    sinks: tl.tensor,
+    SINKS: tl.constexpr,
+    WINDOW: tl.constexpr,
     GAPS: tl.constexpr,
     SCALE: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -382,6 +398,7 @@ def prefill(
     DIM: tl.constexpr,
     DIM_PAD: tl.constexpr,
     BLOCK: tl.constexpr,
+    PAGE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
@@ -392,7 +409,7 @@ def prefill(
     """
     tokens: tl.constexpr = ROWS // GROUP
     tile, kv_head = tl.num_programs(0) - 1 - tl.program_id(0), tl.program_id(1)
-    sequence = _find_sequence(query_starts, sequences, tile, tokens)
+    sequence = find_run(query_starts, sequences, tile, tokens)
     start = tl.load(query_starts + sequence)
     count = tl.load(query_starts + sequence + 1) - start
     first = (tile - start // tokens - sequence) * tokens
@@ -417,21 +434,28 @@ def prefill(
         gap_from = tl.load(gaps + 2 * (start + token), mask=real, other=0)
         gap_to = tl.load(gaps + 2 * (start + token) + 1, mask=real, other=end)
         clear = tl.min(tl.where(real, tl.minimum(gap_from, clear), clear))
-    clear = clear // KEYS * KEYS if ROWS >= 64 else 0
+    if WINDOW > 0:  # no row sees those before it
+        clear = tl.maximum(clear - WINDOW, 0)
+    else:
+        clear = clear // KEYS * KEYS if ROWS >= 64 else 0
 
-    values = keys + tl.cast(blocks, tl.int64) * (KV_HEADS * BLOCK * DIM)
+    values = keys + tl.cast(blocks, tl.int64) * PAGE
     table = block_table + tl.load(table_starts + sequence)
     peak, mass = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
     sums = tl.zeros([ROWS, DIM_PAD], tl.float32)
-    if ROWS >= 64:  # beside products this fast, the masks count
+    if ROWS >= 64 and WINDOW == 0:  # beside products this fast, the masks count
         peak, mass, sums = _take_pages(
             peak, mass, sums, queries, keys, values, table, 0, clear,
-            own, own, own, False, False, SCALE, KV_HEADS, DIM, DIM_PAD, BLOCK, KEYS,
+            own, own, own, False, False, 0, SCALE, DIM, DIM_PAD, BLOCK, PAGE, KEYS,
         )  # fmt: skip
     peak, mass, sums = _take_pages(
         peak, mass, sums, queries, keys, values, table, clear, end,
-        own, gap_from, gap_to, True, GAPS, SCALE, KV_HEADS, DIM, DIM_PAD, BLOCK, KEYS,
+        own, gap_from, gap_to, True, GAPS, WINDOW, SCALE, DIM, DIM_PAD, BLOCK, PAGE, KEYS,
     )  # fmt: skip
+    if SINKS:
+        mass += _sink(sinks, kv_head * GROUP + row % GROUP, peak)
+    if WINDOW > 0:
+        mass = tl.maximum(mass, 1e-30)  # a row past the end may have seen nothing
     tl.store(out + head[:, None] * DIM + d, sums / mass[:, None], mask=live)
 
 
@@ -452,7 +476,7 @@ def two_way(
 ) -> None:
     """One program for a query head and a tile of one sequence's tokens, which are its rows."""
     tile, head = tl.program_id(0), tl.program_id(1)
-    sequence = _find_sequence(starts, sequences, tile, ROWS)
+    sequence = find_run(starts, sequences, tile, ROWS)
     start = tl.load(starts + sequence)
     count = tl.load(starts + sequence + 1) - start
     first = (tile - start // ROWS - sequence) * ROWS

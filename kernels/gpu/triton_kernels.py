@@ -1,14 +1,35 @@
 """A layer's GPU kernels, apart from attention.
 
-kernels/reference.py states what each computes, and kernels.py launches them.
+kernels/reference states what each computes, and kernels.py launches them.
 
 Model sizes are compile-time constants. An `X_PAD` is X rounded up to a power of two. A cache
 is passed whole, as `keys` and its number of `blocks`: given two views of it, a compiled graph would
-copy the pool to write to them.
+copy the pool to write to them. Its blocks lie PAGE elements apart.
 """
 
 import triton
 import triton.language as tl
+
+
+@triton.jit
+def find_run(starts: tl.tensor, runs: tl.int32, tile: tl.int32, TOKENS: tl.constexpr) -> tl.int32:
+    """Which run of tokens, such as a sequence, has this tile: the last run r whose first tile,
+    starts[r] // TOKENS + r, is at most `tile`."""
+    low = 0
+    high = tl.cast(runs, tl.int32)
+    while high - low > 1:
+        middle = (low + high) // 2
+        reached = tl.load(starts + middle) // TOKENS + middle <= tile
+        low = tl.where(reached, middle, low)
+        high = tl.where(reached, high, middle)
+    return low
+
+
+@triton.jit
+def gelu_of(x: tl.tensor, TANH: tl.constexpr) -> tl.tensor:
+    if TANH:
+        return x * tl.sigmoid(x * (1.59576912 + 0.0713548163 * x * x))
+    return x * (0.5 + 0.5 * tl.erf(x * 0.7071067811865476))
 
 
 @triton.jit
@@ -99,13 +120,18 @@ def layer_norm(
 
 @triton.jit
 def gelu(
-    x: tl.tensor, out: tl.tensor, GATED: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr
+    x: tl.tensor,
+    out: tl.tensor,
+    GATED: tl.constexpr,
+    TANH: tl.constexpr,
+    SIZE: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     """One program for TILE columns of a token."""
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     at = x + token * (2 * SIZE if GATED else SIZE) + column
     row = tl.load(at, mask=column < SIZE, other=0.0).to(tl.float32)
-    row *= 0.5 + 0.5 * tl.erf(row * 0.7071067811865476)
+    row = gelu_of(row, TANH)
     if GATED:
         row *= tl.load(at + SIZE, mask=column < SIZE, other=0.0)
     tl.store(out + token * SIZE + column, row, mask=column < SIZE)
@@ -187,24 +213,33 @@ def _rotate(
     norm: tl.tensor,
     EPS: tl.constexpr,
     NORMED: tl.constexpr,
+    ROTARY: tl.constexpr,
     DIM: tl.constexpr,
     DIM_PAD: tl.constexpr,
 ) -> None:
-    """Normalise and rotate the heads at the [heads, 1] pointers `source`, into `target`."""
-    half: tl.constexpr = DIM // 2
+    """Normalise and rotate the heads at the [heads, 1] pointers `source`, into `target`.
+
+    The dimensions after the first ROTARY are paired too, and turn by nothing.
+    """
     pair = tl.arange(0, DIM_PAD // 2)[None, :]
-    paired = pair < half
+    paired, turns = pair < DIM // 2, pair < ROTARY // 2
+    first, second = pair, pair + DIM // 2
+    if ROTARY < DIM:
+        first, second = (
+            tl.where(turns, pair, pair + ROTARY // 2),
+            tl.where(turns, pair + ROTARY // 2, second),
+        )
     mask = inside & paired
-    low = tl.load(source + pair, mask=mask, other=0.0).to(tl.float32)
-    high = tl.load(source + half + pair, mask=mask, other=0.0).to(tl.float32)
+    low = tl.load(source + first, mask=mask, other=0.0).to(tl.float32)
+    high = tl.load(source + second, mask=mask, other=0.0).to(tl.float32)
     if NORMED:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + EPS)[:, None]
-        low *= scale * tl.load(norm + pair, mask=paired).to(tl.float32)
-        high *= scale * tl.load(norm + half + pair, mask=paired).to(tl.float32)
-    cos = tl.load(cos_sin + pair, mask=paired)
-    sin = tl.load(cos_sin + half + pair, mask=paired)
-    tl.store(target + pair, low * cos - high * sin, mask=mask)
-    tl.store(target + half + pair, high * cos + low * sin, mask=mask)
+        low *= scale * tl.load(norm + first, mask=paired).to(tl.float32)
+        high *= scale * tl.load(norm + second, mask=paired).to(tl.float32)
+    cos = tl.load(cos_sin + pair, mask=turns, other=1.0)
+    sin = tl.load(cos_sin + ROTARY // 2 + pair, mask=turns, other=0.0)
+    tl.store(target + first, low * cos - high * sin, mask=mask)
+    tl.store(target + second, high * cos + low * sin, mask=mask)
 
 
 @triton.jit(do_not_specialize=["blocks"])
@@ -218,7 +253,9 @@ def rope_store(
     rope: tl.tensor,
     qk_norm: tl.tensor,
     EPS: tl.constexpr,
-    NORMED: tl.constexpr,
+    NORMS: tl.constexpr,
+    STORES: tl.constexpr,
+    ROTARY: tl.constexpr,
     KV_HEADS: tl.constexpr,
     KV_HEADS_PAD: tl.constexpr,
     GROUP: tl.constexpr,
@@ -226,22 +263,38 @@ def rope_store(
     DIM: tl.constexpr,
     DIM_PAD: tl.constexpr,
     BLOCK: tl.constexpr,
+    PAGE: tl.constexpr,
 ) -> None:
-    """One program a token."""
+    """One program a token. The first NORMS of q, k and v are normalised."""
     token = tl.program_id(0).to(tl.int64)
     heads: tl.constexpr = KV_HEADS * GROUP
-    values = keys + tl.cast(blocks, tl.int64) * (KV_HEADS * BLOCK * DIM)
-    row = qkv + token * (heads + 2 * KV_HEADS) * DIM
-    cos_sin = rope + tl.load(positions + token).to(tl.int64) * DIM
-    slot = tl.load(slots + token).to(tl.int64)
-
+    row = qkv + token * (heads + 2 * KV_HEADS * STORES) * DIM
+    cos_sin = rope + tl.load(positions + token).to(tl.int64) * ROTARY
     kv_head, d = tl.arange(0, KV_HEADS_PAD)[:, None], tl.arange(0, DIM_PAD)[None, :]
-    at = ((slot // BLOCK * KV_HEADS + kv_head) * BLOCK + slot % BLOCK) * DIM
     key, real = row + (heads + kv_head) * DIM, kv_head < KV_HEADS
-    value = tl.load(key + KV_HEADS * DIM + d, mask=real & (d < DIM))
+    if STORES:
+        slot = tl.load(slots + token).to(tl.int64)
+        value = tl.load(key + KV_HEADS * DIM + d, mask=real & (d < DIM), other=0.0)
 
     head = tl.arange(0, HEADS_PAD)[:, None]
     q_out = q + (token * heads + head) * DIM
-    _rotate(row + head * DIM, q_out, head < heads, cos_sin, qk_norm, EPS, NORMED, DIM, DIM_PAD)
-    _rotate(key, keys + at, real, cos_sin, qk_norm + DIM, EPS, NORMED, DIM, DIM_PAD)
-    tl.store(values + at + d, value, mask=real & (d < DIM))
+    _rotate(
+        row + head * DIM,
+        q_out,
+        head < heads,
+        cos_sin,
+        qk_norm,
+        EPS,
+        NORMS > 0,
+        ROTARY,
+        DIM,
+        DIM_PAD,
+    )
+    if STORES:
+        keys += slot // BLOCK * PAGE + (kv_head * BLOCK + slot % BLOCK) * DIM
+        _rotate(key, keys, real, cos_sin, qk_norm + DIM, EPS, NORMS > 1, ROTARY, DIM, DIM_PAD)
+        if NORMS > 2:
+            value = value.to(tl.float32)
+            value *= tl.rsqrt(tl.sum(value * value, 1) / DIM + EPS)[:, None]
+            value *= tl.load(qk_norm + 2 * DIM + d, mask=d < DIM)
+        tl.store(keys + tl.cast(blocks, tl.int64) * PAGE + d, value, mask=real & (d < DIM))

@@ -99,16 +99,17 @@ class ModelLimits(NamedTuple):
     vocab_size: int
     max_context: int
     kv_tokens: int
+    windowed_tokens: int = 0  # the longest sequence that fits the pool, if windows make that more
 
     @property
     def max_length(self) -> int:
         """The most tokens in a sequence, prompt and output together."""
-        return min(self.max_context, self.kv_tokens)
+        return min(self.max_context, max(self.kv_tokens, self.windowed_tokens))
 
     def overflow(self, name: str, problem: str) -> InvalidRequest:
         """Internal: the error for a request that is too long."""
         cause = (
-            "a worker's KV pool, kv_tokens" if self.kv_tokens < self.max_context else "max_context"
+            "a worker's KV pool, kv_tokens" if self.max_length < self.max_context else "max_context"
         )
         limit = f"{CONTEXT_OVERFLOW} {self.max_length} tokens ({cause})"
         return InvalidRequest(name, f"{problem}. {limit}")

@@ -6,7 +6,7 @@ xxHash is fast but not collision-proof, so whoever reuses KV also compares the c
 import struct
 from array import array
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from xxhash import xxh3_64_intdigest
 
@@ -43,3 +43,19 @@ def shared_depth(a: Sequence[int], b: Sequence[int], most: int) -> int:
     if a[most - 1] == b[most - 1]:
         return most
     return bisect_left(range(most), True, key=lambda i: a[i] != b[i])
+
+
+def extra_hash(block: int) -> int:
+    """Under this name a worker reports that a block has its snapshot, or its windows' KV."""
+    return block ^ 0x9E3779B97F4A7C15
+
+
+def resumable_depth(depth: int, resume_blocks: int, has_extra: Callable[[int], bool]) -> int:
+    """Of `depth` cached blocks, the most that a hit can use: its last `resume_blocks` must each
+    have their extra. That is none with full attention, one with recurrent layers, or a window's."""
+    i = depth
+    while i > max(depth - resume_blocks, 0):
+        i -= 1
+        if not has_extra(i):
+            depth = i
+    return depth

@@ -25,7 +25,7 @@ from volery.protos.api.request import ReplyForm, Request
 from volery.protos.api.sampling import ModelLimits, SamplingParams, check_params
 from volery.protos.pipeline.messages import PipelineState
 
-VERSION = 9
+VERSION = 10
 UPLOAD_PIECE_BYTES = 4 << 20
 
 
@@ -126,6 +126,7 @@ class Welcome(NamedTuple):
     pipelines: dict[str, PipelineState]
     block_size: int
     step_tokens: int
+    resume_blocks: int = 0  # see block_hash.resumable_depth
     batching: str = ""  # this and the rest are only shown
     pid: int = 0
     device: str = ""

@@ -1,7 +1,8 @@
 """The router's index of the workers' prefix caches.
 
 A worker evicts a prefix only after all that extends it, so a block's hash stands for the blocks
-before it too, and a match can be found by bisection.
+before it too, and a match can be found by bisection. With windows or recurrent layers, a match is
+then cut back to where the worker can really go on from.
 """
 
 import itertools
@@ -9,6 +10,7 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator, Sequence
 
+from volery.protos.wire.block_hash import extra_hash, resumable_depth
 from volery.protos.wire.frames import CacheChanges
 from volery.router.scheduling.expected import ExpectedPrompts
 
@@ -22,12 +24,32 @@ class PrefixIndex:
         self.expected = ExpectedPrompts()
         self._holders: list[dict[int, int]] = [{} for _ in range(_SHARDS)]  # a bit for each slot
         self._slots: set[int] = set()
+        self._resume_blocks: dict[int, int] = {}  # by slot, where it is not 0
 
-    def held(self, hashes: Sequence[int]) -> Iterator[tuple[int, Iterable[int]]]:
-        """Falling numbers of a prompt's leading blocks, each with the slots that hold just so many.
+    def held(self, hashes: Sequence[int]) -> Iterable[tuple[int, Iterable[int]]]:
+        """Falling numbers of a prompt's leading blocks, each with slots whose hit is just so
+        long."""
+        if not self._resume_blocks:
+            return self._matches(hashes)
+        hits = (
+            (self.usable(slot, hashes, depth), (slot,))
+            for depth, slots in self._matches(hashes)
+            for slot in slots
+        )
+        return sorted((hit for hit in hits if hit[0]), reverse=True)
 
-        The search goes only as far as it is read. It gallops, as the next answer is often near.
-        """
+    def usable(self, slot: int, hashes: Sequence[int], depth: int) -> int:
+        """The hit at a worker that holds `depth` of the blocks."""
+
+        def has_extra(i: int) -> bool:
+            name = extra_hash(hashes[i])
+            return bool(self._holders[name % _SHARDS].get(name, 0) >> slot & 1)
+
+        return resumable_depth(depth, self._resume_blocks.get(slot, 0), has_extra)
+
+    def _matches(self, hashes: Sequence[int]) -> Iterator[tuple[int, Iterable[int]]]:
+        """The search goes only as far as it is read. It gallops, as the next answer is often
+        near."""
         shards, depth, seen = self._holders, len(hashes), 0
 
         def no_others(block: int) -> bool:
@@ -42,12 +64,15 @@ class PrefixIndex:
                 yield depth, _slots(holders & ~seen)
                 seen, depth = seen | holders, depth - 1
 
-    def open_slot(self) -> int:
+    def open_slot(self, resume_blocks: int) -> int:
         self._slots.add(slot := next(x for x in itertools.count() if x not in self._slots))
+        if resume_blocks:
+            self._resume_blocks[slot] = resume_blocks
         return slot
 
     def close_slot(self, slot: int) -> None:
         self._slots.remove(slot)
+        self._resume_blocks.pop(slot, None)
 
     def flip(self, slot: int, blocks: Iterable[int]) -> None:
         """Each block was held by the slot and no longer is, or the reverse."""
@@ -61,10 +86,10 @@ class PrefixIndex:
 
 
 class WorkerIndex:
-    """One worker's part of the index. `held` is never larger than the worker's pool."""
+    """One worker's part of the index. `held` never outgrows the worker's own index."""
 
-    def __init__(self, index: PrefixIndex) -> None:
-        self.slot = index.open_slot()
+    def __init__(self, index: PrefixIndex, resume_blocks: int = 0) -> None:
+        self.slot = index.open_slot(resume_blocks)
         self.held: dict[int, None] = {}  # not a set, which the garbage collector would walk
         self.expected = index.expected
         self._index = index
@@ -89,6 +114,7 @@ class WorkerIndex:
     def match(self, hashes: Sequence[int]) -> int:
         """How many of a prompt's leading blocks the worker has, or is about to have."""
         held = bisect_left(hashes, True, key=lambda block: block not in self.held)
+        held = self._index.usable(self.slot, hashes, held)
         return max([held, *(n for n, slots in self.expected.along(hashes) if self.slot in slots)])
 
     def close(self) -> None:

@@ -16,7 +16,7 @@ class WorkerView:
         self.draining = False  # it gets work only if no other worker can take it
         self.load = Load()  # as the worker last reported it
         self.speed = 0.0
-        self.cache = WorkerIndex(index)
+        self.cache = WorkerIndex(index, about.resume_blocks)
         self.slot = self.cache.slot
         self.generation, self.pipelines = WorkerQueue(), WorkerQueue()
         self.unfit: dict[str, str] = {}  # pipelines that it has not as they are stored, and why

@@ -282,7 +282,7 @@ def test_any_small_files_load_or_are_refused_in_one_line(described, data, allowe
         preflight(Settings(model=str(folder), **SMALL, **chosen), weights=True)
         model = load_model(str(folder), options(max_context=64, allow_unsupported=allowed))
         PromptEncoder(model.tokenizer)
-        assert model.decoder.rope.isfinite().all()
+        assert model.decoder.ropes[0].isfinite().all()
     except SetupError as error:
         assert "\n" not in str(error)
     finally:

@@ -119,6 +119,7 @@ def main(folder):
             )
 
     unbuilt = public_names("kernels/gpu/triton_*.py", lambda x: isinstance(x, JITFunction))
+    unbuilt -= {"find_run", "gelu_of"}  # parts of others
     unbuilt |= public_names("workers/pipelines/graphs/[!_]*.py", takes_tensors_by_keyword)
     failures, context = 0, multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(min(usable_cores(), 8), context, absent_gpu.pretend) as pool:

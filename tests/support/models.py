@@ -1,5 +1,6 @@
 """Tiny checkpoints, written by transformers itself."""
 
+import copy
 from itertools import pairwise
 
 import torch
@@ -56,6 +57,111 @@ FAMILIES = {
     },
     "qwen3": {"model_type": "qwen3", "head_dim": 16},
 }
+_EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+_WINDOWS = {"sliding_window": 9, "head_dim": 16, "num_hidden_layers": 4}
+_GEMMA_4 = _WINDOWS | {
+    "model_type": "gemma4_text",
+    "global_head_dim": 32,
+    "final_logit_softcapping": 8.0,
+    "initializer_range": 0.1,
+}
+_QWEN_3_5 = {
+    "num_hidden_layers": 4,
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 16,
+    "rope_parameters": {"rope_theta": 1e7, "mrope_section": [2, 1, 1], "mrope_interleaved": True},
+}
+_LONG_ROPE = {
+    "short_factor": [1 + i / 9 for i in range(6)],
+    "long_factor": [1.0 + i for i in range(6)],
+}
+# Those whose layers all keep every token's KV, and then the others.
+FAMILIES |= {
+    "phi3": {
+        "model_type": "phi3",
+        "hidden_size": 96,
+        "pad_token_id": None,
+        "max_position_embeddings": 2048,
+        "original_max_position_embeddings": 512,
+        "rope_parameters": {"rope_type": "longrope", "partial_rotary_factor": 0.75} | _LONG_ROPE,
+    },
+    "mixtral": {"model_type": "mixtral"} | _EXPERTS,
+    "granite_moe": FAMILIES["granite"] | {"model_type": "granitemoe"} | _EXPERTS,
+    "qwen3_moe": {
+        "model_type": "qwen3_moe",
+        "head_dim": 16,
+        "moe_intermediate_size": 40,
+        "num_hidden_layers": 3,
+        "mlp_only_layers": [1],
+    }
+    | _EXPERTS,
+}
+HYBRIDS = {
+    "mistral_window": {"model_type": "mistral", "sliding_window": 14},
+    "gemma3": _WINDOWS
+    | {
+        "model_type": "gemma3_text",
+        "layer_types": [
+            "sliding_attention",
+            "sliding_attention",
+            "full_attention",
+            "sliding_attention",
+        ],
+        "query_pre_attn_scalar": 24,
+        "initializer_range": 0.1,
+        "rope_parameters": {
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        },
+    },
+    "gemma4_small": _GEMMA_4
+    | {
+        "num_hidden_layers": 5,
+        "layer_types": [
+            "sliding_attention",
+            "sliding_attention",
+            "full_attention",
+            "sliding_attention",
+            "full_attention",
+        ],
+        "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 8,
+        "vocab_size_per_layer_input": VOCAB,
+    },
+    "gemma4_moe": _GEMMA_4
+    | {
+        "layer_types": ["sliding_attention"] * 3 + ["full_attention"],
+        "hidden_size_per_layer_input": 0,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "enable_moe_block": True,
+        "num_experts": 5,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 24,
+    },
+    "gemma4_unified": _GEMMA_4
+    | {
+        "model_type": "gemma4_unified_text",
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+    },
+    "gpt_oss": _WINDOWS
+    | _EXPERTS
+    | {"model_type": "gpt_oss", "swiglu_limit": 2.0, "initializer_range": 0.15},
+    "qwen3_5": {"model_type": "qwen3_5_text"} | _QWEN_3_5,
+    "qwen3_5_moe": _QWEN_3_5
+    | {
+        "model_type": "qwen3_5_moe_text",
+        "num_experts": 5,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 24,
+        "shared_expert_intermediate_size": 40,
+    },
+}
+FAMILIES |= HYBRIDS
 
 
 def byte_tokenizer():
@@ -77,11 +183,18 @@ def byte_tokenizer():
 
 def random_model(**values):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**TINY | values)).eval()
-    for parameter in model.parameters():
-        if parameter.dim() == 1:  # norms start at one and biases at zero, which would hide faults
-            parameter.data += 0.2 * torch.randn_like(parameter)
-    return model
+    return unsettled(
+        AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(TINY | values)))
+    )
+
+
+def unsettled(model):
+    """Norms start at one, biases at zero, and recurrent states forget at once, which would hide
+    faults."""
+    for name, tensor in model.state_dict().items():
+        if tensor.is_floating_point() and (tensor.dim() == 1 or name.endswith("_bias")):
+            tensor += 0.2 * torch.randn_like(tensor) - 4 * name.endswith("A_log")
+    return model.eval()
 
 
 def scripted_model(*scripts, runner_up=None):

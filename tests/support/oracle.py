@@ -12,11 +12,13 @@ def logits_of(model, token_ids):
     return model(torch.tensor([token_ids])).logits[0]
 
 
-def assert_greedy(model, prompt, output, allowed=None):
+def assert_greedy(model, prompt, output, allowed=None, logprobs=()):
     """Each output token is the oracle's best, given those before it. A near tie is reported."""
     assert output
-    logits = logits_of(model, [*prompt, *output])[len(prompt) - 1 : -1, :allowed]
-    for position, (row, token) in enumerate(zip(logits, output, strict=True)):
+    logits = logits_of(model, [*prompt, *output])[len(prompt) - 1 : -1]
+    for entry, row in zip(logprobs, logits.log_softmax(-1), strict=False):
+        assert abs(entry.logprob - row[entry.token_id]) < 5e-4
+    for position, (row, token) in enumerate(zip(logits[:, :allowed], output, strict=True)):
         gap = (row.max() - row[token]).item()
         assert gap <= TIE, f"token {position} is {token}; transformers picks {row.argmax()}"
         if gap:

@@ -74,16 +74,24 @@ def round_fp8_as_a_gpu_does():
     interpreter._convert_float = exact
 
 
+def cases(shape):
+    """The shapes with experts leave to the others the kernels that every model has."""
+    special = "experts", "delta_net", "attention", "rope_store", "gelu"
+    return {name: x for name, x in cases_of(shape).items() if name in special or not shape.routing}
+
+
 def interpret(name, dtype):
     round_fp8_as_a_gpu_does()
     kernels = TritonKernels(torch.device("cpu"), getattr(torch, dtype))
-    results = check_kernels(kernels, AWKWARD[name]) + check_fp8_kernels(kernels, AWKWARD[name])
+    results = check_kernels(kernels, AWKWARD[name], cases(AWKWARD[name]))
+    results += [] if AWKWARD[name].routing else check_fp8_kernels(kernels, AWKWARD[name])
     return {r.kernel: r.problem for r in results}
 
 
 def compile(name, dtype, arch):
     kernels = Compiling(getattr(torch, dtype), arch)
-    for case in (cases_of(PUBLISHED[name]) | (QUANTISING_CASES if arch >= 89 else {})).values():
+    quantising = QUANTISING_CASES if arch >= 89 and not PUBLISHED[name].routing else {}
+    for case in (cases(PUBLISHED[name]) | quantising).values():
         case(kernels, PUBLISHED[name])
     return kernels.rows
 

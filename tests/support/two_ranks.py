@@ -3,6 +3,7 @@
 Each rank needs a process of its own, as torch's process group is global.
 """
 
+import contextlib
 import json
 import os
 import socket
@@ -40,6 +41,42 @@ def lead(folder, prompt, wrong):
         other.kill()
 
 
+def lead_each(folders, prompts):
+    """Prints each model's tokens and logprobs, from a pool that is cold and then warm."""
+    listener = socket.create_server((HOST, 0))
+    rendezvous = Rendezvous(HOST, listener.getsockname()[1], 2)
+    code = f"from support.two_ranks import *; follow_each({folders!r}, {rendezvous!r})"
+    other = subprocess.Popen([sys.executable, "-c", code])
+    try:
+        tp_group, results = _join(rendezvous, 0, listener), []
+        for folder in folders:
+            model = load_model(folder, OPTIONS, tp_group)
+            engine = Engine(model.decoder, model.vocabulary, OPTIONS)
+            outputs = [
+                x for _ in range(2) for x in engine.generate(prompts, greedy(12, logprobs=0))
+            ]
+            results.append([(x.token_ids, x.logprobs, x.cached_tokens) for x in outputs])
+            tp_group.announce(torch.full([7], -1))  # see `or_stop`
+        print(json.dumps(results))
+    finally:
+        other.kill()
+
+
+def follow_each(folders, rendezvous):
+    tp_group = _join(rendezvous, 1)
+    announce = tp_group.announce
+
+    def or_stop(header):
+        announce(header)
+        if header[0] < 0:
+            raise EOFError
+
+    tp_group.announce = or_stop
+    for folder in folders:
+        with contextlib.suppress(EOFError):
+            ModelRunner(load_model(folder, OPTIONS, tp_group).decoder, OPTIONS).follow()
+
+
 def follow(folder, rendezvous, wrong):
     decoder = _load(folder, rendezvous, 1).decoder
     all_reduce = decoder.tp_group.all_reduce
@@ -54,6 +91,9 @@ def follow(folder, rendezvous, wrong):
 
 
 def _load(folder, rendezvous, rank, listener=None):
+    return load_model(folder, OPTIONS, _join(rendezvous, rank, listener))
+
+
+def _join(rendezvous, rank, listener=None):
     torch.set_num_threads(1)
-    tp_group = TensorParallelGroup(rendezvous, rank, HOST, False, lambda: os._exit(1), listener)
-    return load_model(folder, OPTIONS, tp_group)
+    return TensorParallelGroup(rendezvous, rank, HOST, False, lambda: os._exit(1), listener)

@@ -35,8 +35,9 @@ class World:
         batching="fcfs",
         size=B,
         share_wait=math.inf,
+        manager=BlockManager,
     ):
-        self.blocks, self.now = BlockManager(blocks, size, hash_block), 0
+        self.blocks, self.now = manager(blocks, size, hash_block), 0
         queue = make_queue(EngineOptions(batching=batching), self.blocks, lambda: self.now)
         shares = FairShares(lambda: self.now, share_wait)
         self.scheduler = Scheduler(self.blocks, queue, running, budget, shares)
@@ -65,11 +66,12 @@ class World:
         self.live.remove(sequence)
 
     def step(self):
-        chunks, num_tokens = step = self.scheduler.schedule()
+        chunks, num_tokens, copies = step = self.scheduler.schedule()
         assert len(chunks) <= self.limits[0]
         assert sum(chunk.end - chunk.start for chunk in chunks) == num_tokens <= self.limits[1]
         self._check_groups(chunks)
         self.now += 1
+        self._copy(copies)
         self.in_flight.append((step, self._run(chunks)))
         while len(self.in_flight) > self.lag:
             step, drawn = self.in_flight.popleft()
@@ -93,22 +95,33 @@ class World:
                 len({chunks[i].sequence.block_ids[: lens[i] // size].tobytes() for i in group}) == 1
             )
 
+    def _copy(self, copies):
+        assert not copies
+
+    def _history(self, sequence, i):
+        return sequence.namespace, self.truth[sequence][: i + 1]
+
+    def _slots(self, sequence, i):
+        """Where token i has its KV."""
+        return [(sequence.block_ids[i // self.blocks.block_size], i % self.blocks.block_size)]
+
+    def _check_reads(self, chunk):
+        for i in range(chunk.end):
+            assert self.memory[self._slots(chunk.sequence, i)[0]] == self._history(
+                chunk.sequence, i
+            )
+
     def _run(self, chunks):
-        def slot(sequence, i):
-            return sequence.block_ids[i // self.blocks.block_size], i % self.blocks.block_size
-
-        def history(sequence, i):
-            return sequence.namespace, self.truth[sequence][: i + 1]
-
-        writes = [(x.sequence, i) for x in chunks for i in range(x.start, x.end)]
-        assert len({slot(*write) for write in writes}) == len(writes)
-        self.memory |= {slot(*write): history(*write) for write in writes}
-        self.computed += len(writes)
+        tokens = [(x.sequence, i) for x in chunks for i in range(x.start, x.end)]
+        writes = [(slot, self._history(*x)) for x in tokens for slot in self._slots(*x)]
+        assert len(dict(writes)) == len(writes)
+        self.memory.update(writes)
+        self.computed += len(tokens)
         drawn = []
         for chunk in chunks:
             sequence, start, end = chunk.sequence, chunk.start, chunk.end
             assert start < end
-            assert all(self.memory[slot(sequence, i)] == history(sequence, i) for i in range(end))
+            self._check_reads(chunk)
             assert set(chunk.scored) <= set(range(start, end))
             self.scored[sequence] += chunk.scored
             if chunk.samples:

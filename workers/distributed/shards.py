@@ -8,9 +8,9 @@ class Shard(NamedTuple):
     num_ranks: int
 
     def of(self, length: int) -> slice:
-        return slice(
-            length * self.rank // self.num_ranks, length * (self.rank + 1) // self.num_ranks
-        )
+        """Ranks that outnumber the KV heads each have a copy of one."""
+        start = length * self.rank // self.num_ranks
+        return slice(start, max(length * (self.rank + 1) // self.num_ranks, start + 1))
 
     def size(self, length: int) -> int:
         return len(range(length)[self.of(length)])

@@ -77,12 +77,15 @@ class Engine:
         queue = make_queue(options, blocks, time.monotonic, device.type == "cuda")
         shares = FairShares(time.monotonic, options.share_wait_s)
         self.scheduler = Scheduler(
-            blocks, queue, options.max_running, runner.max_step_tokens, shares
+            blocks, queue, runner.max_running, runner.max_step_tokens, shares
         )
         self._overlap = device.type == "cuda" if options.overlap is None else options.overlap
         self._queued: _Queued | None = None
         kv_tokens = runner.cache.num_tokens
-        self.limits = ModelLimits(decoder.config.vocab_size, decoder.max_context, kv_tokens)
+        longest = blocks.max_length if blocks.max_length > kv_tokens else 0
+        self.limits = ModelLimits(
+            decoder.config.vocab_size, decoder.max_context, kv_tokens, longest
+        )
         self.grammars = Grammars(vocabulary, decoder.config.eos_ids)
         self._decoder = decoder
         self._vocabulary = vocabulary

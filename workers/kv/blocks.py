@@ -1,35 +1,43 @@
-"""The KV pool's accounts, and the prefix cache. No tensors: a block is a number.
-
-Every block is in exactly one state:
-
-    in use  one or more sequences hold it
-    cached  nobody holds it, but its contents can be found; evicted least recently used first
-    blank   nobody holds it, and it has no contents
+"""The KV pool's accounts, and the prefix cache. No tensors: a block is a page of pages.py.
 
 A sequence lets go of its blocks last first, so a prefix outlives whatever extends it.
 """
 
 from array import array
-from collections import OrderedDict
 from collections.abc import Callable, Reversible
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 from volery.protos.wire.block_hash import block_hash, root_hash
 from volery.protos.wire.frames import CacheChanges
+from volery.workers.kv.pages import Pages
 from volery.workers.kv.sequence import Sequence
 
 
 @dataclass(eq=False, slots=True)
-class _Prefix:
+class Prefix:
     """A full block's tokens, after everything before them."""
 
     hash: int
-    parent: "_Prefix | bytes"  # the namespace, for a first block
+    parent: "Prefix | bytes"  # the namespace, for a first block
     token_ids: "array[int]"
     block_ids: list[int]  # more than one if running sequences computed the same thing
 
 
+class StateCopy(NamedTuple):
+    """Between a running sequence's recurrent state and a snapshot."""
+
+    saves: bool  # else it restores
+    slot: int
+    pages: list[int]
+
+
 class BlockManager:
+    """For a model whose layers all keep every token's KV. hybrid.py has the others'."""
+
+    resume_blocks = 0  # see block_hash.resumable_depth
+
     def __init__(
         self,
         num_blocks: int,
@@ -39,11 +47,9 @@ class BlockManager:
         self.num_blocks = num_blocks
         self.block_size = block_size
         self._hash_block = hash_block
-        self._holders = [0] * num_blocks
-        self._contents: list[_Prefix | None] = [None] * num_blocks
-        self._index: dict[int, _Prefix] = {}
-        self._cached: OrderedDict[int, None] = OrderedDict()  # oldest first
-        self._blank = list(reversed(range(num_blocks)))
+        self._pages = Pages(num_blocks)
+        self._contents: list[Prefix | None] = [None] * num_blocks
+        self._index: dict[int, Prefix] = {}
         # What the index has gained and lost since `take_changes`. Neither outgrows the pool.
         self._stored: set[int] = set()
         self._evicted: set[int] = set()
@@ -51,15 +57,31 @@ class BlockManager:
 
     @property
     def num_cached(self) -> int:
-        return len(self._cached)
+        return self._pages.num_cached
 
     @property
     def num_in_use(self) -> int:
-        return self.num_blocks - self._num_free
+        return self._pages.num_in_use
 
     @property
-    def _num_free(self) -> int:
-        return len(self._blank) + len(self._cached)
+    def max_length(self) -> int:
+        """The longest sequence that fits."""
+        return self.num_blocks * self.block_size
+
+    def expect(self, sequence: Sequence) -> None:
+        """It waits, until it is admitted or released."""
+
+    def should_wait(self, sequence: Sequence) -> bool:
+        """Whether a running sequence is about to leave it a longer hit."""
+        return False
+
+    def chunk_end(self, sequence: Sequence, end: int) -> int:
+        """Where a step that could compute the sequence up to `end` must stop."""
+        return end
+
+    def take_copies(self) -> tuple[StateCopy, ...]:
+        """Those to make, in order, after the last step that was scheduled and before the next."""
+        return ()
 
     def take_changes(self) -> CacheChanges | None:
         """How the set of blocks that can be found has changed since the last call."""
@@ -91,22 +113,21 @@ class BlockManager:
         sequence.block_ids.extend(hits)
         sequence.num_published = len(hits)
         sequence.num_computed = len(hits) * self.block_size
+        self._start(sequence)
         return self.grow(sequence)
 
-    def pin(self, sequence: Sequence) -> list[int]:
-        """Hold what is cached of a waiting sequence's `pinned_blocks`, until `let_go`."""
+    def pin(self, sequence: Sequence) -> Callable[[], None]:
+        """Hold what is cached of a waiting sequence's `pinned_blocks`. The result lets go."""
         self._hold(blocks := self._find_prefix(sequence)[: sequence.pinned_blocks])
-        return blocks
+        return partial(self._let_go, blocks)
 
     def grow(self, sequence: Sequence) -> bool:
         """Make room for all of a sequence's tokens, or return False and change nothing."""
         missing = self._blocks_for(sequence.num_tokens) - len(sequence.block_ids)
-        if missing > self._num_free:
+        if missing > self._pages.num_free:
             return False
         for _ in range(missing):
-            block = self._blank.pop() if self._blank else self._evict()
-            self._holders[block] = 1
-            sequence.block_ids.append(block)
+            sequence.block_ids.extend(self._pages.take(1))
         return True
 
     def publish(self, sequence: Sequence) -> None:
@@ -121,46 +142,47 @@ class BlockManager:
             assert parent is not None
             prefix = self._look_up(sequence, i, parent)
             if prefix is None:
-                prefix = _Prefix(sequence.block_hashes[i], parent, self._tokens(sequence, i), [])
+                prefix = Prefix(sequence.block_hashes[i], parent, self._tokens(sequence, i), [])
                 if self._index.setdefault(prefix.hash, prefix) is prefix:  # else a collision
-                    _note(prefix.hash, self._stored, self._evicted)
+                    self._report(prefix.hash, stored=True)
             block = sequence.block_ids[i]
             self._contents[block] = prefix
             prefix.block_ids.append(block)
-            if (older := prefix.block_ids[0]) in self._cached:  # this copy takes its place
-                del self._cached[older]
-                self._blank.append(self._forget(older))
+            if not self._pages.holders[older := prefix.block_ids[0]]:  # this copy takes its place
+                self._free(older)
             sequence.num_published = i + 1
 
     def release(self, sequence: Sequence) -> None:
         self.publish(sequence)  # a decoding sequence publishes a block only as it opens the next
-        self.let_go(sequence.block_ids)
+        self._let_go(sequence.block_ids)
         del sequence.block_ids[:]
         sequence.num_computed = sequence.num_published = 0
 
-    def let_go(self, blocks: Reversible[int]) -> None:
-        for block in reversed(blocks):
-            self._holders[block] -= 1
-            if self._holders[block]:
-                continue
+    def _start(self, sequence: Sequence) -> None:
+        """It has been given its hit."""
+
+    def _let_go(self, blocks: Reversible[int]) -> None:
+        for block in filter(self._pages.let_go, reversed(blocks)):
             prefix = self._contents[block]
             if prefix and len(prefix.block_ids) == 1 and self._index.get(prefix.hash) is prefix:
-                self._cached[block] = None
+                self._pages.cache(block, 1, self._free)
             else:  # partly filled, or a copy of a block that is still in use
-                self._blank.append(self._forget(block))
+                self._free(block)
 
     def _fits(self, sequence: Sequence, hits: list[int]) -> bool:
-        revived = sum(not self._holders[block] for block in hits)
-        return self._blocks_for(sequence.num_tokens) - len(hits) + revived <= self._num_free
+        return self._blocks_needed(sequence, hits) <= self._pages.num_free
+
+    def _blocks_needed(self, sequence: Sequence, hits: list[int]) -> int:
+        revived = sum(not self._pages.holders[block] for block in hits)
+        return self._blocks_for(sequence.num_tokens) - len(hits) + revived
 
     def _hold(self, blocks: list[int]) -> None:
         for block in blocks:
-            self._cached.pop(block, None)
-            self._holders[block] += 1
+            self._pages.hold(block)
 
     def _find_prefix(self, sequence: Sequence) -> list[int]:
         hits = []
-        parent: _Prefix | bytes = sequence.namespace
+        parent: Prefix | bytes = sequence.namespace
         for i in range(sequence.num_skippable // self.block_size):
             prefix = self._look_up(sequence, i, parent)
             if prefix is None:
@@ -169,7 +191,7 @@ class BlockManager:
             parent = prefix
         return hits
 
-    def _look_up(self, sequence: Sequence, i: int, parent: _Prefix | bytes) -> _Prefix | None:
+    def _look_up(self, sequence: Sequence, i: int, parent: Prefix | bytes) -> Prefix | None:
         """The hash finds a candidate; its parent and its tokens decide."""
         if i == len(sequence.block_hashes):
             self._hash_up_to(sequence, i + 1)
@@ -184,27 +206,29 @@ class BlockManager:
         for at in range(len(hashes) * size, count * size, size):
             hashes.append(last := self._hash_block(last, sequence.token_ids[at : at + size]))
 
-    def _evict(self) -> int:
-        return self._forget(self._cached.popitem(last=False)[0])
-
-    def _forget(self, block: int) -> int:
+    def _free(self, block: int) -> None:
         if prefix := self._contents[block]:
             self._contents[block] = None
             prefix.block_ids.remove(block)
             if not prefix.block_ids and self._index.get(prefix.hash) is prefix:
-                del self._index[prefix.hash]
-                _note(prefix.hash, self._evicted, self._stored)
-        return block
+                self._forget(prefix)
+        self._pages.free((block,))
+
+    def _forget(self, prefix: Prefix) -> None:
+        del self._index[prefix.hash]
+        self._report(prefix.hash, stored=False)
+
+    def _report(self, name: int, stored: bool) -> None:
+        changes, opposite = (
+            (self._stored, self._evicted) if stored else (self._evicted, self._stored)
+        )
+        if name in opposite:
+            opposite.remove(name)
+        else:
+            changes.add(name)
 
     def _tokens(self, sequence: Sequence, i: int) -> "array[int]":
         return sequence.token_ids[i * self.block_size : (i + 1) * self.block_size]
 
     def _blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
-
-
-def _note(block_hash: int, changes: set[int], opposite: set[int]) -> None:
-    if block_hash in opposite:
-        opposite.remove(block_hash)
-    else:
-        changes.add(block_hash)

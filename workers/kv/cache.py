@@ -18,7 +18,8 @@ class KVCache:
 
     def __init__(self, layout: KVLayout, num_blocks: int) -> None:
         self.layout, self.num_blocks = layout, num_blocks
-        self.layers = [layout.new_layer(num_blocks + 1) for _ in range(layout.num_layers)]
+        self.layers = [layout.new_layer(x, num_blocks + 1) for x in layout.layers]
+        self.spare_block = num_blocks
 
     @cached_property
     def blocks(self) -> BlockManager:
@@ -30,16 +31,16 @@ class KVCache:
         return self.num_blocks * self.layout.block_size
 
     @property
-    def spare_block(self) -> int:
-        return self.num_blocks
-
-    @property
     def spare_slot(self) -> int:
         return self.spare_block * self.layout.block_size
 
     @property
     def nbytes(self) -> int:
         return sum(layer.nbytes for layer in self.layers)
+
+    def table_entries(self, length: int) -> int:
+        """The most that a sequence of this length has in a step's tables."""
+        return min(self.num_blocks, self.layout.blocks_for(length))
 
     def export_blocks(self, block_ids: Iterable[int]) -> list[Tensor]:
         """Each layer's copy of them."""

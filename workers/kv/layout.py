@@ -7,36 +7,33 @@ import torch
 from torch import Tensor
 
 from volery.workers.models.decoder import Decoder
+from volery.workers.models.layers.spec import LayerSpec
 
 
 class KVLayout(NamedTuple):
-    num_layers: int
-    kv_heads: int
-    head_dim: int
+    layers: tuple[LayerSpec, ...]
     block_size: int
     dtype: torch.dtype
     device: torch.device
 
     @classmethod
     def of(cls, decoder: Decoder, block_size: int, dtype: torch.dtype | None = None) -> "KVLayout":
-        layer, kernels = decoder.config.layer, decoder.kernels
-        return cls(
-            num_layers=len(decoder.layers),
-            kv_heads=layer.kv_heads,
-            head_dim=layer.head_dim,
-            block_size=block_size,
-            dtype=dtype or kernels.dtype,
-            device=kernels.device,
-        )
+        kernels = decoder.kernels
+        return cls(decoder.config.layers, block_size, dtype or kernels.dtype, kernels.device)
 
     @property
     def bytes_per_token(self) -> int:
-        return 2 * self.num_layers * self.kv_heads * self.head_dim * self.dtype.itemsize
+        return 2 * sum(layer.kv_width for layer in self.layers) * self.dtype.itemsize
+
+    @property
+    def state_floats(self) -> int:
+        """Of one sequence, in all the recurrent layers."""
+        return sum(layer.delta.state_floats for layer in self.layers if layer.delta)
 
     def blocks_for(self, num_tokens: int) -> int:
         return math.ceil(num_tokens / self.block_size)
 
-    def new_layer(self, num_blocks: int) -> Tensor:
+    def new_layer(self, layer: LayerSpec, num_blocks: int) -> Tensor:
         """It is not cleared, as no kernel uses a slot that has not been written."""
-        shape = 2, num_blocks, self.kv_heads, self.block_size, self.head_dim
+        shape = 2, num_blocks, layer.kv_heads, self.block_size, layer.head_dim
         return torch.empty(shape, dtype=self.dtype, device=self.device)

@@ -16,6 +16,7 @@ class Sequence:
     __slots__ = (
         "block_hashes",
         "block_ids",
+        "first_window_block",
         "has_tenant",
         "max_length",
         "namespace",
@@ -28,7 +29,10 @@ class Sequence:
         "ordered",
         "owner",
         "pinned_blocks",
+        "reply_start",
+        "state_slot",
         "token_ids",
+        "window_pages",
     )
 
     def __init__(
@@ -56,6 +60,12 @@ class Sequence:
         self.block_ids = array("i")
         self.block_hashes: list[int] = []  # of its full blocks, as far as they were needed
         self.num_published = 0  # leading blocks that the prefix cache knows
+
+        # Only hybrid.py's models need these.
+        self.reply_start = self.num_prompt_tokens - 1  # where its generation prompt starts
+        self.state_slot = 0
+        self.window_pages = array("i")  # block by block, a page for each window table
+        self.first_window_block = 0
 
     @property
     def num_tokens(self) -> int:

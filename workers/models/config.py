@@ -2,8 +2,10 @@
 
 import copy
 import math
+import re
 import reprlib
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,10 +19,12 @@ from volery.common.userfiles import read_json
 from volery.kernels.checks import KernelShape
 from volery.protos.api.errors import SetupError, first_line
 from volery.workers.models import keys
-from volery.workers.models.family import Family
-from volery.workers.models.layers.rope import read_rope, rope_table
+from volery.workers.models.family import Family, layer_types_of
+from volery.workers.models.layers.rope import read_rope, rope_table, usual_positions
 from volery.workers.models.layers.spec import LayerSpec, VocabularySpec
+from volery.workers.models.paging import PagePlan, plan_pages
 from volery.workers.models.registry import FAMILIES
+from volery.workers.models.wrappers import unwrap
 
 Head = Literal["lm", "classifier"] | None
 
@@ -43,11 +47,10 @@ _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "half": torch.f
 class ModelConfig:
     family: Family
     vocabulary: VocabularySpec
-    layer: LayerSpec  # its sizes are those of every layer
     layers: tuple[LayerSpec, ...]
     causal: bool
     max_positions: int
-    rope: dict[str, Any]  # transformers' `rope_parameters`
+    ropes: dict[str, dict[str, Any]]  # transformers' `rope_parameters`, by the layers' names
     tied_embeddings: bool
     dtype: torch.dtype  # as stored
     eos_ids: frozenset[int]
@@ -56,6 +59,25 @@ class ModelConfig:
     classifier: HeadSpec  # if it classifies
     labels: tuple[str, ...]  # of that one's outputs
     pad_id: int | None
+
+    @property
+    def layer(self) -> LayerSpec:
+        """The last. All have its `hidden`."""
+        return self.layers[-1]
+
+    @cached_property
+    def pages(self) -> PagePlan:
+        return plan_pages(self.layers)
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(layer.delta for layer in self.layers)
+
+    @property
+    def usual_context(self) -> int:
+        """If max_context is not set."""
+        usual = (usual_positions(x, self.max_positions) for x in self.ropes.values())
+        return min(usual, default=self.max_positions)
 
     @property
     def num_layers(self) -> int:
@@ -73,25 +95,59 @@ class ModelConfig:
     def vocab_size(self) -> int:
         return self.vocabulary.size
 
-    def kernel_shape(self, block_size: int) -> KernelShape:
+    def check_ranks(self, num_ranks: int) -> None:
         layer = self.layer
-        return KernelShape(
-            hidden=layer.hidden,
-            intermediate=layer.intermediate,
-            heads=layer.heads,
-            kv_heads=layer.kv_heads,
-            head_dim=layer.head_dim,
-            qk_norm=layer.qk_norm,
-            vocab=self.vocab_size,
-            block_size=block_size,
-            two_way=not self.causal,
-        )
+        sizes = [
+            n for n in range(1, layer.heads + 1) if all(x.takes_ranks(n) for x in set(self.layers))
+        ]
+        if num_ranks not in sizes:
+            raise SetupError(
+                f"tensor_parallel {num_ranks} does not divide the model's {layer.heads} heads and "
+                f"{layer.kv_heads} KV heads; the sizes that do are {', '.join(map(str, sizes))}"
+            )
 
-    def rope_table(self, positions: int, theta: float | None = None) -> Tensor:
+    def kernel_shapes(self, block_size: int) -> list[KernelShape]:
+        """One for each kind of layer."""
+        shared_pages = self.pages.window or self.is_recurrent
+        shapes = (
+            KernelShape(
+                hidden=x.hidden,
+                intermediate=x.intermediate or x.hidden,
+                heads=x.heads,
+                kv_heads=x.kv_heads,
+                head_dim=x.head_dim,
+                qk_norm=x.qk_norm,
+                vocab=self.vocab_size,
+                block_size=block_size,
+                two_way=not self.causal,
+                activation=x.activation,
+                window=x.window,
+                sinks=x.sinks,
+                rotary_dim=self._rope_table(x, 1).shape[1],
+                v_norm=x.v_norm,
+                stores_kv=x.kv_from is None,
+                page_width=self.pages.width if shared_pages else 0,
+                routing=x.experts.routing if x.experts else None,
+                expert_width=x.experts.width if x.experts else 0,
+                expert_bias=bool(x.experts and x.experts.bias),
+                delta=x.delta,
+            )
+            for x in dict.fromkeys(self.layers)
+        )
+        return list(dict.fromkeys(shapes))
+
+    def rope_tables(self, positions: int, device: torch.device) -> tuple[Tensor, ...]:
+        """Each layer's. Layers with the same RoPE have the same tensor."""
+        users = {x.rope: x for x in self.layers}
+        tables = {name: self._rope_table(x, positions).to(device) for name, x in users.items()}
+        return tuple(tables[x.rope] for x in self.layers)
+
+    def _rope_table(self, layer: LayerSpec, positions: int) -> Tensor:
         """Attention kernels scale by 1 / sqrt(head_dim). Queries and keys both pass through this
-        table, so its gain gives any other scale."""
-        rope = self.rope | {"rope_theta": theta} if theta else self.rope
-        layer, table = self.layer, rope_table(rope, self.layer.head_dim, positions)
+        table, so if all of a head turns, its gain gives any other scale."""
+        if layer.rope is None:
+            return torch.empty(positions, 0)
+        table = rope_table(self.ropes[layer.rope], layer.head_dim, positions)
         if layer.attention_scale is None:
             return table
         return table * math.sqrt(layer.attention_scale * math.sqrt(layer.head_dim))
@@ -126,23 +182,20 @@ def parse_config(
 ) -> ModelConfig:
     """`values` are those of a config.json, from any version of transformers.
 
-    A sliding window that covers `max_context` hides nothing, and so is accepted.
+    A sliding window that covers `max_context` hides nothing, and so is dropped.
     """
+    values = unwrap(values)
     family, architecture, problems = _architecture(values)
     hf = _with_defaults(family, values)
-    layer = family.layer(hf)
-    if (head_dim := layer.head_dim) % 8 or not head_dim:
-        raise SetupError(f"config.json has head_dim {head_dim}, which must be a multiple of 8")
-    if layer.heads % layer.kv_heads:
-        raise SetupError(
-            f"config.json has num_key_value_heads {layer.kv_heads}, which does not divide "
-            f"its {layer.heads} heads"
-        )
-    if not 0 <= layer.eps <= 1:
-        raise SetupError(f"config.json has rms_norm_eps {layer.eps}; it must be from 0 to 1")
-    rope, max_positions, rope_problems = read_rope(
-        {} if family.is_encoder else values, head_dim, hf.max_position_embeddings
-    )
+    layers = family.layers(hf)
+    for layer in set(layers):
+        _check_sizes(layer)
+    ropes, max_positions = {}, hf.max_position_embeddings
+    for name, source in family.ropes(values, hf).items():
+        if user := next((x for x in layers if x.rope == name), None):
+            ropes[name], most, found = read_rope(source, user.head_dim, hf.max_position_embeddings)
+            max_positions, problems = max(max_positions, most), problems + found
+    context = max_context or max_positions
     if (vocabulary := family.vocabulary(hf)).padding_position is not None:
         max_positions -= int(vocabulary.padding_position) + 1
     if not isinstance(is_causal := values.get("is_causal"), bool | None):
@@ -154,11 +207,10 @@ def parse_config(
     config = ModelConfig(
         family=family,
         vocabulary=vocabulary,
-        layer=layer,
-        layers=tuple(family.layers(hf)),
+        layers=tuple(x if x.window < context else replace(x, window=0) for x in layers),
         causal=causal,
         max_positions=min(max_positions, _MAX_SIZE),
-        rope=rope,
+        ropes=ropes,
         tied_embeddings=hf.tie_word_embeddings,
         dtype=_DTYPES.get(str(values.get("dtype") or values.get("torch_dtype")), torch.float32),
         eos_ids=_eos_ids("config.json", values, hf.vocab_size),
@@ -168,11 +220,20 @@ def parse_config(
         labels=tuple(str(label) for _, label in sorted(hf.id2label.items())),
         pad_id=hf.pad_token_id,
     )
-    neutral = keys.NEUTRAL | _implied(config) | family.neutral_keys
+    own = {*family.own_keys, *family.parsed_keys}
+    neutral = {key: x for key, x in keys.NEUTRAL.items() if key not in own}
+    neutral |= _implied(config) | family.neutral_keys
+    if isinstance(code := values.get("auto_map"), dict) and all(
+        re.fullmatch(family.own_code, str(x)) for x in code.values()
+    ):
+        del neutral["auto_map"]
+    match values.get("quantization_config"):
+        case {"quant_method": method} if method and method == family.quantization:
+            del neutral["quantization_config"]
     if family.is_encoder:
         neutral |= keys.ENCODER_NEUTRAL
     else:
-        problems += rope_problems + _window_problems(hf, max_context or config.max_positions)
+        problems += _layer_type_problems(config, hf, context)
     problems += unsupported_options("config.json", values, neutral)
     stated = len(values.get("id2label") or config.labels), values.get("num_labels")
     if config.classifies and stated[1] not in (None, stated[0]):
@@ -181,13 +242,38 @@ def parse_config(
     return config
 
 
+def _check_sizes(layer: LayerSpec) -> None:
+    for name, size in (
+        ("head_dim", layer.head_dim),
+        ("linear_value_head_dim", layer.delta.value_dim if layer.delta else 8),
+    ):
+        if type(size) is not int or size % 8 or not 0 < size <= _MAX_SIZE:
+            raise SetupError(f"config.json has {name} {size}, which must be a multiple of 8")
+    groups = [("num_key_value_heads", layer.kv_heads, layer.heads)]
+    if layer.delta:
+        groups.append(("linear_num_key_heads", layer.delta.key_heads, layer.delta.value_heads))
+    for name, count, heads in groups:
+        if count < 1 or heads % count:
+            raise SetupError(
+                f"config.json has {name} {count}, which does not divide its {heads} heads"
+            )
+    if not 0 <= layer.eps <= 1:
+        raise SetupError(f"config.json has rms_norm_eps {layer.eps}; it must be from 0 to 1")
+    if type(layer.window) is not int or layer.window < 0:
+        raise SetupError(f"config.json has sliding_window {layer.window!r:.80}, not a length")
+    if (e := layer.experts) and not (e.width and e.count and 0 < (e.routing.top_k or 0) <= e.count):
+        raise SetupError(
+            f"config.json gives a token {e.routing.top_k} of {e.count} experts of width {e.width}"
+        )
+
+
 def _architecture(values: dict[str, Any]) -> tuple[Family, str, list[str]]:
     """The family, the architecture, and whether that is a variant which Volery does not know."""
     model_type, named = values.get("model_type"), values.get("architectures") or []
     if not isinstance(named, list) or not all(isinstance(name, str) for name in named):
         raise SetupError(f"config.json: architectures must list names, not {reprlib.repr(named)}")
     if not isinstance(model_type, str) or not (family := FAMILIES.get(model_type)):
-        names = ", ".join(sorted(family.name for family in FAMILIES.values()))
+        names = ", ".join(sorted({family.name for family in FAMILIES.values()}))
         raise SetupError(
             f"config.json has architecture {', '.join(named) or 'none'} and model_type "
             f"{reprlib.repr(model_type)}, which is not supported; Volery runs the {names} families"
@@ -213,7 +299,8 @@ def _with_defaults(family: Family, values: dict[str, Any]) -> Any:
                 f"config.json: {name} must be an integer from 1 to {most}, not {reprlib.repr(size)}"
             )
     for name, (low, high) in family.own_keys.items():
-        if type(number := values.get(name, low)) not in (int, float) or not low <= number <= high:
+        number, kinds = values.get(name, low), (int,) if type(low) is int else (int, float)
+        if (number, low) != (None, 0) and (type(number) not in kinds or not low <= number <= high):
             raise SetupError(
                 f"config.json: {name} must be from {low:g} to {high:g}, not {reprlib.repr(number)}"
             )
@@ -239,16 +326,19 @@ def _implied(config: ModelConfig) -> keys.Neutral:
     }
 
 
-def _window_problems(hf: Any, context: int) -> list[str]:
-    """Llama has no key for it, but both libraries apply a `sliding_window` that they find."""
+def _layer_type_problems(config: ModelConfig, hf: Any, context: int) -> list[str]:
+    """Llama has no key for it, but transformers' cache cuts to a `sliding_window` that it finds,
+    while its prefill does not. So that has no right answer, and nor has a window that sees
+    ahead."""
     window = getattr(hf, "sliding_window", None)
-    layers = getattr(hf, "layer_types", None) or [
-        "sliding_attention" if window else "full_attention"
-    ]
-    kinds = set(map(str, layers)) - {"full_attention"}
+    known = (
+        config.family.layer_types
+        if config.causal and window
+        else set(config.family.layer_types) - {"sliding_attention"}
+    )
+    kinds = set(map(str, layer_types_of(hf))).difference(known)
     if kinds == {"sliding_attention"} and type(window) is int:
-        switch = " with use_sliding_window" * bool(getattr(hf, "use_sliding_window", False))
-        problem = f"sliding_window {window}{switch}, which needs a max_context of at most that"
+        problem = f"sliding_window {window}, which needs a max_context of at most that"
         return [f"config.json has {problem}"] * (window < context)
     stated = f"layer_types {', '.join(sorted(kinds))} and sliding_window {reprlib.repr(window)}"
     return [f"config.json has {stated}, which is not supported"] * bool(kinds)

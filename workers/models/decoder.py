@@ -1,5 +1,6 @@
 """A causal model, and its forward pass. T is the number of tokens in a batch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,9 +10,10 @@ from volery.kernels.cpu.kernels import CpuKernels
 from volery.kernels.cpu.operator_list import OperatorList
 from volery.kernels.interface import PagedBatch
 from volery.workers.distributed.group import TensorParallelGroup
-from volery.workers.models.layers.attention import PagedAttention
+from volery.workers.models.layers.attention import PagedAttention, Recurrence
 from volery.workers.models.layers.ends import embed, lm_logits
 from volery.workers.models.layers.linear import Linear
+from volery.workers.models.layers.token_inputs import TokenInputs
 from volery.workers.models.network import Network
 
 
@@ -22,39 +24,74 @@ class Decoder(Network):
     embedding: Linear
     final_norm: Tensor
     head: Linear  # `embedding` itself if they are tied; unused unless it generates
-    rope: Tensor
+    ropes: tuple[Tensor, ...]  # each layer's table
+    token_inputs: TokenInputs | None = None
     tp_group: TensorParallelGroup | None = None
 
     @property
     def max_context(self) -> int:
-        return len(self.rope)
+        return len(self.ropes[0])
 
     @property
     def weight_bytes(self) -> int:
         tensors = [self.embedding.weight, self.head.weight, self.final_norm]
         tensors += [x for layer in self.layers for x in layer.tensors().values()]
+        if inputs := self.token_inputs:
+            tensors += [inputs.table.weight, inputs.projection.weight]
         return sum({id(x): x.nbytes for x in tensors}.values())
 
-    def forward(self, token_ids: Tensor, batch: PagedBatch, caches: list[Tensor]) -> Tensor:
-        """[T] -> [T, hidden], before the final norm. There is a cache for each layer."""
+    def forward(
+        self, token_ids: Tensor, batches: Sequence[PagedBatch], caches: list[Tensor]
+    ) -> Tensor:
+        """[T] -> [T, hidden], before the final norm.
+
+        There is a batch for each of paging.py's tables, and a cache or the states for each layer.
+        """
+        k, layer, inputs = self.kernels, self.config.layer, None
         if self.tp_group and self.tp_group.rank:
-            x = self.final_norm.new_empty(len(token_ids), self.config.layer.hidden)
+            x = token_ids.new_empty(len(token_ids), layer.hidden, dtype=k.dtype)
+            if layer.token_input:
+                inputs = x.new_empty(len(self.layers), len(x), layer.token_input)
         else:
-            x = embed(self.kernels, self.config.vocabulary, token_ids, self.embedding.weight)
+            x = embed(k, self.config.vocabulary, token_ids, self.embedding.weight)
+            inputs = self.token_inputs(k, token_ids, x, layer.eps) if self.token_inputs else None
         if self.tp_group:
             self.tp_group.broadcast(x)
-        return (self._layers_in_one_call or self._run_layers)(x, batch, caches)
+            if inputs is not None:
+                self.tp_group.broadcast(inputs)
+        own = () if inputs is None else inputs.unbind()
+        if run := self._layers_in_one_call:
+            return run([x, *(field for batch in batches for field in batch), *caches, *own])
+        return self._run_layers(x, batches, caches, own)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[R, hidden] -> float32 [R, vocab]. Pass only the rows that are needed."""
         spec = self.config.vocabulary
         return lm_logits(self.kernels, spec, hidden, self.final_norm, self.head.weight)
 
-    def _run_layers(self, x: Tensor, batch: PagedBatch, caches: list[Tensor]) -> Tensor:
-        batch = self.kernels.plan_attention(batch, self.config.layer.kv_heads)
-        for layer, cache in zip(self.layers, caches, strict=True):
+    def _run_layers(
+        self,
+        x: Tensor,
+        batches: Sequence[PagedBatch],
+        caches: list[Tensor],
+        inputs: Sequence[Tensor],
+    ) -> Tensor:
+        k, planned = self.kernels, {}
+        for i, (layer, place) in enumerate(zip(self.layers, self.config.pages.places, strict=True)):
+            batch, spec = batches[place.table], layer.spec
+            if (
+                not spec.delta and bool(spec.window) not in planned
+            ):  # all windows have equal lengths
+                planned[bool(spec.window)] = k.plan_attention(batch, spec.kv_heads).plan
+            mixer = (
+                Recurrence(caches[i], batch)
+                if spec.delta
+                else PagedAttention(
+                    caches[i], batch._replace(plan=planned[bool(spec.window)]), self.ropes[i]
+                )
+            )
             x = layer(
-                self.kernels, x, PagedAttention(cache, batch, self.rope), tp_group=self.tp_group
+                k, x, mixer, tp_group=self.tp_group, token_input=inputs[i] if inputs else None
             )
         return x
 
@@ -64,4 +101,8 @@ class Decoder(Network):
         needs_python = self.tp_group or any(layer.has_fp8 for layer in self.layers)
         if needs_python or not isinstance(self.kernels, CpuKernels):
             return None
-        return OperatorList(self._run_layers, num_caches=len(self.layers))
+        batch, each = PagedBatch._make([None] * len(PagedBatch._fields)), [None] * len(self.layers)
+        batches = [batch] * (1 + self.config.pages.num_window_tables)
+        return OperatorList(
+            self._run_layers, None, batches, each, each if self.token_inputs else []
+        )

@@ -37,7 +37,8 @@ HONOURED = {
     *PARSED,
     *("model_type", "architectures", "dtype", "torch_dtype", "eos_token_id"),
     *("rope_parameters", "rope_scaling", "rope_theta", "rotary_emb_base"),
-    *("original_max_position_embeddings", "transformers_weights", "is_causal"),
+    *("original_max_position_embeddings", "partial_rotary_factor"),
+    *("transformers_weights", "is_causal"),
     # The built-in reranker reads these.
     *("problem_type", "sentence_transformers", "sbert_ce_default_activation_function"),
     *("use_sep_token", "use_pad_token"),
@@ -48,6 +49,8 @@ HARMLESS = {
     *("attention_dropout", "initializer_range", "initializer_factor", "init_std"),
     *("gradient_checkpointing", "pretraining_tp", "label2id", "initializer_cutoff_factor"),
     *("hidden_dropout_prob", "attention_probs_dropout_prob", "classifier_dropout"),
+    *("resid_pdrop", "embd_pdrop", "router_jitter_noise"),
+    *("router_aux_loss_coef", "output_router_logits"),
     *("embedding_dropout", "mlp_dropout", "deterministic_flash_attn"),
     *("decoder_bias", "sparse_prediction", "sparse_pred_ignore_index"),  # of a masked-word head
     # How the same numbers are computed, or returned.
@@ -64,7 +67,7 @@ HARMLESS = {
     *("attention_head_dim", "hidden_size_per_head", "multi_query", "num_kv_heads", "n_head_kv"),
     "num_heads",
     # transformers checks their form for any model, and only other families use them.
-    *("mlp_layer_types", "mtp_layer_types"),
+    *("mlp_layer_types", "mtp_layer_types", "number_of_conv_states"),
     *("vision_aspect_ratio", "vision_feature_layer", "vision_feature_select_strategy"),
     # Layers that only draft tokens for speculative decoding.
     *("num_nextn_predict_layers", "mtp_num_hidden_layers", "n_predict"),
@@ -98,7 +101,6 @@ NEUTRAL: Neutral = {
     "alibi": (False,),
     "position_embedding_type": ("rope", "rotary"),
     "rope_interleaved": (False,),
-    "partial_rotary_factor": (1,),
     "rotary_pct": (1,),
     "rotary_emb_fraction": (1,),
     "llama_4_scaling": (),
@@ -117,15 +119,16 @@ ROPE_HONOURED = {
     *("rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"),
     *("low_freq_factor", "high_freq_factor", "beta_fast", "beta_slow", "truncate"),
     *("attention_factor", "attn_factor", "mscale", "mscale_all_dim"),
+    *("short_factor", "long_factor", "partial_rotary_factor"),
 }
 
 ROPE_HARMLESS = {
-    *("short_factor", "long_factor"),  # only a rope_type that is refused reads them
     *("mrope_section", "mrope_interleaved"),  # for text, all sections have the same position
 }
 
 ROPE_NEUTRAL: Neutral = {
-    "partial_rotary_factor": (1,),
+    "short_mscale": (),
+    "long_mscale": (),
     "extrapolation_factor": (1,),
     "apply_yarn_scaling": (True,),
     "use_fope": (False,),

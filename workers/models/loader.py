@@ -22,7 +22,9 @@ from volery.workers.models.checkpoint import Checkpoint
 from volery.workers.models.config import ModelConfig
 from volery.workers.models.decoder import Decoder
 from volery.workers.models.layers.layer import Layer
-from volery.workers.models.layers.linear import Linear, LinearSpec, Shape, WeightSource
+from volery.workers.models.layers.linear import Linear
+from volery.workers.models.layers.stored import LinearSpec, Shape, WeightSource, norm, whole
+from volery.workers.models.layers.token_inputs import TokenInputs
 from volery.workers.models.network import Encoder, Network
 from volery.workers.models.tensors import StoredTensors
 from volery.workers.options import EngineOptions
@@ -112,8 +114,8 @@ def load_network(
     tp_group: TensorParallelGroup | None = None,
 ) -> Network:
     max_context, device = context_limit(config, options), choose_device(options)
-    shape = _for_rank(config, tp_group).kernel_shape(options.block_size)
-    kernels = select_kernels(device, _dtype(config, options, device), shape)
+    shapes = _for_rank(config, tp_group).kernel_shapes(options.block_size)
+    kernels = select_kernels(device, _dtype(config, options, device), *shapes)
     if not config.causal:
         return build_encoder(config, weights, kernels)
     return build_decoder(config, weights, kernels, max_context, tp_group)
@@ -140,24 +142,30 @@ def build_decoder(
     shard, hidden = tp_group.shard if tp_group else WHOLE, config.layer.hidden
 
     def table(name: str) -> Linear:
-        return Linear.load(LinearSpec({name: config.vocab_size}, hidden), read, kernels)
+        return Linear.load(LinearSpec((whole(name, config.vocab_size),), hidden), read, kernels)
 
     # The largest tensors go first, while there is the most room for their unpacked copies.
     embedding = head = Linear(torch.empty(0), width=0)
+    inputs = None
     if not shard.rank:
         embedding = head = table("model.embed_tokens")
         if config.generates and not config.tied_embeddings:
             head = table("lm_head")
+        if config.layer.token_input:
+            inputs = TokenInputs.load(
+                config.layer, config.num_layers, config.vocab_size, read, kernels
+            )
     return Decoder(
         config=_for_rank(config, tp_group),
         kernels=kernels,
         embedding=embedding,
         layers=_load_layers(config, read, kernels, shard),
-        final_norm=read("model.norm.weight", (hidden,)).to(
-            kernels.device, kernels.dtype, copy=True
+        final_norm=norm("model.norm.weight", hidden, config.vocabulary.norm_offset).load(
+            read, kernels, WHOLE
         ),
         head=head,
-        rope=config.rope_table(max_context).to(kernels.device),
+        ropes=config.rope_tables(max_context, kernels.device),
+        token_inputs=inputs,
         tp_group=tp_group,
     )
 
@@ -170,7 +178,10 @@ def _load_layers(config: ModelConfig, read: WeightSource, k: Kernels, shard: Sha
 
 
 def _for_rank(config: ModelConfig, tp_group: TensorParallelGroup | None) -> ModelConfig:
-    return replace(config, layer=config.layer.for_shard(tp_group.shard)) if tp_group else config
+    if not tp_group:
+        return config
+    config.check_ranks(tp_group.shard.num_ranks)
+    return replace(config, layers=tuple(x.for_shard(tp_group.shard) for x in config.layers))
 
 
 def context_limit(config: ModelConfig, options: EngineOptions) -> int:
@@ -178,7 +189,7 @@ def context_limit(config: ModelConfig, options: EngineOptions) -> int:
         raise SetupError(
             f"max_context {options.max_context} is over the model's own, {config.max_positions}"
         )
-    return options.max_context or config.max_positions
+    return options.max_context or config.usual_context
 
 
 def choose_device(options: EngineOptions) -> torch.device:

@@ -4,9 +4,7 @@ import re
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
-import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -15,41 +13,25 @@ from volery.common.strictness import refuse_unless
 from volery.protos.api.errors import SetupError
 from volery.workers.models.config import ModelConfig
 from volery.workers.models.family import Family
-from volery.workers.models.layers.linear import Shape
+from volery.workers.models.layers import contents
+from volery.workers.models.layers.stored import Shape
+from volery.workers.models.layers.token_inputs import TokenInputs
+from volery.workers.models.stored_forms import Stored, join_experts
 
 _EMBEDDING = "embed_tokens.weight"
 _LM_HEAD = "lm_head.weight"
 # What compiling, distributed training, PEFT and the class that holds a head add to a name.
 _WRAPPERS = re.compile(
-    r"^(?:(?:model|module|base_model|_orig_mod)\.)+"
+    r"^(?:(?:model|language_model|module|base_model|_orig_mod)\.)+"
     r"|(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|base_layer)\."
 )
 _HARMLESS = (
     r"(.*\.)?(rotary_emb\.(inv_freq|cos_cached|sin_cached)|position_ids)"  # computed at load
     r"|.*\.(_extra_state|k_scale|v_scale|kv_scale)"  # for FP8 training, or an FP8 KV cache
     r"|(v_head|mtp)\..*"  # a value head for reinforcement learning; layers that draft tokens
+    r"|(visual|(vision|audio)_\w+|multi_modal_projector|embed_(vision|audio))\..*"  # other media
     r"|lm_head\.weight"  # beside a classifier or an embedder
 )
-_ROWS_COMPARED = 4096  # at once, which bounds the memory for converting them
-
-
-class _Stored(NamedTuple):
-    file: Path
-    name: str
-    shape: Shape
-    dtype: str  # as safetensors spells it
-
-    def load(self) -> Tensor:
-        # Mapped anew for each tensor, so that the pages of those already packed are let go.
-        with safe_open(self.file, "pt") as tensors:
-            tensor = tensors.get_tensor(self.name)
-        return tensor if self.dtype in ("F32", "BF16", "F16") else tensor.float()
-
-    def equals(self, other: "_Stored") -> bool:
-        if self.shape != other.shape:
-            return False
-        parts = (torch.atleast_1d(x.load()).split(_ROWS_COMPARED) for x in (self, other))
-        return all(torch.equal(a.float(), b.float()) for a, b in zip(*parts, strict=True))
 
 
 class StoredTensors:
@@ -58,16 +40,17 @@ class StoredTensors:
     def __init__(self, folder: Path, family: Family, module: str | None = None) -> None:
         """They are the model's own, or those of one of its sentence-transformers modules."""
         self._folder, self._family = folder / (module or ""), family
-        self._copies: dict[str, list[_Stored]] = defaultdict(list)
+        self._copies: dict[str, list[Stored]] = defaultdict(list)
         for file in weight_files(folder) if module is None else [module_weights(folder, module)]:
             try:
                 with safe_open(file, "pt") as tensors:
                     for name in tensors.keys():  # noqa: SIM118  # it is no dict
                         header = tensors.get_slice(name)
-                        stored = _Stored(file, name, tuple(header.get_shape()), header.get_dtype())
+                        stored = Stored(file, name, tuple(header.get_shape()), header.get_dtype())
                         self._copies[as_llamas(name, family)].append(stored)
             except (SafetensorError, OSError) as error:
                 raise SetupError(f"{file} is damaged or incomplete: {error}") from error
+        join_experts(self._copies)
 
     def read(self, name: str, shape: Shape) -> Tensor:
         return self._find(name, shape).load()
@@ -110,7 +93,7 @@ class StoredTensors:
         refuse_unless(allow_unsupported, problems)
         return config
 
-    def _find(self, name: str, shape: Shape) -> _Stored:
+    def _find(self, name: str, shape: Shape) -> Stored:
         if not (copies := self._copies.get(name.removeprefix("model."))):
             raise SetupError(f"the checkpoint in {self._folder} has no tensor {name}")
         stored = copies[0]
@@ -133,7 +116,10 @@ def as_llamas(name: str, family: Family) -> str:
 def _body_shapes(c: ModelConfig) -> dict[str, Shape]:
     shapes = c.vocabulary.stored_shapes(c.layer.hidden)
     for number, layer in enumerate(c.layers):
-        shapes |= {f"layers.{number}.{name}": x for name, x in layer.stored_shapes().items()}
+        own = contents.stored_shapes(layer).items()
+        shapes |= {f"layers.{number}.{name}": x for name, x in own}
+    if c.layer.token_input:
+        shapes |= TokenInputs.stored_shapes(c.layer, c.num_layers, c.vocab_size)
     return shapes
 
 

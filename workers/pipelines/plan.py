@@ -158,6 +158,21 @@ def check_model_fits(spec: PipelineSpec, node: schema.ModelNode, config: ModelCo
         )
     if isinstance(node, schema.Beam) and not config.generates:
         raise SetupError(f"model: a {config.architecture} cannot generate")
+    # A node computes its prompts' shared tokens once, and lets each prompt skip the others' keys.
+    if config.is_recurrent:
+        raise SetupError(
+            f"model: a {config.architecture} has recurrent layers, which pipelines do not run"
+        )
+    if any(x.kv_from is not None or x.token_input for x in config.layers):
+        raise SetupError(
+            f"model: this {config.architecture} shares KV between layers or has per-layer "
+            "embeddings, which pipelines do not run"
+        )
+    if window := min((x.window for x in config.layers if 0 < x.window < length), default=0):
+        raise SetupError(
+            f"prompt: the bounds allow {length} tokens, and in a pipeline they must fit "
+            f"the model's sliding_window of {window}"
+        )
 
 
 def _lack_of_fp8(network: Network) -> str | None:
@@ -165,9 +180,11 @@ def _lack_of_fp8(network: Network) -> str | None:
     kernels, c = network.kernels, network.config
     if not has_fp8(kernels.device):
         return "this device has no FP8"
+    if any(layer.experts for layer in c.layers):
+        return "experts have no FP8 form"
     if any(size % 16 for size in (c.layer.hidden, c.layer.intermediate, c.layer.head_dim)):
         return "FP8 needs sizes that are multiples of 16"
-    for result in check_fp8_kernels(kernels, c.kernel_shape(BLOCK)):
+    for result in check_fp8_kernels(kernels, c.kernel_shapes(BLOCK)[-1]):
         if result.problem:
             return f"the {result.kernel} kernel failed its check ({result.problem})"
     return None

@@ -30,6 +30,7 @@ class Replica:
     def describe(self) -> Welcome:
         engine, kernels = self.engine, self.network.kernels
         return Welcome(
+            resume_blocks=engine.scheduler.blocks.resume_blocks if engine else 0,
             pid=os.getpid(),
             device=kernels.device.type,
             kernels=kernels.name,

@@ -69,7 +69,7 @@ def kernels(tiny: bool) -> Report:
     """Every Triton kernel against the reference. The interpreter's bfloat16 is not faithful."""
     from volery.kernels.gpu.kernels import TritonKernels
 
-    sizes = parse_config(shape(tiny)).kernel_shape(EngineOptions().block_size)
+    sizes = parse_config(shape(tiny)).kernel_shapes(EngineOptions().block_size)[0]
     rows = [
         {"dtype": str(dtype), **asdict(result)}
         for dtype in ([] if tiny else [torch.bfloat16]) + [torch.float16, torch.float32]
@@ -154,7 +154,7 @@ def gated_product(tiny: bool) -> Report:
 
     k, block = TritonKernels(device_of(tiny), torch.bfloat16), EngineOptions().block_size
     return {
-        name: gated_linear_seconds(k, parse_config(dict(full)).kernel_shape(block))
+        name: gated_linear_seconds(k, parse_config(dict(full)).kernel_shapes(block)[0])
         for name, full in (("0.6B", QWEN3_0_6B), ("8B", QWEN3_8B))
     }
 

@@ -58,7 +58,7 @@ def _encoder(shape: dict[str, Any], tiny: bool) -> Report:
     peer, model = random_encoder(shape | _TINY if tiny else shape, device := device_of(tiny))
     kernels, texts = model.network.kernels, _texts(*((4, 20) if tiny else (240, 256)))
     problems = [
-        x.kernel for x in check_kernels(kernels, model.config.kernel_shape(16)) if x.problem
+        x.kernel for x in check_kernels(kernels, model.config.kernel_shapes(16)[0]) if x.problem
     ]
     pipeline = _embedder(model, tiny, len(texts))
     with torch.no_grad():

@@ -29,19 +29,20 @@ void run_attention(const AttentionShape& shape, const T* cache,
   });
 }
 
-inline std::span<const int32_t> ints(const MaybeTensor& tensor) {
-  if (!tensor) return {};
-  return {data<int32_t>(*tensor), size_t(tensor->numel())};
-}
-
 inline Tensor attention(const Tensor& q, const Tensor& cache, const Tensor& query_starts,
                         const Tensor& kv_lens, const Tensor& table_starts,
                         const Tensor& block_table, const MaybeTensor& gaps,
                         const MaybeTensor& suffixes, const MaybeTensor& members,
-                        const MaybeTensor& group_starts, const MaybeTensor& shared_lens) {
-  const AttentionShape shape{q.size(1), cache.size(2), cache.size(3), cache.size(4),
-                             suffixes ? suffixes->size(1) : 0};
-  const auto [heads, kv_heads, block_size, dim, suffix_width] = shape;
+                        const MaybeTensor& group_starts, const MaybeTensor& shared_lens,
+                        int64_t window, const MaybeTensor& sinks) {
+  const AttentionShape shape{q.size(1),
+                             cache.size(2),
+                             cache.size(3),
+                             cache.size(4),
+                             suffixes ? suffixes->size(1) : 0,
+                             cache.stride(1),
+                             window};
+  const auto [heads, kv_heads, block_size, dim, suffix_width, block_stride, _] = shape;
   TORCH_CHECK(q.size(2) == dim && heads % kv_heads == 0 && block_size % 4 == 0 && dim % 8 == 0,
               "volery::attention: q ", q.sizes(), " does not fit the cache ", cache.sizes());
   const auto starts = ints(query_starts), lens = ints(kv_lens), tables = ints(table_starts);
@@ -51,7 +52,8 @@ inline Tensor attention(const Tensor& q, const Tensor& cache, const Tensor& quer
   TORCH_CHECK(starts.size() == sequences + 1 && tables.size() == sequences &&
                   (!gaps || gaps->numel() == 2 * q.size(0)) &&
                   (!suffixes || suffixes->size(0) == q.size(0)) &&
-                  (!members || (shared.size() == sequences && !gaps && !suffixes)),
+                  (!members || (shared.size() == sequences && !gaps && !suffixes)) &&
+                  !(window && (gaps || suffixes || members)) && (!sinks || sinks->numel() == heads),
               "volery::attention: the batch's tensors do not fit each other");
   const int64_t slots = cache.size(1) * block_size;
   TORCH_CHECK(std::ranges::all_of(suffix, [&](int slot) { return -1 <= slot && slot < slots; }),
@@ -67,7 +69,8 @@ inline Tensor attention(const Tensor& q, const Tensor& cache, const Tensor& quer
     const int64_t tile = h * shape.block_size * shape.dim;
     tasks.push_back({queries + row, out + row, tile, cache.stride(0) + tile, &blocks[tables[s]],
                      gaps ? &gap[2 * t] : nullptr,
-                     suffixes ? &suffix[t * shape.suffix_width] : nullptr, tokens,
+                     suffixes ? &suffix[t * shape.suffix_width] : nullptr,
+                     sinks ? data(*sinks) + h * shape.heads / shape.kv_heads : nullptr, tokens,
                      suffixes ? lens[s] : lens[s] - (starts[s + 1] - t) + tokens});
   };
 

@@ -6,9 +6,9 @@
 // a broadcast scalar by two vectors, with no horizontal sums: that is why a block stores its keys
 // as [head_dim][block_size] and its values as [block_size][head_dim].
 //
-// Keys in a gap that all of a task's tokens have are skipped. A beam's suffix is read slot by slot.
-// The tasks of sequences that share a prefix run together: all rows take in the prefix, and then
-// each goes on alone, with the same running softmax.
+// Keys that all of a task's tokens have in their gap, or behind their window, are skipped. A beam's
+// suffix is read slot by slot. The tasks of sequences that share a prefix run together: all rows
+// take in the prefix, and then each goes on alone, with the same running softmax.
 #pragma once
 
 #include <cmath>
@@ -24,7 +24,8 @@ constexpr int kTaskRows = 48;  // rows of a task, roughly
 
 struct AttentionShape {
   int64_t heads, kv_heads, block_size, dim;
-  int64_t suffix_width;
+  int64_t suffix_width, block_stride;
+  int64_t window;  // 0 for none
 };
 
 struct AttentionTask {
@@ -33,6 +34,7 @@ struct AttentionTask {
   int64_t keys, values;  // where in the cache this KV head's part of block 0 is
   const int32_t* blocks;
   const int32_t *gaps, *suffixes;  // the first token's, or null
+  const float* sinks;              // of the KV head's query heads, or null
   int tokens;
   int end;  // the keys that the last token sees; without suffixes, each before it sees one fewer
 };
@@ -62,6 +64,7 @@ class AttentionWorker {
     for (int r = 0; r < rows; ++r) {
       const float* q = tasks[r / each].q + row_offset(r);
       for (int d = 0; d < dim_; ++d) q_[r * dim_ + d] = q[d] * scale;
+      if (tasks[0].sinks) peak_[r] = tasks[0].sinks[r % group] * kLog2E, mass_[r] = 1;
     }
 
     attend(shape, tasks[0], 0, rows, 0, shared);
@@ -72,6 +75,8 @@ class AttentionWorker {
         skip_to = std::min(skip_to, task.gaps[2 * t + 1] / N * N);
       }
       if (skip_from >= skip_to) skip_from = skip_to = shared;
+      if (shape.window)
+        skip_to = std::max<int>(task.end - task.tokens + 1 - shape.window, 0) / N * N;
       attend(shape, task, first, each, shared, skip_from);
       attend(shape, task, first, each, skip_to, task.end);
       first += each;
@@ -103,6 +108,7 @@ class AttentionWorker {
         if (task.gaps)
           hide(first + r, task.gaps[2 * token] - start, task.gaps[2 * token + 1] - start);
         const int later = task.suffixes ? 0 : task.tokens - 1 - token;
+        if (shape.window) hide(first + r, 0, task.end - later - shape.window - start);
         soften(first + r, count, task.end - later - start);
       }
       for (int d = 0; d < dim_; d += 2 * N) {
@@ -117,7 +123,7 @@ class AttentionWorker {
     const int32_t* slots =
         task.suffixes + row / (shape.heads / shape.kv_heads) * shape.suffix_width;
     const int length = std::find(slots, slots + shape.suffix_width, -1) - slots;
-    auto tile = [&](int slot) { return slot / block_size * shape.kv_heads * block_size * dim; };
+    auto tile = [&](int slot) { return slot / block_size * shape.block_stride; };
     const float* q = &q_[row * dim];
     float *scores = &scores_[row * kSpan], *sums = &sums_[row * dim];
     for (int start = 0; start < length; start += kSpan, slots += kSpan) {
@@ -151,7 +157,7 @@ class AttentionWorker {
     const int runs = ceil_div(count, N), block_size = shape.block_size;
     for (int i = 0; i < runs; ++i) {
       const int key = start + i * N, offset = key % block_size;
-      const int64_t tile = task.blocks[key / block_size] * shape.kv_heads * block_size * dim_;
+      const int64_t tile = task.blocks[key / block_size] * shape.block_stride;
       keys_[i] = cache_ + task.keys + tile + offset;
       values_[i] = cache_ + task.values + tile + offset * dim_;
     }

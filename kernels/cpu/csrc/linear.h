@@ -9,6 +9,8 @@
 // and then up rows, and gives activation(gate) * up without ever writing either half to memory.
 #pragma once
 
+#include <array>
+
 #include "op.h"
 #include "rowwise.h"
 
@@ -31,7 +33,7 @@ inline PanelRow widen(const at::BFloat16* w) {
   return {(Floats<>)(pairs << 16), (Floats<>)(pairs & 0xffff0000)};
 }
 
-enum class Activation { kNone, kSilu, kGelu };
+enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kClamped };
 
 struct Product {
   const float* x;
@@ -40,6 +42,8 @@ struct Product {
   int64_t depth, width;
   int64_t add_stride;  // 0 for a bias, `width` for a residual
   bool gated;          // then the weight and the bias are twice `width` long
+  Activation activation;
+  float slope = 1, limit = 0;  // of kClamped
 };
 
 constexpr int kMostRows = 192;  // of a block
@@ -122,40 +126,61 @@ void finish(const Product& p, int64_t first, int height, int64_t column, Floats<
     Floats<> sum = sums[r].*half + (residual ? load_some(residual + r * width, room) : bias);
     if constexpr (Kind == Activation::kSilu) sum = silu(sum);
     if constexpr (Kind == Activation::kGelu) sum = gelu(sum);
-    if (Kind != Activation::kNone && gated) sum *= ups[r].*half + up_bias;
+    if constexpr (Kind == Activation::kGeluTanh) sum = gelu_tanh(sum);
+    if constexpr (Kind == Activation::kClamped) {
+      const Floats<> least = -p.limit - Floats<>{}, gate = -max(least, -sum);
+      const Floats<> up = max(least, -max(least, -(ups[r].*half + up_bias)));
+      sum = times_sigmoid(gate, p.slope * gate) * (up + 1);
+    } else if (Kind != Activation::kNone && gated) {
+      sum *= ups[r].*half + up_bias;
+    }
     store_some(out + r * width, sum, room);
   }
 }
 
-template <Activation Kind, class W>
-void product(const Product& p, const W* weight, int64_t rows) {
-  // A block of x stays in the L2 cache while the panels stream past it.
-  const int64_t most_rows = std::clamp<int64_t>(kBlockFloats / p.depth, 48, kMostRows) / 12 * 12;
-  const int64_t blocks = ceil_div(rows, most_rows);
-  const int64_t block_rows = ceil_div(ceil_div(rows, blocks), kTileRows) * kTileRows;
-  const int64_t panels = ceil_div(p.width, kPanel), panel_size = p.depth * kPanel;
-
-  parallel_ranges(ceil_div(rows, block_rows) * panels, [&](int64_t item) {
-    const int64_t first = item / panels * block_rows, column = item % panels * kPanel;
-    const int height = std::min(block_rows, rows - first);
-    const W *panel = weight + column * p.depth, *up_panel = panel + panels * panel_size;
-    PanelRow sums[kMostRows], up_sums[kMostRows];
-    product_panel(p, first, height, column, panel, p.gated ? up_panel : panel + panel_size, sums);
-    if (p.gated) product_panel(p, first, height, column, up_panel, panel + panel_size, up_sums);
-    for (auto half : {&PanelRow::left, &PanelRow::right}) {
-      const int64_t at = column + (half == &PanelRow::right) * kLanes;
-      if (at + kLanes <= p.width) {
-        finish<Kind, true>(p, first, height, at, half, sums, up_sums);
-      } else if (at < p.width) {
-        finish<Kind, false>(p, first, height, at, half, sums, up_sums);
-      }
+template <Activation Kind>
+void finish_panel(const Product& p, int64_t first, int height, int64_t column, const PanelRow* sums,
+                  const PanelRow* ups) {
+  for (auto half : {&PanelRow::left, &PanelRow::right}) {
+    const int64_t at = column + (half == &PanelRow::right) * kLanes;
+    if (at + kLanes <= p.width) {
+      finish<Kind, true>(p, first, height, at, half, sums, ups);
+    } else if (at < p.width) {
+      finish<Kind, false>(p, first, height, at, half, sums, ups);
     }
-  });
+  }
 }
 
-template <Activation Kind>
-Tensor project(const Tensor& x, const Tensor& weight, int64_t width, const MaybeTensor& add,
-               bool gated) {
+// One panel of the result, for a block of rows.
+template <class W>
+void product_block(const Product& p, const W* weight, int64_t first, int height, int64_t column) {
+  using enum Activation;
+  const int64_t panel_size = p.depth * kPanel;
+  const W *panel = weight + column * p.depth, *up_panel = panel + p.width * p.depth;
+  PanelRow sums[kMostRows], ups[kMostRows];
+  product_panel(p, first, height, column, panel, p.gated ? up_panel : panel + panel_size, sums);
+  if (p.gated) product_panel(p, first, height, column, up_panel, panel + panel_size, ups);
+  constexpr std::array kFinish = {finish_panel<kNone>, finish_panel<kSilu>, finish_panel<kGelu>,
+                                  finish_panel<kGeluTanh>, finish_panel<kClamped>};
+  kFinish[int(p.activation)](p, first, height, column, sums, ups);
+}
+
+// The height of even blocks of x, each of which stays in the L2 cache while the panels stream past.
+inline int64_t block_height(int64_t rows, int64_t depth) {
+  const int64_t most = std::clamp<int64_t>(kBlockFloats / depth, 48, kMostRows) / 12 * 12;
+  return ceil_div(ceil_div(rows, ceil_div(rows, most)), kTileRows) * kTileRows;
+}
+
+// Calls body(elements) for a packed weight.
+template <class Body>
+void with_weight(const Tensor& weight, Body&& body) {
+  if (weight.scalar_type() == at::kBFloat16) return body(data<at::BFloat16>(weight));
+  if (weight.scalar_type() == at::kHalf) return body(data<at::Half>(weight));
+  body(data(weight));
+}
+
+inline Tensor project(Activation activation, const Tensor& x, const Tensor& weight, int64_t width,
+                      const MaybeTensor& add, bool gated) {
   const int64_t weight_rows = gated ? 2 * width : width;
   TORCH_CHECK(x.dim() == 2 && weight.dim() == 3 &&
                   weight.size(0) == ceil_div(weight_rows, kPanel) && weight.size(1) == x.size(1) &&
@@ -167,31 +192,33 @@ Tensor project(const Tensor& x, const Tensor& weight, int64_t width, const Maybe
               "volery::linear: `add` is neither a bias nor a residual");
   Tensor out = new_result({rows, width});
   if (rows == 0) return out;
-  const Product p{data(x), add ? data(*add) : nullptr, data(out), x.size(1),
-                  width,   residual ? width : 0,       gated};
-  if (weight.scalar_type() == at::kBFloat16) {
-    product<Kind>(p, data<at::BFloat16>(weight), rows);
-  } else if (weight.scalar_type() == at::kHalf) {
-    product<Kind>(p, data<at::Half>(weight), rows);
-  } else {
-    product<Kind>(p, data(weight), rows);
-  }
+  const Product p{data(x), data_if(add),         data(out), x.size(1),
+                  width,   residual ? width : 0, gated,     activation};
+  const int64_t height = block_height(rows, p.depth), panels = ceil_div(width, kPanel);
+  with_weight(weight, [&](const auto* elements) {
+    parallel_ranges(ceil_div(rows, height) * panels, [&](int64_t item) {
+      const int64_t first = item / panels * height;
+      product_block(p, elements, first, std::min(height, rows - first), item % panels * kPanel);
+    });
+  });
   return out;
 }
 
 inline Tensor linear(const Tensor& x, const Tensor& weight, int64_t width, const MaybeTensor& add) {
-  return project<Activation::kNone>(x, weight, width, add, false);
+  return project(Activation::kNone, x, weight, width, add, false);
 }
 
 inline Tensor gated_linear(const Tensor& x, const Tensor& weight, int64_t width,
                            const MaybeTensor& bias) {
-  if (width % kPanel == 0) return project<Activation::kSilu>(x, weight, width, bias, true);
+  if (width % kPanel == 0) return project(Activation::kSilu, x, weight, width, bias, true);
   return silu_mul(linear(x, weight, 2 * width, bias));  // the up rows start inside a panel
 }
 
 inline Tensor gelu_linear(const Tensor& x, const Tensor& weight, int64_t width,
-                          const MaybeTensor& bias, bool gated) {
-  return project<Activation::kGelu>(x, weight, width, bias, gated);
+                          const MaybeTensor& bias, bool gated, bool tanh) {
+  const Activation kind = tanh ? Activation::kGeluTanh : Activation::kGelu;
+  if (!gated || width % kPanel == 0) return project(kind, x, weight, width, bias, gated);
+  return gated_rows(linear(x, weight, 2 * width, bias), tanh ? gelu_tanh : gelu);
 }
 
 }  // namespace volery

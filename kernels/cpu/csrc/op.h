@@ -7,6 +7,7 @@
 
 #include <atomic>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "simd.h"
@@ -24,11 +25,22 @@ inline T* data(const Tensor& tensor) {
   return tensor.data_ptr<T>();
 }
 
-// Calls body(elements) for a KV cache, which holds floats or halves.
+// Null for a tensor that is not given.
+inline const float* data_if(const MaybeTensor& tensor) { return tensor ? data(*tensor) : nullptr; }
+
+inline std::span<const int32_t> ints(const MaybeTensor& tensor) {
+  if (!tensor) return {};
+  return {data<int32_t>(*tensor), size_t(tensor->numel())};
+}
+
+// Calls body(elements) for a KV cache, which holds floats or halves. Its blocks may be strided.
 template <class Body>
 inline void with_cache(const Tensor& cache, Body&& body) {
-  if (cache.scalar_type() == at::kHalf) return body(data<at::Half>(cache));
-  body(data(cache));
+  TORCH_CHECK(cache.stride(4) == 1 && cache.stride(3) == cache.size(4) &&
+                  (cache.size(2) == 1 || cache.stride(2) == cache.size(3) * cache.size(4)),
+              "volery: expected a cache whose blocks are each contiguous");
+  if (cache.scalar_type() == at::kHalf) return body(cache.data_ptr<at::Half>());
+  body(cache.data_ptr<float>());
 }
 
 // An uninitialised float tensor for a result. Large ones reuse a few buffers that nothing else

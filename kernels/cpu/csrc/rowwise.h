@@ -12,13 +12,17 @@ namespace volery {
 // Tokens a thread takes at a time. Fewer than this are not worth waking a second thread for.
 constexpr int64_t kRowGrain = 16;
 
-inline void normalise(const float* x, const float* weight, float* out, int64_t size, float eps) {
+inline float sum_of_squares(const float* x, int64_t size) {
   Floats<> squares = {};
   for (int64_t i = 0; i < size; i += kLanes) {
     Floats<> v = load_some(x + i, size - i);
     squares += v * v;
   }
-  const float scale = 1 / std::sqrt(sum_of(squares) / size + eps);
+  return sum_of(squares);
+}
+
+inline void normalise(const float* x, const float* weight, float* out, int64_t size, float eps) {
+  const float scale = 1 / std::sqrt(sum_of_squares(x, size) / size + eps);
   for (int64_t i = 0; i < size; ++i) out[i] = x[i] * scale * weight[i];
 }
 
@@ -40,8 +44,8 @@ inline Tensor layer_norm(const Tensor& x, const MaybeTensor& residual, const Ten
                   (!residual || residual->sizes() == x.sizes()),
               "volery::layer_norm: the weight, the bias or the residual does not fit x");
   Tensor result = new_result(x.sizes());
-  const float *in = data(x), *added = residual ? data(*residual) : nullptr;
-  const float *scale = data(weight), *shift = bias ? data(*bias) : nullptr;
+  const float *in = data(x), *added = data_if(residual);
+  const float *scale = data(weight), *shift = data_if(bias);
   float* out = data(result);
   parallel_for(x.numel() / size, kRowGrain, [&](int64_t t) {
     float* row = out + t * size;
@@ -60,7 +64,7 @@ inline Tensor layer_norm(const Tensor& x, const MaybeTensor& residual, const Ten
   return result;
 }
 
-inline Tensor silu_mul(const Tensor& gate_up) {
+inline Tensor gated_rows(const Tensor& gate_up, Floats<> (*activation)(Floats<>)) {
   const int64_t tokens = gate_up.size(0), size = gate_up.size(1) / 2;
   Tensor result = new_result({tokens, size});
   const float* in = data(gate_up);
@@ -69,14 +73,18 @@ inline Tensor silu_mul(const Tensor& gate_up) {
     const float *gates = in + 2 * t * size, *ups = gates + size;
     for (int64_t i = 0; i < size; i += kLanes) {
       const Floats<> gate = load_some(gates + i, size - i), up = load_some(ups + i, size - i);
-      store_some(out + t * size + i, silu(gate) * up, size - i);
+      store_some(out + t * size + i, activation(gate) * up, size - i);
     }
   });
   return result;
 }
 
-// Rotates the pairs (i, i + half) of one head.
-inline void rotate(const float* x, const float* cos_sin, float* __restrict out, int64_t half) {
+inline Tensor silu_mul(const Tensor& gate_up) { return gated_rows(gate_up, silu); }
+
+// Rotates the pairs (i, i + half) of one head, and copies what follows them.
+inline void rotate(const float* x, const float* cos_sin, float* __restrict out, int64_t half,
+                   int64_t dim) {
+  std::copy(x + 2 * half, x + dim, out + 2 * half);
   for (int64_t i = 0; i < half; ++i) {
     const float cos = cos_sin[i], sin = cos_sin[half + i];
     out[i] = x[i] * cos - x[half + i] * sin;
@@ -87,11 +95,12 @@ inline void rotate(const float* x, const float* cos_sin, float* __restrict out, 
 // Within a block, keys are stored transposed, [head_dim][block_size]: see attention.h.
 inline Tensor rope_store(const Tensor& qkv, const Tensor& cache, const Tensor& positions,
                          const Tensor& slots, const Tensor& rope, const MaybeTensor& qk_norm,
-                         double eps) {
-  const int64_t tokens = qkv.size(0), blocks = cache.size(1), kv_heads = cache.size(2);
+                         double eps, bool stores) {
+  const int64_t tokens = qkv.size(0), blocks = cache.size(1), kv_heads = stores ? cache.size(2) : 0;
   const int64_t block_size = cache.size(3), dim = cache.size(4), values = cache.stride(0);
-  const int64_t heads = qkv.size(1) / dim - 2 * kv_heads;
-  TORCH_CHECK(positions.numel() == tokens && slots.numel() == tokens && rope.size(1) == dim,
+  const int64_t heads = qkv.size(1) / dim - 2 * kv_heads, half = rope.size(1) / 2;
+  const int64_t norms = qk_norm ? qk_norm->numel() / dim : 0, block_stride = cache.stride(1);
+  TORCH_CHECK(positions.numel() == tokens && slots.numel() == tokens && 2 * half <= dim,
               "volery::rope_store: the batch does not fit qkv");
   const int32_t *position = data<int32_t>(positions), *slot = data<int32_t>(slots);
   for (int64_t t = 0; t < tokens; ++t) {
@@ -100,7 +109,7 @@ inline Tensor rope_store(const Tensor& qkv, const Tensor& cache, const Tensor& p
                 "volery::rope_store: token ", t, " lies outside the cache or the RoPE table");
   }
   Tensor result = new_result({tokens, heads, dim});
-  const float *in = data(qkv), *table = data(rope), *norm = qk_norm ? data(*qk_norm) : nullptr;
+  const float *in = data(qkv), *table = data(rope), *norm = data_if(qk_norm);
   float* q = data(result);
 
   auto token = [&](int64_t t, auto* keys) {
@@ -108,21 +117,21 @@ inline Tensor rope_store(const Tensor& qkv, const Tensor& cache, const Tensor& p
     normed.resize(dim);
     key.resize(dim);
     const float* head = in + t * (heads + 2 * kv_heads) * dim;
-    const float* cos_sin = table + position[t] * dim;
-    auto prepared = [&](int which) -> const float* {
-      if (!norm) return head;
-      normalise(head, norm + which * dim, normed.data(), dim, eps);
+    const float* cos_sin = table + position[t] * 2 * half;
+    auto prepared = [&](int which, const float* x) -> const float* {
+      if (which >= norms) return x;
+      normalise(x, norm + which * dim, normed.data(), dim, eps);
       return normed.data();
     };
     for (int64_t h = 0; h < heads; ++h, head += dim) {
-      rotate(prepared(0), cos_sin, q + (t * heads + h) * dim, dim / 2);
+      rotate(prepared(0, head), cos_sin, q + (t * heads + h) * dim, half, dim);
     }
     const int64_t block = slot[t] / block_size, offset = slot[t] % block_size;
     for (int64_t h = 0; h < kv_heads; ++h, head += dim) {
-      auto* tile = keys + (block * kv_heads + h) * block_size * dim;
-      rotate(prepared(1), cos_sin, key.data(), dim / 2);
+      auto* tile = keys + block * block_stride + h * block_size * dim;
+      rotate(prepared(1, head), cos_sin, key.data(), half, dim);
       for (int64_t d = 0; d < dim; ++d) tile[d * block_size + offset] = key[d];
-      std::copy_n(head + kv_heads * dim, dim, tile + values + offset * dim);
+      std::copy_n(prepared(2, head + kv_heads * dim), dim, tile + values + offset * dim);
     }
   };
   with_cache(cache, [&](auto* keys) {

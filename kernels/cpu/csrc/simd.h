@@ -144,9 +144,17 @@ inline V exp_negative(V x) {
   return exp2_negative(x * kLog2E);
 }
 
-inline Floats<> silu(Floats<> x) {
-  const Floats<> small = exp_negative(x > 0 ? -x : x);  // e^-|x| cannot overflow
-  return (x > 0 ? x : x * small) / (1 + small);
+// x * sigmoid(y).
+inline Floats<> times_sigmoid(Floats<> x, Floats<> y) {
+  const Floats<> small = exp_negative(y > 0 ? -y : y);  // e^-|y| cannot overflow
+  return (y > 0 ? x : x * small) / (1 + small);
+}
+
+inline Floats<> silu(Floats<> x) { return times_sigmoid(x, x); }
+
+// GELU's usual approximation. (1 + tanh(y)) / 2 is sigmoid(2y).
+inline Floats<> gelu_tanh(Floats<> x) {
+  return times_sigmoid(x, x * (1.59576912f + 0.0713548163f * x * x));
 }
 
 // x * P(x), where P is the normal distribution function, to within 1e-7. That equals

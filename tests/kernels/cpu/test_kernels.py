@@ -110,7 +110,9 @@ def test_a_library_is_built_once_and_again_when_a_header_changes(tmp_path, monke
         build_library(source)
 
 
-@pytest.mark.parametrize("name", ["SmolLM2-135M", *(x for x in AWKWARD if not AWKWARD[x].two_way)])
+@pytest.mark.parametrize(
+    "name", ["SmolLM2-135M", *(k for k, x in AWKWARD.items() if not (x.two_way or x.delta))]
+)
 def test_a_float16_cache_changes_nothing_but_what_it_rounds(name):
     shape = (PUBLISHED | AWKWARD)[name]
 
@@ -121,8 +123,8 @@ def test_a_float16_cache_changes_nothing_but_what_it_rounds(name):
                 cache.copy_(stored.half())
                 return q
 
-            def attention(self, q, cache, batch):
-                return super().attention(q, store(cache), batch)
+            def attention(self, q, cache, *rest):
+                return super().attention(q, store(cache), *rest)
 
         return [
             checks.cases_of(shape)[case](Rounded(), shape) for case in ("rope_store", "attention")

@@ -37,7 +37,7 @@ def without_gpu(action, jobs):
 def test_the_interpreter_agrees_with_the_reference(jobs):
     """Not in bfloat16, which the interpreter does not compute faithfully."""
     for job, problems in without_gpu("interpret", jobs):
-        assert ("two_way_attention" if AWKWARD[job[0]].two_way else "attention") in problems
+        assert problems.keys() & {"two_way_attention", "attention", "delta_net"}
         assert {name: problem for name, problem in problems.items() if problem} == {}, job
 
 
@@ -47,13 +47,14 @@ def test_every_launch_compiles_with_no_spills(arch):
 
     most_shared = {80: 99 << 10, 90: 227 << 10}[arch]  # the least that a card of the family has
     for job, launches in without_gpu("compile", [(*job, arch) for job in COMPILED]):
-        of_decoders = {"prefill", "decode", "merge_beams", "score_floor"}
-        expected = {"two_way", "layer_norm", "gelu"} if PUBLISHED[job[0]].two_way else of_decoders
+        shape, expected = PUBLISHED[job[0]], {"prefill", "decode", "merge"}
+        if shape.two_way or shape.delta:
+            expected = {"delta_chunks", "expert_product"} if shape.delta else {"two_way", "gelu"}
         assert expected < {x["kernel"] for x in launches}
         for launch in launches:
             assert launch["spilled"] == 0, (job, launch)
             assert launch["shared"] <= most_shared, (job, launch)
-            if launch["prefill"] and arch == 90 and job[1] != "float32":
+            if launch["prefill"] and arch == 90 and job[1] != "float32" and shape.head_dim <= 256:
                 assert launch["wgmma"], (job, launch)
 
 

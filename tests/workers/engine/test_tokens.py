@@ -1,4 +1,4 @@
-"""Greedy tokens equal transformers' in float32, however the engine arrives at them."""
+"""Greedy tokens and logprobs equal transformers' in float32, however the engine arrives at them."""
 
 import pytest
 import torch
@@ -10,6 +10,7 @@ from support.models import FAMILIES, REAL_MODEL
 from support.oracle import assert_greedy, logits_of
 
 OUTPUT = 24
+GREEDY = greedy(OUTPUT, logprobs=0)
 
 
 @pytest.fixture(params=[*FAMILIES, "real"])
@@ -27,7 +28,7 @@ def case(request, family):
     def check(prompts, outputs):
         for prompt, output in zip(prompts, outputs, strict=True):
             assert (len(output.token_ids), output.finish_reason) == (OUTPUT, "length")
-            assert_greedy(model, prompt, output.token_ids, allowed)
+            assert_greedy(model, prompt, output.token_ids, allowed, output.logprobs)
 
     return lambda **options: load(source, **options), prompts, check
 
@@ -35,13 +36,13 @@ def case(request, family):
 def test_alone(case):
     make, prompts, check = case
     engine = make(block_size=16)
-    check(prompts, [engine.generate([prompt], greedy(OUTPUT))[0] for prompt in prompts])
+    check(prompts, [engine.generate([prompt], GREEDY)[0] for prompt in prompts])
 
 
 def test_batched_with_the_cache_cold_then_warm(case):
     make, prompts, check = case
     engine = make()
-    cold, warm = (engine.generate(prompts, greedy(OUTPUT)) for _ in range(2))
+    cold, warm = (engine.generate(prompts, GREEDY) for _ in range(2))
     check(prompts * 2, cold + warm)
     assert cold[0].cached_tokens == 0
     assert [o.cached_tokens for o in warm] == [(len(p) - 1) // BLOCK * BLOCK for p in prompts]
@@ -49,13 +50,15 @@ def test_batched_with_the_cache_cold_then_warm(case):
 
 def test_chunked(case):
     make, prompts, check = case
-    check(prompts, make(max_step_tokens=7).generate(prompts, greedy(OUTPUT)))
+    check(prompts, make(max_step_tokens=7).generate(prompts, GREEDY))
 
 
 def test_under_preemption(case):
     make, prompts, check = case
-    engine = make(kv_tokens=max(map(len, prompts)) + OUTPUT + 3 * BLOCK, max_step_tokens=32)
-    check(prompts, engine.generate(prompts, greedy(OUTPUT)))
+    tokens = max(map(len, prompts)) + OUTPUT + 3 * BLOCK
+    if (engine := make(kv_tokens=tokens, max_step_tokens=32)).limits.windowed_tokens:
+        engine = make(kv_tokens=tokens * 2 // 3, max_step_tokens=32)
+    check(prompts, engine.generate(prompts, GREEDY))
     assert engine.usage().preemptions > 0
     assert_idle(engine)
 

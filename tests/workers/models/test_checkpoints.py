@@ -212,7 +212,7 @@ def test_keys_that_change_nothing_are_ignored():
 )
 def test_published_configs_are_accepted(name):
     values = json.loads(data_file(f"models/{name}.config.json").read_text())
-    assert parse_config(values).rope["rope_theta"] == values["rope_theta"]
+    assert parse_config(values).ropes[""]["rope_theta"] == values["rope_theta"]
 
 
 @pytest.mark.parametrize(
@@ -238,9 +238,8 @@ def test_scaling_that_is_added_by_hand_keeps_the_checkpoints_theta(tmp_path, wri
     assert_same_logprobs(model, tmp_path)
 
 
-def test_a_sliding_window_that_covers_the_context_is_accepted(tmp_path):
-    window = {"use_sliding_window": True, "sliding_window": 64, "max_window_layers": 0}
-    model = random_model(model_type="qwen2", **window)
+def test_a_llamas_sliding_window_is_accepted_only_if_it_covers_the_context(tmp_path):
+    model = random_model(model_type="llama", sliding_window=64)
     assert_same_logprobs(model, save(model, tmp_path), max_context=64)
     with pytest.raises(SetupError, match="sliding_window 64"):
         load(tmp_path, max_context=65)
@@ -306,7 +305,8 @@ def test_every_key_that_transformers_reads_is_classed(family, name):
         model.generate(prompt, max_new_tokens=2)
     assert {"rms_norm_eps", "is_causal"} <= read  # one that it has, and one that it lacks
     of_generation = model.generation_config.to_dict().keys()
-    classed = {*keys.HONOURED, *keys.HARMLESS, *keys.NEUTRAL, *read_config(folder).family.own_keys}
+    own = read_config(folder).family
+    classed = {*keys.HONOURED, *keys.HARMLESS, *keys.NEUTRAL, *own.own_keys, *own.parsed_keys}
     assert read - class_constants() - of_generation - classed == set()
 
     source = Path(modeling_rope_utils.__file__).read_text()

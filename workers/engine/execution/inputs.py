@@ -9,6 +9,7 @@ from torch import Tensor
 
 from volery.kernels.interface import PagedBatch
 from volery.workers.devices import DeviceEvent, round_up
+from volery.workers.kv.cache import KVCache
 
 T = TypeVar("T")  # a column's values, tensor, length or filler
 
@@ -16,7 +17,8 @@ _FEW_GROUPS = 8  # with room for more, attention splits each shared prefix among
 
 
 class Columns(NamedTuple, Generic[T]):
-    """All but `token_ids` and `sources` are PagedBatch's."""
+    """Most are PagedBatch's. The last four give the batches of the windows' tables, in which a
+    sequence starts at its first block that still has pages."""
 
     token_ids: T
     sources: T  # for a token that the host has not seen yet, its row in the last draw; else -1
@@ -28,6 +30,11 @@ class Columns(NamedTuple, Generic[T]):
     members: T
     group_starts: T
     shared_lens: T
+    state_slots: T
+    window_lens: T
+    window_starts: T  # in the first window table
+    window_places: T  # likewise, each token's block
+    window_stride: T  # one number: from a window table to the next
 
 
 _ZEROS: Columns[int] = Columns._make([0] * len(Columns._fields))
@@ -39,10 +46,15 @@ class StepShape(NamedTuple):
     groups: int
 
     def lengths(self) -> Columns[int]:
-        by_token = dict.fromkeys(["token_ids", "sources", "positions", "slots"], self.tokens)
+        by_token = dict.fromkeys(
+            ["token_ids", "sources", "positions", "slots", "window_places"], self.tokens
+        )
         by_sequence: Columns[int] = Columns._make([self.sequences] * len(Columns._fields))
         return by_sequence._replace(
-            **by_token, query_starts=self.sequences + 1, group_starts=self.groups + 1
+            **by_token,
+            query_starts=self.sequences + 1,
+            group_starts=self.groups + 1,
+            window_stride=1,
         )
 
     def padded(self, most: "StepShape") -> "StepShape":
@@ -74,16 +86,20 @@ class StepBuffer:
     """The columns never move, and reach the device in one copy. The block table follows them."""
 
     def __init__(
-        self, most: StepShape, table_size: int, spare_slot: int, device: torch.device
+        self, most: StepShape, table_size: int, cache: KVCache, num_window_tables: int
     ) -> None:
-        """Padding writes its keys and values to `spare_slot`."""
+        """Padding writes its keys and values to the cache's spare block."""
+        device, self._block_size = cache.layout.device, cache.layout.block_size
+        self._window_numbers = torch.arange(num_window_tables, dtype=torch.int32, device=device)[
+            :, None
+        ]
         aligned = (-(-length // 4) * 4 for length in most.lengths())  # to 16 bytes, for Triton
         *self._starts, self._table_start = accumulate(aligned, initial=0)
         size = self._table_start + table_size
         self._host = torch.zeros(size, dtype=torch.int32, pin_memory=device.type == "cuda")
         self._device = self._host.to(device)  # the same memory, on a CPU
         self._view = self._host.numpy()
-        self._spare_slot = spare_slot
+        self._spare_slot = cache.spare_slot
         self._copied = DeviceEvent(device)
 
     def write(self, columns: Columns["array[int]"], table: "array[int]", shape: StepShape) -> int:
@@ -113,8 +129,8 @@ class StepBuffer:
             self._device[:used].copy_(self._host[:used], non_blocking=True)
             self._copied = DeviceEvent(self._device.device)
 
-    def read(self, shape: StepShape) -> tuple[Tensor, Tensor, PagedBatch]:
-        """The token ids, their sources and the batch, as views on the device."""
+    def read(self, shape: StepShape) -> tuple[Tensor, Tensor, list[PagedBatch]]:
+        """The token ids, their sources and each table's batch, as views on the device."""
         spans = zip(self._starts, shape.lengths(), strict=True)
         c: Columns[Tensor] = Columns._make(self._device[at : at + length] for at, length in spans)
         batch = PagedBatch(
@@ -124,9 +140,22 @@ class StepBuffer:
             kv_lens=c.kv_lens,
             table_starts=c.table_starts,
             block_table=self._device[self._table_start :],
+            state_slots=c.state_slots,
         )
+        windows = self._window_batches(c, batch) if len(self._window_numbers) else []
         if shape.groups:
             batch = batch._replace(
                 members=c.members, group_starts=c.group_starts, shared_lens=c.shared_lens
             )
-        return c.token_ids, c.sources, batch
+        return c.token_ids, c.sources, [batch, *windows]
+
+    def _window_batches(self, c: Columns[Tensor], batch: PagedBatch) -> list[PagedBatch]:
+        shifts, size = self._window_numbers * c.window_stride, self._block_size
+        slots = batch.block_table[c.window_places + shifts] * size + c.positions % size
+        return [
+            # Copies, since Triton compiles a kernel anew for a pointer that is less aligned.
+            batch._replace(
+                kv_lens=c.window_lens, slots=own.clone(), table_starts=c.window_starts + shift
+            )
+            for own, shift in zip(slots, shifts, strict=True)
+        ]

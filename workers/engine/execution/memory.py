@@ -1,6 +1,6 @@
 """The memory that a step needs, which the KV cache must leave free."""
 
-from volery.kernels.reference import QUERY_SLICE
+from volery.kernels.reference.attention import QUERY_SLICE
 from volery.protos.api.sampling import MAX_LISTED_IDS
 from volery.workers.models.decoder import Decoder
 
@@ -15,7 +15,8 @@ def step_bytes(decoder: Decoder, max_running: int, max_step_tokens: int) -> int:
     depend on what other workers on the device are doing at the time. Every element counts 4 bytes.
     """
     c, vocab_size = decoder.config.layer, decoder.config.vocab_size
-    layer = max_step_tokens * (6 * c.hidden + c.qkv_width + 5 * c.q_width + 4 * c.intermediate)
+    layer = max_step_tokens * max(x.token_floats for x in decoder.config.layers)
+    layer += max_step_tokens * 6 * c.token_input * len(decoder.layers)
     # The reference gathers a sequence's keys and values, and scores a slice of its queries.
     attention = decoder.max_context * (5 * c.q_width + 4 * c.heads * QUERY_SLICE)
     attention *= not decoder.kernels.own_attention

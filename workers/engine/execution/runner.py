@@ -14,13 +14,16 @@ import torch
 from torch import Tensor
 
 from volery.workers.devices import CudaGraph, Recorder, cuda_recorder, relative_error
+from volery.workers.engine.execution.columns import step_columns
 from volery.workers.engine.execution.inputs import Columns, StepBuffer, StepShape, padded_shapes
 from volery.workers.engine.execution.memory import step_bytes
 from volery.workers.engine.execution.shared_prefixes import GroupFinder
 from volery.workers.engine.scheduling.output import Chunk, SchedulerOutput
+from volery.workers.kv.pool import PagePool
 from volery.workers.kv.sequence import Sequence
 from volery.workers.kv.sizing import allocate_cache
 from volery.workers.models.decoder import Decoder
+from volery.workers.models.layers.contents import active_parameters
 from volery.workers.options import EngineOptions
 
 logger = logging.getLogger(__name__)
@@ -31,6 +34,7 @@ LEAST_SHARED_TOKENS = 128  # a shorter prefix is not worth a pass of its own
 # launches should keep ahead of a GPU.
 _LEAST_RECORDED_TOKENS, _MOST_RECORDED_TOKENS, _MOST_RECORDED_WORK = 1024, 2048, 2**35
 _REPLAY_TOLERANCE = 0.05
+_NO_COPIES = torch.empty(0, 0, dtype=torch.long)
 _NO_GRAPHS = "FALLING BACK to steps with no CUDA graphs, which are slower"
 
 
@@ -43,14 +47,14 @@ class ModelRunner:
         self.decoder, self._tp_group = decoder, decoder.tp_group
         self.max_step_tokens = tokens = options.step_tokens(device.type == "cuda")
         reserve_bytes = step_bytes(decoder, options.max_running, tokens) + spare_bytes
-        self.cache = cache = allocate_cache(decoder, options, share, reserve_bytes)
-        self._block_size = block_size
-        self._shared_attention = options.shared_attention
+        cache, self.max_running = allocate_cache(decoder, options, share, reserve_bytes)
+        self.cache, self._window_tables = cache, decoder.config.pages.num_window_tables
+        self._shared_attention = options.shared_attention and decoder.config.pages.has_full_layers
         self._finder = GroupFinder(block_size, cache.layout.blocks_for(LEAST_SHARED_TOKENS))
-        sequences = min(options.max_running, tokens)
+        sequences = min(self.max_running, tokens)
         self._most = StepShape(tokens, sequences, sequences // 2)
-        table = sequences * min(cache.num_blocks, cache.layout.blocks_for(decoder.max_context))
-        self._buffer = StepBuffer(self._most, table, cache.spare_slot, device)
+        table = sequences * cache.table_entries(decoder.max_context)
+        self._buffer = StepBuffer(self._most, table, cache, self._window_tables)
         self._drawn = torch.zeros(sequences, dtype=torch.int32, device=device)
         self._drawn_rows: dict[Sequence, int] = {}
         self._most_recorded = 0  # tokens
@@ -61,7 +65,7 @@ class ModelRunner:
     @torch.inference_mode()
     def use_graphs(self, record: Recorder) -> None:
         k, c, most = self.decoder.kernels, self.decoder.config.layer, self._most
-        cheap = min(_MOST_RECORDED_WORK // c.num_parameters, _MOST_RECORDED_TOKENS)
+        cheap = min(_MOST_RECORDED_WORK // active_parameters(c), _MOST_RECORDED_TOKENS)
         tokens = max(cheap, _LEAST_RECORDED_TOKENS, most.sequences)
         self._record = record
         self._most_recorded = StepShape(tokens, 1, 0).padded(most).tokens
@@ -84,7 +88,12 @@ class ModelRunner:
         shape = StepShape(tokens, len(step.chunks), len(columns.group_starts) - 1)
         if tokens <= self._most_recorded:
             shape = shape.padded(self._most)
-        return self._execute(shape, self._buffer.write(columns, table, shape))[:tokens]
+        copies = (
+            torch.tensor([[x.saves, x.slot, *x.pages] for x in step.copies])
+            if step.copies
+            else _NO_COPIES
+        )
+        return self._execute(shape, self._buffer.write(columns, table, shape), copies)[:tokens]
 
     @torch.inference_mode()
     def follow(self) -> NoReturn:
@@ -108,61 +117,37 @@ class ModelRunner:
     def _replays_right(self, tokens: int) -> bool:
         """A prompt in the spare block, which no recording has seen, with a graph and without."""
         (sequence := Sequence([1] * tokens, max_tokens=1)).block_ids.append(self.cache.spare_block)
+        sequence.window_pages.extend([self.cache.spare_block] * self._window_tables)
         replayed = self.run(step := SchedulerOutput((Chunk(sequence, 0, tokens),), tokens)).clone()
         most, self._most_recorded = self._most_recorded, 0
         expected, self._most_recorded = self.run(step), most
         return relative_error(replayed, expected) <= _REPLAY_TOLERANCE
 
     def _columns(self, chunks: tuple[Chunk, ...]) -> tuple[Columns["array[int]"], "array[int]"]:
-        token_ids, sources, positions, slots = (array("i") for _ in range(4))
-        kv_lens, table_starts, table = (array("i") for _ in range(3))
-        query_starts, size = array("i", [0]), self._block_size
-        for chunk in chunks:
-            sequence, start, end = chunk.sequence, chunk.start, chunk.end
-            blocks, last = sequence.block_ids, end - 1
-            if start < last:
-                token_ids += sequence.token_ids[start:last]
-                sources += array("i", [-1]) * (last - start)
-                positions.extend(range(start, last))
-                slots.extend([blocks[i // size] * size + i % size for i in range(start, last)])
-            known = last < len(sequence.token_ids)
-            token_ids.append(sequence.token_ids[last] if known else 0)
-            sources.append(-1 if known else self._drawn_rows[sequence])
-            positions.append(last)
-            slots.append(blocks[last // size] * size + last % size)
-            query_starts.append(len(token_ids))
-            kv_lens.append(end)
-            table_starts.append(len(table))
-            table += blocks
-        members, group_starts, shared_lens = self.groups(chunks)
-        columns = Columns(
-            token_ids=token_ids,
-            sources=sources,
-            positions=positions,
-            slots=slots,
-            query_starts=query_starts,
-            kv_lens=kv_lens,
-            table_starts=table_starts,
-            members=members,
-            group_starts=group_starts,
-            shared_lens=shared_lens,
+        return step_columns(
+            chunks, self.cache, self._window_tables, self._drawn_rows, self.groups(chunks)
         )
-        return columns, table
 
     def _forward(self, shape: StepShape) -> Tensor:
-        token_ids, sources, batch = self._buffer.read(shape)
+        token_ids, sources, batches = self._buffer.read(shape)
         token_ids = torch.where(sources < 0, token_ids, self._drawn[sources])
-        return self.decoder.forward(token_ids, batch, self.cache.layers)
+        return self.decoder.forward(token_ids, batches, self.cache.layers)
 
-    def _execute(self, shape: StepShape, used: int) -> Tensor:
+    def _execute(self, shape: StepShape, used: int, copies: Tensor = _NO_COPIES) -> Tensor:
         """Run what is in the buffer. Among ranks, rank 0's arguments and buffer are the ones."""
         recorded = shape.tokens <= self._most_recorded
         if self._tp_group:
-            self._tp_group.announce(header := torch.tensor([*shape, used, recorded]))
-            *sizes, used, recorded = header.tolist()
+            self._tp_group.announce(header := torch.tensor([*shape, used, recorded, *copies.shape]))
+            *sizes, used, recorded, num_copies, width = header.tolist()
             shape = StepShape(*sizes)
             self._tp_group.broadcast(self._buffer.on_host(used))
+            if num_copies:
+                copies = copies if len(copies) else copies.new_empty(num_copies, width)
+                self._tp_group.broadcast(copies)
         self._buffer.upload(used)
+        if len(copies):
+            assert isinstance(self.cache, PagePool)
+            self.cache.copy_states(copies)
         if not recorded:
             return self._forward(shape)
         if cuda_graph := self._graphs.get(shape):

@@ -37,6 +37,7 @@ class Choice:
         self.sequence.ordered, self.sequence.pinned_blocks = request.ordered, request.pinned_blocks
         self.sequence.owner = request.tenant or request.batch or request.id
         self.sequence.has_tenant = bool(request.tenant)
+        self.sequence.reply_start = vocabulary.reply_start(prompt)
         self.sampling = SamplingState(params, prompt, seed, index)
         first = self.sequence.token_ids[0]
         self.prompt_logprobs = [Logprob(first, None, vocabulary.label(first))] * scores_prompt

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from volery.workers.kv.blocks import StateCopy
 from volery.workers.kv.sequence import Sequence
 
 
@@ -19,3 +20,4 @@ class Chunk(NamedTuple):
 class SchedulerOutput(NamedTuple):
     chunks: tuple[Chunk, ...]
     num_tokens: int
+    copies: tuple[StateCopy, ...] = ()  # which come first

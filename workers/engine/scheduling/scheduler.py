@@ -13,7 +13,7 @@ sampled tokens are known. The caller must run every step that it is given, in or
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from volery.protos.wire.frames import Load
@@ -50,7 +50,7 @@ class Scheduler:
         self._running: dict[Sequence, _Running] = {}  # oldest first
         self._admissions = itertools.count()
         self._no_room_for: Sequence | None = None  # not worth trying until the batch changes
-        self._pins: dict[Sequence, list[int]] = {}  # blocks held for waiting sequences
+        self._pins: dict[Sequence, Callable[[], None]] = {}  # each lets go of what is held for one
         self._shares = shares or FairShares()
         self._full = False  # the last step had no place or no blocks for one more sequence
         self._claimant: Sequence | None = None  # it starts before anyone in the queue
@@ -80,10 +80,11 @@ class Scheduler:
         )
 
     def add(self, sequence: Sequence) -> None:
-        if sequence.max_length > self.blocks.num_blocks * self.blocks.block_size:
+        if sequence.max_length > self.blocks.max_length:
             raise ValueError("the sequence can never fit the pool")
         self.queue.add(sequence)
         self._shares.wait(sequence)
+        self.blocks.expect(sequence)
         if sequence.pinned_blocks:
             self._pins[sequence] = self.blocks.pin(sequence)
 
@@ -96,7 +97,7 @@ class Scheduler:
         self._no_room_for = None
         self._running.pop(sequence, None)
         self.blocks.release(sequence)
-        self.blocks.let_go(self._pins.pop(sequence, ()))
+        self._unpin(sequence)
 
     def update(
         self, step: SchedulerOutput, accepted: Mapping[Sequence, list[int]], seconds: float
@@ -144,7 +145,8 @@ class Scheduler:
             budget -= chunk.end - chunk.start
         no_blocks = pool_ran_out or self._no_room_for is not None
         self._full = no_blocks or len(self._running) == self._max_running
-        return SchedulerOutput(tuple(chunks), self.max_step_tokens - budget)
+        copies = self.blocks.take_copies() if chunks else ()
+        return SchedulerOutput(tuple(chunks), self.max_step_tokens - budget, copies)
 
     def _grow_running(self) -> None:
         """Give each sequence the block that its next token needs, preempting if there is none."""
@@ -178,7 +180,7 @@ class Scheduler:
         self._claimant = None
         self.queue.start(sequence)
         self._shares.start(sequence)
-        self.blocks.let_go(self._pins.pop(sequence, ()))
+        self._unpin(sequence)
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.num_computed
         self._running[sequence] = _Running(next(self._admissions))
@@ -188,11 +190,16 @@ class Scheduler:
         self.blocks.release(sequence)
         self.queue.put_back(sequence)
         self._shares.wait(sequence)
+        self.blocks.expect(sequence)
         self._no_room_for = None
         self.num_preemptions += 1
 
     def _admit(self, sequence: Sequence) -> bool:
-        if sequence.num_pending or sequence is self._no_room_for:
+        if (
+            sequence.num_pending
+            or sequence is self._no_room_for
+            or self.blocks.should_wait(sequence)
+        ):
             return False
         admitted = self.blocks.admit(sequence)
         if not admitted and not self._running and self._drop_pins():
@@ -200,21 +207,26 @@ class Scheduler:
         self._no_room_for = None if admitted else sequence
         return admitted
 
+    def _unpin(self, sequence: Sequence) -> None:
+        if let_go := self._pins.pop(sequence, None):
+            let_go()
+
     def _drop_pins(self) -> bool:
         """Pins give way before a sequence is preempted, or the worker would stand idle."""
         pins, self._pins, self._no_room_for = self._pins, {}, None
-        for blocks in reversed(pins.values()):
-            self.blocks.let_go(blocks)
+        for let_go in reversed(pins.values()):
+            let_go()
         return bool(pins)
 
     def _advance(self, sequence: Sequence, budget: int) -> Chunk:
         state, size = self._running[sequence], self.blocks.block_size
         start, length = sequence.num_computed, sequence.num_tokens
-        end = sequence.num_computed = min(length, start + budget)
+        end = sequence.num_computed = self.blocks.chunk_end(sequence, min(length, start + budget))
         scored = range(sequence.num_scored, min(end, sequence.num_prompt_tokens - 1))
         sequence.num_scored += len(scored)
         if samples := end == length:
             sequence.num_pending += 1
+        if samples and end == start + 1:  # after a longer chunk, a window has pages to give up
             end_of_block = math.ceil(end / size) * size
             state.plain_until = min(end_of_block, sequence.max_length - 1)
         self.blocks.publish(sequence)

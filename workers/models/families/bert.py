@@ -47,7 +47,7 @@ class Bert(Family):
             post_norm=True,
             activation="gelu",
             gated=False,
-            rotary=False,
+            rope=None,
         )
 
     def vocabulary(self, config: PreTrainedConfig) -> VocabularySpec:

@@ -13,6 +13,5 @@ class Llama(Family):
 
     def layer(self, config: PreTrainedConfig) -> LayerSpec:
         bias = config.attention_bias
-        return replace(
-            super().layer(config), qkv_bias=bias, output_bias=bias, mlp_bias=config.mlp_bias
-        )
+        mlp_bias = getattr(config, "mlp_bias", False)
+        return replace(super().layer(config), qkv_bias=bias, output_bias=bias, mlp_bias=mlp_bias)

@@ -2,12 +2,14 @@
 
 import reprlib
 from dataclasses import replace
+from typing import Any
 
 from transformers import PreTrainedConfig
 
 from volery.common.heads import HeadSpec, HeadStep
 from volery.protos.api.errors import SetupError
 from volery.workers.models.family import Family
+from volery.workers.models.layers.rope import RopeSource
 from volery.workers.models.layers.spec import LayerSpec, VocabularySpec
 
 _ACTIVATIONS = "gelu", "silu"
@@ -65,12 +67,15 @@ class ModernBert(Family):
         return [
             replace(
                 self.layer(config),
-                rope_theta=_theta(config, kind),
+                rope=kind,
                 reach=reach[kind],
                 norms_input=number > 0,
             )
             for number, kind in enumerate(config.layer_types)
         ]
+
+    def ropes(self, values: dict[str, Any], config: PreTrainedConfig) -> dict[str, RopeSource]:
+        return {kind: RopeSource({}, _theta(config, kind)) for kind in set(config.layer_types)}
 
     def vocabulary(self, config: PreTrainedConfig) -> VocabularySpec:
         return VocabularySpec(

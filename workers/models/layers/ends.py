@@ -39,4 +39,6 @@ def final_norm(k: Kernels, spec: VocabularySpec, x: Tensor, ends: Mapping[str, T
 def lm_logits(k: Kernels, spec: VocabularySpec, x: Tensor, norm: Tensor, head: Tensor) -> Tensor:
     """[R, hidden] -> float32 [R, vocabulary]."""
     logits = k.logits(k.rms_norm(x, norm, spec.eps), head, spec.size)
+    if spec.logit_cap:
+        return logits.div_(spec.logit_divisor * spec.logit_cap).tanh_().mul_(spec.logit_cap)
     return logits if spec.logit_divisor == 1 else logits / spec.logit_divisor

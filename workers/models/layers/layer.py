@@ -2,116 +2,158 @@
 
 A GPU runs it as it is, or replays it. For a CPU it is traced into a list of operators that C++
 runs, and for a pipeline it is exported and compiled. So it may use only the kernels' methods, and
-`+`, `*` and `flatten`; and it may not look at a tensor's values or shape.
+`+`, `*`, `sigmoid` and `flatten`; and it may not look at a tensor's values or shape.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
-import torch
 from torch import Tensor
 
-from volery.kernels.interface import Fp8
+from volery.kernels.interface import ExpertWeights, Fp8
 from volery.kernels.reference import Kernels
 from volery.workers.distributed.group import TensorParallelGroup
 from volery.workers.distributed.shards import Shard
-from volery.workers.models.layers.attention import PagedAttention, TwoWayAttention
-from volery.workers.models.layers.linear import Fp8Linear, Linear, WeightSource
-from volery.workers.models.layers.spec import QK_NORMS, LayerSpec
+from volery.workers.models.layers import contents, experts
+from volery.workers.models.layers.attention import Mixer
+from volery.workers.models.layers.linear import Fp8Linear, Linear
+from volery.workers.models.layers.spec import LayerSpec
+from volery.workers.models.layers.stored import WeightSource
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False)
 class Layer:
+    """contents.py says which `linears` and `plain` tensors it has."""
+
     spec: LayerSpec
-    attention_norm: Tensor | None = None
-    attention_norm_bias: Tensor | None = None
-    qkv: Linear
-    qk_norm: Tensor | None = None  # [2, head_dim]
-    output: Linear
-    mlp_norm: Tensor
-    mlp_norm_bias: Tensor | None = None
-    gate_up: Linear
-    down: Linear
+    linears: Mapping[str, Linear]
+    plain: Mapping[str, Tensor]
 
     def __call__(
         self,
         k: Kernels,
         x: Tensor,
-        attention: PagedAttention | TwoWayAttention,
+        mixer: Mixer,
         rows: Tensor | None = None,
         tp_group: TensorParallelGroup | None = None,
+        token_input: Tensor | None = None,
     ) -> Tensor:
         """[T, hidden] -> [T, hidden].
 
         In the last layer, `rows` may name the only tokens whose result is wanted.
         """
-        spec = self.spec
-
-        def enter(
-            x: Tensor, into: Linear, norm: Tensor | None, bias: Tensor | None
-        ) -> Tensor | Fp8:
-            if norm is None or spec.post_norm:
-                return x
-            if spec.norm == "rms":
-                return into.rms_norm(k, x, norm, spec.eps)
-            return k.layer_norm(x, None, norm, bias, spec.eps)
-
-        def leave(
-            x: Tensor, y: Tensor | Fp8, through: Linear, norm: Tensor | None, bias: Tensor | None
-        ) -> Tensor:
-            if norm is not None and spec.post_norm:
-                return k.layer_norm(through(k, y), x, norm, bias, spec.eps)
-            return through.add_to(k, x, y, spec.residual_scale, tp_group)
-
-        norm = self.attention_norm, self.attention_norm_bias
-        qkv = self.qkv(k, enter(x, self.qkv, *norm))
-        attended = attention(k, spec, qkv, self.qk_norm).flatten(1)
+        spec, linears = self.spec, self.linears
+        entered = self._enter(k, x, "attention", linears["qkv"])
+        attended = mixer(k, spec, linears["qkv"](k, entered), self.plain).flatten(1)
+        if spec.output_gate:
+            attended = attended * linears["output_gate"](k, entered).sigmoid()
         if rows is not None:
             x, attended = x[rows], attended[rows]
-        x = leave(x, attended, self.output, *norm)
+        x = self._leave(k, x, attended, "attention", linears["output"], tp_group)
 
-        norm = self.mlp_norm, self.mlp_norm_bias
-        inner = enter(x, self.gate_up, *norm)
-        if spec.activation == "gelu":
-            inner = self.gate_up.gelu(k, inner, spec.gated)
+        if spec.experts:
+            y = self._with_experts(k, x, tp_group)
+            x = x + (y if spec.residual_scale == 1 else y * spec.residual_scale)
         else:
-            inner = self.gate_up.gated(k, inner)
-        return leave(x, inner, self.down, *norm)
+            inner = self._activate(k, self._enter(k, x, "mlp", linears["gate_up"]))
+            x = self._leave(k, x, inner, "mlp", linears["down"], tp_group)
+        if token_input is not None:
+            gate = linears["input_gate"].gelu(k, x, gated=False, tanh=True)
+            x = x + self._norm(k, linears["input_out"](k, gate * token_input), "input")
+        return x * self.plain["scale"] if spec.scaled else x
+
+    def _enter(self, k: Kernels, x: Tensor, part: str, into: Linear) -> Tensor | Fp8:
+        spec, norm = self.spec, self.plain.get(f"{part}_norm")
+        if norm is None or spec.post_norm:
+            return x
+        if spec.norm == "rms":
+            return into.rms_norm(k, x, norm, spec.eps)
+        return k.layer_norm(x, None, norm, self.plain.get(f"{part}_norm_bias"), spec.eps)
+
+    def _leave(
+        self,
+        k: Kernels,
+        x: Tensor,
+        y: Tensor | Fp8,
+        part: str,
+        through: Linear,
+        tp_group: TensorParallelGroup | None,
+    ) -> Tensor:
+        spec = self.spec
+        if spec.post_norm:
+            norm = self.plain[f"{part}_norm"], self.plain.get(f"{part}_norm_bias")
+            return k.layer_norm(through(k, y), x, *norm, spec.eps)
+        if spec.output_norms:
+            result = _summed(through.partial_sum(k, y, tp_group), tp_group)
+            return x + self._norm(k, result, f"{part}_output")
+        return through.add_to(k, x, y, spec.residual_scale, tp_group)
+
+    def _activate(self, k: Kernels, x: Tensor | Fp8) -> Tensor | Fp8:
+        spec, gate_up = self.spec, self.linears["gate_up"]
+        if spec.activation == "silu":
+            return gate_up.gated(k, x)
+        return gate_up.gelu(k, x, spec.gated, spec.activation == "gelu_tanh")
+
+    def _with_experts(self, k: Kernels, x: Tensor, tp_group: TensorParallelGroup | None) -> Tensor:
+        """What the MLP adds to x."""
+        e, linears, normed = self.spec.experts, self.linears, self._norm(k, x, "mlp")
+        assert e
+        weights = ExpertWeights._make(map(self.plain.get, (*experts.NAMES, "expert_scales")))
+        if e.dense:
+            dense = linears["down"].partial_sum(k, self._activate(k, normed), tp_group)
+        if e.dense != "beside":
+            y = k.experts(normed, linears["router"](k, normed), weights, e.routing)
+            return _summed(
+                y + dense * linears["shared_gate"](k, normed).sigmoid() if e.dense else y, tp_group
+            )
+        scores = linears["router"](k, self._norm(k, x, "router"))
+        y = k.experts(self._norm(k, x, "experts"), scores, weights, e.routing)
+        y = self._norm(k, _summed(y, tp_group), "experts_output")
+        return self._norm(
+            k, y + self._norm(k, _summed(dense, tp_group), "dense_output"), "mlp_output"
+        )
+
+    def _norm(self, k: Kernels, x: Tensor, name: str) -> Tensor:
+        return k.rms_norm(x, self.plain[f"{name}_norm"], self.spec.eps)
 
     @classmethod
     def load(cls, spec: LayerSpec, read: WeightSource, k: Kernels, shard: Shard) -> Self:
         """`read` takes names within the layer."""
-
-        def on_device(tensor: Tensor) -> Tensor:
-            return tensor.to(k.device, k.dtype, copy=True)
-
-        parts: dict[str, Any] = {
-            name: on_device(read(stored, (spec.hidden,))) for name, stored in spec.norms.items()
+        plain = {name: x.load(read, k, shard) for name, x in contents.vectors(spec).items()}
+        linears = {
+            name: Linear.load(x, read, k, shard) for name, x in contents.linears(spec).items()
         }
-        parts |= {name: Linear.load(x, read, k, shard) for name, x in spec.linears.items()}
-        if spec.qk_norm:
-            parts["qk_norm"] = on_device(torch.stack([read(x, (spec.head_dim,)) for x in QK_NORMS]))
-        return cls(spec=spec.for_shard(shard), **parts)
+        if spec.experts:
+            plain |= experts.load(spec.experts, spec.hidden, read, k, shard)
+        return cls(spec.for_shard(shard), linears, plain)
 
     @classmethod
     def from_tensors(cls, spec: LayerSpec, tensors: Mapping[str, Tensor]) -> Self:
-        """The reverse of `tensors`."""
-        parts: dict[str, Any] = {name: tensors.get(name) for name in (*spec.norms, "qk_norm")}
-        for name, linear in spec.linears.items():
-            parts[name] = Linear.from_tensors(name, linear.rows, tensors)
-        return cls(spec=spec, **parts)
+        """The reverse of `tensors`. There may be others among them."""
+        specs = contents.linears(spec).items()
+        return cls(
+            spec, {name: Linear.from_tensors(name, x.rows, tensors) for name, x in specs}, tensors
+        )
 
     def tensors(self) -> dict[str, Tensor]:
-        """With these as its inputs, one compiled graph serves every layer."""
-        found = {name: x for name, x in vars(self).items() if isinstance(x, Tensor)}
-        for name in self.spec.linears:
-            found |= getattr(self, name).tensors(name)
+        """With these as its inputs, one compiled graph serves every layer of its kind."""
+        found = dict(self.plain)
+        for name, linear in self.linears.items():
+            found |= linear.tensors(name)
         return found
 
     @property
     def has_fp8(self) -> bool:
-        return any(isinstance(part, Fp8Linear) for part in vars(self).values())
+        return any(isinstance(linear, Fp8Linear) for linear in self.linears.values())
 
     def with_fp8(self, k: Kernels, *names: str) -> Self:
-        return replace(self, **{name: getattr(self, name).to_fp8(k) for name in names})
+        return replace(
+            self, linears={**self.linears, **{x: self.linears[x].to_fp8(k) for x in names}}
+        )
+
+
+def _summed(part: Tensor, tp_group: TensorParallelGroup | None) -> Tensor:
+    if tp_group:
+        tp_group.all_reduce(part)
+    return part

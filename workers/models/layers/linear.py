@@ -3,9 +3,9 @@
 A format is a subclass. T is the number of tokens in a packed batch.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, cast
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -14,27 +14,7 @@ from volery.kernels.interface import Fp8
 from volery.kernels.reference import Kernels, to_fp8
 from volery.workers.distributed.group import TensorParallelGroup
 from volery.workers.distributed.shards import WHOLE, Shard
-
-Shape = tuple[int, ...]
-WeightSource = Callable[[str, Shape], Tensor]  # gives the named tensor, which must have that shape
-
-
-class LinearSpec(NamedTuple):
-    """Stored matrices that take the same input, and become one."""
-
-    parts: Mapping[str, int]  # each one's name, and its rows
-    columns: int
-    bias: bool = False
-    split: Literal["rows", "columns"] | None = None  # under tensor parallelism
-
-    @property
-    def rows(self) -> int:
-        return sum(self.parts.values())
-
-    def stored_shapes(self) -> dict[str, Shape]:
-        weights = {f"{name}.weight": (rows, self.columns) for name, rows in self.parts.items()}
-        biases = {f"{name}.bias": (rows,) for name, rows in self.parts.items() if self.bias}
-        return {**weights, **biases}
+from volery.workers.models.layers.stored import LinearSpec, WeightSource
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,9 +28,8 @@ class Linear:
     @staticmethod
     def load(spec: LinearSpec, read: WeightSource, k: Kernels, shard: Shard = WHOLE) -> "Linear":
         def stacked(kind: str, *columns: int) -> Tensor:
-            parts = [read(f"{name}.{kind}", (rows, *columns)) for name, rows in spec.parts.items()]
-            if spec.split == "rows":
-                parts = [part[shard.of(len(part))] for part in parts]
+            own = shard if spec.split == "rows" else None
+            parts = [part.read(read, f".{kind}", columns, own) for part in spec.parts]
             return torch.cat(parts) if len(parts) > 1 else parts[0]
 
         matrix = stacked("weight", spec.columns)
@@ -90,10 +69,16 @@ class Linear:
         """[T, columns] -> [T, width / 2], for a matrix of gate rows and then up rows."""
         return k.gated_linear(cast(Tensor, x), self.weight, self.width // 2, self.bias)
 
-    def gelu(self, k: Kernels, x: Tensor | Fp8, gated: bool) -> Tensor:
+    def gelu(self, k: Kernels, x: Tensor | Fp8, gated: bool, tanh: bool) -> Tensor:
         """`gated` with GELU, or else GELU of the whole result."""
         width = self.width // 2 if gated else self.width
-        return k.gelu_linear(cast(Tensor, x), self.weight, width, self.bias, gated)
+        return k.gelu_linear(cast(Tensor, x), self.weight, width, self.bias, gated, tanh)
+
+    def partial_sum(
+        self, k: Kernels, x: Tensor | Fp8, tp_group: TensorParallelGroup | None
+    ) -> Tensor:
+        """A rank's part of self(x), for a matrix that is split by columns."""
+        return self._product(k, x, None if tp_group and tp_group.rank else self.bias)
 
     def add_to(
         self,
@@ -133,8 +118,8 @@ class Fp8Linear(Linear):
     def gated(self, k: Kernels, x: Tensor | Fp8) -> Fp8:
         return k.silu_mul_fp8(self(k, x))
 
-    def gelu(self, k: Kernels, x: Tensor | Fp8, gated: bool) -> Tensor:
-        return k.gelu(self(k, x), gated)
+    def gelu(self, k: Kernels, x: Tensor | Fp8, gated: bool, tanh: bool) -> Tensor:
+        return k.gelu(self(k, x), gated, tanh)
 
     def _product(self, k: Kernels, x: Tensor | Fp8, add: Tensor | None) -> Tensor:
         quantised = x if isinstance(x, Fp8) else k.to_fp8(x)

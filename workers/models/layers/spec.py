@@ -3,14 +3,23 @@
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
-from volery.protos.api.errors import SetupError
+from volery.kernels.interface import Activation, DeltaSizes, Routing
 from volery.workers.distributed.shards import Shard
-from volery.workers.models.layers.linear import LinearSpec, Shape
-
-QK_NORMS = "self_attn.q_norm.weight", "self_attn.k_norm.weight"
-_NORMS = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
+from volery.workers.models.layers.stored import Shape
 
 NormKind = Literal["rms", "layer"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExpertsSpec:
+    count: int
+    width: int  # of one
+    routing: Routing
+    bias: bool = False  # in the router too
+    interleaved: bool = False  # stored as [in, out], with gate and up columns in turn
+    # What a layer's dense MLP is to them, if it has one: an expert that all tokens share, behind a
+    # gate (Qwen3.5); or a branch beside theirs, each with its own norms (Gemma 4).
+    dense: Literal["shared", "beside"] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,7 +28,7 @@ class LayerSpec:
     RMSNorm."""
 
     hidden: int
-    intermediate: int
+    intermediate: int  # 0 if it has experts alone
     heads: int
     kv_heads: int
     head_dim: int
@@ -34,76 +43,65 @@ class LayerSpec:
     norm_bias: bool = False
     post_norm: bool = False  # each norm follows its sum with the residual, as in BERT
     norms_input: bool = True  # whether attention has its norm
-    activation: Literal["silu", "gelu"] = "silu"
+    output_norms: bool = False  # what attention and the MLP add is normalised too, as in Gemma
+    norm_offset: float = 0  # is added to the stored weights of its norms
+    activation: Activation = "silu"
     gated: bool = True  # only GELU may do without
     fused: bool = False  # q, k and v are stored as one matrix, and so are gate and up
-    # Only two-way attention has these.
-    rotary: bool = True
-    rope_theta: float | None = None  # in place of the model's
-    reach: int = 0  # how far to each side a token sees; 0 is all the way
+    rope: str | None = ""  # which of the model's RoPEs it has, if any
+    reach: int = 0  # how far to each side a token sees in two-way attention; 0 is all the way
+    # Only a decoder has these.
+    window: int = 0  # how many keys a token sees, its own among them; 0 is all
+    sinks: bool = False
+    output_gate: bool = False  # each query head is stored with a gate for its result
+    v_norm: bool = False  # which has no weights
+    values_from_keys: bool = False  # the keys' matrix makes the values too
+    kv_from: int | None = None  # the earlier layer whose keys and values it reads
+    delta: DeltaSizes | None = None  # Gated DeltaNet takes the place of attention
+    experts: ExpertsSpec | None = None
+    token_input: int = 0  # the width of an input of its own that it gets for each token
+    scaled: bool = False  # its result is multiplied by a stored number
 
     @property
     def q_width(self) -> int:
         return self.heads * self.head_dim
 
     @property
+    def kv_width(self) -> int:
+        """Of the keys that it stores for a token."""
+        return 0 if self.delta or self.kv_from is not None else self.kv_heads * self.head_dim
+
+    @property
     def qkv_width(self) -> int:
-        return self.linears["qkv"].rows
+        return self.delta.input_width if self.delta else self.q_width + 2 * self.kv_width
 
     @property
-    def num_parameters(self) -> int:
-        """Those of its matrices."""
-        return sum(linear.rows * linear.columns for linear in self.linears.values())
+    def token_floats(self) -> int:
+        """A bound on the elements of its live tensors, for each token."""
+        own = 6 * self.hidden + 2 * self.qkv_width + 4 * self.q_width + 4 * self.intermediate
+        if e := self.experts:
+            own += 5 * e.count + e.routing.top_k * (2 * self.hidden + 4 * e.width)
+        return own
 
-    @property
-    def linears(self) -> dict[str, LinearSpec]:
-        """By Layer's fields. The stored names are Llama's."""
-        q, kv, inner = self.q_width, self.kv_heads * self.head_dim, self.intermediate
-        qkv = {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}
-        gate_up = ({"mlp.gate_proj": inner} if self.gated else {}) | {"mlp.up_proj": inner}
-        if self.fused:
-            qkv = {"self_attn.qkv_proj": sum(qkv.values())}
-            gate_up = {"mlp.gate_up_proj": sum(gate_up.values())}
-        return {
-            "qkv": LinearSpec(qkv, self.hidden, self.qkv_bias, "rows"),
-            "output": LinearSpec({"self_attn.o_proj": self.hidden}, q, self.output_bias, "columns"),
-            "gate_up": LinearSpec(gate_up, self.hidden, self.mlp_bias, "rows"),
-            "down": LinearSpec({"mlp.down_proj": self.hidden}, inner, self.mlp_bias, "columns"),
-        }
-
-    @property
-    def norms(self) -> dict[str, str]:
-        """By Layer's fields, the stored name of each vector of its norms."""
-        found = {}
-        for name in _NORMS if self.norms_input else ["mlp_norm"]:
-            found[name] = f"{_NORMS[name]}.weight"
-            if self.norm_bias:
-                found[f"{name}_bias"] = f"{_NORMS[name]}.bias"
-        return found
-
-    def stored_shapes(self) -> dict[str, Shape]:
-        shapes: dict[str, Shape] = dict.fromkeys(self.norms.values(), (self.hidden,))
-        for linear in self.linears.values():
-            shapes |= linear.stored_shapes()
-        return shapes | dict.fromkeys(QK_NORMS if self.qk_norm else (), (self.head_dim,))
-
-    def check_ranks(self, num_ranks: int) -> None:
-        """The KV heads divide the heads, so what divides them divides both."""
-        if self.kv_heads % num_ranks:
-            sizes = (str(n) for n in range(1, self.kv_heads + 1) if not self.kv_heads % n)
-            raise SetupError(
-                f"tensor_parallel {num_ranks} does not divide the model's {self.heads} heads and "
-                f"{self.kv_heads} KV heads; the sizes that do are {', '.join(sizes)}"
-            )
+    def takes_ranks(self, num_ranks: int) -> bool:
+        if self.delta:
+            return self.delta.key_heads % num_ranks == 0
+        even = self.kv_heads % num_ranks == 0 or num_ranks % self.kv_heads == 0
+        return even and self.heads % num_ranks == 0
 
     def for_shard(self, shard: Shard) -> Self:
         """One rank's part, as if it were a whole, narrower layer."""
-        self.check_ranks(shard.num_ranks)
+        d, e = self.delta, self.experts
         return replace(
             self,
             heads=shard.size(self.heads),
             kv_heads=shard.size(self.kv_heads),
             intermediate=shard.size(self.intermediate),
+            delta=d
+            and d._replace(
+                key_heads=shard.size(d.key_heads), value_heads=shard.size(d.value_heads)
+            ),
+            experts=e and replace(e, width=shard.size(e.width)),
         )
 
 
@@ -115,6 +113,8 @@ class VocabularySpec:
     eps: float  # of its norms
     embedding_scale: float = 1
     logit_divisor: float = 1
+    logit_cap: float = 0  # logits become cap * tanh(logit / cap)
+    norm_offset: float = 0
     norm: NormKind = "rms"
     norm_bias: bool = False
     final_norm: bool = True

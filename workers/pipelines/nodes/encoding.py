@@ -49,10 +49,9 @@ class Encoding(PackedPass):
         self._starts = program.register(torch.int32, STARTS)
         ends = {name: program.constant(x, _FREE_ROWS.get(name)) for name, x in encoder.ends.items()}
         self.ends = {name: x for name, x in ends.items() if name.startswith("norm_")}
-        thetas = {layer.rope_theta for layer in c.layers if layer.rotary}
-        tables = {theta: c.rope_table(template.max_tokens, theta) for theta in thetas}
-        ropes = {theta: program.constant(x, {0: POSITIONS}) for theta, x in tables.items()}
-        self.buffer_bytes = sum(x.nbytes for x in tables.values())
+        tables = c.rope_tables(template.max_tokens, k.device)
+        ropes = {x: program.constant(x, {0: POSITIONS}) for x in dict.fromkeys(tables) if x.numel()}
+        self.buffer_bytes = sum(x.nbytes for x in ropes)
 
         program.call(
             node,
@@ -63,10 +62,10 @@ class Encoding(PackedPass):
             types=self._types,
             **{name: x for name, x in ends.items() if name not in self.ends},
         )
-        for layer, weights in zip(encoder.layers, self._weights, strict=True):
+        for layer, weights, table in zip(encoder.layers, self._weights, tables, strict=True):
             inputs = weights | {"x": self.x, "starts": self._starts}
-            if layer.spec.rotary:
-                inputs |= {"rope": ropes[layer.spec.rope_theta], "positions": self.positions}
+            if table in ropes:
+                inputs |= {"rope": ropes[table], "positions": self.positions}
             if layer is encoder.layers[-1] and pooling != "mean":
                 inputs["rows"] = self._pooled_rows
             program.call(node, partial(layers.encoder_layer, k, layer.spec), [self.x], **inputs)

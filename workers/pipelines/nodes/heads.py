@@ -44,18 +44,24 @@ def scoring_head(node: schema.Score, model: Model, spec: PipelineSpec) -> Head:
     config, k = model.config, model.network.kernels
     if node.head == "classifier":
         return _stored(_classifier(config, model.sentence), model)
+    activation = node.activation
     if node.head == "labels":
         ids = torch.tensor(_label_ids(node, config, model.tokenizer), device=k.device)
-        layers = [
-            {"weight": model.decoder.head.rows(k, ids).float() / config.vocabulary.logit_divisor}
-        ]
+        rows = model.decoder.head.rows(k, ids).float() / config.vocabulary.logit_divisor
+        layers = [{"weight": rows}]
+        if cap := config.vocabulary.logit_cap:
+            layers = [
+                {"weight": rows / cap},
+                {"weight": cap * torch.eye(len(ids), device=k.device)},
+            ]
+            activation = "tanh"
     else:
         layers = _read_layers(node, config, spec)
     steps: list[HeadStep] = []
     weights: list[Weights] = []
     for layer in layers:
         if steps:
-            steps.append(HeadStep(str(node.activation)))
+            steps.append(HeadStep(str(activation)))
             weights.append({})
         steps.append(HeadStep("linear", width=len(layer["weight"])))
         weights.append(layer)

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from volery.kernels.reference import QUERY_SLICE
+from volery.kernels.reference.attention import QUERY_SLICE
 from volery.protos.api.errors import InvalidRequest
 from volery.workers.devices import round_up
 from volery.workers.models.network import Network
@@ -111,7 +111,7 @@ class PackedPass:
     def scratch_bytes(self, tokens: int) -> int:
         """A bound on a layer's live tensors, counting 4 bytes an element."""
         k, c = self._network.kernels, self._network.config.layer
-        size = tokens * (5 * c.hidden + c.qkv_width + 2 * c.q_width + 4 * c.intermediate)
+        size = tokens * max(x.token_floats for x in self._network.config.layers)
         if not k.own_attention:  # the reference gathers a request's keys and values
             size += tokens * (5 * c.q_width + 4 * c.heads * QUERY_SLICE)
         return 4 * size

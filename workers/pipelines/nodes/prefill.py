@@ -57,19 +57,26 @@ class Prefill(PackedPass):
         super().__init__(node, stage, decoder, template, request_counts)
         self._opening, requests = template.opening, stage.spec.max_batch
         k, c, program = decoder.kernels, decoder.config, stage.program
-        rope = c.rope_table(template.max_tokens + steps).to(k.device)
-        openings, self._opening_states = _compute_opening(decoder, self._opening, rope)
+        ropes = c.rope_tables(template.max_tokens + steps, k.device)
+        openings, self._opening_states = _compute_opening(decoder, self._opening, ropes)
         self._opening_blocks = openings[0].shape[1]
 
-        layout = KVLayout.of(decoder, BLOCK)._replace(num_layers=c.num_layers if steps else 1)
+        # Layers that have the same key here have the same cache.
+        users = [i if steps else (x.kv_heads, x.head_dim) for i, x in enumerate(c.layers)]
+        owners = dict(zip(users, c.layers, strict=True))
+        layout = KVLayout.of(decoder, BLOCK)._replace(layers=tuple(owners.values()))
         blocks = layout.blocks_for(self.max_tokens) + requests * (self._opening_blocks + 1)
         cache = KVCache(layout, blocks + layout.blocks_for(beam_slots))
         self._spare_slot, self.first_beam_slot = cache.spare_slot, blocks * BLOCK
-        self.buffer_bytes = sum(x.nbytes for x in (*openings, rope, self._opening_states))
+        self.buffer_bytes = sum(x.nbytes for x in (*openings, *set(ropes), self._opening_states))
         self.buffer_bytes += cache.nbytes
 
-        self._caches = [program.constant(layer, {1: _BLOCKS}) for layer in cache.layers]
-        self._rope = program.constant(rope, {0: POSITIONS})
+        caches = {
+            user: program.constant(x, {1: _BLOCKS})
+            for user, x in zip(owners, cache.layers, strict=True)
+        }
+        tables = {x: program.constant(x, {0: POSITIONS}) for x in dict.fromkeys(ropes)}
+        self._caches, self._ropes = [caches[x] for x in users], [tables[x] for x in ropes]
         self._embedding = program.constant(decoder.embedding.weight, {0: VOCABULARY})
         ints = partial(program.register, torch.int32)
         self.ends = {"norm_weight": program.constant(decoder.final_norm)}
@@ -147,13 +154,14 @@ class Prefill(PackedPass):
         embedding = partial(layers.embedding, decoder.kernels, decoder.config.vocabulary)
         call(embedding, [self.x], token_ids=self.token_ids, table=self._embedding)
         for i, (layer, own) in enumerate(zip(decoder.layers, inputs, strict=True)):
-            call(partial(function, kernels, layer.spec), [self.x], **self._layer_inputs(i), **own)
+            spec = replace(layer.spec, window=0)  # which the bounds keep all prompts within
+            call(partial(function, kernels, spec), [self.x], **self._layer_inputs(i), **own)
 
     def _layer_inputs(self, i: int) -> dict[str, Register]:
         return self._weights[i] | {
             "x": self.x,
-            "cache": self._caches[i % len(self._caches)],
-            "rope": self._rope,
+            "cache": self._caches[i],
+            "rope": self._ropes[i],
             "positions": self.positions,
             "slots": self.slots,
             "kv_lens": self.kv_lens,
@@ -163,14 +171,16 @@ class Prefill(PackedPass):
 
 
 @torch.no_grad()
-def _compute_opening(decoder: Decoder, ids: list[int], rope: Tensor) -> tuple[list[Tensor], Tensor]:
+def _compute_opening(
+    decoder: Decoder, ids: list[int], ropes: tuple[Tensor, ...]
+) -> tuple[list[Tensor], Tensor]:
     """Each layer's KV of the opening, in at least one block, and its final states."""
     ids = ids or [0]
     count, layout = len(ids), KVLayout.of(decoder, BLOCK)
     cache = KVCache(layout, blocks := layout.blocks_for(count))
-    token_ids = torch.tensor(ids, dtype=torch.int32, device=rope.device)
+    token_ids = torch.tensor(ids, dtype=torch.int32, device=decoder.kernels.device)
     batch = PagedBatch.of(
-        rope.device,
+        decoder.kernels.device,
         positions=range(count),
         slots=range(count),
         query_starts=[0, count],
@@ -178,5 +188,6 @@ def _compute_opening(decoder: Decoder, ids: list[int], rope: Tensor) -> tuple[li
         table_starts=[0],
         block_table=range(blocks),
     )
-    states = replace(decoder, rope=rope).forward(token_ids, batch, cache.layers)
+    batches = [batch] * (1 + decoder.config.pages.num_window_tables)
+    states = replace(decoder, ropes=ropes).forward(token_ids, batches, cache.layers)
     return cache.export_blocks(range(blocks)), states

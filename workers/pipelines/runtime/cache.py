@@ -66,7 +66,8 @@ def _imported_by(file: Path) -> Iterable[Path]:
         if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("volery."):
             module = _PACKAGE_ROOT.joinpath(*str(node.module).split(".")[1:])
             candidates = module, *(module / alias.name for alias in node.names)
-            yield from filter(Path.exists, (x.with_suffix(".py") for x in candidates))
+            files = (file for x in candidates for file in (x.with_suffix(".py"), x / "__init__.py"))
+            yield from filter(Path.exists, files)
 
 
 @functools.cache

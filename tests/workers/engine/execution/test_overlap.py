@@ -37,7 +37,8 @@ def plain(folder, **settings):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_tokens_are_transformers_through_chunks_groups_and_preemption(family, name):
     model, folder = family(name)
-    engine = fast(folder, kv_tokens=600, max_step_tokens=99, max_running=13)
+    kv_tokens = 240 if "sliding_window" in HYBRIDS.get(name, ()) else 600
+    engine = fast(folder, kv_tokens=kv_tokens, max_step_tokens=99, max_running=13)
     prompts = [ids(130 + 30 * g, g) + ids(1 + i, 9 + i) for i in range(5) for g in range(3)]
     outputs = engine.generate(prompts, [greedy(20 + 3 * i) for i in range(15)])
     for i, (prompt, output) in enumerate(zip(prompts, outputs, strict=True)):

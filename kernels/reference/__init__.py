@@ -4,27 +4,33 @@
 against it. It runs on any device, and is what a worker falls back to.
 """
 
-from itertools import pairwise
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from volery.kernels.interface import Fp8, PagedBatch, PenaltyRows
-
-# The reference attention scores this many queries at a time, to bound its memory.
-QUERY_SLICE = 64
+from volery.kernels.interface import (
+    DeltaSizes,
+    DeltaWeights,
+    ExpertWeights,
+    Fp8,
+    PagedBatch,
+    PenaltyRows,
+    Routing,
+)
+from volery.kernels.reference import attention, delta_net, experts
 
 
 class Kernels:
     """The tensor operations of a model.
 
     A KV cache is one layer's [2, blocks, kv_heads, block_size, head_dim] tensor: keys, then values.
-    On a CPU it may be float16, whatever the type of the arithmetic.
+    On a CPU it may be float16, whatever the type of the arithmetic. Its first two dimensions may be
+    strided, as when several layers share a page; then the values still follow the last block's
+    keys.
     """
 
     name = "torch"
-    own_attention = False  # the reference's needs much memory, and reads values on the host
+    own_attention = False  # the reference's needs much memory; it and its like read on the host
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -38,7 +44,7 @@ class Kernels:
         return f"{self.name} kernels in {self.dtype} on {self.device.type}"
 
     def pack(self, weight: Tensor) -> Tensor:
-        """Put an [out, in] matrix in the form that `linear` and `embed` take."""
+        """Put an [out, in] matrix, or a stack of them, in the form that products take."""
         return weight.to(self.device, self.dtype, copy=True)
 
     def embed(self, ids: Tensor, weight: Tensor) -> Tensor:
@@ -61,10 +67,16 @@ class Kernels:
         return self.silu_mul(self.linear(x, weight, 2 * width, bias))
 
     def gelu_linear(
-        self, x: Tensor, weight: Tensor, width: int, bias: Tensor | None, gated: bool
+        self, x: Tensor, weight: Tensor, width: int, bias: Tensor | None, gated: bool, tanh: bool
     ) -> Tensor:
         """`gated_linear` with GELU. If not `gated`, there are no up rows to multiply by."""
-        return self.gelu(self.linear(x, weight, 2 * width if gated else width, bias), gated)
+        return self.gelu(self.linear(x, weight, 2 * width if gated else width, bias), gated, tanh)
+
+    def experts(
+        self, x: Tensor, scores: Tensor, weights: ExpertWeights, routing: Routing
+    ) -> Tensor:
+        """A mixture of experts: [T, hidden] -> [T, hidden]. `scores` are the router's, [T, E]."""
+        return experts.mix(x, scores, weights, routing)
 
     def to_fp8(self, x: Tensor) -> Fp8:
         return to_fp8(x)
@@ -83,7 +95,8 @@ class Kernels:
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Normalise the last dimension in float32, then scale it by `weight`."""
         wide = x.float()
-        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(x.dtype) * weight
+        normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+        return (normed * weight).to(x.dtype)
 
     def layer_norm(
         self, x: Tensor, residual: Tensor | None, weight: Tensor, bias: Tensor | None, eps: float
@@ -93,12 +106,13 @@ class Kernels:
         shift = None if bias is None else bias.float()
         return F.layer_norm(wide, weight.shape, weight.float(), shift, eps).to(x.dtype)
 
-    def gelu(self, x: Tensor, gated: bool) -> Tensor:
-        """The exact form, with erf. If `gated`, it is `silu_mul` with another function."""
+    def gelu(self, x: Tensor, gated: bool, tanh: bool) -> Tensor:
+        """With erf, or its approximation. If `gated`, it is `silu_mul` with another function."""
+        form = "tanh" if tanh else "none"
         if not gated:
-            return F.gelu(x)
+            return F.gelu(x, approximate=form)
         gate, up = x.chunk(2, dim=-1)
-        return F.gelu(gate) * up
+        return F.gelu(gate, approximate=form) * up
 
     def silu_mul(self, gate_up: Tensor) -> Tensor:
         """The gated activation: [T, 2 * I] -> [T, I]."""
@@ -117,33 +131,62 @@ class Kernels:
         rope: Tensor,
         qk_norm: Tensor | None,
         eps: float,
+        stores: bool = True,
     ) -> Tensor:
         """Rotate q and k, write k and v to their slots, and return q as [T, heads, head_dim].
 
-        qkv is [T, (heads + 2 * kv_heads) * head_dim]. rope is float32 [positions, head_dim]:
-        cosines, then sines. qk_norm is [2, head_dim]: RMSNorm weights for each q and k head.
+        qkv is [T, (heads + 2 * kv_heads) * head_dim], or q alone if it `stores` nothing. rope is
+        float32 [positions, n]: cosines, then sines, for each head's first n dimensions. qk_norm is
+        [2, head_dim]: RMSNorm weights for each q and k head. A third row is for v.
         """
         _, _, kv_heads, block_size, head_dim = cache.shape
-        heads = qkv.shape[1] // head_dim - 2 * kv_heads
-        q, k, v = qkv.unflatten(1, (-1, head_dim)).split([heads, kv_heads, kv_heads], dim=1)
-        if qk_norm is not None:
-            q, k = self.rms_norm(q, qk_norm[0], eps), self.rms_norm(k, qk_norm[1], eps)
-        turns = rope[batch.positions]
-        blocks, offsets = batch.slots // block_size, batch.slots % block_size
-        cache[0, blocks, :, offsets] = rotate(k, turns).to(cache.dtype)
-        cache[1, blocks, :, offsets] = v.to(cache.dtype)
+        own = kv_heads * stores
+        heads = qkv.shape[1] // head_dim - 2 * own
+        parts = list(qkv.unflatten(1, (-1, head_dim)).split([heads, own, own], dim=1))
+        for i, weight in enumerate(() if qk_norm is None else qk_norm):
+            parts[i] = Kernels.rms_norm(self, parts[i], weight, eps)
+        (q, k, v), turns = parts, rope[batch.positions]
+        if stores:
+            blocks, offsets = batch.slots // block_size, batch.slots % block_size
+            cache[0, blocks, :, offsets] = rotate(k, turns).to(cache.dtype)
+            cache[1, blocks, :, offsets] = v.to(cache.dtype)
         return rotate(q, turns)
 
     def plan_attention(self, batch: PagedBatch, kv_heads: int) -> PagedBatch:
         """Work out once what `attention` would otherwise work out in every layer."""
         return batch
 
-    def attention(self, q: Tensor, cache: Tensor, batch: PagedBatch) -> Tensor:
+    def attention(
+        self,
+        q: Tensor,
+        cache: Tensor,
+        batch: PagedBatch,
+        window: int = 0,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         """Causal attention with grouped heads: [T, heads, head_dim] -> the same shape.
 
-        Slots past a sequence's end may hold anything, NaN included.
+        With a `window`, a token sees only so many keys, its own among them, and the batch has no
+        gaps, suffixes or groups. `sinks` is [heads]: one more score in each softmax, whose value is
+        zero. Slots past a sequence's end may hold anything, NaN included.
         """
-        return _attention(q, cache, batch)
+        return attention.paged(q, cache, batch, window, sinks)
+
+    def delta_net(
+        self,
+        mixed: Tensor,
+        states: Tensor,
+        batch: PagedBatch,
+        weights: DeltaWeights,
+        sizes: DeltaSizes,
+        eps: float,
+    ) -> Tensor:
+        """Gated DeltaNet between its two products: [T, q, k, v, z, b and a] -> [T, value_width].
+
+        states is float32 [slots, state_floats], whose rows may be strided. Each sequence's row is
+        brought up to date, in a layout of the kernel's own. One that starts here ignores its row.
+        """
+        return delta_net.mix(mixed, states, batch, weights, sizes, eps)
 
     def two_way_attention(self, qkv: Tensor, starts: Tensor, kv_heads: int, reach: int) -> Tensor:
         """An encoder's attention, with no cache: [T, heads + 2 * kv_heads, head_dim] -> [T, heads,
@@ -153,16 +196,7 @@ class Kernels:
         of its sequence that are at most `reach` away, or all if that is 0. Tokens after the last
         sequence's may hold anything, and so may their results.
         """
-        sizes = [qkv.shape[1] - 2 * kv_heads, kv_heads, kv_heads]
-        out = qkv.new_empty(len(qkv), sizes[0], qkv.shape[2])
-        for start, end in pairwise(starts.tolist()):
-            q, k, v = qkv[start:end].transpose(0, 1)[None].split(sizes, dim=1)
-            index = torch.arange(end - start, device=qkv.device)
-            for rows in index.split(QUERY_SLICE):
-                seen = (rows[:, None] - index).abs() <= reach if reach else None
-                result = F.scaled_dot_product_attention(q[:, :, rows], k, v, seen, enable_gqa=True)
-                out[start + rows] = result[0].transpose(0, 1)
-        return out
+        return attention.two_way(qkv, starts, kv_heads, reach)
 
     def penalize(self, logits: Tensor, rows: PenaltyRows, ids: Tensor, terms: Tensor) -> None:
         """Lower some of the float32 [R, V] logits by a factor, and then shift them, in place.
@@ -204,8 +238,10 @@ class Kernels:
 
 def rotate(x: Tensor, turns: Tensor) -> Tensor:
     """RoPE of [T, heads, head_dim]. `turns` has each token's row of the table."""
-    (cos, sin), (low, high) = turns[:, None].chunk(2, dim=-1), x.chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(x.dtype)
+    half = turns.shape[1] // 2
+    cos, sin = turns[:, None].chunk(2, dim=-1)
+    low, high, rest = x.split([half, half, x.shape[2] - 2 * half], dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], -1).to(x.dtype)
 
 
 def has_fp8(device: torch.device) -> bool:
@@ -227,69 +263,3 @@ def _mix(x: Tensor) -> Tensor:
     x = ((x ^ (x >> 16)) * 0x85EBCA6B) & _LOW
     x = ((x ^ (x >> 13)) * 0xC2B2AE35) & _LOW
     return x ^ (x >> 16)
-
-
-def _attention(q: Tensor, cache: Tensor, batch: PagedBatch) -> Tensor:
-    out, gaps, suffixes = torch.empty_like(q), batch.gaps, batch.suffixes
-    grouped = _attend_groups(out, q, cache, batch)
-    starts = batch.query_starts.tolist()
-    for sequence, kv_len in enumerate(batch.kv_lens.tolist()):
-        if sequence in grouped:
-            continue
-        start, end = starts[sequence : sequence + 2]
-        index, slots = torch.arange(kv_len, device=q.device), _slots(cache, batch, sequence)
-        if suffixes is not None:
-            own = suffixes[start:end]
-            slots = torch.cat([slots, own[own >= 0].unique()])
-        k, v = (x.to(q.dtype) for x in _gather(cache, slots))
-        for first in range(start, end, QUERY_SLICE):
-            last = min(first + QUERY_SLICE, end)
-            if suffixes is None:
-                seen = index <= index[kv_len - (end - first) : kv_len - (end - last), None]
-            else:
-                seen = (suffixes[first:last, :, None] == slots).any(1)
-                seen[:, :kv_len] = True
-            if gaps is not None:
-                seen &= (index < gaps[first:last, :1]) | (index >= gaps[first:last, 1:])
-            out[first:last] = F.scaled_dot_product_attention(
-                q[None, first:last].transpose(1, 2), k[None], v[None], seen, enable_gqa=True
-            )[0].transpose(0, 1)
-    return out
-
-
-def _attend_groups(out: Tensor, q: Tensor, cache: Tensor, batch: PagedBatch) -> set[int]:
-    """Fill in the rows of the sequences that are in groups, and return those sequences."""
-    if batch.members is None or batch.group_starts is None or batch.shared_lens is None:
-        return set()
-    starts = batch.group_starts.tolist()
-    for members in (batch.members[a:b] for a, b in pairwise(starts) if a < b):
-        rows, shared = batch.query_starts[members], int(batch.shared_lens[members[0]])
-        prefix = _slots(cache, batch, int(members[0]))[:shared]
-        parts = [_partial(q[some], cache, prefix) for some in rows.split(QUERY_SLICE)]
-        results, masses = map(torch.cat, zip(*parts, strict=True))
-        for sequence, row, result, mass in zip(
-            members.tolist(), rows, results, masses, strict=True
-        ):
-            own, own_mass = _partial(q[row, None], cache, _slots(cache, batch, sequence)[shared:])
-            out[row] = torch.lerp(own[0], result, torch.sigmoid(mass - own_mass[0])).to(q.dtype)
-    return set(batch.members[: starts[-1]].tolist())
-
-
-def _partial(q: Tensor, cache: Tensor, slots: Tensor) -> tuple[Tensor, Tensor]:
-    """Attention over some slots alone, and the log of its softmax's sum, as [T, heads, 1]."""
-    k, v = (x.float() for x in _gather(cache, slots))
-    by_kv_head = q.float().unflatten(1, (len(k), -1))
-    scores = torch.einsum("thgd,hkd->thgk", by_kv_head, k) / q.shape[2] ** 0.5
-    result = torch.einsum("thgk,hkd->thgd", scores.softmax(-1), v)
-    return result.flatten(1, 2), scores.logsumexp(-1, keepdim=True).flatten(1, 2)
-
-
-def _slots(cache: Tensor, batch: PagedBatch, sequence: int) -> Tensor:
-    size, index = cache.shape[3], torch.arange(int(batch.kv_lens[sequence]), device=cache.device)
-    return batch.block_table[batch.table_starts[sequence] + index // size] * size + index % size
-
-
-def _gather(cache: Tensor, slots: Tensor) -> list[Tensor]:
-    """Keys and values, each [kv_heads, slots, head_dim]."""
-    size = cache.shape[3]
-    return [half[slots // size, :, slots % size].transpose(0, 1) for half in cache]

@@ -1,0 +1,91 @@
+"""The blocks of a model with recurrent layers.
+
+A running sequence has its state in a slot outside the pool. A state exists only between two steps,
+so a prompt is cut at each of its stops, and the state is copied into pages of the pool: a snapshot.
+Nobody knows where an answer will end, so a sequence takes one at each block, in place of its last.
+"""
+
+from array import array
+from collections.abc import Callable
+
+from volery.protos.wire.block_hash import block_hash
+from volery.workers.kv.blocks import StateCopy
+from volery.workers.kv.hybrid import Extra, HybridBlocks
+from volery.workers.kv.sequence import Sequence
+
+
+class SnapshotBlocks(HybridBlocks):
+    """No more than `num_slots` sequences may be admitted at once."""
+
+    resume_blocks = 1
+
+    def __init__(
+        self,
+        num_blocks: int,
+        block_size: int,
+        hash_block: "Callable[[int, array[int]], int]" = block_hash,
+        *,
+        snapshot_pages: int,
+        num_slots: int,
+    ) -> None:
+        super().__init__(num_blocks, block_size, hash_block)
+        self._snapshot_pages = snapshot_pages
+        self._free_slots = list(reversed(range(num_slots)))
+        self._copies: list[StateCopy] = []
+        self._latest: dict[Sequence, Extra] = {}  # of an answer so far
+
+    def take_copies(self) -> tuple[StateCopy, ...]:
+        copies, self._copies = self._copies, []
+        return tuple(copies)
+
+    def chunk_end(self, sequence: Sequence, end: int) -> int:
+        size = self.block_size
+        done, last = sequence.num_computed // size, end // size
+        if stops := self._stops_within(sequence, done, last):
+            return stops[0] * size
+        return last * size if done < last and end < sequence.num_tokens else end
+
+    def grow(self, sequence: Sequence) -> bool:
+        if not super().grow(sequence):
+            return False
+        self._snapshot(sequence)
+        self._pass(sequence)
+        return True
+
+    def release(self, sequence: Sequence) -> None:
+        if sequence in self._stops:
+            self._snapshot(sequence)
+            self._latest.pop(sequence, None)
+            self._free_slots.append(sequence.state_slot)
+        super().release(sequence)
+
+    def _start(self, sequence: Sequence) -> None:
+        super()._start(sequence)
+        sequence.state_slot = self._free_slots.pop()
+        for extra in self._hold_extras(sequence.block_ids):
+            # It may be evicted at once, since its pages are not written before they are copied.
+            self._copies.append(StateCopy(False, sequence.state_slot, extra.pages))
+            self._let_go_of_run(extra.pages)
+
+    def _snapshot(self, sequence: Sequence) -> None:
+        """If it stands at the end of a block. A snapshot takes no page from a running sequence."""
+        depth, within = divmod(sequence.num_computed, self.block_size)
+        self.publish(sequence)
+        if within or not 0 < depth <= sequence.num_published:
+            return
+        answering = sequence.num_computed >= sequence.num_prompt_tokens
+        is_stop = depth in self._stops[sequence]
+        if not (prefix := self._bare_prefix(sequence, depth - 1)):
+            self._want(sequence, depth - 1)
+            return
+        latest = self._latest.pop(sequence, None)
+        if latest and not latest.wanted and self._extras.get(latest.prefix) is latest:
+            self._evict_extra(latest.pages[0])
+        if self._pages.num_free < self._snapshot_pages:
+            return
+        extra = self._attach(prefix, self._pages.take(self._snapshot_pages))
+        self._copies.append(StateCopy(True, sequence.state_slot, extra.pages))
+        extra.wanted = is_stop or answering
+        self._let_go_of_run(extra.pages)
+        if answering and not is_stop:
+            self._latest[sequence], extra.wanted = extra, False  # until another sequence uses it
