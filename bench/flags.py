@@ -83,9 +83,9 @@ def load(name: str | None) -> tuple[str, "Model", Callable[[], Any]]:
 
     device = choose_device(EngineOptions())
     name = name or ("random" if device.type == "cuda" else SMALL_MODEL)
-    if name == "random":
-        peer = models.random_peer(models.QWEN3_0_6B, device)
-        return name, models.model_of(peer, models.QWEN3_0_6B), lambda: peer
+    if shape := models.RANDOM_MODELS.get(name):
+        peer, model = models.random_checkpoint(shape, device)
+        return name, model, lambda: peer
     model = load_model(name, EngineOptions())
     return name, model, cache(partial(on_transformers.load, name, model.decoder.kernels))
 

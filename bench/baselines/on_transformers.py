@@ -37,6 +37,8 @@ def modes(model: Any, work: Workload) -> dict[str, Callable[[], Tokens]]:
             runs = {"shared by hand": _beam_search_shared, "beam search": _beam_search}
         case Generation(shared_tokens=0):
             runs = {"static": _static, "continuous": _continuous}
+            if "linear_attention" in (getattr(model.config, "layer_types", None) or ()):
+                del runs["continuous"]  # which refuses recurrent layers
         case Generation():
             runs = {"shared by hand": _shared_by_hand}
     return {f"transformers, {name}": partial(run, model, work) for name, run in runs.items()}

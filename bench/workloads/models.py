@@ -34,6 +34,41 @@ QWEN3_8B = QWEN3_0_6B | {
     "num_attention_heads": 32,
     "tie_word_embeddings": False,
 }
+QWEN3_5_0_8B: dict[str, Any] = {
+    "model_type": "qwen3_5_text",
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "linear_num_value_heads": 16,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": True,
+    "dtype": "bfloat16",
+}
+GEMMA3_1B: dict[str, Any] = {
+    "model_type": "gemma3_text",
+    "hidden_size": 1152,
+    "intermediate_size": 6912,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "sliding_window": 512,
+    "max_position_embeddings": 8192,
+    "dtype": "bfloat16",
+}
+# Two layers each of larger models. transformers' defaults give the other sizes.
+QWEN3_MOE_LAYERS: dict[str, Any] = {
+    "model_type": "qwen3_moe",
+    "head_dim": 128,
+    "num_hidden_layers": 2,
+}
+GPT_OSS_LAYERS: dict[str, Any] = {
+    "model_type": "gpt_oss",
+    "num_local_experts": 32,
+    "num_hidden_layers": 2,
+}
+GEMMA4_LAYERS: dict[str, Any] = {"model_type": "gemma4_text", "num_hidden_layers": 2}
+RANDOM_MODELS = {"random": QWEN3_0_6B, "random-hybrid": QWEN3_5_0_8B}  # by their names in a command
 MINI_LM: dict[str, Any] = {
     "model_type": "bert",
     "vocab_size": 30522,
@@ -84,6 +119,13 @@ def model_of(peer: Any, shape: dict[str, Any]) -> Model:
     """The same weights on Volery's kernels."""
     tensors = peer.state_dict()
     return _model(shape, lambda name, _: tensors[name], peer.device)
+
+
+def random_checkpoint(shape: dict[str, Any], device: torch.device) -> tuple[Any, Model]:
+    """A peer and a model, as each would load the same bfloat16 checkpoint."""
+    peer = random_peer(shape, device)
+    tensors = {name: x.copy_(x.bfloat16()) for name, x in peer.state_dict().items()}
+    return peer, _model(shape, lambda name, _: tensors[name].bfloat16(), device)
 
 
 def random_model(shape: dict[str, Any], device: torch.device) -> Model:

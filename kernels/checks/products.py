@@ -111,13 +111,12 @@ def experts(k: Kernels, shape: KernelShape) -> list[Tensor]:
     weights = ExpertWeights(
         k.pack((gate_up / hidden**0.5).bfloat16()),
         k.pack((down / width**0.5).bfloat16()),
-        *(
-            (random(k, count, n) for n in (2 * width, hidden))
-            if shape.expert_bias
-            else (None, None)
-        ),
-        random(k, count, dtype=torch.float32),
+        scales=random(k, count, dtype=torch.float32),
     )
+    if shape.expert_bias:
+        weights = weights._replace(
+            gate_up_bias=random(k, count, 2 * width), down_bias=random(k, count, hidden)
+        )
     results = []
     for tokens in (1, 70):
         scores = random(k, tokens, count)

@@ -20,7 +20,13 @@ import absent_gpu
 import torch
 from triton.runtime.jit import JITFunction
 
-from volery.bench.workloads.models import MINI_LM, MODERN_BERT, QWEN3_0_6B, random_weights
+from volery.bench.workloads.models import (
+    GPT_OSS_LAYERS,
+    MINI_LM,
+    MODERN_BERT,
+    QWEN3_0_6B,
+    random_weights,
+)
 from volery.common.pipelines.files import read_pipelines
 from volery.common.text.vocabulary import Vocabulary
 from volery.kernels.cpu.build import build_library
@@ -45,6 +51,7 @@ def pipeline_graphs():
     scoring = {"architectures": ["ModernBertForSequenceClassification"], "num_labels": 1}
     shapes = {
         "model": QWEN3_0_6B | {"eos_token_id": 9},
+        "experts": GPT_OSS_LAYERS | {"num_local_experts": 4, "vocab_size": 1024},
         "bert": MINI_LM,
         "modern": MODERN_BERT | scoring,
     }

@@ -162,6 +162,12 @@ HYBRIDS = {
     },
 }
 FAMILIES |= HYBRIDS
+# Those that pipelines take, with windows that hold the tests' prompts.
+IN_PIPELINES = {
+    name: values | ({"sliding_window": 400} if values.get("sliding_window") else {})
+    for name, values in FAMILIES.items()
+    if name not in ("qwen3_5", "qwen3_5_moe", "gemma4_small")
+}
 
 
 def byte_tokenizer():

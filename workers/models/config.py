@@ -50,6 +50,7 @@ class ModelConfig:
     layers: tuple[LayerSpec, ...]
     causal: bool
     max_positions: int
+    window: int  # the narrowest, even if max_context has made it needless; 0 for none
     ropes: dict[str, dict[str, Any]]  # transformers' `rope_parameters`, by the layers' names
     tied_embeddings: bool
     dtype: torch.dtype  # as stored
@@ -210,6 +211,7 @@ def parse_config(
         layers=tuple(x if x.window < context else replace(x, window=0) for x in layers),
         causal=causal,
         max_positions=min(max_positions, _MAX_SIZE),
+        window=min((x.window for x in layers if x.window), default=0),
         ropes=ropes,
         tied_embeddings=hf.tie_word_embeddings,
         dtype=_DTYPES.get(str(values.get("dtype") or values.get("torch_dtype")), torch.float32),

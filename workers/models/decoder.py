@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from torch import Tensor
 
@@ -61,7 +62,8 @@ class Decoder(Network):
                 self.tp_group.broadcast(inputs)
         own = () if inputs is None else inputs.unbind()
         if run := self._layers_in_one_call:
-            return run([x, *(field for batch in batches for field in batch), *caches, *own])
+            fields: list[Any] = [field for batch in batches for field in batch]
+            return run([x, *fields, *caches, *own])
         return self._run_layers(x, batches, caches, own)
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ def unwrap(values: dict[str, Any]) -> dict[str, Any]:
         return values
     if not isinstance(text := values.get("text_config"), dict):
         raise SetupError(f"config.json has model_type {wrapper}, and needs its text_config")
-    outer = CONFIG_MAPPING[str(wrapper)]
+    outer: Any = CONFIG_MAPPING[str(wrapper)]
     text = {
         "model_type": inside[0].model_type,
         "tie_word_embeddings": outer.tie_word_embeddings,

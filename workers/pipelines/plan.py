@@ -151,10 +151,10 @@ def check_model_fits(spec: PipelineSpec, node: schema.ModelNode, config: ModelCo
     """Raises SetupError, with a message that starts with the key at fault."""
     template = spec.nodes[node.prompt]
     assert isinstance(template, schema.Template)
-    if (length := template.max_tokens + getattr(node, "steps", 0)) > config.max_positions:
+    if (length := template.max_tokens + getattr(node, "steps", 0)) > config.usual_context:
         raise SetupError(
             f"prompt: the bounds allow {length} tokens, and the model's context is "
-            f"{config.max_positions}"
+            f"{config.usual_context}"
         )
     if isinstance(node, schema.Beam) and not config.generates:
         raise SetupError(f"model: a {config.architecture} cannot generate")
@@ -168,10 +168,10 @@ def check_model_fits(spec: PipelineSpec, node: schema.ModelNode, config: ModelCo
             f"model: this {config.architecture} shares KV between layers or has per-layer "
             "embeddings, which pipelines do not run"
         )
-    if window := min((x.window for x in config.layers if 0 < x.window < length), default=0):
+    if 0 < config.window < length:
         raise SetupError(
             f"prompt: the bounds allow {length} tokens, and in a pipeline they must fit "
-            f"the model's sliding_window of {window}"
+            f"the model's sliding_window of {config.window}"
         )
 
 

@@ -13,7 +13,12 @@ def register(kinds: Commands) -> None:
     parser = bench_command(
         kinds, "engine", "the engine beside transformers and static batching", parts
     )
-    parser.add_argument("model", nargs="?", default=SMALL_MODEL, help=f"default: {SMALL_MODEL}")
+    parser.add_argument(
+        "model",
+        nargs="?",
+        default=SMALL_MODEL,
+        help=f"default: {SMALL_MODEL}; random-hybrid has Qwen3.5-0.8B's shape",
+    )
     parser.add_argument("--rounds", type=within(int, 1000), default=1, help="reports the median")
     parser.set_defaults(run=_run)
 

@@ -4,13 +4,14 @@ import resource
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from rich.table import Table
 
 from volery.bench.baselines import on_transformers
+from volery.bench.flags import load
 from volery.bench.harness import on_engine
 from volery.bench.harness.machine import describe_machine
 from volery.bench.harness.race import Contenders, race
@@ -19,7 +20,6 @@ from volery.bench.workloads.synthetic import BATCHING_SLOTS, WORKLOADS, Draws, W
 from volery.common.text.vocabulary import Vocabulary
 from volery.protos.api.sampling import SamplingParams
 from volery.workers.engine.engine import Engine
-from volery.workers.kv.layout import KVLayout
 from volery.workers.options import EngineOptions
 
 _OPTIONS = EngineOptions(kv_tokens=16384)  # room for every workload, and small enough to fill
@@ -31,7 +31,8 @@ _SAMPLER = (
 
 def run_benchmark(model: str, names: Sequence[str], rounds: int, scale: float) -> dict[str, Any]:
     """`scale` shrinks every length, for a quick look; only a scale of 1 gives the stated work."""
-    engine = Engine.load(model, _OPTIONS)
+    _, loaded, peer = load(model)
+    engine = Engine(loaded.decoder, loaded.vocabulary, _OPTIONS)
     decoder = engine.runner.decoder
     vocab, kernels = decoder.config.vocab_size, decoder.kernels
     report = {
@@ -40,8 +41,6 @@ def run_benchmark(model: str, names: Sequence[str], rounds: int, scale: float) -
         "machine": describe_machine(kernels.device) | {"kernels": kernels.name},
         "memory": _peak_memory(engine),  # first, while the process holds nothing else
     }
-
-    peer = cache(partial(on_transformers.load, model, kernels))
 
     def beside_static(seed: int, scale: float) -> Contenders:
         work = batching(Draws(vocab, seed, scale))
@@ -91,7 +90,7 @@ def _peak_memory(engine: Engine) -> dict[str, int]:
     )
     if decoder.on_gpu:
         peak = torch.cuda.max_memory_reserved()
-    pool = KVLayout.of(decoder, 1).bytes_per_token * engine.limits.kv_tokens
+    pool = engine.runner.cache.nbytes
     return {"peak_bytes": peak, "weight_bytes": decoder.weight_bytes, "pool_bytes": pool}
 
 

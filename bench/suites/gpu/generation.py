@@ -159,9 +159,11 @@ def gated_product(tiny: bool) -> Report:
     }
 
 
-def _throughput(full: dict[str, Any], sampling: SamplingParams, tiny: bool) -> Report:
+def throughput_of(
+    full: dict[str, Any], sampling: SamplingParams, tiny: bool, small: dict[str, Any] = TINY
+) -> Report:
     """Volery alone on a full card, against the least time that the card's ceilings allow."""
-    engine = _engine(random_model(shape(tiny, full), device_of(tiny)))
+    engine = _engine(random_model(small if tiny else full, device_of(tiny)))
     decoder, scale = engine.runner.decoder, scale_of(tiny)
     ceilings = measure_ceilings(decoder.kernels, scale / 2)
     vocab = engine.limits.vocab_size
@@ -181,9 +183,9 @@ def _throughput(full: dict[str, Any], sampling: SamplingParams, tiny: bool) -> R
     } | ({"sampler": host_cost(decoder.kernels)} if sampling.temperature else {})
 
 
-throughput = partial(_throughput, QWEN3_0_6B, GREEDY)
-sampled = partial(_throughput, QWEN3_0_6B, SAMPLED)
-throughput_8b = partial(_throughput, QWEN3_8B, GREEDY)
+throughput = partial(throughput_of, QWEN3_0_6B, GREEDY)
+sampled = partial(throughput_of, QWEN3_0_6B, SAMPLED)
+throughput_8b = partial(throughput_of, QWEN3_8B, GREEDY)
 
 
 def graphs(tiny: bool) -> Report:

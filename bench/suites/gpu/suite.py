@@ -26,21 +26,38 @@ from volery.workers.host import usable_cores
 
 TOTAL_LIMIT_S = 460
 
-# The functions of pipelines.py, search.py and generation.py, the most telling first, and the
+# The functions of this folder's other modules, the most telling first, and the
 # seconds that each may take. Those that time nothing, such as builds, run all at once.
 _BUILDS = "service", "search_256", "search_50", "beams", "fp8_all", "fp8"
 _UNTIMED = dict.fromkeys(
-    ["kernels", "accuracy", "pipeline_accuracy", *(f"build_{name}" for name in _BUILDS)], 130
+    [
+        "kernels",
+        "family_kernels",
+        "accuracy",
+        "pipeline_accuracy",
+        *(f"build_{name}" for name in _BUILDS),
+    ],
+    130,
 )
 _RANKING_AND_BEAMS = "service", "search_256", "search_50", "service_fp8_all", "service_fp8", "beams"
-_GENERATION = "throughput", "sampled", "throughput_8b", "graphs", "chat", "single", "feather"
+_GENERATION = (
+    "throughput",
+    "sampled",
+    "throughput_8b",
+    "hybrid",
+    "windowed",
+    "graphs",
+    "chat",
+    "single",
+    "feather",
+)
 PARTS = (
     {"replayed": 90, "machine": 30}
     | _UNTIMED
     | dict.fromkeys(_RANKING_AND_BEAMS, 45)
     | dict.fromkeys(["bert", "modern_bert", "streams", "nearest"], 45)
     | dict.fromkeys(_GENERATION, 90)
-    | dict.fromkeys(["attention", "gated_product"], 30)
+    | dict.fromkeys(["attention", "gated_product", "experts", "delta_net"], 30)
 )
 
 
@@ -131,9 +148,9 @@ def _child(name: str, tiny: bool) -> int:
     faulthandler.register(signal.SIGTERM, chain=True)
     logging.basicConfig()
     logging.getLogger("volery").setLevel(logging.INFO)
-    from volery.bench.suites.gpu import generation, pipelines, search
+    from volery.bench.suites.gpu import families, generation, pipelines, search
 
-    for module in (generation, search, pipelines):
+    for module in (generation, families, search, pipelines):
         if part := getattr(module, name, None):
             print(f"\n{json.dumps(part(tiny))}")
             return 0

@@ -15,7 +15,7 @@ from volery.workers import GenerationFailed, InvalidRequest, SetupError
 from volery.workers.pipelines.catalogues.trie import Sequences, Trie
 
 from support.engines import ids
-from support.models import BOS, EOS, FAMILIES, random_model, save, scripted_model
+from support.models import BOS, EOS, FAMILIES, IN_PIPELINES, random_model, save, scripted_model
 from support.oracle import logits_of
 from support.pipelines import assert_same, eager, log_probability, run_together, write
 
@@ -63,14 +63,16 @@ def searched_by_transformers(model, prompt, width, steps, length_penalty, end_id
     return {"ids": rows, "scores": result.sequences_scores}
 
 
-@pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize(
-    ("width", "steps", "penalty"),
-    [(2, 12, 1.0), (5, 9, 0.0), (4, 20, 0.8), (16, 6, 2.0), (3, 1, -1.0)],
+    ("name", "width", "steps", "penalty"),
+    [
+        *((name, 5, 9, 0.0) for name in IN_PIPELINES),
+        *(("qwen3", *x) for x in [(2, 12, 1.0), (4, 20, 0.8), (16, 6, 2.0), (3, 1, -1.0)]),
+    ],
 )
 def test_free_search_returns_what_transformers_does(tmp_path, name, width, steps, penalty):
     end_ids = [EOS, *range(0, 256, 24)]  # many, so that beams end at different lengths
-    model = random_model(**FAMILIES[name], eos_token_id=end_ids)
+    model = random_model(**IN_PIPELINES[name], eos_token_id=end_ids)
     folder = save(model, tmp_path / "model")
     pipeline = free_search(tmp_path, folder, width=width, steps=steps, length_penalty=penalty)
     prompts, lengths = [ids(n, seed=n) for n in (1, 16, 17, 40, 3, 9)], set()

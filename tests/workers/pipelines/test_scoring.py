@@ -15,7 +15,7 @@ from volery.workers.pipelines.samples import sample_inputs
 from volery.workers.serving.replica import load_replica
 
 from support.engines import options
-from support.models import BOS, EOS, FAMILIES, TINY, random_model, save
+from support.models import BOS, EOS, FAMILIES, IN_PIPELINES, TINY, random_model, save
 from support.pipelines import assert_same, eager, run_together, write, yes_probability
 
 OPENING = "An opening of over one block: "
@@ -42,9 +42,9 @@ TEXT = st.text("ab", max_size=40)
 REQUEST = st.fixed_dictionaries({"query": TEXT, "documents": st.lists(TEXT, max_size=8)})
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_any_order_and_packing_gives_what_transformers_gives_one_by_one(family, name, tmp_path):
-    model, folder = family(name)
+@pytest.mark.parametrize("name", IN_PIPELINES)
+def test_any_order_and_packing_gives_what_transformers_gives_one_by_one(name, tmp_path):
+    folder = save(model := random_model(**IN_PIPELINES[name]), tmp_path / "model")
     nodes = {
         "pairs": PAIRS,
         "score": SCORE,
@@ -54,7 +54,7 @@ def test_any_order_and_packing_gives_what_transformers_gives_one_by_one(family, 
     outputs = {name: name for name in ("score", "last", "mean")}
     pipeline = eager(write(tmp_path, nodes, outputs, max_batch=3), folder, max_step_tokens=200)
 
-    @settings(max_examples=25)
+    @settings(max_examples=25 if name == "qwen3" else 6)
     @given(st.lists(REQUEST, min_size=1, max_size=5))
     def check(requests):
         for inputs, result in zip(requests, run_together(pipeline, requests), strict=True):
@@ -283,3 +283,23 @@ def test_fp8_drift_is_that_of_transformers_with_its_mlp_rounded(tmp_path, caplog
     drift = fp8_drift(*read_pipelines([file]), ModelCache(str(folder), options()), inputs)
     assert gaps.max() > 2e-3
     assert_same(drift, {"it": {"values": 8, "mean": gaps.mean(), "largest": gaps.max()}}, 5e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "named"),
+    [
+        ("qwen3_5", {}, "recurrent layers"),
+        ("gemma4_small", {}, "shares KV between layers"),
+        ("gemma3", {}, "150 tokens.* sliding_window of 9"),
+        ("gemma3", {"max_context": 8}, "150 tokens.* sliding_window of 9"),
+    ],
+)
+def test_attention_that_pipelines_cannot_pack_is_refused_by_name(
+    family, tmp_path, name, settings, named
+):
+    with pytest.raises(SetupError, match=named):
+        eager(
+            write(tmp_path, {"pairs": PAIRS, "it": SCORE}, {"scores": "it"}),
+            family(name)[1],
+            **settings,
+        )

@@ -43,7 +43,8 @@ class Gemma4(Family):
             raise SetupError(
                 f"config.json has {min(others)} in per_layer_config, which is not supported"
             )
-        kinds, layers = config.layer_types, []
+        kinds = config.layer_types
+        layers: list[LayerSpec] = []
         own_kv = kinds[: max(len(kinds) - (config.num_kv_shared_layers or 0), 0)]
         if set(own_kv) != set(kinds):
             raise SetupError("config.json: num_kv_shared_layers leaves a type of layer with no KV")

@@ -5,6 +5,7 @@ from dataclasses import replace
 from transformers import PreTrainedConfig
 
 from volery.common.heads import HeadSpec, HeadStep
+from volery.protos.api.errors import SetupError
 from volery.workers.models.families.bert import Bert
 from volery.workers.models.layers.spec import VocabularySpec
 
@@ -15,6 +16,8 @@ class Roberta(Bert):
     renamed_tensors = {"roberta.": "", **Bert.renamed_tensors}
 
     def vocabulary(self, config: PreTrainedConfig) -> VocabularySpec:
+        if config.pad_token_id is None:
+            raise SetupError("config.json: pad_token_id is null, and positions count from it")
         return replace(super().vocabulary(config), padding_position=config.pad_token_id)
 
     def classifier(self, config: PreTrainedConfig) -> HeadSpec:

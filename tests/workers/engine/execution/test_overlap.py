@@ -15,7 +15,7 @@ from volery.workers.models import loader
 
 from support.capture import record_tape
 from support.engines import DEVICE, TOKENS, assert_idle, drain, greedy, ids, load
-from support.models import EOS, FAMILIES, random_model, save, scripted_model
+from support.models import EOS, FAMILIES, HYBRIDS, random_model, save, scripted_model
 from support.oracle import assert_greedy
 from support.processes import python
 
