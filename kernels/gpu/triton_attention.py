@@ -443,6 +443,9 @@ def prefill(
     table = block_table + tl.load(table_starts + sequence)
     peak, mass = tl.full([ROWS], -1e30, tl.float32), tl.zeros([ROWS], tl.float32)
     sums = tl.zeros([ROWS, DIM_PAD], tl.float32)
+    if SINKS:  # as if it were the first key
+        peak = tl.load(sinks + kv_head * GROUP + row % GROUP).to(tl.float32) * 1.44269504
+        mass += 1
     if ROWS >= 64 and WINDOW == 0:  # beside products this fast, the masks count
         peak, mass, sums = _take_pages(
             peak, mass, sums, queries, keys, values, table, 0, clear,
@@ -452,8 +455,6 @@ def prefill(
         peak, mass, sums, queries, keys, values, table, clear, end,
         own, gap_from, gap_to, True, GAPS, WINDOW, SCALE, DIM, DIM_PAD, BLOCK, PAGE, KEYS,
     )  # fmt: skip
-    if SINKS:
-        mass += _sink(sinks, kv_head * GROUP + row % GROUP, peak)
     if WINDOW > 0:
         mass = tl.maximum(mass, 1e-30)  # a row past the end may have seen nothing
     tl.store(out + head[:, None] * DIM + d, sums / mass[:, None], mask=live)

@@ -79,16 +79,14 @@ def mix(
         COLUMNS=32,
     )
     if tokens > sequences:
-        exact = mixed.dtype == torch.float32
-        columns = 16 if exact else 32
         launch(
             delta_chunks,
-            (sequences, s.value_heads, cdiv(s.value_dim, columns)),
+            (sequences, s.value_heads, cdiv(s.value_dim, 16)),
             *arguments,
             **sizes,
-            COLUMNS=columns,
-            PRECISION="tf32x3" if exact else "tf32",
-            num_warps=8 if exact else 4,
+            COLUMNS=16,
+            PRECISION="tf32x3" if mixed.dtype == torch.float32 else "tf32",
+            num_warps=8,
             num_stages=1,
         )
     padded = {"HEADS_PAD": next_power_of_2(s.value_heads), "DIM_PAD": next_power_of_2(s.value_dim)}
