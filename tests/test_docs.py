@@ -20,7 +20,7 @@ from support.paths import FOLDERS, ROOT
 from support.processes import Served
 
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
-NOT_ON_THE_CLUSTER = "extending.md", "glossary.md", "kubernetes.md"
+NOT_ON_THE_CLUSTER = "extending.md", "glossary.md", "kubernetes.md", "models.md"
 LAST = "auction.md"  # from its tenant on, every request needs a key
 
 
