@@ -13,6 +13,7 @@ from volery.protos.wire.frames import Run
 from volery.router.fleet.failover import Failover
 from volery.router.fleet.fleet import Discover, Fleet
 from volery.router.fleet.link import WorkerLink
+from volery.router.limits.tracebacks import to_keep
 from volery.router.options import RouterOptions
 from volery.router.prompts import PromptEncoder
 from volery.router.scheduling.dispatcher import Dispatcher
@@ -101,7 +102,7 @@ class ServedModel:
         try:
             await self._failover.run(ticket, content, send, stream.longest)
         except Exception as error:
-            stream.fail(error)
+            stream.fail(to_keep(error))
 
     async def run(self, run: Run, ticket: Ticket, on_sent: Callable[[], object]) -> PipelineResult:
         async def send(link: WorkerLink, ticket: Ticket) -> PipelineResult:

@@ -18,6 +18,7 @@ from volery.protos.api.errors import GenerationFailed, InvalidRequest
 from volery.router.fleet.fleet import Fleet
 from volery.router.fleet.link import WorkerLink, WorkerLost
 from volery.router.limits.quotas import Quota
+from volery.router.limits.tracebacks import drop_tracebacks
 from volery.router.options import RouterOptions
 from volery.router.scheduling.dispatcher import NoWorker
 from volery.router.scheduling.ticket import Ticket
@@ -65,7 +66,8 @@ class Failover:
                 if suspect:
                     self._suspects.pop(_digest(content), None)
                 return result
-            except NoWorker:  # there was none, or its own went while it was queued
+            except NoWorker as refusal:  # there was none, or its own went while it was queued
+                drop_tracebacks(refusal)
                 held = (
                     (ticket.demand.tenant, ticket.demand.prompt_tokens)
                     if ticket is first
@@ -75,6 +77,7 @@ class Failover:
                     async with self._fleet.patience():
                         await self._fleet.wait_for(ticket)
             except WorkerLost as lost:
+                drop_tracebacks(lost)
                 if was_alive and lost.state != "drained":
                     strikes = 1 if progress() > done else strikes + 1
                     suspect = strikes > 1 or lost.state == "crashed"

@@ -15,6 +15,7 @@ from volery.router.api.grpc.calls import Context, as_status, bearer_key
 from volery.router.core import Router
 from volery.router.limits.buffers import SMALL_BYTES
 from volery.router.limits.sizes import MAX_REQUEST_BYTES
+from volery.router.limits.tracebacks import drop_tracebacks
 
 Handler = Any  # grpc.RpcMethodHandler
 
@@ -48,7 +49,7 @@ class GuardedReading(grpc.aio.ServerInterceptor):
                         return
                     yield message
 
-        async def guarded(_: object, context: Context) -> Any:
+        async def respond(context: Context) -> Any:
             with ExitStack() as lifetime:
                 if handler.request_streaming:
                     answer = serve(each(context), context)
@@ -61,6 +62,13 @@ class GuardedReading(grpc.aio.ServerInterceptor):
                 async for reply in answer:
                     await context.write(reply)
                 return None
+
+        async def guarded(_: object, context: Context) -> Any:
+            try:
+                return await respond(context)
+            except grpc.aio.AbortError as abort:  # the context keeps it
+                drop_tracebacks(abort)
+                raise
 
         if handler.response_streaming:
             return grpc.stream_stream_rpc_method_handler(guarded, None, _serialised)

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from volery.router.accounts.billing import Batch, Caller
 from volery.router.core import Router
+from volery.router.limits.tracebacks import to_keep
 
 T = TypeVar("T")
 
@@ -29,7 +30,7 @@ async def merged(
                 async for piece in pieces:
                     await ready.put(piece)
         except Exception as error:
-            await ready.put(error)
+            await ready.put(to_keep(error))
         else:
             await ready.put(None)
 

@@ -38,6 +38,8 @@ class Connection(HttpToolsProtocol):
         self._stop_waiting_for_head()
         self._stop_waiting_for_reader()
         self.app_state = {}
+        self.scope = self.cycle = None  # type: ignore[assignment]  # they point back at it
+        self.pipeline.clear()
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
 from volery.protos.api import errors
+from volery.router.limits.tracebacks import drop_tracebacks
 
 logger = logging.getLogger(__name__)
 
@@ -39,10 +40,11 @@ def error_response(error: Exception) -> Response:
 
 
 def describe(error: Exception) -> tuple[int, Json]:
-    """The status and the body."""
+    """The status and the body. The error's way ends here."""
     if not isinstance(error, (HTTPException, *_KINDS)):
         logger.error("an HTTP request failed", exc_info=error)
         error = errors.GenerationFailed("the router failed; its log has the cause")
+    drop_tracebacks(error)
     if isinstance(error, HTTPException):
         status, kind, code, message = error.status_code, "invalid_request_error", None, error.detail
     else:

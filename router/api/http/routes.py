@@ -108,13 +108,10 @@ async def _read(request: Request, transfers: Transfers) -> bytes:
     if int(request.headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
         raise too_large
     body = bytearray()
-    try:
-        async with transfers.waiting() as transfer:
-            async for part in request.stream():
-                body += part
-                if len(body) > MAX_REQUEST_BYTES:
-                    raise too_large
-                transfers.progress(transfer, len(body))
-        return bytes(body).removeprefix(_BYTE_ORDER_MARK)
-    finally:
-        body.clear()  # an error's traceback would keep it until the next full collection
+    async with transfers.waiting() as transfer:
+        async for part in request.stream():
+            body += part
+            if len(body) > MAX_REQUEST_BYTES:
+                raise too_large
+            transfers.progress(transfer, len(body))
+    return bytes(body).removeprefix(_BYTE_ORDER_MARK)
