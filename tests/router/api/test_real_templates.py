@@ -19,7 +19,7 @@ LLAMA = ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", "<|python_tag
 R1 = [], ["<｜User｜>", "<｜Assistant｜>", "<｜end▁of▁sentence｜>", "<think>", "</think>"]  # noqa: RUF001
 # Each template's special tokens, and the added ones that are not marked special.
 TOKENS = {
-    **dict.fromkeys(["qwen2_5", "qwen3", "qwen3_instruct_2507"], QWEN),
+    **dict.fromkeys(["qwen2_5", "qwen3", "qwen3_instruct_2507", "reads_fields"], QWEN),
     **dict.fromkeys(["llama3_1", "llama3_2"], LLAMA),
     **dict.fromkeys(["deepseekv3", "closing_only"], R1),
 }
@@ -39,6 +39,9 @@ USER = {"role": "user", "content": "hi"}
 def template(name):
     if name == "closing_only":  # as R1's distillations were first published
         return template("deepseekv3").replace(r"<think>\n'}}{% endif %}", "'}}{% endif %}")
+    if name == "reads_fields":  # as gpt-oss's does, where the others print a tool whole
+        fields = "tool.function.description + tool.function.parameters.properties | tojson"
+        return template("qwen2_5").replace("tool | tojson", f"tool.function.name + {fields}")
     return data_file(f"chat_templates/{name}.jinja").read_text()
 
 
