@@ -63,13 +63,22 @@ class RouterReplica:
             )
             return [endpoint for endpoint in found if isinstance(endpoint, Endpoint)]
 
-        tokenizer = load_tokenizer(find_model(source, weights=False))
+        tokenizer = load_tokenizer(folder := find_model(source, weights=False))
         tokenizer.chat_template = chat_template or tokenizer.chat_template
         await asyncio.to_thread(_check_proxy, api_options)
         name = serve.get_replica_context().app_name
         store = _session_file(f"{quote(name, safe='')}.db") if ledger == IN_MEMORY else None
         service = RouterService(
-            model, tokenizer, discover, options, ledger, admin_digest, pipelines, name, store
+            model,
+            tokenizer,
+            discover,
+            options,
+            ledger,
+            admin_digest,
+            pipelines,
+            name,
+            store,
+            folder,
         )
         await service.start(api_options, await_worker=True)
         log = _request_log() if options.log_requests else None

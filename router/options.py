@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from volery.common.options import Options, setting
-from volery.common.text.chats import ReasoningSetting
+from volery.common.text.formats import CALL_FORMATS, REASONING_FORMATS, choose_formats
 from volery.protos.api.address import DEFAULT_GRPC_PORT, DEFAULT_HOST, DEFAULT_HTTP_PORT
 from volery.protos.api.errors import SetupError
 
 PlacementName = Literal["prefix", "round-robin", "least-loaded"]
+_REASONING = "auto", *REASONING_FORMATS, "none"
+_TOOL_FORMATS = "auto", *CALL_FORMATS, "none"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,8 +31,13 @@ class RouterOptions(Options):
     worker_wait_s: float = setting(120.0, "how long a request waits while no worker can take it")
     heartbeat_limit_s: float = setting(10.0, "a worker that is silent for so long is lost")
     require_keys: bool = setting(False, "refuse calls with no key even while there are no tenants")
-    reasoning: ReasoningSetting = setting(
-        "auto", "whether a reply may open with a <think> block; auto goes by the chat template"
+    reasoning: str = setting(
+        "auto",
+        f"how a reply sets off reasoning: {', '.join(_REASONING)}; auto goes by the template",
+    )
+    tool_format: str = setting("auto", f"how it calls tools: {', '.join(_TOOL_FORMATS)}")
+    model_sampling_defaults: bool = setting(
+        False, "take the sampling parameters that a request leaves out from generation_config.json"
     )
     log_requests: bool = setting(True, "write a line for each request to the router's log")
 
@@ -40,6 +47,9 @@ class RouterOptions(Options):
         self._at_least(max_moves=0, worker_wait_s=0, heartbeat_limit_s=2)
         self._fraction("pin_fraction")
         self._fraction("tenant_share")
+        for name, known in (("reasoning", _REASONING), ("tool_format", _TOOL_FORMATS)):
+            self._require(name, getattr(self, name) in known, f"one of {', '.join(known)}")
+        choose_formats("", self.tool_format, self.reasoning)  # some pairs cannot work together
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 
 from tokenizers import Tokenizer
 
-from volery.common.text.chats import Chat, ChatTemplate, ReasoningSetting, map_text
-from volery.common.text.formats import MARKERS
+from volery.common.text.chats import Chat, ChatTemplate, map_text
 from volery.common.text.markers import TokenizerPair, encode
 from volery.common.text.vocabulary import Vocabulary
 from volery.protos.api.errors import InvalidRequest
@@ -25,7 +24,7 @@ _UNCOUNTED_CHARACTERS = 512 << 10  # a longer text has its tokens counted in sli
 _SLICE_CHARACTERS = 64 << 10
 _TOKENS_PER_CUT = 64  # far more than a cut between two slices adds
 
-_TAIL_TOKENS = 12  # enough to hold a marker that is spelt byte by byte
+_TAIL_TOKENS = 24  # enough to hold a marker that is spelt byte by byte
 
 
 class PromptEncoder:
@@ -35,9 +34,12 @@ class PromptEncoder:
     """
 
     def __init__(
-        self, tokenizer: "PreTrainedTokenizerFast", reasoning: ReasoningSetting = "auto"
+        self,
+        tokenizer: "PreTrainedTokenizerFast",
+        reasoning: str = "auto",
+        tool_format: str = "auto",
     ) -> None:
-        self.template = ChatTemplate(tokenizer, reasoning)
+        self.template = ChatTemplate(tokenizer, reasoning, tool_format)
         self._bos = tokenizer.bos_token
         self._pair = pair = TokenizerPair(tokenizer, self.template.sample())
         self._vocabulary = Vocabulary.of(tokenizer, max(pair.marked.get_vocab().values()) + 1)
@@ -71,7 +73,7 @@ class PromptEncoder:
         return self._pair.encode_aliased([text])[0]
 
     def form(self, chat: Chat, prompt_ids: Sequence[int]) -> ReplyForm:
-        return self.template.reply_form(chat, lambda: self.decode(prompt_ids[-_TAIL_TOKENS:]))
+        return self.template.reply_form(chat, self.decode(prompt_ids[-_TAIL_TOKENS:]))
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """With special tokens' names."""
@@ -94,7 +96,7 @@ class PromptEncoder:
         )
         for message in messages:
             if message["role"] == "assistant":
-                for name in MARKERS:
+                for name in self.template.content_markers:
                     message["content"] = message["content"].replace(disguise(name), name)
         return replace(chat, messages=messages, tools=tools, variables=variables)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from volery.protos.api.errors import NotFound, Unavailable, did_you_mean
 from volery.protos.api.request import Request
@@ -32,9 +33,11 @@ class ServedModel:
         options: RouterOptions,
         pipelines: Sequence[PipelineSpec],
         store: Store,
+        sampling_defaults: Mapping[str, Any],
     ) -> None:
         """`pipelines` are those that its workers start with."""
         self.name, self.encoder, self.options = name, encoder, options
+        self.sampling_defaults = sampling_defaults  # for the parameters that a request leaves out
         self.dispatcher = Dispatcher(options)
         self.fleet = Fleet(discover, self.dispatcher)
         self._failover = Failover(self.fleet, options)

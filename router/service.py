@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from volery.protos.pipeline.spec import PipelineSpec
@@ -13,6 +14,7 @@ from volery.router.core import Router
 from volery.router.fleet.fleet import Discover
 from volery.router.options import ApiOptions, RouterOptions
 from volery.router.prompts import PromptEncoder
+from volery.router.sampling_defaults import read_sampling_defaults
 from volery.router.served_model import ServedModel
 from volery.router.updates.store import Store
 
@@ -32,12 +34,17 @@ class RouterService:
         pipelines: Sequence[PipelineSpec] = (),
         cluster: str = "volery",
         store: str | None = None,
+        folder: Path | None = None,
     ) -> None:
-        """Pipelines' changes are kept under the `cluster`'s name, in `store` or else the ledger."""
+        """Pipelines' changes are kept under the `cluster`'s name, in `store` or else the ledger.
+        `folder` has the model's small files."""
+        defaults = (
+            read_sampling_defaults(folder) if folder and options.model_sampling_defaults else {}
+        )
         self.bank = Bank(Database(ledger), admin_digest, options.require_keys)
-        encoder = PromptEncoder(tokenizer, options.reasoning)
+        encoder = PromptEncoder(tokenizer, options.reasoning, options.tool_format)
         changes = Store(Database(store or ledger), cluster)
-        self.model = ServedModel(model, encoder, discover, options, pipelines, changes)
+        self.model = ServedModel(model, encoder, discover, options, pipelines, changes, defaults)
         self.router = Router(self.model, self.bank, options)
 
     async def start(self, options: ApiOptions, await_worker: bool = False) -> None:

@@ -4,9 +4,9 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
-from volery.common.text.formats import BARE_CALL, END_THINK, TAGGED_CALLS, THINK, CallFormat
+from volery.common.text.formats import TEXT_MARKERS, choose_formats
 from volery.common.text.markers import chat_template_text
 from volery.protos.api.errors import InvalidRequest, first_line
 from volery.protos.api.request import ReplyForm
@@ -18,8 +18,6 @@ ROLES = ("system", "developer", "user", "assistant", "tool")
 MAX_MESSAGES = 16_384
 MAX_DEPTH = 80  # of what a template is given; it leaves room for the deepest schema
 MAX_TEMPLATE_VALUES = 512 << 10
-
-ReasoningSetting = Literal["auto", "think", "none"]
 
 
 @dataclass
@@ -55,27 +53,31 @@ def check_messages(messages: Sized) -> None:
 
 class ChatTemplate:
     def __init__(
-        self, tokenizer: "PreTrainedTokenizerFast", reasoning: ReasoningSetting = "auto"
+        self,
+        tokenizer: "PreTrainedTokenizerFast",
+        reasoning: str = "auto",
+        tool_format: str = "auto",
     ) -> None:
         self._tokenizer = tokenizer
         self._source = source = chat_template_text(tokenizer)
         self._reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters}
         self._reserved |= {*tokenizer.special_tokens_map, "self", "messages", "conversations"}
-        guess = THINK in source or END_THINK in source
-        self._reasons = guess if reasoning == "auto" else reasoning == "think"
+        self.call_format, self._reasoning = choose_formats(source, tool_format, reasoning)
+        # The markers that stay markers in the content of an earlier reply.
+        self.content_markers = {*TEXT_MARKERS}
+        if self._reasoning and self._reasoning.in_content:
+            self.content_markers.update(self._reasoning.markers)
 
-    @property
-    def call_format(self) -> CallFormat | None:
-        """How the model calls a tool, if its template has tools in a form that is known."""
-        if "tools" not in self._source or "<function=" in self._source:
-            return None
-        if TAGGED_CALLS.opening in self._source:
-            return TAGGED_CALLS
-        return BARE_CALL if '"parameters"' in self._source else None
+    def check_effort(self, effort: str) -> None:
+        if "reasoning_effort" not in self._source:
+            raise InvalidRequest("reasoning_effort", "is not supported by the model's template")
+        if self._reasoning and effort not in (known := self._reasoning.efforts):
+            raise InvalidRequest("reasoning_effort", f"must be one of {', '.join(known)}")
 
     def sample(self) -> str:
         """What it writes of its own. Some templates put their markers together from parts."""
-        text = END_THINK if self._reasons else ""
+        formats = filter(None, [self.call_format, self._reasoning])
+        text = "".join(marker for x in formats for marker in x.markers + x.stops)
         for roles in (["user", "assistant", "user"], ["system", "user"]):
             with suppress(InvalidRequest):
                 text += self.render(Chat([{"role": role, "content": ""} for role in roles]))
@@ -89,8 +91,8 @@ class ChatTemplate:
         if reserved := self._reserved & chat.variables.keys():
             raise InvalidRequest("chat_template_kwargs", f"cannot set {min(reserved)}")
         messages = [self._with_known_role(i, x) for i, x in enumerate(chat.messages)]
-        if self.call_format == BARE_CALL:
-            messages = _one_call_in_a_turn(messages)
+        if self.call_format:
+            messages = self.call_format.history(messages, chat.tools, self._source)
         try:  # transformers renders in Jinja's sandbox
             text = self._tokenizer.apply_chat_template(
                 messages,
@@ -105,20 +107,19 @@ class ChatTemplate:
             raise InvalidRequest("messages", problem) from error
         return str(text)
 
-    def reply_form(self, chat: Chat, prompt_tail: Callable[[], str]) -> ReplyForm:
+    def reply_form(self, chat: Chat, prompt_tail: str) -> ReplyForm:
         """The chat's, with how far the reply has come where the prompt ends."""
-        answer = chat.prefill
-        if not self._reasons:
-            return chat.form._replace(prefill=answer)
-        if END_THINK in answer:
-            return chat.form._replace(prefill=answer.partition(END_THINK)[2].lstrip("\n"))
-        if answer.lstrip().startswith(THINK):
-            return chat.form._replace(reasoning="begun")
-        if answer.strip():
-            return chat.form._replace(prefill=answer)
-        if (tail := prompt_tail().rstrip()).endswith(END_THINK):
-            return chat.form
-        return chat.form._replace(reasoning="begun" if tail.endswith(THINK) else "allowed")
+        form, calls = chat.form._replace(prefill=chat.prefill), self.call_format
+        if self._reasoning:
+            progress, answer = self._reasoning.progress(chat.prefill, prompt_tail)
+            name = self._reasoning.name
+            form = form._replace(reasoning=progress, prefill=answer, reasoning_format=name)
+        if not (chat.continue_final_message and chat.tools and calls) or calls.takes_prefill:
+            return form
+        if form.tools or any(marker in form.prefill for marker in calls.markers):
+            problem = f"in the {calls.name} format, it cannot start a call, nor precede a held one"
+            raise InvalidRequest("continue_final_message", problem)
+        return form
 
     def _with_known_role(self, number: int, message: Mapping[str, Any]) -> dict[str, Any]:
         if (role := message["role"]) not in ROLES:
@@ -152,20 +153,3 @@ def _measure(level: list[Any]) -> int:
         if not (level := below):
             return characters + values
     raise InvalidRequest("messages", f"something is nested more than {MAX_DEPTH} deep")
-
-
-def _one_call_in_a_turn(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Llama 3 makes several calls at once, but its template takes one to a turn. Each call is
-    followed by its result."""
-    turns: list[list[dict[str, Any]]] = []
-    unanswered: dict[str, list[dict[str, Any]]] = {}  # by the call's id
-    for message in messages:
-        if len(calls := message.get("tool_calls", ())) > 1:
-            turns += (parts := [[message | {"tool_calls": [call]}] for call in calls])
-            unanswered = {call["id"]: part for call, part in zip(calls, parts, strict=True)}
-        elif message["role"] == "tool" and message.get("tool_call_id") in unanswered:
-            unanswered.pop(message["tool_call_id"]).append(message)
-        else:
-            turns.append([message])
-            unanswered = unanswered if message["role"] == "tool" else {}
-    return [message for turn in turns for message in turn]

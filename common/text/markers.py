@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from tokenizers import AddedToken, Tokenizer
 from tokenizers.models import Unigram
 
-from volery.common.text.formats import END_THINK, THINK
+from volery.common.text.formats.think import THINK
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -77,8 +77,9 @@ class TokenizerPair:
 
     def _markers_of(self, template: str) -> dict[int, str]:
         """Added words and runs of white space are vocabulary, and in a template by chance."""
-        if END_THINK in template:  # some templates only ever close the block
-            template += THINK
+        opening, closing = THINK.markers
+        if closing in template:  # some templates only ever close the block
+            template += opening
         return {
             i: token.content
             for i, token in self.marked.get_added_tokens_decoder().items()

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from volery.common.text.formats import MARKERS
+from volery.common.text.formats import INNER_MARKERS, MARKERS
 from volery.protos.api.errors import SetupError
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ class Vocabulary:
     def reply_start(self, prompt: Sequence[int]) -> int:
         """Where a chat's generation prompt starts: at the last special token that opens a turn."""
         for at in reversed(range(len(prompt))[-_LONGEST_GENERATION_PROMPT:]):
-            if prompt[at] in self._special and prompt[at] not in self.special_markers:
+            if prompt[at] in self._special and self._special[prompt[at]] not in INNER_MARKERS:
                 return at
         return len(prompt) - 1
 

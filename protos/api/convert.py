@@ -15,13 +15,13 @@ _CONTAINERS: dict[type, type] = {Sequence: tuple, Mapping: dict}
 _FINISH_CODES: dict[FinishReason | None, Any] = {v: k for k, v in FINISH_REASONS.items()}
 
 
-def params_from_proto(message: pb.SamplingParams) -> SamplingParams:
-    """Fields that are not set keep their defaults."""
+def params_from_proto(message: pb.SamplingParams, **defaults: Any) -> SamplingParams:
+    """Fields that are not set take these defaults, or else their own."""
     given: dict[str, Any] = {field.name: value for field, value in message.ListFields()}
     for name, value in given.items():
         if plain := _CONTAINERS.get(PARAMETERS[name].kind):
             given[name] = plain(value)
-    return SamplingParams(**given)
+    return SamplingParams(**defaults | given)
 
 
 def add_choice(reply: pb.GenerateResponse, output: Output) -> None:

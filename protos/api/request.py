@@ -11,10 +11,11 @@ Reasoning = Literal["none", "allowed", "begun"]  # "begun" if the prompt has ope
 class ReplyForm(NamedTuple):
     reasoning: Reasoning = "none"
     tools: Sequence[tuple[str, str]] = ()  # names and JSON schemas that calls are held to, if any
-    tagged: bool = True
+    tool_format: str = "hermes"  # the formats are named in common/text/formats
     must_call: bool = False
     many_calls: bool = True
     prefill: str = ""  # the answer so far, which the prompt ends with; it has no reasoning in it
+    reasoning_format: str = "think"
 
 
 class Request(NamedTuple):

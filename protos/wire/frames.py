@@ -25,7 +25,7 @@ from volery.protos.api.request import ReplyForm, Request
 from volery.protos.api.sampling import ModelLimits, SamplingParams, check_params
 from volery.protos.pipeline.messages import PipelineState
 
-VERSION = 10
+VERSION = 11
 UPLOAD_PIECE_BYTES = 4 << 20
 
 

@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from http.client import HTTPConnection
+from pathlib import Path
 
 import openai
 import orjson
@@ -145,7 +146,14 @@ class LocalCluster:
         accounts = self.ledger, key_digest(ADMIN_KEY)
         tokenizer = load_tokenizer(self.folder)
         self.service = RouterService(
-            "tiny", tokenizer, discover, self.options, *accounts, self.specs, store=self._store
+            "tiny",
+            tokenizer,
+            discover,
+            self.options,
+            *accounts,
+            self.specs,
+            store=self._store,
+            folder=Path(self.folder),
         )
         self.fleet, self._linked = self.service.model.fleet, set()
         self._noting = asyncio.create_task(self.fleet.until(self._note_links))

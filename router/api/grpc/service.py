@@ -17,6 +17,7 @@ from volery.router.api.grpc.updates import UpdateMethods
 from volery.router.core import Generation, Prompt
 from volery.router.limits.buffers import SMALL_BYTES
 from volery.router.observability.status import status_of
+from volery.router.served_model import ServedModel
 
 
 class VoleryService(UpdateMethods):
@@ -66,7 +67,7 @@ class VoleryService(UpdateMethods):
         async with as_status(context):
             model = self._router.model(request.model)
             prompt, params = await self._buffers.offload.run(
-                request.ByteSize(), partial(_asked, request)
+                request.ByteSize(), partial(_asked, request, model)
             )
             if params.logprobs is not None or params.prompt_logprobs is not None:
                 self._buffers.held.check(self._router.tenant(bearer_key(context)), SMALL_BYTES)
@@ -110,8 +111,8 @@ def _inputs(request: pb.RunRequest) -> dict[str, object]:
     return {name: value_from_proto(value) for name, value in request.inputs.items()}
 
 
-def _asked(request: pb.GenerateRequest) -> tuple[Prompt, SamplingParams]:
-    return _prompt(request), params_from_proto(request.params)
+def _asked(request: pb.GenerateRequest, model: ServedModel) -> tuple[Prompt, SamplingParams]:
+    return _prompt(request), params_from_proto(request.params, **model.sampling_defaults)
 
 
 def _caller(request: pb.GenerateRequest | pb.RunRequest, context: Context) -> Caller:

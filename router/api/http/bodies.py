@@ -17,6 +17,15 @@ MAX_BATCH = 2048  # prompts, documents or inputs in one request
 MAX_TOKENIZED = 1 << 20  # tokens from /tokenize, or to /detokenize
 MAX_TOOLS = 128
 _MOST_KEYS = 256
+_MEDIA_PARTS: tuple[str, ...] = (
+    "image",
+    "image_url",
+    "input_image",
+    "image_embeds",
+    "video",
+    "video_url",
+)
+_MEDIA_PARTS += ("audio", "audio_url", "input_audio", "file", "input_file")
 
 # An error for each entry of a long list would hold the router up for seconds.
 T = TypeVar("T")
@@ -158,6 +167,14 @@ class TextPart(Body):
     type: Literal["text"]
     text: str
 
+    @field_validator("type", mode="before")
+    @classmethod
+    def _no_media(cls, kind: Any) -> Any:
+        if kind in _MEDIA_PARTS:
+            problem = "images, audio, video and files are not supported; models are served as text"
+            raise PydanticCustomError("media", "is {kind}, but " + problem, {"kind": kind})
+        return kind
+
 
 class FunctionCall(Body):
     name: str
@@ -224,7 +241,7 @@ class NamedTool(Body):
 
 class Conversation(Body):
     unsupported = {
-        **never("chat_template documents functions system reasoning_effort reasoning thinking"),
+        **never("chat_template documents functions system reasoning thinking"),
         **never("enable_thinking think thinking_token_budget instructions text"),
         "function_call": ("none", "auto"),
     }
@@ -233,6 +250,7 @@ class Conversation(Body):
     tools: Many[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: NamedTool | Literal["none", "auto", "required"] = "auto"
     parallel_tool_calls: bool = True
+    reasoning_effort: str = Field("", description="For a chat template that reads it")
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False

@@ -4,9 +4,8 @@ import re
 
 import orjson
 
-from volery.common.text.chats import Chat
-from volery.common.text.formats import TAGGED_CALLS, CallFormat
-from volery.common.text.tool_calls import CallParser
+from volery.common.text.chats import Chat, ChatTemplate
+from volery.common.text.formats.base import CallFormat, CallParser
 from volery.protos.api.errors import InvalidRequest
 from volery.protos.api.outputs import Logprob, Output, unpack_logprobs
 from volery.protos.api.request import ReplyForm
@@ -27,14 +26,18 @@ class ChatWriter(Writer):
             raise InvalidRequest("top_logprobs", "needs logprobs to be true")
         newer = body.max_completion_tokens
         params = sampling_params(
+            router,
             body,
             max_tokens=body.max_tokens if newer is None else newer,
             logprobs=body.top_logprobs if body.logprobs else None,
         )
-        self._call_format = call_format = router.model(body.model).encoder.template.call_format
-        chat = chat_of(body, call_format, constrained=bool(params.constraint))
+        template = router.model(body.model).encoder.template
+        self._call_format = template.call_format
+        chat = chat_of(body, template, constrained=bool(params.constraint))
         super().__init__(router, body, [chat], params)
-        self._tools = {x.function.name for x in body.tools if body.tool_choice != "none"}
+        self._tools = {
+            x.function.name: x.function.parameters for x in body.tools if body.tool_choice != "none"
+        }
         self._chat = chat
         self._parsers: dict[int, CallParser | None] = {}  # for each choice that has begun
 
@@ -74,22 +77,26 @@ class ChatWriter(Writer):
         if not (self._call_format and self._tools):
             return None
         prefill = self._model.encoder.form(self._chat, generation.prompt_ids).prefill
-        return CallParser(self._call_format, self._tools, prefill)
+        return self._call_format.parser(self._tools, prefill)
 
     def _logprob(self, entry: Logprob) -> Json:
         spelling = list(self._model.encoder.spelling(entry.token_id))
         return {"token": entry.text, "logprob": entry.logprob, "bytes": spelling}
 
 
-def chat_of(body: Conversation, call_format: CallFormat | None, constrained: bool = False) -> Chat:
+def chat_of(body: Conversation, template: ChatTemplate, constrained: bool = False) -> Chat:
     """`constrained` says that a reply which is no call has a grammar of its own."""
+    call_format, variables = template.call_format, body.chat_template_kwargs
+    if body.reasoning_effort:
+        template.check_effort(body.reasoning_effort)
+        variables = variables | {"reasoning_effort": body.reasoning_effort}
     if body.tools and body.tool_choice != "none" and not call_format:
         raise InvalidRequest("tools", "the model's chat template has no known form of tool calls")
     opens, nodes = body.add_generation_prompt, NodeCount()
     return Chat(
         [_message(message, nodes) for message in body.messages],
         [{"type": "function", "function": _function(tool.function)} for tool in body.tools],
-        body.chat_template_kwargs,
+        variables,
         not body.continue_final_message if opens is None else opens,
         body.continue_final_message,
         _form(body, call_format, constrained),
@@ -113,15 +120,17 @@ def _form(body: Conversation, call_format: CallFormat | None, constrained: bool)
     if must_call and constrained:
         raise InvalidRequest("tool_choice", "forces a call, so structured output cannot apply")
     held = must_call or constrained or not many or any(x.strict for x in functions.values())
-    if choice == "none" or not held:
+    if choice == "none" or not (functions and call_format):
         return ReplyForm()
+    if not held:
+        return ReplyForm(tool_format=call_format.name)
     tools = []
     for name, function in functions.items():
         if function.parameters.get("type", "object") != "object":
             raise InvalidRequest("tools", f"the parameters of {name} must have the type object")
         schema = schema_text("tools", {"type": "object"} | function.parameters)
         tools.append((name, schema if must_call or function.strict else ANY_OBJECT))
-    return ReplyForm("none", tools, call_format == TAGGED_CALLS, must_call, many)
+    return ReplyForm("none", tools, call_format.name, must_call, many)
 
 
 def _function(function: Function) -> Json:

@@ -19,6 +19,7 @@ class CompletionWriter(Writer):
         self._echo = body.echo
         self._echo_only = body.echo and body.max_tokens == 0  # one token is drawn, and dropped
         params = sampling_params(
+            router,
             body,
             max_tokens=1 if self._echo_only else body.max_tokens,
             logprobs=body.logprobs,

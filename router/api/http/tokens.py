@@ -21,9 +21,8 @@ async def tokenize(router: Router, body: TokenizeBody, tenant: str, size: int) -
     if body.messages and body.add_special_tokens and "add_special_tokens" in body.model_fields_set:
         raise InvalidRequest("add_special_tokens", "a chat's template adds its own")
     encoder, offload, limits = model.encoder, router.buffers.offload, await model.limits()
-    call_format = encoder.template.call_format
     prompt = await offload.run(
-        size, lambda: chat_of(body, call_format) if body.prompt is None else body.prompt
+        size, lambda: chat_of(body, encoder.template) if body.prompt is None else body.prompt
     )
     # Callers count the tokens of texts that do not fit, to know how much to cut.
     roomy = limits._replace(max_context=MAX_TOKENIZED, kv_tokens=MAX_TOKENIZED)

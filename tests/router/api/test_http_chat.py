@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken
 
 from volery.client import Client
-from volery.common.text.formats import BARE_CALL, TAGGED_CALLS
-from volery.common.text.tool_calls import CallParser
+from volery.common.text.formats.hermes import HERMES
+from volery.common.text.formats.llama import LLAMA
 
 from support.chats import (
     ASK,
@@ -171,12 +171,12 @@ TEXTS += ['{"name": "f", "arguments": ', '{"arguments": {}, "name": "f"}']
 
 @given(
     st.lists(st.sampled_from(TEXTS), max_size=6),
-    st.sampled_from([TAGGED_CALLS, BARE_CALL]),
+    st.sampled_from([HERMES, LLAMA]),
     st.integers(1, 9),
 )
 def test_calls_are_found_alike_however_the_text_is_cut(parts, call_format, size):
     def parse(pieces):
-        parser, content, calls = CallParser(call_format, {"f"}), "", {}
+        parser, content, calls = call_format.parser({"f": {}}), "", {}
         for i, piece in enumerate(pieces, 1):
             text, deltas = parser.push(piece, i == len(pieces))
             content += text
@@ -195,12 +195,12 @@ def test_calls_are_found_alike_however_the_text_is_cut(parts, call_format, size)
 @pytest.mark.parametrize(
     ("call_format", "text"),
     [
-        (BARE_CALL, '{"name": "f", "parameters": {}, "type": "function"}; {"name": "f"}'),
-        (BARE_CALL, '<|python_tag|>{"name": "f", "parameters": {}}; {"name": "f"}'),
-        (TAGGED_CALLS, '<tool_call>{"name": "f", "arguments": {} , "id": "}"}\n</tool_call>' * 2),
+        (LLAMA, '{"name": "f", "parameters": {}, "type": "function"}; {"name": "f"}'),
+        (LLAMA, '<|python_tag|>{"name": "f", "parameters": {}}; {"name": "f"}'),
+        (HERMES, '<tool_call>{"name": "f", "arguments": {} , "id": "}"}\n</tool_call>' * 2),
     ],
 )
 def test_what_surrounds_a_calls_arguments_is_no_content(call_format, text):
-    parser, pieces = CallParser(call_format, {"f"}), [text[:14], *text[14:]]
+    parser, pieces = call_format.parser({"f": {}}), [text[:14], *text[14:]]
     content = "".join(parser.push(x, i == len(pieces))[0] for i, x in enumerate(pieces, 1))
     assert (content, parser.calls) == ("", 2)

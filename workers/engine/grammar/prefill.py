@@ -9,14 +9,13 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from volery.common.text.formats import TAGGED_CALLS
+from volery.common.text.formats.hermes import CLOSING, HERMES, OPENING
 from volery.protos.api.request import ReplyForm
 
-_OPENING, _CLOSING, _ = TAGGED_CALLS
 _SPACE = " \t\n\r"
 _TOKEN = re.compile(
     rf'(?P<space>[{_SPACE}]*)(?:"(?P<string>(?:[^"\\]|\\[^u]|\\u\w{{4}})*+)(?P<end>"|\\.*|)'
-    rf"|(?P<word>[\w.+-]+)|(?P<mark>{_OPENING}|{_CLOSING}|.)|\Z)",
+    rf"|(?P<word>[\w.+-]+)|(?P<mark>{OPENING}|{CLOSING}|.)|\Z)",
     re.DOTALL,
 )
 
@@ -77,7 +76,7 @@ class Prefill:
                     else:
                         self._objects[at] = self._objects[at]._replace(cut=value)
             else:
-                pieces.append(Marker(mark) if mark in (_OPENING, _CLOSING) else word or mark)
+                pieces.append(Marker(mark) if mark in (OPENING, CLOSING) else word or mark)
             if mark in ("{", "["):
                 nesting.append(len(self._objects) if mark == "{" else None)
                 self._objects += [_Object([])] if mark == "{" else []
@@ -88,22 +87,22 @@ class Prefill:
 
 def _split(text: str, form: ReplyForm, answer: str | None) -> tuple[str, str]:
     """The text that is matched as it is, and the JSON or the calls after it."""
-    trimmed = text.lstrip(_SPACE)
-    if form.tools and form.tagged and not (answer or form.must_call):
-        lead, opening, rest = text.partition(_OPENING)
+    trimmed, tagged = text.lstrip(_SPACE), form.tool_format == HERMES.name
+    if form.tools and tagged and not (answer or form.must_call):
+        lead, opening, rest = text.partition(OPENING)
         return lead, opening + rest
     if answer == "json" or form.must_call:
         return "", trimmed
-    if form.tools and form.tagged and trimmed.startswith(_OPENING):
+    if form.tools and tagged and trimmed.startswith(OPENING):
         return "", trimmed
-    if form.tools and not form.tagged and not answer:
+    if form.tools and not tagged and not answer:
         return ("", trimmed) if trimmed.startswith("{") else (trimmed, "")
     return text, ""
 
 
 def _gap(before: str, after: str | None) -> str:
-    if before in (_OPENING, _CLOSING) or after == _CLOSING:
-        return "\n" if before != _CLOSING or after == _OPENING else ""
+    if before in (OPENING, CLOSING) or after == CLOSING:
+        return "\n" if before != CLOSING or after == OPENING else ""
     return " " if before in (":", ",", ";") else ""
 
 

@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from volery.client import Client
-from volery.common.text.reasoning import ReasoningSplitter
+from volery.common.text.formats.think import THINK
+from volery.protos.api.request import ReplyForm
 from volery.workers import Engine, EngineOptions, InvalidRequest, Request, SamplingParams
 from volery.workers.engine.grammar import Grammars
 
@@ -138,7 +139,7 @@ fragments = st.sampled_from(["<think>", "</think>", "<", "</thi", "nk>", "\n", "
 
 @given(st.lists(fragments, max_size=9), st.booleans(), st.integers(1, 4))
 def test_reasoning_is_parted_alike_however_the_text_is_cut(parts, begun, size):
-    text, splitter = "".join(parts), ReasoningSplitter(begun)
+    text, splitter = "".join(parts), THINK.splitter(ReplyForm("begun" if begun else "allowed"))
     opening = "" if begun else r"\s*<think>"
     match = re.fullmatch(rf"(?s){opening}\n*(.*?)\n*(?:</think>\n*(.*)|\Z)", text)
     pieces = [splitter.push(text[at : at + size], False) for at in range(0, len(text), size)]

@@ -104,7 +104,7 @@ def test_text_may_lead_up_to_a_call(special_markers):
 @pytest.mark.parametrize("must_call", [False, True])
 @pytest.mark.parametrize("many", [False, True])
 def test_bare_calls_are_parted_by_semicolons_if_there_may_be_many(many, must_call):
-    form = TOOLS._replace(tagged=False, many_calls=many, must_call=must_call)
+    form = TOOLS._replace(tool_format="llama", many_calls=many, must_call=must_call)
     start = shared_grammars().matcher(request(form))
     assert (takes(start, CALL), takes(start, f"{CALL}; {CALL}")) == (True, many)
     if many:

@@ -1,12 +1,11 @@
-"""Finds the tool calls in a reply as it streams. What is not a call of a known tool stays text."""
+"""Finds calls that are each one JSON object, between two markers or with none, as they stream."""
 
 import json
 import re
-import secrets
 from collections.abc import Collection
 from typing import Any
 
-from volery.common.text.formats import CallFormat, unfinished_marker
+from volery.common.text.formats.reader import LONGEST_HEAD, delta, unfinished_marker
 
 _HEAD = re.compile(
     r'\s*\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]*)"\s*,'
@@ -14,18 +13,15 @@ _HEAD = re.compile(
 )
 _BETWEEN_BARE_CALLS = re.compile(r"[\s;,]*")
 _TAIL = re.compile(r"\s*\}?\s*")
-_LONGEST_HEAD = 256
 _PYTHON_TAG = "<|python_tag|>"  # opens Llama 3's calls, where special tokens are not skipped
 
 
-class CallParser:
-    """Whatever way the text is cut, the pieces join to the same content and the same calls."""
-
-    def __init__(self, call_format: CallFormat, names: Collection[str], prefill: str = "") -> None:
+class JsonCallParser:
+    def __init__(self, opening: str, closing: str, names: Collection[str], prefill: str) -> None:
         """`prefill` is the start of the reply, which the caller wrote. It is not in the content,
         but the calls that it begins are reported whole."""
         self.calls = 0
-        self._opening, self._closing, _ = call_format
+        self._opening, self._closing = opening, closing
         self._names = names
         self._step = self._text if self._opening else self._head
         self._held = self._gap = self._content = ""  # the gap is white space before a call
@@ -39,11 +35,9 @@ class CallParser:
 
     @property
     def whole(self) -> bool:
-        """Whether the arguments of every call have been closed."""
         return not (self._broken or self._depth)
 
     def push(self, text: str, last: bool) -> tuple[str, list[dict[str, Any]]]:
-        """The content that can be sent now, and at most one OpenAI delta for each call."""
         self._held += text
         while self._step(last):
             pass
@@ -71,7 +65,7 @@ class CallParser:
     def _head(self, last: bool) -> bool:
         if not self._opening and self._held.startswith(_PYTHON_TAG):
             self._gap, self._held = self._gap + _PYTHON_TAG, self._held.removeprefix(_PYTHON_TAG)
-        if (head := _HEAD.match(self._held, 0, _LONGEST_HEAD)) and head[1] in self._names:
+        if (head := _HEAD.match(self._held, 0, LONGEST_HEAD)) and head[1] in self._names:
             self._begin(head[1], "")
             self._held, self._step = self._held[head.end() :], self._arguments
             return True
@@ -111,7 +105,7 @@ class CallParser:
                     break
         if end:
             if not self._deltas:
-                self._deltas.append({"index": self.calls - 1, "function": {"arguments": ""}})
+                self._deltas.append(delta(self.calls - 1, "", ""))
             self._deltas[-1]["function"]["arguments"] += self._held[:end]
         self._held = self._held[end:]
         return self._step != self._arguments
@@ -162,6 +156,5 @@ class CallParser:
         self._num_prefilled = max(self._num_prefilled - len(text), 0)
 
     def _begin(self, name: str, arguments: str) -> None:
-        call = {"index": self.calls, "id": f"call_{secrets.token_hex(12)}", "type": "function"}
-        self._deltas.append(call | {"function": {"name": name, "arguments": arguments}})
+        self._deltas.append(delta(self.calls, name, arguments))
         self.calls, self._num_prefilled = self.calls + 1, 0

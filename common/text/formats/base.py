@@ -1,0 +1,79 @@
+"""What a format of tool calls, and one of reasoning, must say about itself."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from volery.common.text.formats.rules import Rules
+from volery.protos.api.request import Reasoning, ReplyForm
+
+Json = dict[str, Any]
+Schemas = Mapping[str, Json]  # of each tool's arguments, by the tool's name
+
+
+class CallParser(Protocol):
+    """Whatever way the text is cut, the pieces join to the same content and the same calls.
+    What is not a call of a known tool stays content."""
+
+    calls: int
+
+    @property
+    def whole(self) -> bool:
+        """Whether the arguments of every call have been closed."""
+
+    def push(self, text: str, last: bool) -> tuple[str, list[Json]]:
+        """The content that can be sent now, and at most one OpenAI delta for each call."""
+
+
+class Splitter(Protocol):
+    """Whatever way the text is cut, the parts join to the same two texts."""
+
+    def push(self, text: str, last: bool) -> tuple[str, str]:
+        """The reasoning and the answer that can be sent now."""
+
+
+class Format(ABC):
+    name: str
+    markers: tuple[str, ...] = ()  # each may be a special token, an added one, or plain text
+    stops: tuple[str, ...] = ()  # markers that end a reply
+    turn_opening = ""  # the marker that opens a turn, if a reply is several turns
+
+    @abstractmethod
+    def recognises(self, template: str) -> bool:
+        """Whether a chat template with this source writes the format."""
+
+
+class ReasoningFormat(Format):
+    in_content = True  # whether an earlier reply's content may hold its markers
+    efforts: tuple[str, ...] = ("none", "minimal", "low", "medium", "high", "xhigh")
+
+    @abstractmethod
+    def progress(self, prefill: str, prompt_tail: str) -> tuple[Reasoning, str]:
+        """How far the reasoning has come where the prompt ends, and the answer so far."""
+
+    @abstractmethod
+    def splitter(self, form: ReplyForm) -> Splitter: ...
+
+    def guard(self, form: ReplyForm) -> str:
+        """Appended to a terminal of free text, to keep it apart from reasoning."""
+        return ""
+
+    @abstractmethod
+    def grammar(self, rules: Rules, form: ReplyForm, answer: str, calls: str) -> str:
+        """A whole reply. One of `answer` and `calls` may be empty."""
+
+
+class CallFormat(Format):
+    channels: ReasoningFormat | None = None  # the reasoning format whose turns its calls are
+    takes_prefill = False  # whether a caller may write the start of a call
+
+    def history(self, messages: list[Json], tools: Sequence[object], template: str) -> list[Json]:
+        """The messages as its templates take them. They are copies, and may be changed."""
+        return messages
+
+    @abstractmethod
+    def parser(self, tools: Schemas, prefill: str = "") -> CallParser: ...
+
+    @abstractmethod
+    def grammar(self, rules: Rules, form: ReplyForm, guard: str | None) -> str:
+        """A reply's calls. With a `guard` (see ReasoningFormat), the reply may be text too."""

@@ -1,0 +1,146 @@
+"""gpt-oss's Harmony. A reply is several messages, each on a channel, and a call has a recipient.
+
+<|channel|>analysis<|message|>reasoning<|end|><|start|>assistant, and then one of
+    <|channel|>final<|message|>content<|return|>
+    <|channel|>commentary to=functions.name <|constrain|>json<|message|>{...}<|call|>
+
+The worker parts the channels. It hands a call on as <|call|>name<|message|>{...}, which no content
+can spell, as <|call|> ends a message.
+"""
+
+import re
+from collections.abc import Sequence
+
+from volery.common.text.formats.base import (
+    CallFormat,
+    CallParser,
+    Json,
+    ReasoningFormat,
+    Schemas,
+    Splitter,
+)
+from volery.common.text.formats.history import one_call_in_a_turn
+from volery.common.text.formats.reader import CallReader, Reader, Reading
+from volery.common.text.formats.rules import Rules, literal
+from volery.protos.api.errors import InvalidRequest
+from volery.protos.api.request import Reasoning, ReplyForm
+
+_START, _CHANNEL, _CONSTRAIN, _MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
+_END, _CALL, _RETURN = "<|end|>", "<|call|>", "<|return|>"
+_HEAD = re.compile(rf"([^<]*){re.escape(_MESSAGE)}\s*(?=\S)")
+
+
+class Channels(ReasoningFormat):
+    name, turn_opening, stops = "harmony", _START, (_CALL, _RETURN)
+    markers = _START, _CHANNEL, _CONSTRAIN, _MESSAGE, _END, _CALL, _RETURN
+    in_content, efforts = False, ("low", "medium", "high")
+
+    def recognises(self, template: str) -> bool:
+        return _CHANNEL in template and _MESSAGE in template
+
+    def progress(self, prefill: str, prompt_tail: str) -> tuple[Reasoning, str]:
+        """The template puts a prefill on the final channel."""
+        return "none" if prefill or prompt_tail.endswith(_MESSAGE) else "allowed", prefill
+
+    def splitter(self, form: ReplyForm) -> Splitter:
+        return _Splitter(finds_calls=form.tool_format == self.name)
+
+    def grammar(self, rules: Rules, form: ReplyForm, answer: str, calls: str) -> str:
+        if form.reasoning == "none":
+            return answer
+        replies = [f"{_final(rules)} {answer}"] * bool(answer) + [calls] * bool(calls)
+        return f"({_aside(rules, 'analysis')})? ({' | '.join(replies)})"
+
+
+class Calls(CallFormat):
+    name, channels = "harmony", Channels()
+
+    def recognises(self, template: str) -> bool:
+        return self.channels.recognises(template)
+
+    def history(self, messages: list[Json], tools: Sequence[object], template: str) -> list[Json]:
+        """The template takes one message of instructions, and one text and one call in a turn."""
+        kept: list[Json] = []
+        for number, message in enumerate(messages):
+            if message["role"] in ("system", "developer") and kept:
+                if len(kept) > 1 or kept[0]["role"] not in ("system", "developer"):
+                    problem = "the model's template takes instructions only at the start"
+                    raise InvalidRequest(f"messages[{number}].role", problem)
+                kept[0]["content"] += f"\n\n{message['content']}"
+                continue
+            if thinking := message.get("reasoning_content"):
+                if "tool_calls" in message and message["content"]:
+                    thinking, message["content"] = f"{thinking}\n{message['content']}", ""
+                message["thinking"] = thinking
+            kept.append(message)
+        return one_call_in_a_turn(kept)
+
+    def parser(self, tools: Schemas, prefill: str = "") -> CallParser:
+        return _Parser(_CALL, tools)
+
+    def grammar(self, rules: Rules, form: ReplyForm, guard: str | None) -> str:
+        channel, calls = f'{rules.marker(_CHANNEL)} "commentary"', []
+        for name, schema in form.tools:
+            to, arguments = literal(f" to=functions.{name}"), rules.json(rules.schema(schema))
+            calls.append(f"({to} {channel} | {channel} {to}) {_json_body(rules)} {arguments}")
+        call = rules.rule(" | ".join(calls))
+        if guard is None:
+            return call
+        text = f"{_final(rules)} {rules.text_without(_END)}"
+        return f"({_aside(rules, 'commentary')})? ({call} | {text})"
+
+
+class _Splitter:
+    def __init__(self, finds_calls: bool) -> None:
+        self._finds_calls, self._reader = finds_calls, Reader()
+        self._parts: dict[str, list[str]] = {"reasoning": [], "text": []}
+        self._steps = self._messages()
+
+    def push(self, text: str, last: bool) -> tuple[str, str]:
+        self._reader.feed(text, last)
+        next(self._steps, None)
+        reasoning, text = map("".join, self._parts.values())
+        for parts in self._parts.values():
+            parts.clear()
+        return reasoning, text
+
+    def _messages(self) -> Reading[None]:
+        begun: set[str] = set()
+        parts: list[str] = []
+        while (yield from self._reader.until(parts.append, _MESSAGE)):
+            header, parts = "".join(parts), []
+            kind = "reasoning" if f"{_CHANNEL}analysis" in header else "text"
+            if self._finds_calls and (call := re.search(r"to=functions\.([^\s<]+)", header)):
+                kind = "text"
+                self._parts[kind].append(f"{_CALL}{call[1]}{_MESSAGE}")
+            elif kind in begun:
+                self._parts[kind].append("\n")
+            begun.add(kind)
+            yield from self._reader.until(self._parts[kind].append, _END, _START, _CALL, _RETURN)
+        if not begun and not re.search(r"<\||^ to\b", rest := "".join(parts)):
+            self._parts["text"].append(rest)  # the model wrote no header at all
+
+
+class _Parser(CallReader):
+    def _call(self) -> Reading[None]:
+        head = yield from self._reader.match(_HEAD)
+        if head and head[1] in self._tools and (yield from self._reader.peek()) == "{":
+            self._begin(head[1])
+            self._end((yield from self._reader.brackets(self._add)))
+
+
+def _aside(rules: Rules, channel: str) -> str:
+    """A message that another follows."""
+    body = f"{rules.marker(_MESSAGE)} {rules.text_through(_END)}"
+    return f'{rules.marker(_CHANNEL)} "{channel}" {body} {rules.marker(_START)} "assistant"'
+
+
+def _final(rules: Rules) -> str:
+    return f'{rules.marker(_CHANNEL)} "final" {_json_body(rules)}'
+
+
+def _json_body(rules: Rules) -> str:
+    return f'(" "? {rules.marker(_CONSTRAIN)}? "json")? {rules.marker(_MESSAGE)}'
+
+
+HARMONY_CALLS, HARMONY_CHANNELS = Calls(), Calls.channels

@@ -1,0 +1,25 @@
+"""<tool_call>{"name": ..., "arguments": ...}</tool_call>, of Hermes, Qwen2.5 and Qwen3."""
+
+from volery.common.text.formats.base import CallFormat, CallParser, Schemas
+from volery.common.text.formats.json_calls import JsonCallParser
+from volery.common.text.formats.rules import Rules
+from volery.protos.api.request import ReplyForm
+
+OPENING, CLOSING = "<tool_call>", "</tool_call>"
+
+
+class Hermes(CallFormat):
+    name, markers, takes_prefill = "hermes", (OPENING, CLOSING), True
+
+    def recognises(self, template: str) -> bool:
+        return OPENING in template and "<function=" not in template
+
+    def parser(self, tools: Schemas, prefill: str = "") -> CallParser:
+        return JsonCallParser(OPENING, CLOSING, tools, prefill)
+
+    def grammar(self, rules: Rules, form: ReplyForm, guard: str | None) -> str:
+        rest = rf'"\n" {rules.json_call(form, "arguments")} "\n" {rules.marker(CLOSING)}'
+        return rules.marked_calls(OPENING, rest, form.many_calls, guard, r'"\n"')
+
+
+HERMES = Hermes()

@@ -1,0 +1,69 @@
+"""Mistral's [THINK], and its calls: [TOOL_CALLS]name[ARGS]{...}, or in older models a JSON list."""
+
+import hashlib
+import re
+from collections.abc import Sequence
+
+from volery.common.text.formats.base import CallFormat, CallParser, Json, Schemas
+from volery.common.text.formats.blocks import Block
+from volery.common.text.formats.lists import CallList
+from volery.common.text.formats.reader import CallReader, Reading
+from volery.common.text.formats.rules import Rules, literal
+from volery.protos.api.request import ReplyForm
+
+_OPENING, _CALL_ID, _ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
+_ID = "[a-zA-Z0-9]{9}"
+_HEAD = re.compile(r"\s*([\w.-]+)(?:\[CALL_ID\]\w*)?\[ARGS\]\s*(?=\{)")
+
+
+class Mistral(CallFormat):
+    name, markers = "mistral", (_OPENING, _CALL_ID, _ARGS)
+
+    def recognises(self, template: str) -> bool:
+        return _OPENING in template and _ARGS in template
+
+    def history(self, messages: list[Json], tools: Sequence[object], template: str) -> list[Json]:
+        return _with_short_ids(messages)
+
+    def parser(self, tools: Schemas, prefill: str = "") -> CallParser:
+        return _Parser(_OPENING, tools)
+
+    def grammar(self, rules: Rules, form: ReplyForm, guard: str | None) -> str:
+        middle = f"({rules.marker(_CALL_ID)} /{_ID}/)? {rules.marker(_ARGS)}"
+        calls = (
+            f"{literal(name)} {middle} {rules.json(rules.schema(x))}" for name, x in form.tools
+        )
+        return rules.marked_calls(_OPENING, " | ".join(calls), form.many_calls, guard)
+
+
+class MistralList(CallList):
+    name, opening, markers = "mistral-list", _OPENING, (_OPENING,)
+    last_keys = rf'(/, ?/ "\"id\"" /: ?/ /"{_ID}"/)?'
+
+    def history(self, messages: list[Json], tools: Sequence[object], template: str) -> list[Json]:
+        return super().history(_with_short_ids(messages), tools, template)
+
+
+class _Parser(CallReader):
+    def _call(self) -> Reading[None]:
+        if (yield from self._head(_HEAD)):
+            self._end((yield from self._reader.brackets(self._add)))
+
+
+def _with_short_ids(messages: list[Json]) -> list[Json]:
+    """The templates refuse an id that is not nine letters and digits."""
+
+    def short(given: str) -> str:
+        digest = hashlib.sha256(given.encode(errors="replace")).hexdigest()
+        return given if re.fullmatch(_ID, given) else digest[:9]
+
+    for message in messages:
+        if "tool_calls" in message:
+            message["tool_calls"] = [x | {"id": short(x["id"])} for x in message["tool_calls"]]
+        if message["role"] == "tool":
+            message["tool_call_id"] = short(message.get("tool_call_id", ""))
+    return messages
+
+
+MISTRAL, MISTRAL_LIST = Mistral(), MistralList()
+MISTRAL_THINK = Block("mistral", "[THINK]", "[/THINK]")

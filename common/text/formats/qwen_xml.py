@@ -1,0 +1,146 @@
+"""The calls of Qwen3.5 and Qwen3-Coder. A string has no quotes, so the schema gives each type.
+
+<tool_call>
+<function=name>
+<parameter=key>
+value
+</parameter>
+</function>
+</tool_call>
+"""
+
+import re
+from functools import cache, partial
+from typing import Any
+
+from volery.common.text.formats import schemas
+from volery.common.text.formats.base import CallFormat, CallParser, Json, Schemas
+from volery.common.text.formats.hermes import CLOSING, OPENING
+from volery.common.text.formats.reader import CallReader, Reading, as_json
+from volery.common.text.formats.rules import Rules, literal, without
+from volery.protos.api.request import ReplyForm
+
+_END = "</parameter>"
+_FUNCTION = re.compile(r"\s*<function=([^\s<>]+)>")
+_TAG = re.compile(rf"\s*(?:<parameter=([^>\n]*)>|(</function>)|{CLOSING})")
+_CLOSING = re.compile(rf"\s*{CLOSING}")
+
+_WORDS: dict[object, str] = {None: "null|None", True: "true|True", False: "false|False"}
+# The texts that would be read as another type, where an argument may have that type.
+_LOOKS_LIKE = {
+    "null": _WORDS[None],
+    "boolean": f"{_WORDS[True]}|{_WORDS[False]}",
+    "integer": "-?(0|[1-9][0-9]*)",
+    "number": r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?",
+    "array": r"\[(?s:.*)",
+    "object": r"\{(?s:.*)",
+}
+
+
+class QwenXml(CallFormat):
+    name, markers = "qwen-xml", (OPENING, CLOSING)
+
+    def recognises(self, template: str) -> bool:
+        return all(x in template for x in (OPENING, "<function=", "<parameter="))
+
+    def parser(self, tools: Schemas, prefill: str = "") -> CallParser:
+        return _Parser(tools)
+
+    def grammar(self, rules: Rules, form: ReplyForm, guard: str | None) -> str:
+        calls = []
+        for name, text in form.tools:
+            head, root = literal(f"<function={name}>\n"), rules.schema(text)
+            calls += [f"{head} {_parameters(rules, x, root)}" for x in schemas.options(root, root)]
+        if not calls:
+            raise ValueError("no answer obeys it")
+        rest = rf'"\n" ({" | ".join(calls)}) "</function>\n" {rules.marker(CLOSING)}'
+        return rules.marked_calls(OPENING, rest, form.many_calls, guard, r'"\n"')
+
+
+class _Parser(CallReader):
+    def __init__(self, tools: Schemas) -> None:
+        super().__init__(OPENING, tools)
+        self._types = {name: cache(partial(schemas.argument_types, x)) for name, x in tools.items()}
+
+    def _call(self) -> Reading[None]:
+        if not (yield from self._head(_FUNCTION)):
+            return
+        self._add("{")
+        comma = ""
+        while (tag := (yield from self._reader.match(_TAG))) and tag[1] is not None:
+            self._add(f"{comma}{as_json(tag[1])}: ")
+            comma = ", "
+            if not (yield from self._value(self._types[self._name](tag[1]))):
+                return
+        if tag:
+            self._add("}")
+            self._end()
+            if tag[2]:
+                yield from self._reader.match(_CLOSING)
+
+    def _value(self, types: frozenset[str]) -> Reading[bool]:
+        """Returns whether it was closed. A string is sent as it comes."""
+        yield from self._reader.skip("\n")
+        if types == {"string"}:
+            self._add('"')
+            if end := (yield from self._reader.until(self._add_to_string, f"\n{_END}", _END)):
+                self._add('"')
+            return bool(end)
+        parts: list[str] = []
+        bracket = {"[": "array", "{": "object"}.get((yield from self._reader.peek()))
+        if bracket in types and types != schemas.TYPES:  # its strings may spell a tag
+            yield from self._reader.brackets(parts.append)
+        if end := (yield from self._reader.until(parts.append, f"\n{_END}", _END)):
+            kind, value = schemas.read_value(text := "".join(parts))
+            is_text = "string" in types and (kind == "string" or kind not in types)
+            self._add(as_json(text) if is_text else value)
+        return bool(end)
+
+
+def _parameters(rules: Rules, option: Json, root: Json) -> str:
+    parts = []
+    for key, schema, required in schemas.members(option):
+        if re.search(r"[>\n]|.{200}", key):
+            raise ValueError(f"a parameter called {key[:40]!r} in this format of tool calls")
+        tag = literal(f"<parameter={key}>\n")
+        value = _value(rules, schema, root, schemas.argument_types(root, key))
+        parts.append(f"({tag} {value}){'?' * (not required)}")
+    if (schema := schemas.unnamed(option)) is not False:
+        value = _value(rules, schema, root, schemas.argument_types(root, ""))
+        parts.append(rf"(/<parameter=[^>\n]{{1,200}}>\n/ {value})*")
+    return " ".join(parts)
+
+
+def _value(rules: Rules, schema: Any, root: Json, read_as: frozenset[str]) -> str:
+    """The lexer is greedy, so all that is not JSON is one terminal, with the closing tag in it."""
+    texts, values = [], []
+    others = "".join(rf" & ~/\s*({x})\s*/" for kind, x in _LOOKS_LIKE.items() if kind in read_as)
+    for option in schemas.options(schema, root):
+        schemas.refuse(option)
+        types = schemas.types_of(option)
+        if not option:
+            texts.append(f"/(?s:.*)/ & {without(_END)}")
+            continue
+        if "string" in types:
+            texts.append(f"{schemas.string_pattern(option)} & {without(_END)}{others}")
+        for word, spellings in _WORDS.items():
+            if schemas.type_of(word) in types and any(
+                x is word for x in option.get("enum", [word])
+            ):
+                texts.append(f"/{spellings}/")
+        if option.keys() == {"type"}:
+            texts += [f"/{_LOOKS_LIKE[x]}/" for x in ("integer", "number") if x in types]
+            types -= {"integer", "number"}
+        if rest := types - {"string", "null", "boolean"}:
+            values.append(option | {"type": sorted(rest)})
+    end, bodies = literal(f"\n{_END}\n"), []
+    if texts:
+        bodies.append(rules.terminal(f"({' | '.join(f'({x})' for x in texts)}) {end}"))
+    if values:
+        bodies.append(f"{rules.json({'anyOf': values, '$defs': root['$defs']})} {end}")
+    if not bodies:
+        raise ValueError("no answer obeys it")
+    return rules.rule(" | ".join(bodies))
+
+
+QWEN_XML = QwenXml()
