@@ -30,7 +30,7 @@ class Vocabulary:
         self._special = special
         self.special_ids = {name: i for i, name in special.items()}
         self.special_names = {i: name.encode() for i, name in special.items()}
-        self.special_markers = {i: x.encode() for i, x in special.items() if x in MARKERS}
+        self.marker_ids = {name: i for i, name in special.items() if name in MARKERS}
         self.tokenizer_json = ""
 
     def spelling(self, token_id: int) -> bytes:

@@ -1,6 +1,6 @@
 """How chat models set off their reasoning and their calls of tools: one file for each format."""
 
-from volery.common.text.formats.base import CallFormat, ReasoningFormat
+from volery.common.text.formats.base import CallFormat, ReasoningFormat, Splitter
 from volery.common.text.formats.gemma import GEMMA_CALLS, GEMMA_THOUGHT
 from volery.common.text.formats.granite import GRANITE
 from volery.common.text.formats.harmony import HARMONY_CALLS, HARMONY_CHANNELS
@@ -10,7 +10,8 @@ from volery.common.text.formats.mistral import MISTRAL, MISTRAL_LIST, MISTRAL_TH
 from volery.common.text.formats.phi import PHI
 from volery.common.text.formats.qwen_xml import QWEN_XML
 from volery.common.text.formats.think import THINK
-from volery.protos.api.errors import SetupError
+from volery.protos.api.errors import InvalidRequest, SetupError
+from volery.protos.api.request import ReplyForm
 
 # The guess is the first that recognises the template, so the more particular ones come first.
 CALL_FORMATS: dict[str, CallFormat] = {
@@ -54,3 +55,21 @@ def choose_formats(
         other = thoughts.name if thoughts else "none"
         raise SetupError(f"tool_format {calls.name} cannot be combined with reasoning {other}")
     return calls, thoughts
+
+
+def formats_of(form: ReplyForm) -> tuple[CallFormat, ReasoningFormat]:
+    try:
+        return CALL_FORMATS[form.tool_format], REASONING_FORMATS[form.reasoning_format]
+    except (KeyError, TypeError):
+        raise InvalidRequest("form", "names a format that is not known") from None
+
+
+def reply_markers(form: ReplyForm) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The markers by which a chat's reply is parsed, and those that end it."""
+    calls, thoughts = formats_of(form)
+    reasoning = () if form.reasoning == "none" else thoughts.markers
+    return TEXT_MARKERS + calls.markers + reasoning, calls.stops + thoughts.stops
+
+
+def splitter_for(form: ReplyForm) -> Splitter | None:
+    return None if form.reasoning == "none" else formats_of(form)[1].splitter(form)

@@ -1,28 +1,12 @@
 """What a format of tool calls, and one of reasoning, must say about itself."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Protocol
 
+from volery.common.text.formats.parser import CallParser, Json
 from volery.common.text.formats.rules import Rules
 from volery.protos.api.request import Reasoning, ReplyForm
-
-Json = dict[str, Any]
-Schemas = Mapping[str, Json]  # of each tool's arguments, by the tool's name
-
-
-class CallParser(Protocol):
-    """Whatever way the text is cut, the pieces join to the same content and the same calls.
-    What is not a call of a known tool stays content."""
-
-    calls: int
-
-    @property
-    def whole(self) -> bool:
-        """Whether the arguments of every call have been closed."""
-
-    def push(self, text: str, last: bool) -> tuple[str, list[Json]]:
-        """The content that can be sent now, and at most one OpenAI delta for each call."""
 
 
 class Splitter(Protocol):
@@ -64,15 +48,13 @@ class ReasoningFormat(Format):
 
 
 class CallFormat(Format):
+    parser: type[CallParser]
     channels: ReasoningFormat | None = None  # the reasoning format whose turns its calls are
     takes_prefill = False  # whether a caller may write the start of a call
 
     def history(self, messages: list[Json], tools: Sequence[object], template: str) -> list[Json]:
         """The messages as its templates take them. They are copies, and may be changed."""
         return messages
-
-    @abstractmethod
-    def parser(self, tools: Schemas, prefill: str = "") -> CallParser: ...
 
     @abstractmethod
     def grammar(self, rules: Rules, form: ReplyForm, guard: str | None) -> str:

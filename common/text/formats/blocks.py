@@ -31,7 +31,9 @@ class Block(ReasoningFormat):
 
     def guard(self, form: ReplyForm) -> str:
         """Free text must not open like a block, or the grammar would apply inside it."""
-        return rf" & ~(/\s*/ {literal(self._opening)} {ANY_TEXT})" * (form.reasoning == "allowed")
+        if form.reasoning != "allowed":
+            return ""
+        return rf" & ~(/\s*/ {literal(self.markers[0])} {ANY_TEXT})"
 
     def grammar(self, rules: Rules, form: ReplyForm, answer: str, calls: str) -> str:
         reply = f"({' | '.join(filter(None, [answer, calls]))})"

@@ -9,53 +9,21 @@ from collections.abc import Sequence
 from typing import Any
 
 from volery.common.text.formats import schemas
-from volery.common.text.formats.base import CallFormat, CallParser, Json, Schemas
+from volery.common.text.formats.base import CallFormat
 from volery.common.text.formats.blocks import Block
-from volery.common.text.formats.reader import CallReader, Reading, as_json
+from volery.common.text.formats.parser import CallParser, Json, as_json
+from volery.common.text.formats.reader import Reading
 from volery.common.text.formats.rules import Rules, literal, without
 from volery.protos.api.request import ReplyForm
 
 _OPENING, _CLOSING, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
 _HEAD = re.compile(r"\s*call:([\w.-]+)\{")
-_TAIL = re.compile(rf"\s*{re.escape(_CLOSING)}")
 _BARE_KEY = "[a-zA-Z0-9_.$-]+"
 
 
-class Gemma(CallFormat):
-    name, markers, stops = "gemma", (_OPENING, _CLOSING, _QUOTE), ("<|tool_response>",)
+class _Parser(CallParser):
+    opening = _OPENING
 
-    def recognises(self, template: str) -> bool:
-        return _OPENING in template
-
-    def history(self, messages: list[Json], tools: Sequence[object], template: str) -> list[Json]:
-        """The first templates take results only as part of the message that made the calls."""
-        if "tool_call_id" in template or "tool_responses" not in template:
-            return messages
-        kept: list[Json] = []
-        names: dict[str, str] = {}
-        for message in messages:
-            if message["role"] == "tool" and names:
-                name = names.get(message.get("tool_call_id", ""), message.get("name", "unknown"))
-                result = {"name": name, "response": message["content"]}
-                kept[-1].setdefault("tool_responses", []).append(result)
-            else:
-                kept.append(message)
-                names = {x["id"]: x["function"]["name"] for x in message.get("tool_calls", ())}
-        return kept
-
-    def parser(self, tools: Schemas, prefill: str = "") -> CallParser:
-        return _Parser(_OPENING, tools)
-
-    def grammar(self, rules: Rules, form: ReplyForm, guard: str | None) -> str:
-        calls = []
-        for name, text in form.tools:
-            root = rules.schema(text)
-            calls.append(f"{literal(f'call:{name}')} {_Values(rules, root).of(root)}")
-        rest = f"({' | '.join(calls)}) {rules.marker(_CLOSING)}"
-        return rules.marked_calls(_OPENING, rest, form.many_calls, guard)
-
-
-class _Parser(CallReader):
     def _call(self) -> Reading[None]:
         """Respells the arguments as JSON, mark by mark."""
         if not (yield from self._head(_HEAD)):
@@ -82,7 +50,39 @@ class _Parser(CallReader):
                 nesting.pop()
             at_key = mark in "{," and nesting[-1] == "{"
         self._end()
-        yield from self._reader.match(_TAIL)
+        yield from self._closing(_CLOSING)
+
+
+class Gemma(CallFormat):
+    name, markers, parser = "gemma", (_OPENING, _CLOSING, _QUOTE), _Parser
+    stops = ("<|tool_response>",)
+
+    def recognises(self, template: str) -> bool:
+        return _OPENING in template
+
+    def history(self, messages: list[Json], tools: Sequence[object], template: str) -> list[Json]:
+        """The first templates take results only as part of the message that made the calls."""
+        if "tool_call_id" in template or "tool_responses" not in template:
+            return messages
+        kept: list[Json] = []
+        names: dict[str, str] = {}
+        for message in messages:
+            if message["role"] == "tool" and names:
+                name = names.get(message.get("tool_call_id", ""), message.get("name", "unknown"))
+                result = {"name": name, "response": message["content"]}
+                kept[-1].setdefault("tool_responses", []).append(result)
+            else:
+                kept.append(message)
+                names = {x["id"]: x["function"]["name"] for x in message.get("tool_calls", ())}
+        return kept
+
+    def grammar(self, rules: Rules, form: ReplyForm, guard: str | None) -> str:
+        calls = []
+        for name, text in form.tools:
+            root = rules.schema(text)
+            calls.append(f"{literal(f'call:{name}')} {_Values(rules, root).of(root)}")
+        rest = f"({' | '.join(calls)}) {rules.marker(_CLOSING)}"
+        return rules.marked_calls(_OPENING, rest, form.many_calls, guard)
 
 
 class _Values:

@@ -1,11 +1,14 @@
 """Granite 3's calls: <|tool_call|>[{"name": ..., "arguments": ...}]."""
 
-from volery.common.text.formats.lists import CallList
+from volery.common.text.formats.lists import CallList, ListParser
+
+
+class _Parser(ListParser):
+    opening = "<|tool_call|>"
 
 
 class Granite(CallList):
-    name, opening = "granite", "<|tool_call|>"
-    markers = (opening,)
+    name, markers, parser = "granite", (_Parser.opening,), _Parser
 
 
 GRANITE = Granite()

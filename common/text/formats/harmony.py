@@ -11,16 +11,10 @@ can spell, as <|call|> ends a message.
 import re
 from collections.abc import Sequence
 
-from volery.common.text.formats.base import (
-    CallFormat,
-    CallParser,
-    Json,
-    ReasoningFormat,
-    Schemas,
-    Splitter,
-)
+from volery.common.text.formats.base import CallFormat, ReasoningFormat, Splitter
 from volery.common.text.formats.history import one_call_in_a_turn
-from volery.common.text.formats.reader import CallReader, Reader, Reading
+from volery.common.text.formats.parser import CallParser, Json
+from volery.common.text.formats.reader import Reader, Reading
 from volery.common.text.formats.rules import Rules, literal
 from volery.protos.api.errors import InvalidRequest
 from volery.protos.api.request import Reasoning, ReplyForm
@@ -52,8 +46,18 @@ class Channels(ReasoningFormat):
         return f"({_aside(rules, 'analysis')})? ({' | '.join(replies)})"
 
 
+class _Parser(CallParser):
+    opening = _CALL
+
+    def _call(self) -> Reading[None]:
+        head = yield from self._reader.match(_HEAD)
+        if head and head[1] in self._tools and (yield from self._reader.peek()) == "{":
+            self._begin(head[1])
+            self._end((yield from self._reader.brackets(self._add)))
+
+
 class Calls(CallFormat):
-    name, channels = "harmony", Channels()
+    name, channels, parser = "harmony", Channels(), _Parser
 
     def recognises(self, template: str) -> bool:
         return self.channels.recognises(template)
@@ -74,9 +78,6 @@ class Calls(CallFormat):
                 message["thinking"] = thinking
             kept.append(message)
         return one_call_in_a_turn(kept)
-
-    def parser(self, tools: Schemas, prefill: str = "") -> CallParser:
-        return _Parser(_CALL, tools)
 
     def grammar(self, rules: Rules, form: ReplyForm, guard: str | None) -> str:
         channel, calls = f'{rules.marker(_CHANNEL)} "commentary"', []
@@ -119,14 +120,6 @@ class _Splitter:
             yield from self._reader.until(self._parts[kind].append, _END, _START, _CALL, _RETURN)
         if not begun and not re.search(r"<\||^ to\b", rest := "".join(parts)):
             self._parts["text"].append(rest)  # the model wrote no header at all
-
-
-class _Parser(CallReader):
-    def _call(self) -> Reading[None]:
-        head = yield from self._reader.match(_HEAD)
-        if head and head[1] in self._tools and (yield from self._reader.peek()) == "{":
-            self._begin(head[1])
-            self._end((yield from self._reader.brackets(self._add)))
 
 
 def _aside(rules: Rules, channel: str) -> str:

@@ -1,21 +1,28 @@
 """<tool_call>{"name": ..., "arguments": ...}</tool_call>, of Hermes, Qwen2.5 and Qwen3."""
 
-from volery.common.text.formats.base import CallFormat, CallParser, Schemas
+from volery.common.text.formats.base import CallFormat
 from volery.common.text.formats.json_calls import JsonCallParser
+from volery.common.text.formats.reader import Reading
 from volery.common.text.formats.rules import Rules
 from volery.protos.api.request import ReplyForm
 
 OPENING, CLOSING = "<tool_call>", "</tool_call>"
 
 
+class _Parser(JsonCallParser):
+    opening = OPENING
+
+    def _call(self) -> Reading[None]:
+        if (yield from self._object(OPENING)):
+            yield from self._closing(CLOSING)
+
+
 class Hermes(CallFormat):
-    name, markers, takes_prefill = "hermes", (OPENING, CLOSING), True
+    name, markers, parser = "hermes", (OPENING, CLOSING), _Parser
+    takes_prefill = True
 
     def recognises(self, template: str) -> bool:
         return OPENING in template and "<function=" not in template
-
-    def parser(self, tools: Schemas, prefill: str = "") -> CallParser:
-        return JsonCallParser(OPENING, CLOSING, tools, prefill)
 
     def grammar(self, rules: Rules, form: ReplyForm, guard: str | None) -> str:
         rest = rf'"\n" {rules.json_call(form, "arguments")} "\n" {rules.marker(CLOSING)}'

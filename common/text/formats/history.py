@@ -1,6 +1,6 @@
 """Rearranges earlier calls for templates that do not take them as OpenAI's API gives them."""
 
-from volery.common.text.formats.base import Json
+from volery.common.text.formats.parser import Json
 
 
 def one_call_in_a_turn(messages: list[Json]) -> list[Json]:

@@ -1,25 +1,41 @@
 """Llama 3's calls: the whole reply is {"name": ..., "parameters": ...}, or several with `;`."""
 
 from collections.abc import Sequence
+from string import whitespace
 
-from volery.common.text.formats.base import CallFormat, CallParser, Json, Schemas
+from volery.common.text.formats.base import CallFormat
 from volery.common.text.formats.history import one_call_in_a_turn
 from volery.common.text.formats.json_calls import JsonCallParser
+from volery.common.text.formats.parser import Json
+from volery.common.text.formats.reader import Reading
 from volery.common.text.formats.rules import Rules
 from volery.protos.api.request import ReplyForm
 
+_PYTHON_TAG = "<|python_tag|>"  # opens the calls, where special tokens are not skipped
+
+
+class _Parser(JsonCallParser):
+    opening = ""
+
+    def _text_and_calls(self) -> Reading[None]:
+        yield from self._call()
+        yield from self._reader.rest(self._say)
+
+    def _call(self) -> Reading[None]:
+        lead = yield from self._reader.skip(_PYTHON_TAG)
+        while (yield from self._object(lead)):
+            yield from self._reader.run_of(f"{whitespace};,")
+            lead = ""
+
 
 class Llama(CallFormat):
-    name, takes_prefill = "llama", True
+    name, parser, takes_prefill = "llama", _Parser, True
 
     def recognises(self, template: str) -> bool:
         return '"parameters"' in template and "<function=" not in template
 
     def history(self, messages: list[Json], tools: Sequence[object], template: str) -> list[Json]:
         return one_call_in_a_turn(messages)
-
-    def parser(self, tools: Schemas, prefill: str = "") -> CallParser:
-        return JsonCallParser("", "", tools, prefill)
 
     def grammar(self, rules: Rules, form: ReplyForm, guard: str | None) -> str:
         call = rules.json_call(form, "parameters")

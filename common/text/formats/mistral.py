@@ -4,10 +4,11 @@ import hashlib
 import re
 from collections.abc import Sequence
 
-from volery.common.text.formats.base import CallFormat, CallParser, Json, Schemas
+from volery.common.text.formats.base import CallFormat
 from volery.common.text.formats.blocks import Block
-from volery.common.text.formats.lists import CallList
-from volery.common.text.formats.reader import CallReader, Reading
+from volery.common.text.formats.lists import CallList, ListParser
+from volery.common.text.formats.parser import CallParser, Json
+from volery.common.text.formats.reader import Reading
 from volery.common.text.formats.rules import Rules, literal
 from volery.protos.api.request import ReplyForm
 
@@ -16,17 +17,22 @@ _ID = "[a-zA-Z0-9]{9}"
 _HEAD = re.compile(r"\s*([\w.-]+)(?:\[CALL_ID\]\w*)?\[ARGS\]\s*(?=\{)")
 
 
+class _Parser(CallParser):
+    opening = _OPENING
+
+    def _call(self) -> Reading[None]:
+        if (yield from self._head(_HEAD)):
+            self._end((yield from self._reader.brackets(self._add)))
+
+
 class Mistral(CallFormat):
-    name, markers = "mistral", (_OPENING, _CALL_ID, _ARGS)
+    name, markers, parser = "mistral", (_OPENING, _CALL_ID, _ARGS), _Parser
 
     def recognises(self, template: str) -> bool:
         return _OPENING in template and _ARGS in template
 
     def history(self, messages: list[Json], tools: Sequence[object], template: str) -> list[Json]:
         return _with_short_ids(messages)
-
-    def parser(self, tools: Schemas, prefill: str = "") -> CallParser:
-        return _Parser(_OPENING, tools)
 
     def grammar(self, rules: Rules, form: ReplyForm, guard: str | None) -> str:
         middle = f"({rules.marker(_CALL_ID)} /{_ID}/)? {rules.marker(_ARGS)}"
@@ -36,18 +42,16 @@ class Mistral(CallFormat):
         return rules.marked_calls(_OPENING, " | ".join(calls), form.many_calls, guard)
 
 
+class _ListParser(ListParser):
+    opening = _OPENING
+
+
 class MistralList(CallList):
-    name, opening, markers = "mistral-list", _OPENING, (_OPENING,)
+    name, markers, parser = "mistral-list", (_OPENING,), _ListParser
     last_keys = rf'(/, ?/ "\"id\"" /: ?/ /"{_ID}"/)?'
 
     def history(self, messages: list[Json], tools: Sequence[object], template: str) -> list[Json]:
         return super().history(_with_short_ids(messages), tools, template)
-
-
-class _Parser(CallReader):
-    def _call(self) -> Reading[None]:
-        if (yield from self._head(_HEAD)):
-            self._end((yield from self._reader.brackets(self._add)))
 
 
 def _with_short_ids(messages: list[Json]) -> list[Json]:

@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 
-from volery.common.text.formats.base import Json
-from volery.common.text.formats.lists import CallList
-from volery.common.text.formats.reader import as_json
+from volery.common.text.formats.lists import CallList, ListParser
+from volery.common.text.formats.parser import Json, as_json
+
+
+class _Parser(ListParser):
+    opening, closing = "<|tool_call|>", "<|/tool_call|>"
 
 
 class Phi(CallList):
-    name, opening, closing = "phi", "<|tool_call|>", "<|/tool_call|>"
-    markers = opening, closing
+    name, markers, parser = "phi", (_Parser.opening, _Parser.closing), _Parser
 
     def recognises(self, template: str) -> bool:
         return "<|/tool|>" in template

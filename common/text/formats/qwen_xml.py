@@ -14,16 +14,16 @@ from functools import cache, partial
 from typing import Any
 
 from volery.common.text.formats import schemas
-from volery.common.text.formats.base import CallFormat, CallParser, Json, Schemas
+from volery.common.text.formats.base import CallFormat
 from volery.common.text.formats.hermes import CLOSING, OPENING
-from volery.common.text.formats.reader import CallReader, Reading, as_json
+from volery.common.text.formats.parser import CallParser, Json, Schemas, as_json
+from volery.common.text.formats.reader import Reading
 from volery.common.text.formats.rules import Rules, literal, without
 from volery.protos.api.request import ReplyForm
 
 _END = "</parameter>"
 _FUNCTION = re.compile(r"\s*<function=([^\s<>]+)>")
 _TAG = re.compile(rf"\s*(?:<parameter=([^>\n]*)>|(</function>)|{CLOSING})")
-_CLOSING = re.compile(rf"\s*{CLOSING}")
 
 _WORDS: dict[object, str] = {None: "null|None", True: "true|True", False: "false|False"}
 # The texts that would be read as another type, where an argument may have that type.
@@ -37,29 +37,11 @@ _LOOKS_LIKE = {
 }
 
 
-class QwenXml(CallFormat):
-    name, markers = "qwen-xml", (OPENING, CLOSING)
+class _Parser(CallParser):
+    opening = OPENING
 
-    def recognises(self, template: str) -> bool:
-        return all(x in template for x in (OPENING, "<function=", "<parameter="))
-
-    def parser(self, tools: Schemas, prefill: str = "") -> CallParser:
-        return _Parser(tools)
-
-    def grammar(self, rules: Rules, form: ReplyForm, guard: str | None) -> str:
-        calls = []
-        for name, text in form.tools:
-            head, root = literal(f"<function={name}>\n"), rules.schema(text)
-            calls += [f"{head} {_parameters(rules, x, root)}" for x in schemas.options(root, root)]
-        if not calls:
-            raise ValueError("no answer obeys it")
-        rest = rf'"\n" ({" | ".join(calls)}) "</function>\n" {rules.marker(CLOSING)}'
-        return rules.marked_calls(OPENING, rest, form.many_calls, guard, r'"\n"')
-
-
-class _Parser(CallReader):
-    def __init__(self, tools: Schemas) -> None:
-        super().__init__(OPENING, tools)
+    def __init__(self, tools: Schemas, prefill: str = "") -> None:
+        super().__init__(tools, prefill)
         self._types = {name: cache(partial(schemas.argument_types, x)) for name, x in tools.items()}
 
     def _call(self) -> Reading[None]:
@@ -76,7 +58,7 @@ class _Parser(CallReader):
             self._add("}")
             self._end()
             if tag[2]:
-                yield from self._reader.match(_CLOSING)
+                yield from self._closing(CLOSING)
 
     def _value(self, types: frozenset[str]) -> Reading[bool]:
         """Returns whether it was closed. A string is sent as it comes."""
@@ -95,6 +77,23 @@ class _Parser(CallReader):
             is_text = "string" in types and (kind == "string" or kind not in types)
             self._add(as_json(text) if is_text else value)
         return bool(end)
+
+
+class QwenXml(CallFormat):
+    name, markers, parser = "qwen-xml", (OPENING, CLOSING), _Parser
+
+    def recognises(self, template: str) -> bool:
+        return all(x in template for x in (OPENING, "<function=", "<parameter="))
+
+    def grammar(self, rules: Rules, form: ReplyForm, guard: str | None) -> str:
+        calls = []
+        for name, text in form.tools:
+            head, root = literal(f"<function={name}>\n"), rules.schema(text)
+            calls += [f"{head} {_parameters(rules, x, root)}" for x in schemas.options(root, root)]
+        if not calls:
+            raise ValueError("no answer obeys it")
+        rest = rf'"\n" ({" | ".join(calls)}) "</function>\n" {rules.marker(CLOSING)}'
+        return rules.marked_calls(OPENING, rest, form.many_calls, guard, r'"\n"')
 
 
 def _parameters(rules: Rules, option: Json, root: Json) -> str:

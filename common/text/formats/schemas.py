@@ -8,9 +8,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-import orjson
-
-from volery.common.text.formats.base import Json
+from volery.common.text.formats.parser import Json
 from volery.common.text.formats.rules import ANY_TEXT, literal
 
 TYPES = frozenset(["null", "boolean", "integer", "number", "string", "array", "object"])
@@ -84,8 +82,8 @@ def read_value(text: str) -> tuple[str, str]:
     """The type and the JSON of a value in JSON, or of True, False or None. Else it is a string."""
     word = _PYTHON_WORDS.get(text.strip(), text.strip())
     try:
-        return type_of(orjson.loads(word)), word
-    except orjson.JSONDecodeError:
+        return type_of(json.loads(word, parse_constant=int)), word  # int refuses NaN and Infinity
+    except (ValueError, RecursionError):
         return "string", json.dumps(text, ensure_ascii=False)
 
 

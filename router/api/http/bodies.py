@@ -3,6 +3,7 @@
 Only types are checked here. Ranges are checked where gRPC's are.
 """
 
+import re
 from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
 
@@ -17,15 +18,7 @@ MAX_BATCH = 2048  # prompts, documents or inputs in one request
 MAX_TOKENIZED = 1 << 20  # tokens from /tokenize, or to /detokenize
 MAX_TOOLS = 128
 _MOST_KEYS = 256
-_MEDIA_PARTS: tuple[str, ...] = (
-    "image",
-    "image_url",
-    "input_image",
-    "image_embeds",
-    "video",
-    "video_url",
-)
-_MEDIA_PARTS += ("audio", "audio_url", "input_audio", "file", "input_file")
+_MEDIA = re.compile("image|audio|video|file")  # in the type of a message's part
 
 # An error for each entry of a long list would hold the router up for seconds.
 T = TypeVar("T")
@@ -170,7 +163,7 @@ class TextPart(Body):
     @field_validator("type", mode="before")
     @classmethod
     def _no_media(cls, kind: Any) -> Any:
-        if kind in _MEDIA_PARTS:
+        if isinstance(kind, str) and _MEDIA.search(kind := kind[:40]):
             problem = "images, audio, video and files are not supported; models are served as text"
             raise PydanticCustomError("media", "is {kind}, but " + problem, {"kind": kind})
         return kind

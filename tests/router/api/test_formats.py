@@ -1,4 +1,4 @@
-"""Each family's calls and reasoning through the cluster, under its real template where we have it."""
+"""Each family's calls and reasoning through the cluster, under real templates where possible."""
 
 import contextlib
 import functools
@@ -204,8 +204,9 @@ def test_a_prefill_goes_on_as_text_and_is_refused_in_a_call(served, name, monkey
         assert answer(cluster, **more, **options) == ("", "1}", [], "stop")
     body = {"messages": messages, "continue_final_message": True, "tools": [PUT]}
     assert refusal(cluster, **body, tool_choice="required").startswith("continue_final_message")
-    messages[1]["content"] = REPLIES[name][2][:25]
-    assert refusal(cluster, **body).startswith("continue_final_message")
+    if name != "gptoss":  # whose prefill is always on the final channel
+        messages[1]["content"] = REPLIES[name][2][:25]
+        assert refusal(cluster, **body).startswith("continue_final_message")
 
 
 @pytest.mark.parametrize("name", QWENS)

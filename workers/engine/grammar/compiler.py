@@ -52,8 +52,7 @@ class Grammars:
     """An engine's grammars. Any thread may use it."""
 
     def __init__(self, vocabulary: Vocabulary, eos_ids: Collection[int]) -> None:
-        markers = {text.decode(): i for i, text in vocabulary.special_markers.items()}
-        self._tokens = native.Tokens(vocabulary.pieces, sorted(eos_ids), markers)
+        self._tokens = native.Tokens(vocabulary.pieces, sorted(eos_ids), vocabulary.marker_ids)
         self._usable = bool(any(vocabulary.pieces) and eos_ids)
         self.sandboxes = [Sandbox(self._tokens, limit_s) for limit_s in TRIAL_LIMITS_S]
         self._pool = Pool()

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from volery.common.text.formats import CALL_FORMATS, REASONING_FORMATS
+from volery.common.text.formats import formats_of
 from volery.common.text.formats.rules import Rules, literal
 from volery.protos.api.request import ReplyForm
 from volery.workers.engine.grammar.prefill import Prefill
@@ -38,12 +38,12 @@ class LarkWriter:
         """Raises ValueError for what cannot be enforced."""
         form = self._constraints.form
         rules = Rules(self._marker_ids, lambda schema: simplify(schema, self.prefill.order))
-        reasoning = REASONING_FORMATS[form.reasoning_format]
+        call_format, reasoning = formats_of(form)
         guard, calls = reasoning.guard(form), ""
         answer = self._answer(rules, guard) if self._constraints.answer else ""
         if form.tools:
             text_guard = None if answer or form.must_call else guard
-            calls = rules.rule(CALL_FORMATS[form.tool_format].grammar(rules, form, text_guard))
+            calls = rules.rule(call_format.grammar(rules, form, text_guard))
         start = reasoning.grammar(rules, form, answer, calls)
         return "\n".join([_OPTIONS, f"start: {start}", *rules.lines])
 

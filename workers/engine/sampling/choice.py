@@ -3,8 +3,7 @@
 import time
 from collections.abc import Iterable
 
-from volery.common.text.formats import CALL_FORMATS, REASONING_FORMATS, TEXT_MARKERS
-from volery.common.text.formats.base import Splitter
+from volery.common.text.formats import reply_markers, splitter_for
 from volery.common.text.vocabulary import Vocabulary
 from volery.protos.api.outputs import Logprob, Output
 from volery.protos.api.request import Request
@@ -43,26 +42,17 @@ class Choice:
         first = self.sequence.token_ids[0]
         self.prompt_logprobs = [Logprob(first, None, vocabulary.label(first))] * scores_prompt
         self._stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else eos_ids)}
-        stops, special = [*params.stop], vocabulary.special_ids
-        self._shown: dict[int, bytes] = {}  # special tokens, by which a chat's reply is parsed
-        self._splitter: Splitter | None = None
-        if form := request.form:
-            calls, thoughts = (
-                CALL_FORMATS[form.tool_format],
-                REASONING_FORMATS[form.reasoning_format],
-            )
-            markers = TEXT_MARKERS + calls.markers
-            if form.reasoning != "none":
-                self._splitter, markers = thoughts.splitter(form), markers + thoughts.markers
-            self._shown = {special[x]: x.encode() for x in markers if x in special}
-            ends = () if params.ignore_eos else calls.stops + thoughts.stops
-            self._stop_ids |= {special[x] for x in ends if x in special}
-            stops += [x for x in ends if x not in special]
+        special, form = vocabulary.special_ids, request.form
+        markers, ends = reply_markers(form) if form else ((), ())
+        ends = () if params.ignore_eos else ends
+        self._stop_ids |= {special[x] for x in (*params.stop, *ends) if x in special}
+        self._pieces = vocabulary.pieces
+        stops = [*params.stop, *(x for x in ends if x not in special)]
+        self._text = TextStream(b"".join(self._pieces[t] for t in prompt[-3:]), stops)
+        self._shown = {special[x]: x.encode() for x in markers if x in special}
         if not params.skip_special_tokens:
             self._shown = vocabulary.special_names
-        self._stop_ids |= {special[x] for x in params.stop if x in special}
-        self._pieces = vocabulary.pieces
-        self._text = TextStream(b"".join(self._pieces[t] for t in prompt[-3:]), stops)
+        self._splitter = splitter_for(form) if form else None
 
     def resume(self, token_ids: Iterable[int]) -> None:
         """Take on tokens that another worker drew. All of a choice's state follows from them."""

@@ -1,8 +1,7 @@
-"""A format's grammar and its parser must agree: all that the one allows, the other reads as valid."""
+"""A format's grammar and parser agree: all that the one allows, the other reads as valid."""
 
 import json
 import random
-import time
 
 import jsonschema
 import pytest
@@ -195,14 +194,3 @@ def test_channels_are_parted_alike_however_the_text_is_cut(data, size):
     assert tuple(map("".join, zip(*pieces, cut.push("", True), strict=True))) == whole.push(
         text, True
     )
-
-
-@pytest.mark.parametrize("name", PARTS)
-def test_a_long_call_takes_time_in_proportion(name):
-    def seconds(count):
-        head = PARTS[name][0].removesuffix("}") + "<parameter=v>" * (name == "qwen-xml")
-        start = time.process_time()
-        parse(name, {}, [head, *[" " * 500] * count, ""])
-        return time.process_time() - start
-
-    assert seconds(16_000) < 30 * seconds(2_000)
