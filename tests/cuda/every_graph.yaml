@@ -20,7 +20,8 @@ nodes:
   held: {kind: beam, prompt: ask, width: 256, steps: 3, catalogue: items, precision: fp8-all}
   in_stock: {kind: beam, prompt: ask, width: 16, steps: 3, catalogue: items, where: stock > 0}
   near: {kind: nearest, catalogue: items, vector: vector, field: place, k: 100}
-  experts: {kind: beam, prompt: ask, model: experts, width: 16, steps: 4}
+  for_experts: {kind: template, text: "{query}", max_tokens: 32}
+  experts: {kind: beam, prompt: for_experts, model: experts, width: 16, steps: 4}
   for_bert: {kind: template, text: "{documents}", max_tokens: 32}
   bert: {kind: embed, prompt: for_bert, model: bert}
   bert_fp8: {kind: embed, prompt: for_bert, model: bert, pooling: cls, precision: fp8-all}
