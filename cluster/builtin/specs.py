@@ -159,7 +159,7 @@ def _template(
         "kind": "template",
         "text": prompt.text,
         "add_special_tokens": prompt.add_special_tokens,
-        "max_tokens": model.sentence.token_limit(model.config.max_positions),
+        "max_tokens": model.sentence.token_limit(model.config.pipeline_context),
         "max_total_tokens": MAX_TOTAL_TOKENS,
         "truncate": [name for name in cut if "".join(prompt.text).count(f"{{{name}}}") == 1],
         **_per_request(inputs, **defaults, truncate_side="right"),

@@ -38,10 +38,12 @@ def load_tokenizer(folder: Path) -> "PreTrainedTokenizerFast":
             f"cannot load the tokenizer in {folder}; check tokenizer.json and "
             f"tokenizer_config.json ({first_line(error)})"
         ) from error
+    if not tokenizer.chat_template and (file := folder / "chat_template.json").exists():
+        tokenizer.chat_template = read_json(file).get("chat_template")  # a multimodal model's
     template = tokenizer.chat_template or ""
     texts = template.values() if isinstance(template, dict) else [template]
     if not all(isinstance(text, str) for text in texts):
-        raise SetupError(f"{folder / 'tokenizer_config.json'}: chat_template must be text")
+        raise SetupError(f"the chat_template in {folder} must be text")
     return tokenizer
 
 

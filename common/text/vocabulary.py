@@ -26,7 +26,7 @@ class Vocabulary:
 
     def __init__(self, pieces: list[bytes], special: dict[int, str], spare: list[int]) -> None:
         self.pieces = pieces
-        self.spare_ids = spare  # rows of the model that the tokenizer has no token for
+        self.spare_ids = spare  # never drawn: the tokenizer lacks them, or the model bans them
         self._special = special
         self.special_ids = {name: i for i, name in special.items()}
         self.special_names = {i: name.encode() for i, name in special.items()}

@@ -117,6 +117,10 @@ class WorkerIndex:
         held = self._index.usable(self.slot, hashes, held)
         return max([held, *(n for n, slots in self.expected.along(hashes) if self.slot in slots)])
 
+    def can_resume(self, hashes: Sequence[int], depth: int) -> bool:
+        """Whether it can go on from just so many blocks of a prompt, given that it has them."""
+        return self._index.usable(self.slot, hashes, depth) == depth
+
     def close(self) -> None:
         """It must be expecting nothing."""
         self._clear()

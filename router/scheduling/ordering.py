@@ -49,7 +49,10 @@ def _reshape(
     resident: Container[int] = worker.cache.held
 
     def is_resident(node: PrefixNode) -> bool:
-        return prompts[node.first][node.depth - 1] in resident
+        hashes = prompts[node.first]
+        if hashes[node.depth - 1] not in resident:
+            return False
+        return resident is not worker.cache.held or worker.cache.can_resume(hashes, node.depth)
 
     if _distinct_blocks(nodes, prompts) > pool:
         resident = _left_by(reversed(worker.generation.latest), pool)

@@ -18,7 +18,12 @@ class KVCache:
 
     def __init__(self, layout: KVLayout, num_blocks: int) -> None:
         self.layout, self.num_blocks = layout, num_blocks
-        self.layers = [layout.new_layer(x, num_blocks + 1) for x in layout.layers]
+        self.layers: list[Tensor] = []
+        for x in layout.layers:
+            if x.kv_from is None:
+                self.layers.append(layout.new_layer(x, num_blocks + 1))
+            else:
+                self.layers.append(self.layers[x.kv_from])
         self.spare_block = num_blocks
 
     @cached_property
@@ -36,7 +41,7 @@ class KVCache:
 
     @property
     def nbytes(self) -> int:
-        return sum(layer.nbytes for layer in self.layers)
+        return sum(layer.nbytes for layer in set(self.layers))
 
     def table_entries(self, length: int) -> int:
         """The most that a sequence of this length has in a step's tables."""

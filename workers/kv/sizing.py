@@ -37,6 +37,8 @@ def allocate_cache(
         logger.warning(
             "at most %d sequences run at once, as their states must fit in memory", running
         )
+    if num_blocks <= snapshot_pages(layout, plan):
+        logger.warning("no prefix will be cached, as the KV pool cannot hold one snapshot")
     if not (plan.window or layout.state_floats):
         return KVCache(layout, num_blocks), running
     step_tokens = options.step_tokens(decoder.on_gpu)

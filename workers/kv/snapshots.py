@@ -3,6 +3,7 @@
 A running sequence has its state in a slot outside the pool. A state exists only between two steps,
 so a prompt is cut at each of its stops, and the state is copied into pages of the pool: a snapshot.
 Nobody knows where an answer will end, so a sequence takes one at each block, in place of its last.
+It does without those if the pool is crowded, since they would push out the ones at the stops.
 """
 
 from array import array
@@ -12,6 +13,8 @@ from volery.protos.wire.block_hash import block_hash
 from volery.workers.kv.blocks import StateCopy
 from volery.workers.kv.hybrid import Extra, HybridBlocks
 from volery.workers.kv.sequence import Sequence
+
+_SNAPSHOTS_EACH = 4  # a turn's: the one that it goes on from, two for its reply, and its answer's
 
 
 class SnapshotBlocks(HybridBlocks):
@@ -76,12 +79,14 @@ class SnapshotBlocks(HybridBlocks):
         answering = sequence.num_computed >= sequence.num_prompt_tokens
         is_stop = depth in self._stops[sequence]
         if not (prefix := self._bare_prefix(sequence, depth - 1)):
-            self._want(sequence, depth - 1)
+            if is_stop:
+                self._want(sequence, depth - 1)
             return
         latest = self._latest.pop(sequence, None)
         if latest and not latest.wanted and self._extras.get(latest.prefix) is latest:
             self._evict_extra(latest.pages[0])
-        if self._pages.num_free < self._snapshot_pages:
+        crowded = len(self._stops) * _SNAPSHOTS_EACH * self._snapshot_pages > self.num_blocks
+        if self._pages.num_free < self._snapshot_pages or (crowded and not is_stop):
             return
         extra = self._attach(prefix, self._pages.take(self._snapshot_pages))
         self._copies.append(StateCopy(True, sequence.state_slot, extra.pages))

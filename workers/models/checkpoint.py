@@ -64,6 +64,8 @@ class Checkpoint:
             vocabulary = Vocabulary.of(tokenizer, config.vocab_size)
         else:
             vocabulary = Vocabulary.without_text(config.vocab_size)
+        if config.generates:
+            _suppress(vocabulary, config, allow_unsupported)
         return cls(folder, config, tokenizer, vocabulary, sentence, allow_unsupported)
 
     def fingerprint(self) -> str:
@@ -76,3 +78,12 @@ class Checkpoint:
         """Check the weights' files too. They may correct the configuration."""
         tensors = StoredTensors(self.folder, self.config.family)
         return tensors.match(self.config, self.allow_unsupported), tensors
+
+
+def _suppress(vocabulary: Vocabulary, config: ModelConfig, allow_unsupported: bool) -> None:
+    """Gemma 4 bans its markers of images and audio. A grammar may need any other token."""
+    needed = {x for x in config.suppressed_ids if vocabulary.pieces[x] or x in config.eos_ids}
+    if needed:
+        problem = f"suppress_tokens has {min(needed)}, which is text or ends it"
+        refuse_unless(allow_unsupported, [f"generation_config.json: {problem}"])
+    vocabulary.spare_ids += sorted(config.suppressed_ids - needed)

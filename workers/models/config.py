@@ -55,6 +55,7 @@ class ModelConfig:
     tied_embeddings: bool
     dtype: torch.dtype  # as stored
     eos_ids: frozenset[int]
+    suppressed_ids: frozenset[int] = frozenset()  # never generated
     architecture: str  # for messages
     head: Head
     classifier: HeadSpec  # if it classifies
@@ -79,6 +80,11 @@ class ModelConfig:
         """If max_context is not set."""
         usual = (usual_positions(x, self.max_positions) for x in self.ropes.values())
         return min(usual, default=self.max_positions)
+
+    @property
+    def pipeline_context(self) -> int:
+        """Pipelines compute no windows, so their prompts must fit within any."""
+        return min(self.usual_context, self.window or self.usual_context)
 
     @property
     def num_layers(self) -> int:
@@ -175,7 +181,11 @@ def read_config(
         problems += unsupported_options(name, generation, keys.GENERATION_NEUTRAL)
     refuse_unless(allow_unsupported, problems)
     # A chat model often lists its end-of-turn token in only one of the two files.
-    return replace(config, eos_ids=config.eos_ids | _eos_ids(name, generation, config.vocab_size))
+    ends, suppressed = (
+        _token_ids(name, generation, key, config.vocab_size)
+        for key in ("eos_token_id", "suppress_tokens")
+    )
+    return replace(config, eos_ids=config.eos_ids | ends, suppressed_ids=suppressed)
 
 
 def parse_config(
@@ -215,7 +225,7 @@ def parse_config(
         ropes=ropes,
         tied_embeddings=hf.tie_word_embeddings,
         dtype=_DTYPES.get(str(values.get("dtype") or values.get("torch_dtype")), torch.float32),
-        eos_ids=_eos_ids("config.json", values, hf.vocab_size),
+        eos_ids=_token_ids("config.json", values, "eos_token_id", hf.vocab_size),
         architecture=architecture,
         head=head,
         classifier=family.classifier(hf),
@@ -282,7 +292,7 @@ def _architecture(values: dict[str, Any]) -> tuple[Family, str, list[str]]:
         )
     # transformers goes by model_type, and early checkpoints spell their family LLaMA.
     alike = (x for x in FAMILIES.values() if x.own_keys == family.own_keys)
-    known = [f"{x.name}{head}".lower() for x in alike for head in _HEADS]
+    known = [f"{x.name}{text}{y}".lower() for x in alike for text in ("", "Text") for y in _HEADS]
     problems = [
         f"config.json has architecture {name}, which is not supported"
         for name in named
@@ -346,10 +356,10 @@ def _layer_type_problems(config: ModelConfig, hf: Any, context: int) -> list[str
     return [f"config.json has {stated}, which is not supported"] * bool(kinds)
 
 
-def _eos_ids(file: str, values: dict[str, Any], vocab_size: int) -> frozenset[int]:
+def _token_ids(file: str, values: dict[str, Any], key: str, vocab_size: int) -> frozenset[int]:
     """Some checkpoints give -1 for none. An id that the model lacks is never generated."""
-    value = values.get("eos_token_id")
+    value = values.get(key)
     ids = [x for x in (value if isinstance(value, list) else [value]) if x is not None]
     if any(type(x) is not int for x in ids):
-        raise SetupError(f"{file}: eos_token_id must be token ids, not {reprlib.repr(value)}")
+        raise SetupError(f"{file}: {key} must be token ids, not {reprlib.repr(value)}")
     return frozenset(x for x in ids if 0 <= x < vocab_size)

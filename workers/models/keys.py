@@ -38,7 +38,7 @@ HONOURED = {
     *("model_type", "architectures", "dtype", "torch_dtype", "eos_token_id"),
     *("rope_parameters", "rope_scaling", "rope_theta", "rotary_emb_base"),
     *("original_max_position_embeddings", "partial_rotary_factor"),
-    *("transformers_weights", "is_causal"),
+    *("transformers_weights", "is_causal", "suppress_tokens"),
     # The built-in reranker reads these.
     *("problem_type", "sentence_transformers", "sbert_ce_default_activation_function"),
     *("use_sep_token", "use_pad_token"),
@@ -138,7 +138,6 @@ ROPE_NEUTRAL: Neutral = {
 # These ban or force tokens. The other keys of generation_config.json, such as `temperature`, are
 # suggestions for a request's parameters, and a request that gives none gets Volery's defaults.
 GENERATION_NEUTRAL: Neutral = {
-    "suppress_tokens": (),
     "begin_suppress_tokens": (),
     "bad_words_ids": (),
     "force_words_ids": (),

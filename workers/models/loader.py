@@ -208,7 +208,8 @@ def _dtype(config: ModelConfig, options: EngineOptions, device: torch.device) ->
         return getattr(torch, options.dtype)
     if config.dtype == torch.float16:
         return torch.float16
-    dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
+    otherwise = torch.float32 if config.family.overflows_float16 else torch.float16
+    dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else otherwise
     if dtype != config.dtype:
         logger.warning(
             "computing in %s, although the checkpoint is %s; the dtype setting overrides this",

@@ -30,7 +30,7 @@ def unwrap(values: dict[str, Any]) -> dict[str, Any]:
     ends = (x.get("eos_token_id") for x in (values, text))
     text["eos_token_id"] = [i for x in ends for i in (x if isinstance(x, list) else [x])]
     text["architectures"] = named = values.get("architectures")
-    if isinstance(named, list):
+    if isinstance(named, list) and str(text["model_type"]) in FAMILIES:
         own, name = outer.__name__.removesuffix("Config"), inside[0].name
         named = (str(x).replace("ForConditionalGeneration", "ForCausalLM") for x in named)
         text["architectures"] = [x.replace(own, name, 1) for x in named]

@@ -39,9 +39,9 @@ class ItemEmbedder:
         self._model, self._network = model, network
         self._item = spec.catalogues[str(node.catalogue)].item
         self._pieces = schema.split_template(str(node.text))
-        most = node.max_tokens or model.sentence.token_limit(model.config.max_positions)
-        if most > model.config.max_positions:
-            raise SetupError(f"max_tokens: is over the model's {model.config.max_positions}")
+        most = node.max_tokens or model.sentence.token_limit(model.config.pipeline_context)
+        if most > model.config.pipeline_context:
+            raise SetupError(f"max_tokens: is over the model's {model.config.pipeline_context}")
         embed = spec.nodes[node.vector]
         assert isinstance(embed, schema.Embed)
         self._template = schema.Template(text=["{text}"], max_tokens=most, truncate=["text"])

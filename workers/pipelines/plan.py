@@ -158,6 +158,8 @@ def check_model_fits(spec: PipelineSpec, node: schema.ModelNode, config: ModelCo
         )
     if isinstance(node, schema.Beam) and not config.generates:
         raise SetupError(f"model: a {config.architecture} cannot generate")
+    if isinstance(node, schema.Beam) and config.suppressed_ids and not node.catalogue:
+        raise SetupError("model: it has suppress_tokens, so its beams need a catalogue")
     # A node computes its prompts' shared tokens once, and lets each prompt skip the others' keys.
     if config.is_recurrent:
         raise SetupError(

@@ -83,3 +83,10 @@ def test_a_request_that_moves_from_a_lost_worker_goes_on_with_the_same_tokens(fa
     engine = load(folder)
     engine.add(Request("moved", ids(23), params, resumed=[whole.token_ids[:13]]))
     assert [x.token_ids[0] for x in drain(engine)] == whole.token_ids[13:]
+
+
+@pytest.mark.parametrize("name", [x for x in HYBRIDS if FAMILIES[x].get("sliding_window")])
+def test_a_context_within_the_window_gives_the_same_tokens(family, name):
+    model, folder = family(name)
+    (output,) = load(folder, max_context=9).generate([ids(4)], greedy(5))
+    assert_greedy(model, ids(4), output.token_ids, TOKENS)

@@ -15,7 +15,7 @@ from volery.workers.kv.windows import WindowBlocks
 
 from support.world import B, World
 
-TABLES, SNAPSHOT_PAGES = 2, 3
+TABLES = 2
 
 
 class Windowed(World):
@@ -43,8 +43,8 @@ class Windowed(World):
 
 
 class Recurrent(World):
-    def __init__(self, running=4, **settings):
-        manager = partial(SnapshotBlocks, snapshot_pages=SNAPSHOT_PAGES, num_slots=running)
+    def __init__(self, running=4, snapshot_pages=3, **settings):
+        manager = partial(SnapshotBlocks, snapshot_pages=snapshot_pages, num_slots=running)
         super().__init__(manager=manager, running=running, **settings)
         self.states = {}
 
@@ -167,3 +167,37 @@ def test_a_long_prompt_does_not_push_out_the_windows_that_are_wanted(full):
     world.hit(short := words(13, 0))
     world.hit(words(160, 1))
     assert world.hit(short) == 12
+
+
+def test_answers_snapshots_do_not_crowd_out_those_that_the_next_turns_need():
+    """The pool has under two snapshots for each conversation, and history drops each answer."""
+
+    def computed(kind, **settings):
+        world = kind(blocks=1200, running=8, budget=400, **settings)
+        histories = [words(20, i) for i in range(8)]
+        for turn in range(4):
+            for history in histories:
+                world.add([*history, 1], max_tokens=12)
+                history += words(4, turn)
+            world.drain()
+        return world.computed
+
+    assert computed(Recurrent, snapshot_pages=80) == computed(World)
+
+
+def test_two_equal_answers_leave_one_snapshot_between_them():
+    world = Recurrent(blocks=400, budget=100)
+    for _ in range(2):
+        world.add(words(9, 0), max_tokens=40)
+    world.drain()
+    assert len(world.blocks._extras) < 6
+
+
+def test_a_request_starts_once_windows_have_given_up_enough():
+    world = Windowed(blocks=28, budget=200, running=5)
+    for i in range(4):
+        world.add(words(18, i), max_tokens=20)
+    world.add(words(18, 9))
+    for _ in range(6):
+        world.step()
+    assert (len(world.finished), world.scheduler.num_running) == (1, 4)

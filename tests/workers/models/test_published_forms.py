@@ -8,13 +8,25 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from volery.cluster.builtin.specs import embedder
+from volery.common.text.tokenizer import load_tokenizer
 from volery.workers import SetupError
 from volery.workers.models.config import parse_config
 
 from support.checkpoints import edit_json, edit_tensors
 from support.engines import TOKENS, greedy, ids, load
-from support.models import FAMILIES, TINY, random_model, save, unsettled
+from support.models import (
+    FAMILIES,
+    TINY,
+    TURN,
+    byte_tokenizer,
+    random_model,
+    save,
+    scripted_model,
+    unsettled,
+)
 from support.oracle import assert_greedy
+from support.pipelines import eager, write
 
 VISION = {
     "hidden_size": 16,
@@ -131,3 +143,42 @@ def test_mxfp4_experts_are_widened_as_transformers_does(tmp_path):
 def test_what_a_family_cannot_be_is_refused_by_name(name, change, named):
     with pytest.raises(SetupError, match=named):
         parse_config(TINY | FAMILIES[name] | change)
+
+
+def test_suppressed_markers_are_never_drawn(tmp_path):
+    save(scripted_model([5, TURN], runner_up=7), tmp_path)
+    assert load(tmp_path).generate([[5]], greedy(1))[0].token_ids == [TURN]
+    edit_json(tmp_path / "generation_config.json", suppress_tokens=[TURN])
+    assert load(tmp_path).generate([[5]], greedy(1))[0].token_ids == [7]
+
+
+def test_a_multimodal_checkpoints_template_is_found(tmp_path):
+    byte_tokenizer().save_pretrained(tmp_path)
+    (tmp_path / "chat_template.jinja").unlink()
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "{{ messages }}"}')
+    assert load_tokenizer(tmp_path).chat_template == "{{ messages }}"
+
+
+def test_a_text_model_that_was_taken_out_of_its_wrapper_keeps_its_class():
+    values = TINY | FAMILIES["gemma3"] | {"architectures": ["Gemma3TextForSequenceClassification"]}
+    assert parse_config(values).classifies
+
+
+@pytest.mark.parametrize(("name", "most"), [("gemma3", 9), ("phi3", 512)])
+def test_the_built_in_embedder_ends_where_a_pipeline_must(family, name, most):
+    nodes = embedder(str(family(name)[1]), True).nodes
+    assert nodes[nodes["model"].prompt].max_tokens == most
+
+
+def test_catalogue_items_are_cut_to_the_window(family, tmp_path):
+    _, folder = family("gemma3")
+    (tmp_path / "items.txt").write_text(item := "a long item about owls")
+    nodes = {
+        "ask": {"kind": "template", "text": "{query}", "max_tokens": 9},
+        "vector": {"kind": "embed", "prompt": "ask", "pooling": "last"},
+        "it": {"kind": "nearest", "vector": "vector", "catalogue": "c", "k": 1, "text": "{item}"},
+    }
+    file = write(
+        tmp_path, nodes, {"it": "it.scores"}, {"query": "text"}, catalogues={"c": "items.txt"}
+    )
+    assert eager(file, folder).run(query=item[:8])["it"] == pytest.approx([1])

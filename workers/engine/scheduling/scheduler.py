@@ -49,7 +49,8 @@ class Scheduler:
         self._speed = Speedometer(max_step_tokens)
         self._running: dict[Sequence, _Running] = {}  # oldest first
         self._admissions = itertools.count()
-        self._no_room_for: Sequence | None = None  # not worth trying until the batch changes
+        self._no_room_for: Sequence | None = None  # not worth trying until the batch changes,
+        self._in_use_then = 0  # or windows have given up blocks
         self._pins: dict[Sequence, Callable[[], None]] = {}  # each lets go of what is held for one
         self._shares = shares or FairShares()
         self._full = False  # the last step had no place or no blocks for one more sequence
@@ -120,6 +121,8 @@ class Scheduler:
         preemptions = self.num_preemptions
         self._grow_running()
         pool_ran_out = self.num_preemptions > preemptions
+        if self._no_room_for and self.blocks.num_in_use < self._in_use_then:
+            self._no_room_for = None
         if self._full:
             self._make_way()
         chunks: list[Chunk] = []
@@ -205,6 +208,7 @@ class Scheduler:
         if not admitted and not self._running and self._drop_pins():
             admitted = self.blocks.admit(sequence)
         self._no_room_for = None if admitted else sequence
+        self._in_use_then = self.blocks.num_in_use
         return admitted
 
     def _unpin(self, sequence: Sequence) -> None:

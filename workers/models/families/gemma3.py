@@ -13,7 +13,7 @@ from volery.workers.models.layers.spec import LayerSpec, VocabularySpec
 
 class Gemma3(Family):
     model_type, name, wrappers = "gemma3_text", "Gemma3", ("gemma3",)
-    layer_types = WITH_WINDOWS
+    layer_types, overflows_float16 = WITH_WINDOWS, True
     own_keys = {
         "query_pre_attn_scalar": (1e-6, 1e6),
         "final_logit_softcapping": (0.0, 1e6),
