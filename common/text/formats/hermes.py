@@ -7,6 +7,7 @@ from volery.common.text.formats.rules import Rules
 from volery.protos.api.request import ReplyForm
 
 OPENING, CLOSING = "<tool_call>", "</tool_call>"
+_OTHER_FORMATS = "<function=", "<arg_key>", "<invoke", "<tool_calls>"  # that have the same tag
 
 
 class _Parser(JsonCallParser):
@@ -22,7 +23,7 @@ class Hermes(CallFormat):
     takes_prefill = True
 
     def recognises(self, template: str) -> bool:
-        return OPENING in template and "<function=" not in template
+        return OPENING in template and not any(x in template for x in _OTHER_FORMATS)
 
     def grammar(self, rules: Rules, form: ReplyForm, guard: str | None) -> str:
         rest = rf'"\n" {rules.json_call(form, "arguments")} "\n" {rules.marker(CLOSING)}'

@@ -1,5 +1,6 @@
 """Llama 3's calls: the whole reply is {"name": ..., "parameters": ...}, or several with `;`."""
 
+import re
 from collections.abc import Sequence
 from string import whitespace
 
@@ -12,6 +13,7 @@ from volery.common.text.formats.rules import Rules
 from volery.protos.api.request import ReplyForm
 
 _PYTHON_TAG = "<|python_tag|>"  # opens the calls, where special tokens are not skipped
+_BOTH_KEYS = re.compile(r'"name"[\w :,]{0,20}"parameters"')  # as a template explains a call
 
 
 class _Parser(JsonCallParser):
@@ -32,7 +34,7 @@ class Llama(CallFormat):
     name, parser, takes_prefill = "llama", _Parser, True
 
     def recognises(self, template: str) -> bool:
-        return '"parameters"' in template and "<function=" not in template
+        return bool(_BOTH_KEYS.search(template)) and "<function=" not in template
 
     def history(self, messages: list[Json], tools: Sequence[object], template: str) -> list[Json]:
         return one_call_in_a_turn(messages)

@@ -10,6 +10,7 @@ from tokenizers import AddedToken
 from volery.client import Client
 from volery.common.hub import find_model
 from volery.common.text.chats import Chat
+from volery.common.text.formats import choose_formats
 from volery.common.text.tokenizer import load_tokenizer
 from volery.common.text.vocabulary import Vocabulary
 from volery.protos.api.errors import SetupError
@@ -317,3 +318,23 @@ def test_a_generation_prompt_starts_where_its_turn_opens(name, start):
     encoder = PromptEncoder(tokenizer := tokenizer_of(name))
     ids = encoder.chat(Chat([USER], variables={"quick": True}))
     assert encoder.decode(ids[Vocabulary.of(tokenizer, 320).reply_start(ids) :]) == start
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("glm4moe", None),
+        ("deepseekv3", None),
+        ("nemotron_3_nano", "qwen-xml"),
+        ("qwen2_5", "hermes"),
+        ("llama3_2", "llama"),
+    ],
+)
+def test_a_format_is_guessed_only_for_a_template_that_writes_it(name, expected):
+    calls, _ = choose_formats(data_file(f"chat_templates/{name}.jinja").read_text())
+    assert (calls and calls.name) == expected
+
+
+def test_a_template_that_only_lists_parameters_is_not_taken_for_llamas():
+    template = '{% for t in tools %}{"name": "{{ t.name }}", "parameters": {{ t }}}{% endfor %}'
+    assert choose_formats(template) == (None, None)
