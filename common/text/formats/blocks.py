@@ -53,15 +53,18 @@ class _Splitter:
         self._opening, self._closing = opening, closing
         self._inside, self._done = begun, False
         self._at_start = begun  # of a part, where line breaks are dropped
-        self._held = ""
+        self._held: list[str] = []
 
     def push(self, text: str, last: bool) -> tuple[str, str]:
-        text, self._held, reasoning = self._held + text, "", ""
+        self._held.append(text)
+        if not (self._done or last or text.strip()):  # a long run of blanks is read only once
+            return "", ""
+        text, self._held, reasoning = "".join(self._held), [], ""
         if not (self._inside or self._done):
             if (opening := text.lstrip()).startswith(self._opening):
                 text, self._inside, self._at_start = opening[len(self._opening) :], True, True
             elif self._opening.startswith(opening) and not last:
-                self._held = text
+                self._held = [text]
                 return "", ""
             else:
                 self._done = True
@@ -70,12 +73,13 @@ class _Splitter:
             if not closed:
                 end = len(reasoning) if last else unfinished_marker(reasoning, self._closing)
                 safe = reasoning[:end].rstrip("\n")
-                self._held = reasoning[len(safe) :]
+                self._held = [reasoning[len(safe) :]]
                 return safe, ""
             self._done = self._at_start = True
         return reasoning.rstrip("\n"), self._trimmed(text)
 
     def _trimmed(self, text: str) -> str:
         if self._at_start:
-            self._at_start = not (text := text.lstrip("\n"))
+            text = text.lstrip("\n")
+            self._at_start = not text
         return text

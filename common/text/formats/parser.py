@@ -97,7 +97,8 @@ class CallParser(ABC):
 
 
 def as_json(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    """Half of a surrogate pair stays an escape, as it has no UTF-8."""
+    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
 
 def _delta(index: int, name: str, arguments: str) -> Json:

@@ -194,3 +194,14 @@ def test_channels_are_parted_alike_however_the_text_is_cut(data, size):
     assert tuple(map("".join, zip(*pieces, cut.push("", True), strict=True))) == whole.push(
         text, True
     )
+
+
+def test_half_a_surrogate_pair_stays_an_escape():
+    text = r'<tool_call>{"arguments": {"v": "é\ud800"}, "name": "f"}</tool_call>'
+    assert parse("hermes", {}, [text]) == ("", [r'{"v": "é\ud800"}'], True)
+
+
+def test_blanks_in_reasoning_wait_for_what_follows_them():
+    splitter = REASONING_FORMATS["think"].splitter(ReplyForm(reasoning="begun"))
+    found = [splitter.push(x, False) for x in ("a", "\n", " ", "b", "\n", "</think>", "c", " ")]
+    assert [x for x in found if any(x)] == [("a", ""), ("\n b", ""), ("", "c"), ("", " ")]
