@@ -18,7 +18,8 @@ from volery.protos.api.request import ReplyForm
 
 _OPENING, _CLOSING, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
 _HEAD = re.compile(r"\s*call:([\w.-]+)\{")
-_BARE_KEY = "[a-zA-Z0-9_.$-]+"
+_KEY_WORD = r'[^\x00-\x20\s{}\[\],:<"]+'
+_BARE_KEY = f"{_KEY_WORD}( {_KEY_WORD})*"
 
 
 class _Parser(CallParser):
@@ -108,9 +109,10 @@ class _Values:
             return self._string(schemas.string_pattern(option))
         if kind == "array":
             return self._array(option)
-        return (
-            self._object(option) if kind == "object" else self._rules.json(option | {"type": kind})
-        )
+        if kind == "object":
+            return self._object(option)
+        value = self._rules.json(option | {"type": kind})
+        return f'{value} | "None"' if kind == "null" else value  # as templates write it
 
     def _string(self, pattern: str) -> str:
         quote, text = self._rules.marker(_QUOTE), f"({pattern} & {without(_QUOTE)})"

@@ -93,7 +93,8 @@ class QwenXml(CallFormat):
         if not calls:
             raise ValueError("no answer obeys it")
         rest = rf'"\n" ({" | ".join(calls)}) "</function>\n" {rules.marker(CLOSING)}'
-        return rules.marked_calls(OPENING, rest, form.many_calls, guard, r'"\n"')
+        rest += r' "\n"?'  # between calls, and in Nemotron's template after the last one too
+        return rules.marked_calls(OPENING, rest, form.many_calls, guard)
 
 
 def _parameters(rules: Rules, option: Json, root: Json) -> str:

@@ -137,6 +137,7 @@ def xml(text):
         ({"type": "string"}, "\n  two\nlines\n", "\n  two\nlines\n"),
         ({"type": "string"}, "", ""),
         ({"$ref": "#/$defs/word"}, "5", "5"),
+        ({"type": "string", "format": "uri"}, "ws://a.b:1/c?d=%20#e", "ws://a.b:1/c?d=%20#e"),
         ({"type": "number"}, "1.5", 1.5),
         ({"type": "boolean"}, "True", True),
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
@@ -205,3 +206,24 @@ def test_blanks_in_reasoning_wait_for_what_follows_them():
     splitter = REASONING_FORMATS["think"].splitter(ReplyForm(reasoning="begun"))
     found = [splitter.push(x, False) for x in ("a", "\n", " ", "b", "\n", "</think>", "c", " ")]
     assert [x for x in found if any(x)] == [("a", ""), ("\n b", ""), ("", "c"), ("", " ")]
+
+
+@pytest.mark.parametrize(
+    ("value", "text", "expected"),
+    [
+        ({"type": ["integer", "null"]}, "None", None),
+        ({"type": "object"}, "{año:1,first name:null}", {"año": 1, "first name": None}),
+    ],
+)
+def test_gemma_may_write_what_its_template_writes(grammars, value, text, expected):
+    schema, call = arguments_with(value), f"<|tool_call>call:f{{v:{text}}}<tool_call|>"
+    assert takes(start_of(grammars, "gemma", schema), call)
+    assert json.loads(parse("gemma", schema, [*call])[1][0]) == {"v": expected}
+
+
+@pytest.mark.parametrize("many", [False, True])
+def test_a_line_break_after_an_xml_call_forces_no_further_call(grammars, many):
+    form = ReplyForm("none", [("f", json.dumps(arguments_with({})))], "qwen-xml", True, many)
+    start = grammars.matcher(request(form))
+    assert takes(start, f"{xml(1)}\n")
+    assert takes(start, f"{xml(1)}\n{xml(2)}\n") == many
