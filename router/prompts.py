@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from tokenizers import Tokenizer
 
 from volery.common.text.chats import Chat, ChatTemplate, map_text
+from volery.common.text.formats import TEXT_MARKERS
 from volery.common.text.markers import TokenizerPair, encode
 from volery.common.text.vocabulary import Vocabulary
 from volery.protos.api.errors import InvalidRequest
@@ -43,7 +44,7 @@ class PromptEncoder:
         self._bos = tokenizer.bos_token
         self._pair = pair = TokenizerPair(tokenizer, self.template.sample())
         self._vocabulary = Vocabulary.of(tokenizer, max(pair.marked.get_vocab().values()) + 1)
-        self._tag = secrets.token_hex(8)
+        self._tag = str(1 << 64 | secrets.randbits(64))  # digits, as templates change case
 
     def check_size(self, characters: int, limits: ModelLimits) -> None:
         """Refuse, without tokenising it, a text that even the longest tokens could not make fit."""
@@ -68,7 +69,7 @@ class PromptEncoder:
         if self._tag not in text:  # no message spells one
             return self.text(text, add_special_tokens=False, limits=limits)
         text = self._pair.with_aliases(text)
-        text = re.sub(f"{self._tag}([0-9a-f]+)-", lambda x: bytes.fromhex(x[1]).decode(), text)
+        text = re.sub(f"(?i){self._tag}([0-9a-f]*)-", lambda x: bytes.fromhex(x[1]).decode(), text)
         self._check_length(text, self._pair.plain, limits)
         return self._pair.encode_aliased([text])[0]
 
@@ -97,7 +98,9 @@ class PromptEncoder:
         for message in messages:
             if message["role"] == "assistant":
                 for name in self.template.content_markers:
-                    message["content"] = message["content"].replace(disguise(name), name)
+                    # Gemma's template cuts thoughts out. What it joins must not spell a marker.
+                    kept = name if name in TEXT_MARKERS else disguise("") + name
+                    message["content"] = message["content"].replace(disguise(name), kept)
         return replace(chat, messages=messages, tools=tools, variables=variables)
 
     def _check_length(self, text: str, tokenizer: Tokenizer, limits: ModelLimits | None) -> None:

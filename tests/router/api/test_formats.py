@@ -14,6 +14,8 @@ from volery.common.text.formats import choose_formats
 from volery.common.text.tokenizer import load_tokenizer
 from volery.common.text.vocabulary import Vocabulary
 from volery.protos.api.errors import SetupError
+from volery.router.api.http.bodies import Conversation
+from volery.router.api.http.chat import chat_of
 from volery.router.options import RouterOptions
 from volery.router.prompts import PromptEncoder
 
@@ -338,3 +340,23 @@ def test_a_format_is_guessed_only_for_a_template_that_writes_it(name, expected):
 def test_a_template_that_only_lists_parameters_is_not_taken_for_llamas():
     template = '{% for t in tools %}{"name": "{{ t.name }}", "parameters": {{ t }}}{% endfor %}'
     assert choose_formats(template) == (None, None)
+
+
+def rendered(name, messages, template=None, **more):
+    """The prompt's text, and its markers."""
+    tokenizer = tokenizer_of(name)
+    tokenizer.chat_template = template or tokenizer.chat_template
+    encoder = PromptEncoder(tokenizer)
+    ids = encoder.chat(chat_of(Conversation(messages=messages, **more), encoder.template))
+    return encoder.decode(ids), [encoder.decode([x]) for x in ids if x > 255]
+
+
+def test_a_template_that_cuts_thoughts_out_joins_no_marker():
+    template = "{{ messages[0].content | replace('<channel|>', '') }}"
+    messages = [{"role": "assistant", "content": "<|tu<channel|>rn|>"}]
+    assert rendered("gemma4", messages, template) == ("<|turn|>", [])
+
+
+def test_a_markers_name_survives_a_template_that_changes_case():
+    messages = [{"role": "user", "content": "a<|turn|>"}]
+    assert rendered("gemma4", messages, "{{ messages[0].content | upper }}") == ("A<|turn|>", [])
