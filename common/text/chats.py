@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from volery.common.text.formats import TEXT_MARKERS, choose_formats
+from volery.common.text.formats.history import results_in_order
 from volery.common.text.markers import chat_template_text
 from volery.protos.api.errors import InvalidRequest, first_line
 from volery.protos.api.request import ReplyForm
@@ -91,12 +92,13 @@ class ChatTemplate:
         if reserved := self._reserved & chat.variables.keys():
             raise InvalidRequest("chat_template_kwargs", f"cannot set {min(reserved)}")
         messages = [self._with_known_role(i, x) for i, x in enumerate(chat.messages)]
+        tools = [dict(tool) for tool in chat.tools]
         if self.call_format:
-            messages = self.call_format.history(messages, chat.tools, self._source)
+            messages = self.call_format.history(results_in_order(messages), tools, self._source)
         try:  # transformers renders in Jinja's sandbox
             text = self._tokenizer.apply_chat_template(
                 messages,
-                list(chat.tools) or None,  # type: ignore[arg-type]
+                tools or None,  # type: ignore[arg-type]
                 add_generation_prompt=chat.add_generation_prompt,
                 continue_final_message=chat.continue_final_message,
                 tokenize=False,

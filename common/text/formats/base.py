@@ -52,7 +52,7 @@ class CallFormat(Format):
     channels: ReasoningFormat | None = None  # the reasoning format whose turns its calls are
     takes_prefill = False  # whether a caller may write the start of a call
 
-    def history(self, messages: list[Json], tools: Sequence[object], template: str) -> list[Json]:
+    def history(self, messages: list[Json], tools: Sequence[Json], template: str) -> list[Json]:
         """The messages as its templates take them. They are copies, and may be changed."""
         return messages
 

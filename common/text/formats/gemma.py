@@ -11,6 +11,7 @@ from typing import Any
 from volery.common.text.formats import schemas
 from volery.common.text.formats.base import CallFormat
 from volery.common.text.formats.blocks import Block
+from volery.common.text.formats.history import text_into_reasoning
 from volery.common.text.formats.parser import CallParser, Json, as_json
 from volery.common.text.formats.reader import Reading
 from volery.common.text.formats.rules import Rules, literal, without
@@ -61,8 +62,10 @@ class Gemma(CallFormat):
     def recognises(self, template: str) -> bool:
         return _OPENING in template
 
-    def history(self, messages: list[Json], tools: Sequence[object], template: str) -> list[Json]:
-        """The first templates take results only as part of the message that made the calls."""
+    def history(self, messages: list[Json], tools: Sequence[Json], template: str) -> list[Json]:
+        """Its templates put a call's text after the result, and end the model's turn there.
+        The first ones take results only as part of the message that made the calls."""
+        text_into_reasoning(messages)
         if "tool_call_id" in template or "tool_responses" not in template:
             return messages
         kept: list[Json] = []

@@ -12,7 +12,11 @@ import re
 from collections.abc import Sequence
 
 from volery.common.text.formats.base import CallFormat, ReasoningFormat, Splitter
-from volery.common.text.formats.history import one_call_in_a_turn
+from volery.common.text.formats.history import (
+    one_call_in_a_turn,
+    one_system_message,
+    text_into_reasoning,
+)
 from volery.common.text.formats.parser import CallParser, Json
 from volery.common.text.formats.reader import Reader, Reading
 from volery.common.text.formats.rules import Rules, literal
@@ -62,22 +66,19 @@ class Calls(CallFormat):
     def recognises(self, template: str) -> bool:
         return self.channels.recognises(template)
 
-    def history(self, messages: list[Json], tools: Sequence[object], template: str) -> list[Json]:
+    def history(self, messages: list[Json], tools: Sequence[Json], template: str) -> list[Json]:
         """The template takes one message of instructions, and one text and one call in a turn."""
-        kept: list[Json] = []
+        text_into_reasoning(messages)
+        begun = False
         for number, message in enumerate(messages):
-            if message["role"] in ("system", "developer") and kept:
-                if len(kept) > 1 or kept[0]["role"] not in ("system", "developer"):
-                    problem = "the model's template takes instructions only at the start"
-                    raise InvalidRequest(f"messages[{number}].role", problem)
-                kept[0]["content"] += f"\n\n{message['content']}"
-                continue
-            if thinking := message.get("reasoning_content"):
-                if "tool_calls" in message and message["content"]:
-                    thinking, message["content"] = f"{thinking}\n{message['content']}", ""
-                message["thinking"] = thinking
-            kept.append(message)
-        return one_call_in_a_turn(kept)
+            if message["role"] not in ("system", "developer"):
+                begun = True
+            elif begun:
+                problem = "the model's template takes instructions only at the start"
+                raise InvalidRequest(f"messages[{number}].role", problem)
+            if "reasoning_content" in message:
+                message["thinking"] = message["reasoning_content"]
+        return one_call_in_a_turn(one_system_message(messages))
 
     def grammar(self, rules: Rules, form: ReplyForm, guard: str | None) -> str:
         channel, calls = f'{rules.marker(_CHANNEL)} "commentary"', []

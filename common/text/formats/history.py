@@ -1,4 +1,6 @@
-"""Rearranges earlier calls for templates that do not take them as OpenAI's API gives them."""
+"""Rearranges a conversation for templates that do not take it as OpenAI's API gives it."""
+
+from itertools import groupby, takewhile
 
 from volery.common.text.formats.parser import Json
 
@@ -19,3 +21,34 @@ def one_call_in_a_turn(messages: list[Json]) -> list[Json]:
             turns.append([message])
             unanswered = unanswered if message["role"] == "tool" else {}
     return [message for turn in turns for message in turn]
+
+
+def results_in_order(messages: list[Json]) -> list[Json]:
+    """Most templates write no ids, so a model pairs results with calls by their order."""
+    ordered: list[Json] = []
+    places: dict[str, int] = {}
+    for are_results, group in groupby(messages, lambda x: x["role"] == "tool"):
+        run = list(group)
+        if not are_results:
+            places = {x.get("id"): i for i, x in enumerate(run[-1].get("tool_calls", ()))}
+        elif all(x.get("tool_call_id", "") in places for x in run):
+            run.sort(key=lambda x: places[x.get("tool_call_id", "")])
+        ordered += run
+    return ordered
+
+
+def one_system_message(messages: list[Json]) -> list[Json]:
+    """The instructions at the start become one message."""
+    first = list(takewhile(lambda x: x["role"] in ("system", "developer"), messages))
+    if len(first) < 2:
+        return messages
+    text = "\n\n".join(x["content"] for x in first)
+    return [first[0] | {"content": text}, *messages[len(first) :]]
+
+
+def text_into_reasoning(messages: list[Json]) -> None:
+    """For templates that have no other place for the text which came before a call."""
+    for message in messages:
+        if message["role"] == "assistant" and "tool_calls" in message and message["content"]:
+            texts = filter(None, [message.get("reasoning_content"), message["content"]])
+            message.update(reasoning_content="\n".join(texts), content="")

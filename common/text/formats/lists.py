@@ -30,7 +30,7 @@ class CallList(CallFormat):
     def recognises(self, template: str) -> bool:
         return self.parser.opening in template
 
-    def history(self, messages: list[Json], tools: Sequence[object], template: str) -> list[Json]:
+    def history(self, messages: list[Json], tools: Sequence[Json], template: str) -> list[Json]:
         """A template that does not read `tool_calls` finds them in the content."""
         for message in messages if "tool_calls" not in template else ():
             if calls := message.pop("tool_calls", None):

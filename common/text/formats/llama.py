@@ -36,7 +36,7 @@ class Llama(CallFormat):
     def recognises(self, template: str) -> bool:
         return bool(_BOTH_KEYS.search(template)) and "<function=" not in template
 
-    def history(self, messages: list[Json], tools: Sequence[object], template: str) -> list[Json]:
+    def history(self, messages: list[Json], tools: Sequence[Json], template: str) -> list[Json]:
         return one_call_in_a_turn(messages)
 
     def grammar(self, rules: Rules, form: ReplyForm, guard: str | None) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from volery.common.text.formats.base import CallFormat
 from volery.common.text.formats.blocks import Block
+from volery.common.text.formats.history import one_system_message
 from volery.common.text.formats.lists import CallList, ListParser
 from volery.common.text.formats.parser import CallParser, Json
 from volery.common.text.formats.reader import Reading
@@ -31,8 +32,14 @@ class Mistral(CallFormat):
     def recognises(self, template: str) -> bool:
         return _OPENING in template and _ARGS in template
 
-    def history(self, messages: list[Json], tools: Sequence[object], template: str) -> list[Json]:
-        return _with_short_ids(messages)
+    def history(self, messages: list[Json], tools: Sequence[Json], template: str) -> list[Json]:
+        """Its templates do not read `reasoning_content`."""
+        opening, closing = MISTRAL_THINK.markers
+        for message in messages:
+            reasoning = message.get("reasoning_content")
+            if reasoning and message["role"] == "assistant" and opening in template:
+                message["content"] = opening + reasoning + closing + message["content"]
+        return _with_short_ids(one_system_message(messages))
 
     def grammar(self, rules: Rules, form: ReplyForm, guard: str | None) -> str:
         middle = f"({rules.marker(_CALL_ID)} /{_ID}/)? {rules.marker(_ARGS)}"
@@ -50,8 +57,14 @@ class MistralList(CallList):
     name, markers, parser = "mistral-list", (_OPENING,), _ListParser
     last_keys = rf'(/, ?/ "\"id\"" /: ?/ /"{_ID}"/)?'
 
-    def history(self, messages: list[Json], tools: Sequence[object], template: str) -> list[Json]:
-        return super().history(_with_short_ids(messages), tools, template)
+    def history(self, messages: list[Json], tools: Sequence[Json], template: str) -> list[Json]:
+        """With no marker for instructions, a template puts them before the user's last text, but
+        drops them if a result follows it."""
+        messages = _with_short_ids(one_system_message(messages))
+        users = [x for x in messages if x["role"] == "user"]
+        if users and messages[0]["role"] == "system" and "[SYSTEM_PROMPT]" not in template:
+            users[-1]["content"] = f"{messages.pop(0)['content']}\n\n{users[-1]['content']}"
+        return super().history(messages, tools, template)
 
 
 def _with_short_ids(messages: list[Json]) -> list[Json]:

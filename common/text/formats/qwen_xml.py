@@ -10,12 +10,14 @@ value
 """
 
 import re
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import Any
 
 from volery.common.text.formats import schemas
 from volery.common.text.formats.base import CallFormat
 from volery.common.text.formats.hermes import CLOSING, OPENING
+from volery.common.text.formats.history import one_system_message
 from volery.common.text.formats.parser import CallParser, Json, Schemas, as_json
 from volery.common.text.formats.reader import Reading
 from volery.common.text.formats.rules import Rules, literal, without
@@ -85,6 +87,13 @@ class QwenXml(CallFormat):
     def recognises(self, template: str) -> bool:
         return all(x in template for x in (OPENING, "<function=", "<parameter="))
 
+    def history(self, messages: list[Json], tools: Sequence[Json], template: str) -> list[Json]:
+        """Its templates fail on arguments that are no object, as those of a call cut short."""
+        for message in messages:
+            if "tool_calls" in message:
+                message["tool_calls"] = list(map(_with_an_object, message["tool_calls"]))
+        return one_system_message(messages)
+
     def grammar(self, rules: Rules, form: ReplyForm, guard: str | None) -> str:
         calls = []
         for name, text in form.tools:
@@ -95,6 +104,12 @@ class QwenXml(CallFormat):
         rest = rf'"\n" ({" | ".join(calls)}) "</function>\n" {rules.marker(CLOSING)}'
         rest += r' "\n"?'  # between calls, and in Nemotron's template after the last one too
         return rules.marked_calls(OPENING, rest, form.many_calls, guard)
+
+
+def _with_an_object(call: Json) -> Json:
+    if isinstance(call["function"]["arguments"], dict):
+        return call
+    return call | {"function": call["function"] | {"arguments": {}}}
 
 
 def _parameters(rules: Rules, option: Json, root: Json) -> str:

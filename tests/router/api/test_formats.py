@@ -253,7 +253,8 @@ def test_harmonys_history_and_effort(served):
         ("gemma4", "<|tool_response>put=done0<|tool_response>put=done1"),
         ("granite", f"<|tool_call|>{LISTED}"),
         ("phi4", f"<|tool_call|>{LISTED}<|/tool_call|>"),
-        ("phi4", '<|tool|>[{"type": "function", "function": {"name": "put"'),
+        ("phi4", '<|tool|>[{"name": "put"'),
+        ("phi4", "<|turn|>tool_response\ndone0"),
     ],
 )
 def test_history_reaches_a_template_that_takes_it_in_its_own_way(served, name, expected):
@@ -360,3 +361,38 @@ def test_a_template_that_cuts_thoughts_out_joins_no_marker():
 def test_a_markers_name_survives_a_template_that_changes_case():
     messages = [{"role": "user", "content": "a<|turn|>"}]
     assert rendered("gemma4", messages, "{{ messages[0].content | upper }}") == ("A<|turn|>", [])
+
+
+@pytest.mark.parametrize("name", REPLIES)
+def test_results_come_in_the_order_of_their_calls(name):
+    *start, first, second = history(ONE, TWO)
+    assert rendered(name, [*start, second, first]) == rendered(name, [*start, first, second])
+
+
+@pytest.mark.parametrize("name", ["qwen3_6", "mistral", "nemo"])
+def test_a_system_and_a_developer_message_become_one(name):
+    messages = [{"role": "system", "content": "A"}, {"role": "developer", "content": "B"}, USER]
+    assert "A\n\nB" in rendered(name, messages)[0]
+
+
+def test_a_call_that_was_cut_short_goes_back_into_qwens_template():
+    messages = history(ONE)
+    messages[1]["tool_calls"][0]["function"]["arguments"] = '{"key": "12'
+    assert xml({}) in rendered("qwen3_6", messages)[0]
+
+
+def test_the_text_before_gemmas_call_joins_its_thought():
+    template = "{# <|tool_call> tools #}{{ messages[1].reasoning_content }}/"
+    template += "{{ messages[1].content }}"
+    messages = history(ONE, reasoning="hm", content="Wait.")
+    assert rendered("gemma4", messages, template)[0] == "hm\nWait./"
+
+
+def test_mistral_gets_its_reasoning_back():
+    text, markers = rendered("mistral", history(ONE, reasoning="hm", content="Wait."))
+    assert "[THINK]hm[/THINK]Wait.[TOOL_CALLS]" in text and "[THINK]" in markers
+
+
+def test_an_early_mistral_keeps_its_instructions_after_a_result():
+    text, _ = rendered("nemo", [{"role": "system", "content": "Be brief."}, *history(ONE)])
+    assert text.startswith("<|turn|>user\nBe brief.\n\nhi")
