@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from volery.common.text.formats import TEXT_MARKERS, choose_formats
+from volery.common.text.formats.declarations import spelt_out
 from volery.common.text.formats.history import results_in_order
 from volery.common.text.markers import chat_template_text
 from volery.protos.api.errors import InvalidRequest, first_line
@@ -94,6 +95,8 @@ class ChatTemplate:
         messages = [self._with_known_role(i, x) for i, x in enumerate(chat.messages)]
         tools = [dict(tool) for tool in chat.tools]
         if self.call_format:
+            if not self.call_format.reads_refs:
+                tools = list(map(spelt_out, tools))
             messages = self.call_format.history(results_in_order(messages), tools, self._source)
         try:  # transformers renders in Jinja's sandbox
             text = self._tokenizer.apply_chat_template(

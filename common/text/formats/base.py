@@ -51,6 +51,7 @@ class CallFormat(Format):
     parser: type[CallParser]
     channels: ReasoningFormat | None = None  # the reasoning format whose turns its calls are
     takes_prefill = False  # whether a caller may write the start of a call
+    reads_refs = True  # whether its templates show the model a schema's `$ref` and `anyOf`
 
     def history(self, messages: list[Json], tools: Sequence[Json], template: str) -> list[Json]:
         """The messages as its templates take them. They are copies, and may be changed."""

@@ -57,7 +57,7 @@ class _Parser(CallParser):
 
 class Gemma(CallFormat):
     name, markers, parser = "gemma", (_OPENING, _CLOSING, _QUOTE), _Parser
-    stops = ("<|tool_response>",)
+    stops, reads_refs = ("<|tool_response>",), False
 
     def recognises(self, template: str) -> bool:
         return _OPENING in template

@@ -62,6 +62,7 @@ class _Parser(CallParser):
 
 class Calls(CallFormat):
     name, channels, parser = "harmony", Channels(), _Parser
+    reads_refs = False
 
     def recognises(self, template: str) -> bool:
         return self.channels.recognises(template)

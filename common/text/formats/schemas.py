@@ -12,6 +12,7 @@ from volery.common.text.formats.parser import Json
 from volery.common.text.formats.rules import ANY_TEXT, literal
 
 TYPES = frozenset(["null", "boolean", "integer", "number", "string", "array", "object"])
+UNREADABLE = ValueError, LookupError, TypeError, AttributeError, RecursionError  # a bad schema
 _TYPE_OF = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string"}
 _TYPE_OF |= {list: "array", dict: "object"}
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
@@ -50,7 +51,7 @@ def options(schema: Any, root: Json) -> list[Json]:
         parts = [read(x) for x in node.get("allOf", ())]
         parts += [[y for x in node[k] for y in read(x)] for k in ("anyOf", "oneOf") if k in node]
         if "$ref" in node:
-            parts.append(read(_target(node["$ref"], root)))
+            parts.append(read(target(node["$ref"], root)))
         found = [{key: x for key, x in node.items() if key not in _COMBINING}]
         for part in parts:
             found = [count(_both(one, other)) for one in found for other in part]
@@ -77,7 +78,7 @@ def argument_types(root: Json, key: str) -> frozenset[str]:
     try:
         inner = {"anyOf": [_property(x, key) for x in options(root, root)]}
         return frozenset().union(*map(types_of, options(inner, root))) or TYPES
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+    except UNREADABLE:
         return TYPES
 
 
@@ -135,7 +136,7 @@ def _property(option: Json, key: str) -> Any:
     return option.get("properties", {}).get(key, option.get("additionalProperties", True))
 
 
-def _target(ref: str, root: Json) -> Any:
+def target(ref: str, root: Json) -> Any:
     node = root
     for step in ref.split("/")[1:]:
         node = node[step.replace("~1", "/").replace("~0", "~")]

@@ -396,3 +396,33 @@ def test_mistral_gets_its_reasoning_back():
 def test_an_early_mistral_keeps_its_instructions_after_a_result():
     text, _ = rendered("nemo", [{"role": "system", "content": "Be brief."}, *history(ONE)])
     assert text.startswith("<|turn|>user\nBe brief.\n\nhi")
+
+
+def with_definitions(definitions, **properties):
+    described = tool("put", **properties)
+    described["function"]["parameters"]["$defs"] = definitions
+    return described
+
+
+def test_harmony_is_shown_the_types_behind_references_and_optional_values():
+    node = {"type": "object", "properties": {"next": {"$ref": "#/$defs/node"}}}
+    described = with_definitions(
+        {"size": {"type": "string", "enum": ["S", "L"]}, "node": node},
+        size={"anyOf": [{"$ref": "#/$defs/size"}, {"type": "null"}], "default": None},
+        note={"anyOf": [{"type": "string"}, {"type": "null"}]},
+        level={"type": "integer", "enum": [1, 2], "default": 1},
+        first={"$ref": "#/$defs/node"},
+    )
+    text = " ".join(rendered("gptoss", [USER], tools=[described])[0].split())
+    assert 'size: "S" | "L", // default: null, note: string | null,' in text
+    assert "level: number, // default: 1, first: { next?: any}" in text
+
+
+@pytest.mark.parametrize("start", ["0", "missing"])
+def test_a_schema_that_cannot_be_spelt_out_is_shown_as_it_is(start):
+    doubling = {
+        str(i): {"type": "object", "properties": dict.fromkeys("ab", {"$ref": f"#/$defs/{i + 1}"})}
+        for i in range(40)
+    }
+    described = with_definitions(doubling | {"40": {}}, v={"$ref": f"#/$defs/{start}"})
+    assert "v: any," in rendered("gptoss", [USER], tools=[described])[0]
