@@ -50,7 +50,7 @@ def choose_formats(
     channels = thoughts if thoughts and thoughts.turn_opening else None
     if tool_format == "auto" and "tools" in template:
         calls = next((x for x in CALL_FORMATS.values() if x.recognises(template)), None)
-        return calls if calls and calls.channels is channels else None, thoughts
+        return (calls if calls and calls.channels is channels else None), thoughts
     if calls and calls.channels is not channels:
         other = thoughts.name if thoughts else "none"
         raise SetupError(f"tool_format {calls.name} cannot be combined with reasoning {other}")

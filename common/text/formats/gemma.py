@@ -14,7 +14,7 @@ from volery.common.text.formats.blocks import Block
 from volery.common.text.formats.history import text_into_reasoning
 from volery.common.text.formats.parser import CallParser, Json, as_json
 from volery.common.text.formats.reader import Reading
-from volery.common.text.formats.rules import Rules, literal, without
+from volery.common.text.formats.rules import Rules, literal, optional, without
 from volery.protos.api.request import ReplyForm
 
 _OPENING, _CLOSING, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'
@@ -34,7 +34,7 @@ class _Parser(CallParser):
         nesting, at_key = ["{"], True
         while nesting:
             parts: list[str] = []
-            marks = _QUOTE, _CLOSING, *"{}[],", *":" * at_key
+            marks = _QUOTE, _CLOSING, *("{}[],:" if at_key else "{}[],")
             if (mark := (yield from self._reader.until(parts.append, *marks))) in ("", _CLOSING):
                 return
             if word := "".join(parts).strip():
@@ -45,7 +45,7 @@ class _Parser(CallParser):
                     return
                 self._add('"')
                 continue
-            self._add(mark + " " * (mark in ",:"))
+            self._add(f"{mark} " if mark in ",:" else mark)
             if mark in "{[":
                 nesting.append(mark)
             elif mark in "}]":
@@ -129,8 +129,9 @@ class _Values:
         if most == 0 or option.get("items") is False:
             return '"[" "]"'
         item = self.of(option.get("items", True))
-        more = f'("," {item}){{{max(least - 1, 0)},{most - 1 if most else ""}}}' * (most != 1)
-        return f'"[" ({item} {more}){"?" * (not least)} "]"'
+        times = f"{max(least - 1, 0)},{most - 1 if most else ''}"
+        items = item if most == 1 else f'{item} ("," {item}){{{times}}}'
+        return f'"[" {optional(items, required=least > 0)} "]"'
 
     def _object(self, option: Json) -> str:
         """Its keys are sorted, as the template writes them."""
@@ -142,9 +143,11 @@ class _Values:
         for key, schema, required in members:
             name = literal(key) if re.fullmatch(_BARE_KEY, key) else self._string(literal(key))
             member = f'{name} ":" {self.of(schema)}'
-            skipped = "" if required else f" | {first}" if first else "?"
-            first = self._rules.rule(f"({member} {later}){skipped}")
-            later = self._rules.rule(f'("," {member}){"?" * (not required)} {later}')
+            if first and not required:
+                first = self._rules.rule(f"{member} {later} | {first}")
+            else:
+                first = self._rules.rule(optional(f"{member} {later}", required))
+            later = self._rules.rule(optional(f'"," {member}', required) + f" {later}")
         return f'"{{" {first} "}}"'
 
 

@@ -46,8 +46,8 @@ class Channels(ReasoningFormat):
     def grammar(self, rules: Rules, form: ReplyForm, answer: str, calls: str) -> str:
         if form.reasoning == "none":
             return answer
-        replies = [f"{_final(rules)} {answer}"] * bool(answer) + [calls] * bool(calls)
-        return f"({_aside(rules, 'analysis')})? ({' | '.join(replies)})"
+        final = f"{_final(rules)} {answer}" if answer else ""
+        return f"({_aside(rules, 'analysis')})? ({' | '.join(filter(None, [final, calls]))})"
 
 
 class _Parser(CallParser):

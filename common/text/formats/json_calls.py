@@ -28,7 +28,7 @@ class JsonCallParser(CallParser):
             yield from self._further_keys()
             return True
         parts = [head[0]] if head else []
-        yield from self._reader.brackets(parts.append, depth=len(parts))
+        yield from self._reader.brackets(parts.append, depth=1 if head else 0)
         if not (taken := self._whole_call(text := "".join(parts))):
             self._say(lead + text)
         return taken

@@ -32,7 +32,9 @@ class CallList(CallFormat):
 
     def history(self, messages: list[Json], tools: Sequence[Json], template: str) -> list[Json]:
         """A template that does not read `tool_calls` finds them in the content."""
-        for message in messages if "tool_calls" not in template else ():
+        if "tool_calls" in template:
+            return messages
+        for message in messages:
             if calls := message.pop("tool_calls", None):
                 listed = as_json([call["function"] for call in calls])
                 message["content"] += self.parser.opening + listed + self.parser.closing

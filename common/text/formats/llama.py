@@ -41,7 +41,7 @@ class Llama(CallFormat):
 
     def grammar(self, rules: Rules, form: ReplyForm, guard: str | None) -> str:
         call = rules.json_call(form, "parameters")
-        calls = call + f' ("; " {call})*' * form.many_calls
+        calls = f'{call} ("; " {call})*' if form.many_calls else call
         if guard is None:
             return calls
         return f"{calls} | " + rules.terminal(rf"/[^{{\s](?s:.*)/{guard}")

@@ -20,7 +20,7 @@ from volery.common.text.formats.hermes import CLOSING, OPENING
 from volery.common.text.formats.history import one_system_message
 from volery.common.text.formats.parser import CallParser, Json, Schemas, as_json
 from volery.common.text.formats.reader import Reading
-from volery.common.text.formats.rules import Rules, literal, without
+from volery.common.text.formats.rules import Rules, literal, optional, without
 from volery.protos.api.request import ReplyForm
 
 _END = "</parameter>"
@@ -119,7 +119,7 @@ def _parameters(rules: Rules, option: Json, root: Json) -> str:
             raise ValueError(f"a parameter called {key[:40]!r} in this format of tool calls")
         tag = literal(f"<parameter={key}>\n")
         value = _value(rules, schema, root, schemas.argument_types(root, key))
-        parts.append(f"({tag} {value}){'?' * (not required)}")
+        parts.append(optional(f"{tag} {value}", required))
     if (schema := schemas.unnamed(option)) is not False:
         value = _value(rules, schema, root, schemas.argument_types(root, ""))
         parts.append(rf"(/<parameter=[^>\n]{{1,200}}>\n/ {value})*")
@@ -139,9 +139,8 @@ def _value(rules: Rules, schema: Any, root: Json, read_as: frozenset[str]) -> st
         if "string" in types:
             texts.append(f"{schemas.string_pattern(option)} & {without(_END)}{others}")
         for word, spellings in _WORDS.items():
-            if schemas.type_of(word) in types and any(
-                x is word for x in option.get("enum", [word])
-            ):
+            listed = any(x is word for x in option.get("enum", [word]))  # as 1 == True
+            if listed and schemas.type_of(word) in types:
                 texts.append(f"/{spellings}/")
         if option.keys() == {"type"}:
             texts += [f"/{_LOOKS_LIKE[x]}/" for x in ("integer", "number") if x in types]

@@ -86,13 +86,19 @@ class Reader:
                 self._at -= 1
                 break
             sink(mark)
-            while mark[0] in '"\\' and (mark := (yield from self.until(sink, '"', '\\"', "\\\\"))):
-                sink(mark)
-                if mark == '"':
-                    break
-            if (depth := depth + (mark in ("{", "[")) - (mark in ("}", "]"))) <= 0:
+            if mark == '"':
+                yield from self._rest_of_string(sink)
+            else:
+                depth += 1 if mark in "{[" else -1
+            if depth <= 0:
                 return True
         return False
+
+    def _rest_of_string(self, sink: Sink) -> Reading[None]:
+        while mark := (yield from self.until(sink, '"', '\\"', "\\\\")):
+            sink(mark)
+            if mark == '"':
+                return
 
     def _give(self, sink: Sink, end: int) -> None:
         text, self._at = self._text[self._at : end], end

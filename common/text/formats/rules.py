@@ -27,7 +27,8 @@ class Rules:
         return f"{stem}{self._count}"
 
     def rule(self, body: str, name: str = "") -> str:
-        self.lines.append(f"{(name := name or self.name())}: {body}")
+        name = name or self.name()
+        self.lines.append(f"{name}: {body}")
         return name
 
     def terminal(self, body: str) -> str:
@@ -61,7 +62,8 @@ class Rules:
         if self.is_token(marker):
             return self.rule(f"{self.text_without(marker, guard)}? {self.marker(marker)}")
         text = self.terminal(f"({ANY_TEXT} {literal(marker)}){guard}")
-        self.lines.append(f"{(name := self.name())}[lazy]: {text}")
+        name = self.name()
+        self.lines.append(f"{name}[lazy]: {text}")
         return name
 
     def text_without(self, marker: str, guard: str = "") -> str:
@@ -73,7 +75,7 @@ class Rules:
         """Calls that are each `opening` and then `rest`. With a `guard`, text may lead up to them
         or take their place."""
         rest = self.rule(rest)
-        more = f"({between} {self.marker(opening)} {rest})*" * many
+        more = f"({between} {self.marker(opening)} {rest})*" if many else ""
         if guard is None:
             return f"{self.marker(opening)} {rest} {more}"
         lead = self.text_through(opening, guard)
@@ -82,6 +84,10 @@ class Rules:
 
 def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
+
+
+def optional(expression: str, required: bool = False) -> str:
+    return f"({expression})" if required else f"({expression})?"
 
 
 def without(text: str) -> str:

@@ -118,9 +118,12 @@ def string_pattern(option: Json) -> str:
         raise ValueError(f"the format {name} in this format of tool calls")
     parts += [f"/{_FORMATS[name]}/"] if name else []
     if pattern := option.get("pattern"):
-        ends = pattern.endswith("$") and not pattern.endswith("\\$")
-        core = regex_to_lark(pattern[pattern[0] == "^" : len(pattern) - ends], "dw")
-        parts.append(f"{ANY_TEXT * (pattern[0] != '^')} /(?:{core})/ {ANY_TEXT * (not ends)}")
+        before = after = ANY_TEXT
+        if pattern.startswith("^"):
+            before, pattern = "", pattern[1:]
+        if pattern.endswith("$") and not pattern.endswith("\\$"):
+            after, pattern = "", pattern[:-1]
+        parts.append(f"{before} /(?:{regex_to_lark(pattern, 'dw')})/ {after}")
     return " & ".join(f"({x})" for x in parts)
 
 

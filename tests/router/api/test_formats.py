@@ -421,7 +421,7 @@ def test_harmony_is_shown_the_types_behind_references_and_optional_values():
 @pytest.mark.parametrize("start", ["0", "missing"])
 def test_a_schema_that_cannot_be_spelt_out_is_shown_as_it_is(start):
     doubling = {
-        str(i): {"type": "object", "properties": dict.fromkeys("ab", {"$ref": f"#/$defs/{i + 1}"})}
+        str(i): {"type": "object", "properties": {x: {"$ref": f"#/$defs/{i + 1}"} for x in "ab"}}
         for i in range(40)
     }
     described = with_definitions(doubling | {"40": {}}, v={"$ref": f"#/$defs/{start}"})
