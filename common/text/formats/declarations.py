@@ -14,6 +14,7 @@ _MOST_GROWTH = 8  # a definition is copied to each place that refers to it
 
 def spelt_out(tool: Json) -> Json:
     """A tool that cannot be read, or would grow too much, stays as it is."""
+    room = 0  # characters that copies of definitions may still add
 
     def spell(node: Any, inside: frozenset[str]) -> Any:
         nonlocal room
