@@ -10,8 +10,7 @@ value
 """
 
 import re
-from collections.abc import Sequence
-from functools import cache, partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from volery.common.text.formats import schemas
@@ -44,7 +43,7 @@ class _Parser(CallParser):
 
     def __init__(self, tools: Schemas, prefill: str = "") -> None:
         super().__init__(tools, prefill)
-        self._types = {name: cache(partial(schemas.argument_types, x)) for name, x in tools.items()}
+        self._types = {name: schemas.argument_types(x) for name, x in tools.items()}
 
     def _call(self) -> Reading[None]:
         if not (yield from self._head(_FUNCTION)):
@@ -54,13 +53,19 @@ class _Parser(CallParser):
         while (tag := (yield from self._reader.match(_TAG))) and tag[1] is not None:
             self._add(f"{comma}{as_json(tag[1])}: ")
             comma = ", "
-            if not (yield from self._value(self._types[self._name](tag[1]))):
+            if not (yield from self._value(self._types_of(tag[1]))):
                 return
         if tag:
             self._add("}")
             self._end()
             if tag[2]:
                 yield from self._closing(CLOSING)
+
+    def _types_of(self, key: str) -> frozenset[str]:
+        try:
+            return self._types[self._name](key)
+        except schemas.UNREADABLE:  # a call that is not held may have any schema
+            return schemas.TYPES
 
     def _value(self, types: frozenset[str]) -> Reading[bool]:
         """Returns whether it was closed. A string is sent as it comes."""
@@ -98,7 +103,9 @@ class QwenXml(CallFormat):
         calls = []
         for name, text in form.tools:
             head, root = literal(f"<function={name}>\n"), rules.schema(text)
-            calls += [f"{head} {_parameters(rules, x, root)}" for x in schemas.options(root, root)]
+            types = schemas.argument_types(root)
+            for option in schemas.options(root, root):
+                calls.append(f"{head} {_parameters(rules, option, root, types)}")
         if not calls:
             raise ValueError("no answer obeys it")
         rest = rf'"\n" ({" | ".join(calls)}) "</function>\n" {rules.marker(CLOSING)}'
@@ -112,16 +119,18 @@ def _with_an_object(call: Json) -> Json:
     return call | {"function": call["function"] | {"arguments": {}}}
 
 
-def _parameters(rules: Rules, option: Json, root: Json) -> str:
+def _parameters(
+    rules: Rules, option: Json, root: Json, types: Callable[[str], frozenset[str]]
+) -> str:
     parts = []
     for key, schema, required in schemas.members(option):
         if re.search(r"[>\n]|.{200}", key):
             raise ValueError(f"a parameter called {key[:40]!r} in this format of tool calls")
         tag = literal(f"<parameter={key}>\n")
-        value = _value(rules, schema, root, schemas.argument_types(root, key))
+        value = _value(rules, schema, root, types(key))
         parts.append(optional(f"{tag} {value}", required))
     if (schema := schemas.unnamed(option)) is not False:
-        value = _value(rules, schema, root, schemas.argument_types(root, ""))
+        value = _value(rules, schema, root, types(""))
         parts.append(rf"(/<parameter=[^>\n]{{1,200}}>\n/ {value})*")
     return " ".join(parts)
 

@@ -5,7 +5,8 @@ that cannot be held raises ValueError, with its name.
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any
 
 from volery.common.text.formats.parser import Json
@@ -33,16 +34,24 @@ _FORMATS = {
 }
 
 
-def options(schema: Any, root: Json) -> list[Json]:
-    """The schema as alternatives with no `$ref`, `anyOf` or `allOf` at their top."""
-    steps = 0
+class Budget:
+    """Bounds the work of reading, as a short schema can have very many alternatives."""
 
-    def count(flat: Json) -> Json:
-        nonlocal steps
-        steps += 1 + len(flat) + sum(len(x) for x in flat.values() if isinstance(x, list | dict))
-        if steps > _MOST_STEPS:
+    def __init__(self, steps: int = _MOST_STEPS) -> None:
+        self._left = steps
+
+    def count(self, flat: Json) -> Json:
+        self._left -= (
+            1 + len(flat) + sum(len(x) for x in flat.values() if isinstance(x, list | dict))
+        )
+        if self._left < 0:
             raise ValueError("so many anyOf, allOf or $ref in this format of tool calls")
         return flat
+
+
+def options(schema: Any, root: Json, budget: Budget | None = None) -> list[Json]:
+    """The schema as alternatives with no `$ref`, `anyOf` or `allOf` at their top."""
+    count = (budget or Budget()).count
 
     def read(node: Any) -> list[Json]:
         if not isinstance(node, dict):
@@ -73,13 +82,21 @@ def type_of(value: object) -> str:
     return _TYPE_OF[type(value)]
 
 
-def argument_types(root: Json, key: str) -> frozenset[str]:
-    """Those that one of a tool's arguments may have. Any, if its schema cannot be read."""
-    try:
-        inner = {"anyOf": [_property(x, key) for x in options(root, root)]}
-        return frozenset().union(*map(types_of, options(inner, root))) or TYPES
-    except UNREADABLE:
-        return TYPES
+def argument_types(root: Json) -> Callable[[str], frozenset[str]]:
+    """Gives the types that each of a tool's arguments may have. All share one budget."""
+    budget = Budget(2 * _MOST_STEPS)
+
+    @cache
+    def alternatives() -> list[Json]:
+        return options(root, root, budget)
+
+    @cache
+    def types(key: str) -> frozenset[str]:
+        budget.count({})
+        inner = {"anyOf": [_property(x, key) for x in alternatives()]}
+        return frozenset().union(*map(types_of, options(inner, root, budget))) or TYPES
+
+    return types
 
 
 def read_value(text: str) -> tuple[str, str]:

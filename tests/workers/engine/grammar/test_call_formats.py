@@ -227,3 +227,10 @@ def test_a_line_break_after_an_xml_call_forces_no_further_call(grammars, many):
     start = grammars.matcher(request(form))
     assert takes(start, f"{xml(1)}\n")
     assert takes(start, f"{xml(1)}\n{xml(2)}\n") == many
+
+
+def test_all_of_a_calls_parameters_share_one_bound_on_the_reading_of_its_schema():
+    schema = {"anyOf": [{"additionalProperties": {"type": "string"}}] * 1000}
+    values = "".join(f"<parameter=p{i}>1</parameter>" for i in range(200))
+    _, (arguments,), _ = parse("qwen-xml", schema, [f"<tool_call><function=f>{values}</function>"])
+    assert (json.loads(arguments)["p0"], json.loads(arguments)["p199"]) == ("1", 1)
