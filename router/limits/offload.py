@@ -11,6 +11,10 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
+# One turn of the loop takes the GIL many times, and would wait for a large call at each. So after
+# one of those, the loop has this long to itself.
+_REST_S = 0.01
+
 
 class Offload:
     """Small work costs less than a change of thread, and runs at once. Large work takes turns on a
@@ -20,9 +24,16 @@ class Offload:
         self._small, self._large = small, large
         self._pool = ThreadPoolExecutor(threads, name)
         self._one_at_a_time = ThreadPoolExecutor(1, f"{name}-large")
+        self._turn = asyncio.Lock()
 
     async def run(self, size: int, work: Callable[[], T]) -> T:
         if size <= self._small:
             return work()
-        threads = self._one_at_a_time if size > self._large else self._pool
-        return await asyncio.get_running_loop().run_in_executor(threads, work)
+        loop = asyncio.get_running_loop()
+        if size <= self._large:
+            return await loop.run_in_executor(self._pool, work)
+        await self._turn.acquire()
+        try:
+            return await loop.run_in_executor(self._one_at_a_time, work)
+        finally:
+            loop.call_later(_REST_S, self._turn.release)
