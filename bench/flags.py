@@ -75,7 +75,11 @@ def progress(title: str, total: int) -> Callable[[int], None]:
     return tell
 
 
-def load(name: str | None) -> tuple[str, "Model", Callable[[], Any]]:
+def add_quantization_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--quantization", choices=("int8", "int4", "fp8"), help="Volery's")
+
+
+def load(name: str | None, **options: Any) -> tuple[str, "Model", Callable[[], Any]]:
     """The model's name, the model, and a way to get it for transformers."""
     from volery.bench.baselines import on_transformers
     from volery.bench.workloads import models
@@ -84,9 +88,9 @@ def load(name: str | None) -> tuple[str, "Model", Callable[[], Any]]:
     device = choose_device(EngineOptions())
     name = name or ("random" if device.type == "cuda" else SMALL_MODEL)
     if shape := models.RANDOM_MODELS.get(name):
-        peer, model = models.random_checkpoint(shape, device)
+        peer, model = models.random_checkpoint(shape, device, **options)
         return name, model, lambda: peer
-    model = load_model(name, EngineOptions())
+    model = load_model(name, EngineOptions(**options))
     return name, model, cache(partial(on_transformers.load, name, model.decoder.kernels))
 
 

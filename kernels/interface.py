@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from volery.kernels.quantised import Weight
+
 # "clamped" is gpt-oss's: (up + 1) * gate * sigmoid(slope * gate), with both held within a limit.
 Activation = Literal["silu", "gelu", "gelu_tanh", "clamped"]
 
@@ -85,8 +87,8 @@ class Routing(NamedTuple):
 class ExpertWeights(NamedTuple):
     """Of E gated MLPs, each I wide, which is a multiple of EXPERT_WIDTH_STEP."""
 
-    gate_up: Tensor  # [E, 2 * I, hidden], packed
-    down: Tensor  # [E, hidden, I], packed
+    gate_up: Weight  # [E, 2 * I, hidden], packed
+    down: Weight  # [E, hidden, I], packed
     gate_up_bias: Tensor | None = None  # [E, 2 * I]
     down_bias: Tensor | None = None  # [E, hidden]
     scales: Tensor | None = None  # [E] further factors for the results
@@ -115,7 +117,7 @@ class DeltaSizes(NamedTuple):
 
     @property
     def input_width(self) -> int:
-        return self.channels + self.value_width + 2 * self.value_heads
+        return self.channels + self.value_width
 
     @property
     def matrix_floats(self) -> int:

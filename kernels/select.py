@@ -2,6 +2,7 @@
 
 import logging
 import re
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -32,6 +33,13 @@ def select_kernels(device: torch.device, dtype: torch.dtype, *shapes: KernelShap
     gated = next((x for x in shapes if x.intermediate and x.activation == "silu"), None)
     kernels.fuses_gate = kernels.fuses_gate and bool(gated and _fusing_pays(kernels, gated))
     return kernels
+
+
+def verify_quantised(kernels: Kernels, *shapes: KernelShape) -> None:
+    """Once a model is loaded, as only its tensors tell which kinds of weights it has."""
+    if kernels.name.startswith("triton"):
+        shape = max(shapes, key=lambda x: bool(x.routing))
+        verified(kernels, *(replace(shape, weights=kind) for kind in list(kernels.weight_kinds)))
 
 
 def _fusing_pays(kernels: "TritonKernels", shape: KernelShape) -> bool:

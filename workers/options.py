@@ -17,8 +17,11 @@ class EngineOptions(Options):
         "arithmetic and KV type; auto is float32 on a CPU, and on a GPU bfloat16 unless the "
         "checkpoint is float16",
     )
-    kv_dtype: Literal["auto", "float16"] = setting(
-        "auto", "on a CPU, float16 halves the KV cache and rounds it; auto is `dtype`"
+    kv_dtype: Literal["auto", "float16", "int8"] = setting(
+        "auto", "rounds the KV cache, to hold more; float16 is for a CPU, and auto is `dtype`"
+    )
+    quantization: Literal["int8", "int4", "fp8"] | None = setting(
+        None, "quantise 16-bit weights at load, which changes answers a little"
     )
     allow_unsupported: bool = setting(
         False, "serve a checkpoint whose options, tensors or code Volery would ignore"
@@ -66,7 +69,7 @@ class EngineOptions(Options):
         """Internal: the options that depend on the device, once that is known."""
         if not on_gpu and self.dtype not in ("auto", "float32"):
             raise SetupError(f"--dtype {self.dtype} needs a GPU; a CPU computes in float32")
-        if on_gpu and self.kv_dtype != "auto":
+        if on_gpu and self.kv_dtype == "float16":
             raise SetupError(
-                "--kv-dtype is for a CPU; on a GPU the KV cache has the type of --dtype"
+                "--kv-dtype float16 is for a CPU; on a GPU, auto is the type of --dtype"
             )

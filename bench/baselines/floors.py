@@ -53,6 +53,8 @@ def _step_bytes(decoder: Decoder) -> float:
     spared = 0.0
     for layer in decoder.layers:
         if e := layer.spec.experts:
-            own = sum(x.nbytes for name, x in layer.plain.items() if name in experts.NAMES)
+            own = sum(
+                x.nbytes for name, x in layer.plain.items() if name.startswith(experts.MATRICES)
+            )
             spared += own * (1 - e.routing.top_k / e.count)
     return decoder.weight_bytes - spared

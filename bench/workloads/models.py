@@ -1,5 +1,7 @@
 """Models with random weights, for machines that have no network."""
 
+import zlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -121,33 +123,37 @@ def model_of(peer: Any, shape: dict[str, Any]) -> Model:
     return _model(shape, lambda name, _: tensors[name], peer.device)
 
 
-def random_checkpoint(shape: dict[str, Any], device: torch.device) -> tuple[Any, Model]:
+def random_checkpoint(
+    shape: dict[str, Any], device: torch.device, **options: Any
+) -> tuple[Any, Model]:
     """A peer and a model, as each would load the same bfloat16 checkpoint."""
     peer = random_peer(shape, device)
     tensors = {name: x.copy_(x.bfloat16()) for name, x in peer.state_dict().items()}
-    return peer, _model(shape, lambda name, _: tensors[name].bfloat16(), device)
+    return peer, _model(shape, lambda name, _: tensors[name].bfloat16(), device, **options)
 
 
-def random_model(shape: dict[str, Any], device: torch.device) -> Model:
+def random_model(shape: dict[str, Any], device: torch.device, **options: Any) -> Model:
     """Quicker than a peer's. It has the same type, so that the two share compiled graphs."""
     weights = random_weights(device)
-    return _model(shape, lambda *named: weights(*named).to(_dtype_on(device)), device)
+    return _model(shape, lambda *named: weights(*named).to(_dtype_on(device)), device, **options)
 
 
-def random_weights(device: torch.device) -> WeightSource:
-    """Seeded, and of the sizes that transformers starts a model with."""
-    generator = torch.Generator(device).manual_seed(0)
+def random_weights(device: torch.device) -> Callable[[str, tuple[int, ...]], torch.Tensor]:
+    """Seeded by their names, and of the sizes that transformers starts a model with."""
 
-    def weights(_: str, size: tuple[int, ...]) -> torch.Tensor:
+    def weights(name: str, size: tuple[int, ...]) -> torch.Tensor:
+        generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
         ones = torch.ones(size, dtype=torch.bfloat16, device=device)
         return ones if len(size) == 1 else ones.normal_(0, 0.02, generator=generator)
 
     return weights
 
 
-def _model(shape: dict[str, Any], weights: WeightSource, device: torch.device) -> Model:
+def _model(
+    shape: dict[str, Any], weights: WeightSource, device: torch.device, **options: Any
+) -> Model:
     config = parse_config(dict(shape))
     network = load_network(
-        config, weights, EngineOptions(device="cuda" if device.type == "cuda" else "cpu")
+        config, weights, EngineOptions(device="cuda" if device.type == "cuda" else "cpu", **options)
     )
     return Model(network, weights, Vocabulary.without_text(config.vocab_size))

@@ -15,6 +15,7 @@ __all__ = ["QUANTISING_CASES", "KernelShape", "cases_of", "check_fp8_kernels", "
 # The largest error allowed, as a share of the largest expected value.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 _FP8_TOLERANCE = 8e-2  # a value may round the other way, and E4M3's widest step is 1/14
+_ROUNDED_TOLERANCE = 6e-2  # for a product that rounds its input to 8 bits, unlike the reference
 
 
 @dataclass(frozen=True)
@@ -31,11 +32,19 @@ def check_kernels(
     kernels: Kernels, shape: KernelShape, cases: Mapping[str, Case] | None = None
 ) -> list[CheckResult]:
     """One result a kernel. A kernel that raises has failed its check."""
-    return _check(kernels, shape, cases or cases_of(shape))
+    tolerance = _TOLERANCE[torch.bfloat16] if shape.int8_kv else None  # a code may be one off
+    if shape.weights and kernels.rounds_x(shape.weights):
+        tolerance = _ROUNDED_TOLERANCE
+    return _check(kernels, shape, cases or cases_of(shape), tolerance)
 
 
 def cases_of(shape: KernelShape) -> dict[str, Case]:
     """Those of the kernels that a model with such a layer runs."""
+    if shape.weights:
+        experts = {"experts": products.experts} if shape.routing else {}
+        return {"quantised_linear": products.quantised_linear, **experts}
+    if shape.int8_kv:
+        return {"rope_store": sequences.rope_store, "attention": sequences.attention}
     cases = _SHARED_CASES | (_ENCODER_CASES if shape.two_way else _DECODER_CASES)
     if shape.delta:
         cases["delta_net"] = sequences.delta_net

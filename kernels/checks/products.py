@@ -1,10 +1,13 @@
 """The cases of the products and the norms."""
 
+import math
+
 import torch
 from torch import Tensor
 
-from volery.kernels.checks.inputs import KernelShape, random
+from volery.kernels.checks.inputs import KernelShape, random, random_quantised
 from volery.kernels.interface import EXPERT_WIDTH_STEP, ExpertWeights, Fp8
+from volery.kernels.quantised import Weight
 from volery.kernels.reference import Kernels, to_fp8
 
 
@@ -17,6 +20,22 @@ def linear(k: Kernels, shape: KernelShape) -> list[Tensor]:
         k.linear(random(k, 211, shape.hidden), weight, width, random(k, 211, width)),
         k.embed(torch.arange(width, device=k.device), weight),
     ]
+
+
+def quantised_linear(k: Kernels, shape: KernelShape) -> list[Tensor]:
+    assert shape.weights
+    depth = _whole_groups(shape.hidden, shape)
+    weight = k.pack(random_quantised(shape.weights, 80, depth))
+    return [
+        k.linear(random(k, 1, depth), weight, 80),
+        k.linear(random(k, 8, depth), weight, 80, random(k, 80)),
+        k.linear(random(k, 150, depth), weight, 80, random(k, 150, 80)),
+    ]
+
+
+def _whole_groups(size: int, shape: KernelShape, step: int = 1) -> int:
+    step = math.lcm(step, (shape.weights and shape.weights.group) or 1)
+    return math.ceil(size / step) * step
 
 
 def logits(k: Kernels, shape: KernelShape) -> list[Tensor]:
@@ -105,14 +124,16 @@ def gelu_linear(k: Kernels, shape: KernelShape) -> list[Tensor]:
 def experts(k: Kernels, shape: KernelShape) -> list[Tensor]:
     """A few experts of the real size. The second has no tokens, and the first has them all."""
     assert shape.routing
-    count, hidden = shape.routing.top_k + 3, shape.hidden
-    width = min(shape.expert_width + -shape.expert_width % EXPERT_WIDTH_STEP, 1024)
-    gate_up, down = random(k, count, 2 * width, hidden), random(k, count, hidden, width)
-    weights = ExpertWeights(
-        k.pack((gate_up / hidden**0.5).bfloat16()),
-        k.pack((down / width**0.5).bfloat16()),
-        scales=random(k, count, dtype=torch.float32),
-    )
+    count, hidden = shape.routing.top_k + 3, _whole_groups(shape.hidden, shape)
+    width = _whole_groups(min(shape.expert_width, 1024), shape, EXPERT_WIDTH_STEP)
+
+    def stack(rows: int, depth: int) -> Weight:
+        if shape.weights:
+            return k.pack(random_quantised(shape.weights, count, rows, depth))
+        return k.pack((random(k, count, rows, depth) / depth**0.5).bfloat16())
+
+    scales = random(k, count, dtype=torch.float32)
+    weights = ExpertWeights(stack(2 * width, hidden), stack(hidden, width), scales=scales)
     if shape.expert_bias:
         weights = weights._replace(
             gate_up_bias=random(k, count, 2 * width), down_bias=random(k, count, hidden)

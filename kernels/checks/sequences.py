@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from volery.kernels.checks.inputs import KernelShape, random
+from volery.kernels.int8_kv import SCALE_BYTES, codes_and_scales, to_int8
 from volery.kernels.interface import DeltaWeights, PagedBatch
 from volery.kernels.reference import Kernels
 
@@ -45,6 +46,13 @@ def _paged_batch(k: Kernels, shape: KernelShape) -> tuple[PagedBatch, Tensor]:
 
 def _cache_of(k: Kernels, shape: KernelShape, content: Tensor) -> Tensor:
     """At the end of its pages."""
+    if shape.int8_kv:
+        sizes = *content.shape[:4], shape.head_dim + SCALE_BYTES
+        cache = torch.empty(sizes, dtype=torch.int8, device=k.device)
+        (codes, scales), (own_codes, own_scales) = codes_and_scales(cache), to_int8(content)
+        scales.copy_(own_scales)
+        k.keys(codes.copy_(own_codes)).copy_(own_codes[0])
+        return cache
     own = content[0, 0].numel()
     pages = content.new_full(
         (*content.shape[:2], shape.page_width * shape.block_size or own), torch.nan
@@ -77,7 +85,8 @@ def rope_store(k: Kernels, shape: KernelShape) -> list[Tensor]:
     norms = 2 + shape.v_norm if shape.stores_kv else 1
     qk_norm = random(k, norms, shape.head_dim) if shape.qk_norm else None
     q = k.rope_store(qkv, cache, batch, rope, qk_norm, 1e-6, shape.stores_kv)
-    return [q, k.keys(cache).nan_to_num(1.0), cache[1].nan_to_num(1.0)]
+    codes, scales = codes_and_scales(cache) if shape.int8_kv else (cache, cache.new_ones(2))
+    return [q, (k.keys(codes) * scales[0]).nan_to_num(1.0), (codes[1] * scales[1]).nan_to_num(1.0)]
 
 
 def attention(k: Kernels, shape: KernelShape) -> list[Tensor]:
@@ -93,10 +102,8 @@ def attention(k: Kernels, shape: KernelShape) -> list[Tensor]:
     suffixes[::2, 3:] = suffixes[::4, 1:] = -1
     prompts = batch.kv_lens - batch.query_starts.diff() + 1
     beams = batch._replace(kv_lens=prompts, suffixes=suffixes)
-    results = [
-        k.attention(q, cache, x, 0, sinks) for x in (batch, batch._replace(gaps=gaps), beams)
-    ]
-    return results + _shared_attention(k, shape)
+    batches = [batch] if shape.int8_kv else [batch, batch._replace(gaps=gaps), beams]
+    return [k.attention(q, cache, x, 0, sinks) for x in batches] + _shared_attention(k, shape)
 
 
 def _shared_attention(k: Kernels, shape: KernelShape) -> list[Tensor]:
@@ -163,5 +170,6 @@ def delta_net(k: Kernels, shape: KernelShape) -> list[Tensor]:
         )
         mixed = random(k, sum(counts) + 1, sizes.input_width)
         mixed[: counts[0], : sizes.channels] += 2 * random(k, sizes.channels)
-        results.append(k.delta_net(mixed, states, batch, weights, sizes, 1e-6)[:-1])
+        gates = random(k, len(mixed), 2 * sizes.value_heads)
+        results.append(k.delta_net(mixed, gates, states, batch, weights, sizes, 1e-6)[:-1])
     return results

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import get_args
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from volery.kernels.cpu.build import load_library
 from volery.kernels.cpu.huge_pages import HugePages
+from volery.kernels.cpu.packing import float_panels, quantised_panels
+from volery.kernels.int8_kv import head_dim_of
 from volery.kernels.interface import (
     Activation,
     DeltaSizes,
@@ -21,6 +22,7 @@ from volery.kernels.interface import (
     PenaltyRows,
     Routing,
 )
+from volery.kernels.quantised import Quantised, Weight, WeightKind
 from volery.kernels.reference import Kernels
 
 _ops = torch.ops.volery
@@ -41,14 +43,16 @@ class CpuKernels(Kernels):
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return CpuKernels, ()  # so that another process loads the operators too
 
-    def pack(self, weight: Tensor) -> Tensor:
-        """[..., out, in] -> [..., panels, in, panel width], as csrc/linear.h describes."""
+    def pack(self, weight: Weight) -> Tensor:
+        """A quantised matrix becomes plain bytes, which say what they are."""
+        if isinstance(weight, Quantised):
+            return self._pages.copy(quantised_panels(weight, self._panel))
         if weight.dtype not in (torch.bfloat16, torch.float16):
             weight = weight.float()
-        if padding := -weight.shape[-2] % self._panel:
-            weight = F.pad(weight, (0, 0, 0, padding))
-        halves = weight.unflatten(-2, (-1, 2, self._panel // 2)).movedim(-1, -3)
-        return self._pages.copy(halves.mT if weight.dtype == torch.bfloat16 else halves).flatten(-2)
+        return self._pages.copy(float_panels(weight, self._panel)).flatten(-2)
+
+    def rounds_x(self, kind: WeightKind) -> bool:
+        return kind.format.startswith("int")
 
     def embed(self, ids: Tensor, weight: Tensor) -> Tensor:
         column = ids % self._panel
@@ -56,14 +60,14 @@ class CpuKernels(Kernels):
             column = 2 * column % self._panel + 2 * column // self._panel
         return weight[ids // self._panel, :, column].float().contiguous()
 
-    def linear(self, x: Tensor, weight: Tensor, width: int, add: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, weight: Weight, width: int, add: Tensor | None = None) -> Tensor:
         return _ops.linear.default(x, weight, width, add)
 
-    def gated_linear(self, x: Tensor, weight: Tensor, width: int, bias: Tensor | None) -> Tensor:
+    def gated_linear(self, x: Tensor, weight: Weight, width: int, bias: Tensor | None) -> Tensor:
         return _ops.gated_linear.default(x, weight, width, bias)
 
     def gelu_linear(
-        self, x: Tensor, weight: Tensor, width: int, bias: Tensor | None, gated: bool, tanh: bool
+        self, x: Tensor, weight: Weight, width: int, bias: Tensor | None, gated: bool, tanh: bool
     ) -> Tensor:
         return _ops.gelu_linear.default(x, weight, width, bias, gated, tanh)
 
@@ -117,6 +121,7 @@ class CpuKernels(Kernels):
     def delta_net(
         self,
         mixed: Tensor,
+        gates: Tensor,
         states: Tensor,
         batch: PagedBatch,
         weights: DeltaWeights,
@@ -127,7 +132,7 @@ class CpuKernels(Kernels):
             (batch.query_starts, batch.kv_lens, batch.state_slots),
             (sizes.key_heads, sizes.key_dim),
         )
-        return _ops.delta_net.default(mixed, states, *places, *weights, *keys, eps)
+        return _ops.delta_net.default(mixed, gates, states, *places, *weights, *keys, eps)
 
     def two_way_attention(self, qkv: Tensor, starts: Tensor, kv_heads: int, reach: int) -> Tensor:
         return _ops.two_way_attention.default(qkv, starts, kv_heads, reach)
@@ -162,7 +167,7 @@ def _load_operators() -> None:
     load_library(Path(__file__).parent / "csrc" / "ops.cpp")
 
     def rope_store(qkv: Tensor, cache: Tensor, *rest: object) -> Tensor:
-        kv_heads, head_dim = cache.shape[2] if rest[-1] else 0, cache.shape[4]
+        kv_heads, head_dim = cache.shape[2] if rest[-1] else 0, head_dim_of(cache)
         return qkv.new_empty(qkv.shape[0], qkv.shape[1] // head_dim - 2 * kv_heads, head_dim)
 
     def two_way_attention(qkv: Tensor, _: Tensor, kv_heads: int, reach: int) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from volery.kernels.gpu import triton_attention
+from volery.kernels.int8_kv import head_dim_of
 from volery.kernels.interface import PagedBatch
 
 _PROGRAMS_TO_FILL = 512  # on an H100, 256 is faster for even lengths, but leaves no slack
@@ -50,7 +51,7 @@ def plan_decode(batch: PagedBatch, kv_heads: int) -> DecodePlan:
 
 
 def head_sizes(q: Tensor, cache: Tensor) -> dict[str, int]:
-    _, _, kv_heads, block_size, dim = cache.shape
+    (kv_heads, block_size), dim = cache.shape[2:4], head_dim_of(cache)
     return {
         "KV_HEADS": kv_heads,
         "GROUP": q.shape[1] // kv_heads,

@@ -7,8 +7,15 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from volery.kernels.gpu import triton_delta_net, triton_experts, triton_kernels, triton_sampling
+from volery.kernels.gpu import (
+    triton_delta_net,
+    triton_experts,
+    triton_kernels,
+    triton_quantised,
+    triton_sampling,
+)
 from volery.kernels.gpu.attention import Attention, head_sizes, plan_decode, two_way_attention
+from volery.kernels.int8_kv import head_dim_of
 from volery.kernels.interface import (
     DeltaSizes,
     DeltaWeights,
@@ -18,10 +25,12 @@ from volery.kernels.interface import (
     PenaltyRows,
     Routing,
 )
+from volery.kernels.quantised import Quantised, Weight, WeightKind
 from volery.kernels.reference import Kernels, has_fp8
 
 LEAST_FUSED_ROWS = 512  # fewer make too few tiles of the fused gated product to fill a GPU
 LEAST_SEARCHED_ROWS = 16  # a search has one program a row, while a sort fills the GPU with any
+_FEW_ROWS = 32  # up to so many, the reading of quantised weights is all that counts
 _ROPE_WARPS = 4
 
 # `addmm_` in a form that AOTInductor leaves in place. The pipelines' runtime.cpp implements it.
@@ -36,6 +45,7 @@ class TritonKernels(Kernels):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         self.hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+        self.multiplies_fp8, self.few_rows = has_fp8(device), False
         self.fuses_gate = dtype != torch.float32  # unless select.py finds cuBLAS faster
 
     def __repr__(self) -> str:
@@ -43,7 +53,7 @@ class TritonKernels(Kernels):
 
     def for_few_rows(self) -> "TritonKernels":
         kernels = copy.copy(self)
-        kernels.fuses_gate = False
+        kernels.fuses_gate, kernels.few_rows = False, True
         return kernels
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: object, **options: object) -> None:
@@ -52,23 +62,38 @@ class TritonKernels(Kernels):
             kernel = torch.library.wrap_triton(kernel)  # it becomes a node of the graph
         kernel[grid](*args, **options)
 
-    def linear(self, x: Tensor, weight: Tensor, width: int, add: Tensor | None = None) -> Tensor:
-        if add is None or add.dim() == 1:
+    def linear(self, x: Tensor, weight: Weight, width: int, add: Tensor | None = None) -> Tensor:
+        if isinstance(weight, Quantised) or add is None or add.dim() == 1:
             return super().linear(x, weight, width, add)
         if torch.compiler.is_exporting():
             torch.ops.volery_gpu.add_product(add, x, weight)
             return add
         return add.addmm_(x, weight.T)  # a new result would start with a copy of the residual
 
-    def logits(self, x: Tensor, weight: Tensor, width: int) -> Tensor:
-        if x.is_cuda and x.dtype != torch.float32:
+    def rounds_x(self, kind: WeightKind) -> bool:
+        fits = kind.format == "fp8" and kind.group in (0, triton_quantised.FP8_BLOCK)
+        return fits and self.multiplies_fp8 and self.dtype != torch.float32
+
+    def quantised_linear(self, x: Tensor, weight: Quantised, add: Tensor | None) -> Tensor:
+        few = self.few_rows if torch.compiler.is_exporting() else x.shape[0] <= _FEW_ROWS
+        rounds = self.rounds_x(weight.kind)
+        if rounds and weight.kind.group:
+            blocks = self.to_fp8(x.view(-1, triton_quantised.FP8_BLOCK))
+            return triton_quantised.block_fp8(self.launch, x, blocks, weight, add, few)
+        if rounds and not any(size % 16 for size in weight.shape):
+            by_row = Fp8(weight.codes.view(torch.float8_e4m3fn), weight.scales.float())
+            return self.linear_fp8(self.to_fp8(x), by_row, add)
+        return triton_quantised.weights_alone(self.launch, x, weight, add, few)
+
+    def logits(self, x: Tensor, weight: Weight, width: int) -> Tensor:
+        if isinstance(weight, Tensor) and x.is_cuda and x.dtype != torch.float32:
             return torch.mm(x, weight.T, out_dtype=torch.float32)
         return super().logits(x, weight, width)
 
-    def gated_linear(self, x: Tensor, weight: Tensor, width: int, bias: Tensor | None) -> Tensor:
+    def gated_linear(self, x: Tensor, weight: Weight, width: int, bias: Tensor | None) -> Tensor:
         tokens, depth = x.shape
         many = torch.compiler.is_exporting() or tokens >= LEAST_FUSED_ROWS
-        if not (self.fuses_gate and many and bias is None):
+        if isinstance(weight, Quantised) or not (self.fuses_gate and many and bias is None):
             return super().gated_linear(x, weight, width, bias)
         out, rows, columns = x.new_empty(tokens, width), 128, 128 if self.hopper else 64
         self.launch(
@@ -157,7 +182,20 @@ class TritonKernels(Kernels):
         eps: float,
         stores: bool = True,
     ) -> Tensor:
-        kv_heads, dim = cache.shape[2], cache.shape[4]
+        kv_heads, dim = cache.shape[2], head_dim_of(cache)
+        if stores and cache.dtype == torch.int8:  # by way of a cache with a block for each token
+            fresh = qkv.new_empty(2, len(qkv), kv_heads, 1, dim)
+            own = batch._replace(slots=torch.arange(len(qkv), dtype=torch.int32, device=qkv.device))
+            q = TritonKernels.rope_store(self, qkv, fresh, own, rope, qk_norm, eps)
+            sizes = {key: x for key, x in head_sizes(q, cache).items() if key != "GROUP"}
+            self.launch(
+                triton_kernels.store_int8,
+                (len(qkv), 2),
+                *(fresh, cache, cache.shape[1], batch.slots),
+                KV_HEADS_PAD=next_power_of_2(kv_heads),
+                **sizes,
+            )
+            return q
         q = qkv.new_empty(qkv.shape[0], qkv.shape[1] // dim - 2 * kv_heads * stores, dim)
         self.launch(
             triton_kernels.rope_store,
@@ -196,13 +234,14 @@ class TritonKernels(Kernels):
     def delta_net(
         self,
         mixed: Tensor,
+        gates: Tensor,
         states: Tensor,
         batch: PagedBatch,
         weights: DeltaWeights,
         sizes: DeltaSizes,
         eps: float,
     ) -> Tensor:
-        return triton_delta_net.mix(self.launch, mixed, states, batch, weights, sizes, eps)
+        return triton_delta_net.mix(self.launch, mixed, gates, states, batch, weights, sizes, eps)
 
     def two_way_attention(self, qkv: Tensor, starts: Tensor, kv_heads: int, reach: int) -> Tensor:
         return two_way_attention(self.launch, self.hopper, qkv, starts, kv_heads, reach)

@@ -25,6 +25,11 @@ def _sink(sinks: tl.tensor, head: tl.tensor, peak: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _scales(places: tl.tensor, there: tl.tensor) -> tl.tensor:
+    return tl.load(places.to(tl.pointer_type(tl.float32)), mask=there, other=0.0)
+
+
+@triton.jit
 def _take_tile(
     peak: tl.tensor,
     mass: tl.tensor,
@@ -32,6 +37,8 @@ def _take_tile(
     scores: tl.tensor,
     values: tl.tensor,
     written: tl.tensor,
+    value_scales: tl.tensor,
+    queries: tl.tensor,
     SCALE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Take in [ROWS, KEYS] scores, and the values at those keys' pointers."""
@@ -39,6 +46,8 @@ def _take_tile(
     weights = tl.exp2(scores * SCALE - new_peak[:, None])
     shrink = tl.exp2(peak - new_peak)
     v = tl.load(values, mask=written, other=0.0)
+    if value_scales is not None:
+        v = (v * value_scales[:, None]).to(queries.dtype)
     sums = tl.dot(weights.to(v.dtype), v, sums * shrink[:, None], input_precision="ieee")
     return new_peak, mass * shrink + tl.sum(weights, 1), sums
 
@@ -72,6 +81,7 @@ def _take_pages(
     If MASKED, each row sees them up to its `own`. If not, they are whole tiles that all rows see.
     """
     kv_head, d = tl.program_id(1), tl.arange(0, DIM_PAD)[None, :]
+    scaled: tl.constexpr = keys.dtype.element_ty == tl.int8  # as int8_kv.py lays it out
     skip_from, skipped = 0, 0
     if GAPS:  # whole tiles of keys that no row sees are skipped
         skip_from = tl.cdiv(tl.max(gap_from), KEYS) * KEYS
@@ -82,10 +92,15 @@ def _take_pages(
             key += tl.where(base >= skip_from, skipped, 0)
         there = key < end if MASKED else tl.full([KEYS], True, tl.int1)
         block = tl.load(table + key // BLOCK, mask=there, other=0).to(tl.int64)
-        at = (block * PAGE + (kv_head * BLOCK + key % BLOCK) * DIM)[:, None] + d
+        tile = block * PAGE + kv_head * BLOCK * (DIM + 4 if scaled else DIM)
+        at = (tile + key % BLOCK * DIM)[:, None] + d
         written = there[:, None] & (d < DIM)  # an unused slot may hold NaN: never load it
-        k = tl.load(keys + at, mask=written, other=0.0)
-        scores = tl.dot(queries, tl.trans(k), input_precision="ieee")
+        k = tl.load(keys + at, mask=written, other=0.0).to(queries.dtype)
+        scores, value_scales = tl.dot(queries, tl.trans(k), input_precision="ieee"), None
+        if scaled:
+            scale_at = tile + BLOCK * DIM + key % BLOCK * 4
+            scores *= _scales(keys + scale_at, there)[None, :]
+            value_scales = _scales(values + scale_at, there)
         if MASKED:
             seen = key[None, :] <= own[:, None]
             if WINDOW > 0:
@@ -93,7 +108,9 @@ def _take_pages(
             if GAPS:
                 seen &= (key[None, :] < gap_from[:, None]) | (key[None, :] >= gap_to[:, None])
             scores = tl.where(seen, scores, -float("inf"))
-        peak, mass, sums = _take_tile(peak, mass, sums, scores, values + at, written, SCALE)
+        peak, mass, sums = _take_tile(
+            peak, mass, sums, scores, values + at, written, value_scales, queries, SCALE
+        )
     return peak, mass, sums
 
 
@@ -504,7 +521,9 @@ def two_way(
         if REACH > 0:
             seen = seen & (tl.abs(token[:, None] - key[None, :]) <= REACH)
         scores = tl.where(seen, tl.dot(queries, tl.trans(k), input_precision="ieee"), -float("inf"))
-        peak, mass, sums = _take_tile(peak, mass, sums, scores, at + KV_HEADS * DIM, written, SCALE)
+        peak, mass, sums = _take_tile(
+            peak, mass, sums, scores, at + KV_HEADS * DIM, written, None, queries, SCALE
+        )
     place = (start + token).to(tl.int64) * (GROUP * KV_HEADS) + head
     result = sums / tl.maximum(mass, 1e-30)[:, None]  # a row past the end may have seen nothing
     tl.store(out + place[:, None] * DIM + d, result, mask=live)

@@ -3,7 +3,7 @@ conventions.
 
 `delta_step` takes the sequences that have one token, and `delta_chunks` those that have several.
 The columns of a head's matrix do not affect each other, so a program holds a strip of them in
-registers. A row of `mixed` is WIDTH long: the CHANNELS of q, k and v, and then z, b and a.
+registers. A row of `mixed` is WIDTH long: the CHANNELS of q, k and v, and then z.
 """
 
 from collections.abc import Callable
@@ -23,6 +23,7 @@ _TOKENS, _CHANNELS = 8, 128  # of a tile of the convolution
 def mix(
     launch: Callable[..., None],
     mixed: Tensor,
+    gates: Tensor,
     states: Tensor,
     batch: PagedBatch,
     w: DeltaWeights,
@@ -69,8 +70,8 @@ def mix(
         "KEY_DIM": s.key_dim,
         "KEY_DIM_PAD": max(next_power_of_2(s.key_dim), 16),
     }
-    sizes = row | heads | keys | {"STRIDE": states.stride(0)}
-    arguments = mixed, *places, convolved, w.decay, out
+    sizes = heads | keys | {"CHANNELS": s.channels, "STRIDE": states.stride(0)}
+    arguments = gates, *places, convolved, w.decay, out
     launch(
         delta_step,
         (sequences, s.value_heads, cdiv(s.value_dim, 32)),
@@ -208,7 +209,7 @@ def _unit(pointers: tl.tensor, there: tl.tensor, AXIS: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def delta_step(
-    mixed: tl.tensor,
+    gates: tl.tensor,
     states: tl.tensor,
     query_starts: tl.tensor,
     kv_lens: tl.tensor,
@@ -216,7 +217,6 @@ def delta_step(
     convolved: tl.tensor,
     decay: tl.tensor,
     out: tl.tensor,
-    WIDTH: tl.constexpr,
     CHANNELS: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -246,9 +246,7 @@ def delta_step(
     v = tl.load(
         convolved + 2 * KEY_HEADS * KEY_DIM + head * DIM + column, mask=column < DIM, other=0.0
     )
-    g, beta = _gates(
-        mixed + token * WIDTH + CHANNELS + HEADS * DIM + head, count == 1, decay + head, HEADS
-    )
+    g, beta = _gates(gates + token * 2 * HEADS + head, count == 1, decay + head, HEADS)
     strip *= tl.exp(g)
     strip += k * (beta * (v - tl.sum(k * strip, 0, keep_dims=True)))
     tl.store(states, strip, mask=inside)
@@ -258,7 +256,7 @@ def delta_step(
 
 @triton.jit
 def delta_chunks(
-    mixed: tl.tensor,
+    gates: tl.tensor,
     states: tl.tensor,
     query_starts: tl.tensor,
     kv_lens: tl.tensor,
@@ -266,7 +264,6 @@ def delta_chunks(
     convolved: tl.tensor,
     decay: tl.tensor,
     out: tl.tensor,
-    WIDTH: tl.constexpr,
     CHANNELS: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -303,9 +300,7 @@ def delta_chunks(
     i = tl.arange(0, 16)
     for first in range(start, stop, 16):
         token, there = (first + i).to(tl.int64), first + i < stop
-        g, beta = _gates(
-            mixed + token * WIDTH + CHANNELS + HEADS * DIM + head, there, decay + head, HEADS
-        )
+        g, beta = _gates(gates + token * 2 * HEADS + head, there, decay + head, HEADS)
         fallen, total = tl.cumsum(g, 0), tl.sum(g)
         between = tl.where(
             i[:, None] >= i[None, :],

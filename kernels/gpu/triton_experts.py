@@ -12,7 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from volery.kernels.gpu.triton_kernels import find_run, gelu_of
+from volery.kernels.gpu.triton_quantised import tile_arguments, weight_tile
 from volery.kernels.interface import ExpertWeights, Routing
+from volery.kernels.quantised import Weight
 from volery.kernels.reference.experts import route
 
 _FEW_PICKS = 16  # for each expert; up to so many, the reading of the weights is all that counts
@@ -30,31 +32,23 @@ def mix(
     exact = x.dtype == torch.float32  # which uses no tensor cores, and more registers
     rows, columns, step = (16, 32, 16) if exact else (16 if few else 64, 64, 64)
 
-    def product(x: Tensor, weight: Tensor, bias: Tensor | None, width: int, first: bool) -> Tensor:
+    def product(x: Tensor, weight: Weight, bias: Tensor | None, width: int, first: bool) -> Tensor:
         out = x.new_empty(count, width)
+        tensors, settings = tile_arguments(weight, step)
         launch(
             expert_product,
             (triton.cdiv(width, columns), count // rows + experts),
-            *(
-                x,
-                weight,
-                weight if bias is None else bias,
-                out,
-                picks,
-                starts,
-                shares.contiguous(),
-                experts,
-            ),
+            *(x, *tensors, x if bias is None else bias, out),
+            *(picks, starts, shares.contiguous(), experts),
+            **settings,
             ACTIVATION=routing.activation if first else "",
             SLOPE=float(routing.slope),
             LIMIT=float(routing.limit),
             TOP_K=routing.top_k,
             BIAS=bias is not None,
-            DEPTH=weight.shape[2],
             WIDTH=width,
             ROWS=rows,
             COLUMNS=columns,
-            STEP=step,
             num_warps=4,
             num_stages=3,
         )
@@ -67,13 +61,20 @@ def mix(
 @triton.jit(do_not_specialize=["experts"])
 def expert_product(
     x: tl.tensor,
-    weight: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    zeros: tl.tensor,
+    row_scales: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     picks: tl.tensor,
     starts: tl.tensor,
     shares: tl.tensor,
     experts: tl.int32,
+    FORMAT: tl.constexpr,
+    GROUP: tl.constexpr,
+    RUN: tl.constexpr,
+    ROW_SCALES: tl.constexpr,
     ACTIVATION: tl.constexpr,
     SLOPE: tl.constexpr,
     LIMIT: tl.constexpr,
@@ -103,20 +104,30 @@ def expert_product(
     pick = tl.load(picks + tl.minimum(row, stop - 1))
     x += (pick // TOP_K if gated else pick)[:, None] * DEPTH + k[None, :]
     own = expert.to(tl.int64) * (2 * WIDTH if gated else WIDTH) + tl.minimum(column, WIDTH - 1)
-    weight += own[None, :] * DEPTH + k[:, None]
     sums, up = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
     for at in range(0, DEPTH, STEP):
         there = at + k < DEPTH if DEPTH % STEP else tl.full([STEP], True, tl.int1)
         inputs = tl.load(x + at, mask=there[None, :], other=0.0)
-        sums = tl.dot(
-            inputs,
-            tl.load(weight + at, mask=there[:, None], other=0.0),
-            sums,
-            input_precision="ieee",
+        values = weight_tile(
+            codes, scales, zeros, row_scales, own, at, FORMAT, GROUP, RUN, ROW_SCALES, DEPTH, STEP
         )
+        sums = tl.dot(inputs, values.to(inputs.dtype), sums, input_precision="ieee")
         if gated:
-            ups = tl.load(weight + WIDTH * DEPTH + at, mask=there[:, None], other=0.0)
-            up = tl.dot(inputs, ups, up, input_precision="ieee")
+            values = weight_tile(
+                codes,
+                scales,
+                zeros,
+                row_scales,
+                own + WIDTH,
+                at,
+                FORMAT,
+                GROUP,
+                RUN,
+                ROW_SCALES,
+                DEPTH,
+                STEP,
+            )
+            up = tl.dot(inputs, values.to(inputs.dtype), up, input_precision="ieee")
     if BIAS:
         sums += tl.load(bias + own)[None, :]
         if gated:

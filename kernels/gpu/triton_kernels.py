@@ -298,3 +298,30 @@ def rope_store(
             value *= tl.rsqrt(tl.sum(value * value, 1) / DIM + EPS)[:, None]
             value *= tl.load(qk_norm + 2 * DIM + d, mask=d < DIM)
         tl.store(keys + tl.cast(blocks, tl.int64) * PAGE + d, value, mask=real & (d < DIM))
+
+
+@triton.jit(do_not_specialize=["blocks"])
+def store_int8(
+    fresh: tl.tensor,
+    keys: tl.tensor,
+    blocks: tl.int32,
+    slots: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    KV_HEADS_PAD: tl.constexpr,
+    DIM: tl.constexpr,
+    DIM_PAD: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PAGE: tl.constexpr,
+) -> None:
+    """One program for a token's keys or values, which `fresh` has as [2, T, KV_HEADS, DIM]."""
+    token, half = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    kv_head, d = tl.arange(0, KV_HEADS_PAD)[:, None], tl.arange(0, DIM_PAD)[None, :]
+    inside, row = (kv_head < KV_HEADS) & (d < DIM), half * tl.num_programs(0) + token
+    x = tl.load(fresh + (row * KV_HEADS + kv_head) * DIM + d, mask=inside, other=0.0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(x), 1, keep_dims=True), 1e-30) / 127
+    slot = tl.load(slots + token).to(tl.int64)
+    tile = keys + (half * blocks + slot // BLOCK) * PAGE + kv_head * BLOCK * (DIM + 4)
+    tl.store(tile + slot % BLOCK * DIM + d, tl.floor(x / scale + 0.5).to(tl.int8), mask=inside)
+    scales = (tile + BLOCK * DIM + slot % BLOCK * 4).to(tl.pointer_type(tl.float32))
+    spoilt = tl.sum(x * 0, 1, keep_dims=True)  # NaN, unless all are finite
+    tl.store(scales, scale + spoilt, mask=kv_head < KV_HEADS)

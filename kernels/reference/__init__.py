@@ -4,10 +4,13 @@
 against it. It runs on any device, and is what a worker falls back to.
 """
 
+from typing import overload
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from volery.kernels.int8_kv import codes_and_scales, head_dim_of, to_int8
 from volery.kernels.interface import (
     DeltaSizes,
     DeltaWeights,
@@ -17,6 +20,7 @@ from volery.kernels.interface import (
     PenaltyRows,
     Routing,
 )
+from volery.kernels.quantised import Quantised, Weight, WeightKind
 from volery.kernels.reference import attention, delta_net, experts
 
 
@@ -24,9 +28,9 @@ class Kernels:
     """The tensor operations of a model.
 
     A KV cache is one layer's [2, blocks, kv_heads, block_size, head_dim] tensor: keys, then values.
-    On a CPU it may be float16, whatever the type of the arithmetic. Its first two dimensions may be
-    strided, as when several layers share a page; then the values still follow the last block's
-    keys.
+    On a CPU it may be float16, whatever the type of the arithmetic; int8_kv.py has its 8-bit form.
+    Its first two dimensions may be strided, as when several layers share a page; then the values
+    still follow the last block's keys.
     """
 
     name = "torch"
@@ -35,6 +39,7 @@ class Kernels:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype  # of activations
+        self.weight_kinds: set[WeightKind] = set()  # of the quantised weights that it has packed
 
     def for_few_rows(self) -> "Kernels":
         """For a graph that is compiled for any number of rows, and will be given few."""
@@ -43,31 +48,48 @@ class Kernels:
     def __repr__(self) -> str:
         return f"{self.name} kernels in {self.dtype} on {self.device.type}"
 
-    def pack(self, weight: Tensor) -> Tensor:
+    @overload
+    def pack(self, weight: Tensor) -> Tensor: ...
+    @overload
+    def pack(self, weight: Quantised) -> Weight: ...
+    def pack(self, weight: Weight) -> Weight:
         """Put an [out, in] matrix, or a stack of them, in the form that products take."""
-        return weight.to(self.device, self.dtype, copy=True)
+        if isinstance(weight, Quantised):
+            self.weight_kinds.add(weight.kind)
+            return weight.map(lambda x: x.to(self.device, copy=True).contiguous())
+        return weight.to(self.device, self.dtype, copy=True).contiguous()
 
     def embed(self, ids: Tensor, weight: Tensor) -> Tensor:
         """Rows `ids` of a packed matrix, so that tied embeddings are stored once."""
         return F.embedding(ids, weight)
 
-    def linear(self, x: Tensor, weight: Tensor, width: int, add: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, weight: Weight, width: int, add: Tensor | None = None) -> Tensor:
         """x @ weight.T + add: [T, in] -> [T, width].
 
         `add` is a bias, or a [T, width] residual, which may be overwritten.
         """
+        if isinstance(weight, Quantised):
+            return self.quantised_linear(x, weight, add)
         return x @ weight.T if add is None else torch.addmm(add, x, weight.T)
 
-    def logits(self, x: Tensor, weight: Tensor, width: int) -> Tensor:
+    def quantised_linear(self, x: Tensor, weight: Quantised, add: Tensor | None) -> Tensor:
+        product = x @ weight.widened().to(x.dtype).T
+        return product if add is None else product + add
+
+    def rounds_x(self, kind: WeightKind) -> bool:
+        """Whether its products with such weights first round their input to 8 bits."""
+        return False
+
+    def logits(self, x: Tensor, weight: Weight, width: int) -> Tensor:
         """`linear` with a float32 result."""
         return self.linear(x, weight, width).float()
 
-    def gated_linear(self, x: Tensor, weight: Tensor, width: int, bias: Tensor | None) -> Tensor:
+    def gated_linear(self, x: Tensor, weight: Weight, width: int, bias: Tensor | None) -> Tensor:
         """The MLP's first half: [T, in] -> [T, width]. `weight` has the gate rows, then the up."""
         return self.silu_mul(self.linear(x, weight, 2 * width, bias))
 
     def gelu_linear(
-        self, x: Tensor, weight: Tensor, width: int, bias: Tensor | None, gated: bool, tanh: bool
+        self, x: Tensor, weight: Weight, width: int, bias: Tensor | None, gated: bool, tanh: bool
     ) -> Tensor:
         """`gated_linear` with GELU. If not `gated`, there are no up rows to multiply by."""
         return self.gelu(self.linear(x, weight, 2 * width if gated else width, bias), gated, tanh)
@@ -139,7 +161,7 @@ class Kernels:
         float32 [positions, n]: cosines, then sines, for each head's first n dimensions. qk_norm is
         [2, head_dim]: RMSNorm weights for each q and k head. A third row is for v.
         """
-        _, _, kv_heads, block_size, head_dim = cache.shape
+        (kv_heads, block_size), head_dim = cache.shape[2:4], head_dim_of(cache)
         own = kv_heads * stores
         heads = qkv.shape[1] // head_dim - 2 * own
         parts = list(qkv.unflatten(1, (-1, head_dim)).split([heads, own, own], dim=1))
@@ -148,8 +170,12 @@ class Kernels:
         (q, k, v), turns = parts, rope[batch.positions]
         if stores:
             blocks, offsets = batch.slots // block_size, batch.slots % block_size
-            cache[0, blocks, :, offsets] = rotate(k, turns).to(cache.dtype)
-            cache[1, blocks, :, offsets] = v.to(cache.dtype)
+            both = torch.stack([rotate(k, turns), v], dim=1)
+            if cache.dtype == torch.int8:
+                for part, fresh in zip(codes_and_scales(cache), to_int8(both), strict=True):
+                    part[:, blocks, :, offsets] = fresh
+            else:
+                cache[:, blocks, :, offsets] = both.to(cache.dtype)
         return rotate(q, turns)
 
     def plan_attention(self, batch: PagedBatch, kv_heads: int) -> PagedBatch:
@@ -168,25 +194,28 @@ class Kernels:
 
         With a `window`, a token sees only so many keys, its own among them, and the batch has no
         gaps, suffixes or groups. `sinks` is [heads]: one more score in each softmax, whose value is
-        zero. Slots past a sequence's end may hold anything, NaN included.
+        zero. Slots past a sequence's end may hold anything, NaN included. An 8-bit cache takes no
+        suffixes.
         """
         return attention.paged(q, cache, batch, window, sinks)
 
     def delta_net(
         self,
         mixed: Tensor,
+        gates: Tensor,
         states: Tensor,
         batch: PagedBatch,
         weights: DeltaWeights,
         sizes: DeltaSizes,
         eps: float,
     ) -> Tensor:
-        """Gated DeltaNet between its two products: [T, q, k, v, z, b and a] -> [T, value_width].
+        """Gated DeltaNet between its two products: [T, q, k, v and z] -> [T, value_width].
 
-        states is float32 [slots, state_floats], whose rows may be strided. Each sequence's row is
-        brought up to date, in a layout of the kernel's own. One that starts here ignores its row.
+        gates is [T, b and a]. states is float32 [slots, state_floats], whose rows may be strided.
+        Each sequence's row is brought up to date, in a layout of the kernel's own. One that starts
+        here ignores its row.
         """
-        return delta_net.mix(mixed, states, batch, weights, sizes, eps)
+        return delta_net.mix(mixed, gates, states, batch, weights, sizes, eps)
 
     def two_way_attention(self, qkv: Tensor, starts: Tensor, kv_heads: int, reach: int) -> Tensor:
         """An encoder's attention, with no cache: [T, heads + 2 * kv_heads, head_dim] -> [T, heads,

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from volery.kernels.int8_kv import codes_and_scales
 from volery.kernels.interface import PagedBatch
 
 QUERY_SLICE = 64  # so many queries are scored at a time, to bound the memory
@@ -93,5 +94,8 @@ def _slots(cache: Tensor, batch: PagedBatch, sequence: int) -> Tensor:
 
 def _gather(cache: Tensor, slots: Tensor) -> list[Tensor]:
     """Keys and values, each [kv_heads, slots, head_dim]."""
-    size = cache.shape[3]
-    return [half[slots // size, :, slots % size].transpose(0, 1) for half in cache]
+    blocks, offsets = slots // cache.shape[3], slots % cache.shape[3]
+    if cache.dtype != torch.int8:
+        return list(cache[:, blocks, :, offsets].permute(1, 2, 0, 3))
+    codes, scales = (part[:, blocks, :, offsets] for part in codes_and_scales(cache))
+    return list((codes * scales).permute(1, 2, 0, 3))

@@ -16,7 +16,13 @@ from volery.kernels.interface import DeltaSizes, DeltaWeights, PagedBatch
 
 
 def mix(
-    mixed: Tensor, states: Tensor, batch: PagedBatch, w: DeltaWeights, sizes: DeltaSizes, eps: float
+    mixed: Tensor,
+    gates: Tensor,
+    states: Tensor,
+    batch: PagedBatch,
+    w: DeltaWeights,
+    sizes: DeltaSizes,
+    eps: float,
 ) -> Tensor:
     assert batch.state_slots is not None
     out = mixed.new_empty(len(mixed), sizes.value_width)
@@ -24,7 +30,8 @@ def mix(
     for (start, end), slot, length in zip(spans, slots, batch.kv_lens.tolist(), strict=True):
         if start < end:
             state = states[slot].zero_() if length == end - start else states[slot]
-            out[start:end] = _sequence(mixed[start:end].float(), state, w, sizes, eps)
+            rows = torch.cat([mixed[start:end], gates[start:end]], dim=1).float()
+            out[start:end] = _sequence(rows, state, w, sizes, eps)
     return out
 
 

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from volery.kernels.interface import ExpertWeights, Routing
+from volery.kernels.quantised import Weight, map_rows, widened
 
 
 def route(scores: Tensor, scales: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
@@ -22,10 +23,14 @@ def mix(x: Tensor, scores: Tensor, w: ExpertWeights, routing: Routing) -> Tensor
     for expert in chosen.unique().tolist():
         tokens, places = (chosen == expert).nonzero(as_tuple=True)
         first, second = (b if b is None else b[expert] for b in (w.gate_up_bias, w.down_bias))
-        gate, up = F.linear(x[tokens], w.gate_up[expert], first).chunk(2, dim=1)
-        result = F.linear(_activate(gate, up, routing), w.down[expert], second)
+        gate, up = F.linear(x[tokens], _matrix(w.gate_up, expert, x.dtype), first).chunk(2, dim=1)
+        result = F.linear(_activate(gate, up, routing), _matrix(w.down, expert, x.dtype), second)
         out[tokens] += result * shares[tokens, places, None]
     return out.to(x.dtype)
+
+
+def _matrix(stack: Weight, expert: int, dtype: torch.dtype) -> Tensor:
+    return widened(map_rows(stack, lambda x: x[expert])).to(dtype)
 
 
 def _activate(gate: Tensor, up: Tensor, routing: Routing) -> Tensor:

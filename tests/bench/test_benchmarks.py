@@ -24,7 +24,8 @@ from volery.workers import Engine
 from volery.workers.models.config import parse_config
 
 from support.engines import load
-from support.models import FAMILIES, random_model, save
+from support.models import BOS, FAMILIES, random_model, save
+from support.oracle import logits_of
 from support.processes import volery
 from support.servers import LocalCluster
 
@@ -212,3 +213,16 @@ def test_compare_runs_every_contender_to_the_same_answers(tiny, tmp_path):
     assert [row["agreement"] for row in report["workloads"]["rank"]["rows"]] == [1] * 4
     assert all(x["floor_seconds"] < x["rows"][0]["seconds"] for x in report["workloads"].values())
     assert (tmp_path / "plot.png").exists()
+
+
+def test_quality_has_transformers_perplexity_and_ranks_the_settings(tmp_path):
+    model = random_model(**FAMILIES["llama3"] | {"hidden_size": 64, "num_attention_heads": 2})
+    (file := tmp_path / "text.txt").write_text(text := "The owl sat on the old oak tree. " * 2)
+    flags = "--text", file, "--scale", 1 / 16, "--windows", 1, "--json"
+    report = json.loads(volery("bench", "quality", save(model, tmp_path), *flags).stdout)
+    window = [BOS, *text.encode()][:32]
+    loss = -logits_of(model, window).log_softmax(1)[range(16, 31), window[17:]].mean()
+    assert report["rows"][0]["perplexity"] == pytest.approx(loss.exp().item(), rel=1e-3)
+    ranked = sorted(report["rows"], key=lambda x: x["kl_divergence"])
+    order = [x["setting"] for x in ranked if x["setting"] != "kv-int8"]
+    assert order == ["exact", "kv-float16", "int8", "fp8", "int4"]

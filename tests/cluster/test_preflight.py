@@ -236,7 +236,7 @@ def test_what_a_node_needs_is_checked(refusal, tmp_path, node, message):
         ({"dtype": "float16", "ray_address": "auto"}, "--dtype float16 needs a GPU"),
         (
             {"device": "cuda", "kv_dtype": "float16", "ray_address": "auto"},
-            "--kv-dtype is for a CPU",
+            "--kv-dtype float16 is for a CPU",
         ),
         ({"revision": "v1"}, "--revision is for a hub model"),
         ({"revision": "../v1"}, "revision must be the name of a branch"),

@@ -25,6 +25,7 @@ from volery.bench.workloads.models import (
     MINI_LM,
     MODERN_BERT,
     QWEN3_0_6B,
+    QWEN3_MOE_LAYERS,
     random_weights,
 )
 from volery.common.pipelines.files import read_pipelines
@@ -52,13 +53,15 @@ def pipeline_graphs():
     shapes = {
         "model": QWEN3_0_6B | {"eos_token_id": 9},
         "experts": GPT_OSS_LAYERS | {"num_local_experts": 4, "vocab_size": 1024},
+        "int4": QWEN3_MOE_LAYERS | {"num_experts": 8, "vocab_size": 1024},
+        "fp8": MINI_LM,
         "bert": MINI_LM,
         "modern": MODERN_BERT | scoring,
     }
     for name, shape in shapes.items():
         config = parse_config(shape | {"num_hidden_layers": 2})
         build = partial(build_decoder, max_context=64) if config.causal else build_encoder
-        network = build(config, weights, kernels)
+        network = build(config, weights, kernels, format={"int4": "int4", "fp8": "fp8"}.get(name))
         models[name] = Model(network, weights, Vocabulary.without_text(config.vocab_size))
     model_cache = ModelCache("model", EngineOptions(device="cpu"), models)
     (spec,) = read_pipelines([Path(__file__).with_name("every_graph.yaml")])
@@ -68,7 +71,7 @@ def pipeline_graphs():
     for graph in graphs.values():
         for setting in graph.function.args:
             if isinstance(setting, TritonKernels):
-                setting.device, setting.hopper = CUDA, True
+                setting.device, setting.hopper, setting.multiplies_fp8 = CUDA, True, True
     return graphs
 
 
@@ -126,7 +129,7 @@ def main(folder):
             )
 
     unbuilt = public_names("kernels/gpu/triton_*.py", lambda x: isinstance(x, JITFunction))
-    unbuilt -= {"find_run", "gelu_of"}  # parts of others
+    unbuilt -= {"find_run", "gelu_of", "weight_tile"}  # parts of others
     unbuilt |= public_names("workers/pipelines/graphs/[!_]*.py", takes_tensors_by_keyword)
     failures, context = 0, multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(min(usable_cores(), 8), context, absent_gpu.pretend) as pool:

@@ -22,6 +22,10 @@ nodes:
   near: {kind: nearest, catalogue: items, vector: vector, field: place, k: 100}
   for_experts: {kind: template, text: "{query}", max_tokens: 32}
   experts: {kind: beam, prompt: for_experts, model: experts, width: 16, steps: 4}
+  for_int4: {kind: template, text: "{query}", max_tokens: 32}
+  int4: {kind: score, prompt: for_int4, model: int4, label_ids: [1, 2]}
+  for_fp8: {kind: template, text: "{query}", max_tokens: 32}
+  fp8_weights: {kind: embed, prompt: for_fp8, model: fp8}
   for_bert: {kind: template, text: "{documents}", max_tokens: 32}
   bert: {kind: embed, prompt: for_bert, model: bert}
   bert_fp8: {kind: embed, prompt: for_bert, model: bert, pooling: cls, precision: fp8-all}
@@ -39,3 +43,5 @@ outputs:
   bert_fp8: bert_fp8
   modern: modern
   experts: experts.scores
+  int4: int4
+  fp8_weights: fp8_weights

@@ -1,4 +1,7 @@
+from dataclasses import replace
+
 from volery.kernels.checks import KernelShape
+from volery.kernels.checks.inputs import PUBLISHED_KINDS
 from volery.kernels.interface import DeltaSizes, Routing
 
 # hidden, intermediate, heads, KV heads, head size, q and k norms, vocabulary, block size
@@ -120,3 +123,14 @@ AWKWARD = {
     ),
     "two-way, nothing aligned": KernelShape(36, 50, 4, 2, 40, False, 301, 4, two_way=True),
 }
+_WITH_EXPERTS = "int4 in groups", "FP8 by block", "MXFP4"
+for name, kind in PUBLISHED_KINDS.items():
+    own = {"routing": Routing(1) if name in _WITH_EXPERTS else None, "weights": kind}
+    AWKWARD[name] = replace(AWKWARD["nothing aligned"], hidden=144, expert_width=8, **own)
+    PUBLISHED[name] = replace(PUBLISHED["Qwen3-0.6B"], expert_width=768, **own)
+for shapes, name in (
+    (AWKWARD, "a window, and experts"),
+    (AWKWARD, "no groups"),
+    (PUBLISHED, "Qwen3-0.6B"),
+):
+    shapes[f"{name}, 8-bit KV"] = replace(shapes[name], int8_kv=True, routing=None)

@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 
 import torch
 import triton
@@ -28,7 +29,7 @@ class Compiling(TritonKernels):
     def __init__(self, dtype, arch):
         super().__init__(torch.device("cpu"), dtype)
         self.target = GPUTarget("cuda", arch, 32)
-        self.hopper, self.rows = arch == 90, []
+        self.hopper, self.multiplies_fp8, self.rows = arch == 90, arch >= 89, []
 
     def launch(self, kernel, grid, *args, **options):
         for arg in args:
@@ -76,21 +77,29 @@ def round_fp8_as_a_gpu_does():
 
 def cases(shape):
     """The shapes with experts leave to the others the kernels that every model has."""
-    special = "experts", "delta_net", "attention", "rope_store", "gelu"
+    special = "quantised_linear", "experts", "delta_net", "attention", "rope_store", "gelu"
     return {name: x for name, x in cases_of(shape).items() if name in special or not shape.routing}
+
+
+def _is_plain(shape):
+    return not (shape.routing or shape.weights or shape.int8_kv)
 
 
 def interpret(name, dtype):
     round_fp8_as_a_gpu_does()
     kernels = TritonKernels(torch.device("cpu"), getattr(torch, dtype))
-    results = check_kernels(kernels, AWKWARD[name], cases(AWKWARD[name]))
-    results += [] if AWKWARD[name].routing else check_fp8_kernels(kernels, AWKWARD[name])
-    return {r.kernel: r.problem for r in results}
+    results = check_kernels(kernels, shape := AWKWARD[name], cases(shape))
+    if shape.weights and shape.weights.format == "fp8":
+        kernels.multiplies_fp8 = True
+        results += check_kernels(kernels, replace(shape, routing=None))
+    if _is_plain(shape):
+        results += check_fp8_kernels(kernels, shape)
+    return {r.kernel: r.problem for r in sorted(results, key=lambda x: bool(x.problem))}
 
 
 def compile(name, dtype, arch):
     kernels = Compiling(getattr(torch, dtype), arch)
-    quantising = QUANTISING_CASES if arch >= 89 and not PUBLISHED[name].routing else {}
+    quantising = QUANTISING_CASES if arch >= 89 and _is_plain(PUBLISHED[name]) else {}
     for case in (cases(PUBLISHED[name]) | quantising).values():
         case(kernels, PUBLISHED[name])
     return kernels.rows

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from volery.kernels.int8_kv import SCALE_BYTES
 from volery.workers.models.decoder import Decoder
 from volery.workers.models.layers.spec import LayerSpec
 
@@ -23,7 +24,17 @@ class KVLayout(NamedTuple):
 
     @property
     def bytes_per_token(self) -> int:
-        return 2 * sum(layer.kv_width for layer in self.layers) * self.dtype.itemsize
+        widths = (x.kv_heads * self.head_width(x.head_dim) for x in self.layers if x.kv_width)
+        return 2 * sum(widths) * self.dtype.itemsize
+
+    def head_width(self, head_dim: int) -> int:
+        """The elements that a key takes, with any scale."""
+        return head_dim + (SCALE_BYTES if self.dtype == torch.int8 else 0)
+
+    def block_elements(self, kv_width: int) -> int:
+        """Enough for a block's keys, whichever layers' they are."""
+        narrowest = math.gcd(*(x.head_dim for x in self.layers if x.kv_width))
+        return kv_width // narrowest * self.head_width(narrowest) * self.block_size
 
     @property
     def state_floats(self) -> int:
@@ -35,5 +46,5 @@ class KVLayout(NamedTuple):
 
     def new_layer(self, layer: LayerSpec, num_blocks: int) -> Tensor:
         """It is not cleared, as no kernel uses a slot that has not been written."""
-        shape = 2, num_blocks, layer.kv_heads, self.block_size, layer.head_dim
+        shape = 2, num_blocks, layer.kv_heads, self.block_size, self.head_width(layer.head_dim)
         return torch.empty(shape, dtype=self.dtype, device=self.device)

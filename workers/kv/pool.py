@@ -24,7 +24,7 @@ def snapshot_pages(layout: KVLayout, plan: PagePlan) -> int:
 
 
 def _page_bytes(layout: KVLayout, plan: PagePlan) -> int:
-    return 2 * plan.width * layout.block_size * layout.dtype.itemsize
+    return 2 * layout.block_elements(plan.width) * layout.dtype.itemsize
 
 
 class PagePool(KVCache):
@@ -52,7 +52,11 @@ class PagePool(KVCache):
             )
         self.spare_block = num_blocks * (plan.has_full_layers + plan.num_window_tables)
         self._pages = torch.empty(
-            2, self.spare_block + 1, plan.width * size, dtype=layout.dtype, device=layout.device
+            2,
+            self.spare_block + 1,
+            layout.block_elements(plan.width),
+            dtype=layout.dtype,
+            device=layout.device,
         )
         slot_floats = snapshot_pages(layout, plan) * _page_bytes(layout, plan) // 4
         self._slots = torch.empty(num_slots, slot_floats, dtype=torch.float32, device=layout.device)
@@ -61,8 +65,9 @@ class PagePool(KVCache):
             if x.delta:
                 self.layers.append(self._slots[:, at : (at := at + x.delta.state_floats)])
             else:
-                own = self._pages.narrow(2, offset * size, x.kv_heads * size * x.head_dim)
-                self.layers.append(own.unflatten(2, (x.kv_heads, size, x.head_dim)))
+                shape = x.kv_heads, size, layout.head_width(x.head_dim)
+                own = self._pages.narrow(2, layout.block_elements(offset), math.prod(shape))
+                self.layers.append(own.unflatten(2, shape))
 
     @property
     def nbytes(self) -> int:

@@ -28,7 +28,7 @@ def allocate_cache(
     `reserve_bytes` of that stay free. Tensor-parallel ranks get equal caches.
     """
     options.check_device(on_gpu=decoder.on_gpu)
-    dtype = torch.float16 if options.kv_dtype == "float16" else None
+    dtype = None if options.kv_dtype == "auto" else getattr(torch, options.kv_dtype)
     layout = KVLayout.of(decoder, options.block_size, dtype)
     plan = decoder.config.pages
     sizes = _sizes(decoder, layout, options, share, reserve_bytes)

@@ -76,7 +76,7 @@ class Checkpoint:
 
     def tensors(self) -> tuple[ModelConfig, StoredTensors]:
         """Check the weights' files too. They may correct the configuration."""
-        tensors = StoredTensors(self.folder, self.config.family)
+        tensors = StoredTensors(self.folder, self.config)
         return tensors.match(self.config, self.allow_unsupported), tensors
 
 

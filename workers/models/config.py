@@ -23,6 +23,7 @@ from volery.workers.models.family import Family, layer_types_of
 from volery.workers.models.layers.rope import read_rope, rope_table, usual_positions
 from volery.workers.models.layers.spec import LayerSpec, VocabularySpec
 from volery.workers.models.paging import PagePlan, plan_pages
+from volery.workers.models.quantised.scheme import Scheme, read_scheme
 from volery.workers.models.registry import FAMILIES
 from volery.workers.models.wrappers import unwrap
 
@@ -54,6 +55,7 @@ class ModelConfig:
     ropes: dict[str, dict[str, Any]]  # transformers' `rope_parameters`, by the layers' names
     tied_embeddings: bool
     dtype: torch.dtype  # as stored
+    scheme: Scheme  # by which it is quantised
     eos_ids: frozenset[int]
     suppressed_ids: frozenset[int] = frozenset()  # never generated
     architecture: str  # for messages
@@ -93,6 +95,10 @@ class ModelConfig:
     @property
     def generates(self) -> bool:
         return self.head == "lm"
+
+    @property
+    def head_name(self) -> str:
+        return "model.embed_tokens.weight" if self.tied_embeddings else "lm_head.weight"
 
     @property
     def classifies(self) -> bool:
@@ -174,6 +180,8 @@ def read_config(
         return last
 
     values = read_json(folder / "config.json", note_repeats)
+    if (file := folder / "hf_quant_config.json").exists():  # where ModelOpt used to put it
+        values.setdefault("quantization_config", read_json(file).get("quantization"))
     config = parse_config(values, allow_unsupported, max_context)
     file = folder / "generation_config.json"
     name, generation = (file.name, read_json(file)) if file.exists() else ("config.json", values)
@@ -215,6 +223,11 @@ def parse_config(
     head = next((head for end, head in _HEADS.items() if architecture.endswith(end)), None)
     if head == "lm" and not causal:
         head, architecture = None, f"{architecture} with two-way attention"
+    try:
+        scheme = read_scheme(values.get("quantization_config"))
+    except SetupError as refusal:
+        scheme = Scheme()
+        problems.append(str(refusal))
     config = ModelConfig(
         family=family,
         vocabulary=vocabulary,
@@ -225,6 +238,7 @@ def parse_config(
         ropes=ropes,
         tied_embeddings=hf.tie_word_embeddings,
         dtype=_DTYPES.get(str(values.get("dtype") or values.get("torch_dtype")), torch.float32),
+        scheme=scheme,
         eos_ids=_token_ids("config.json", values, "eos_token_id", hf.vocab_size),
         architecture=architecture,
         head=head,
@@ -239,9 +253,6 @@ def parse_config(
         re.fullmatch(family.own_code, str(x)) for x in code.values()
     ):
         del neutral["auto_map"]
-    match values.get("quantization_config"):
-        case {"quant_method": method} if method and method == family.quantization:
-            del neutral["quantization_config"]
     if family.is_encoder:
         neutral |= keys.ENCODER_NEUTRAL
     else:

@@ -10,10 +10,10 @@ from torch import Tensor
 from volery.kernels.cpu.kernels import CpuKernels
 from volery.kernels.cpu.operator_list import OperatorList
 from volery.kernels.interface import PagedBatch
+from volery.kernels.quantised import Weight, as_tensors
 from volery.workers.distributed.group import TensorParallelGroup
 from volery.workers.models.layers.attention import PagedAttention, Recurrence
 from volery.workers.models.layers.ends import embed, lm_logits
-from volery.workers.models.layers.linear import Linear
 from volery.workers.models.layers.token_inputs import TokenInputs
 from volery.workers.models.network import Network
 
@@ -22,9 +22,9 @@ from volery.workers.models.network import Network
 class Decoder(Network):
     """With a `tp_group`, it is one rank's part. Only rank 0 has the embedding and the head."""
 
-    embedding: Linear
+    embedding: Tensor  # packed
     final_norm: Tensor
-    head: Linear  # `embedding` itself if they are tied; unused unless it generates
+    head: Weight  # perhaps `embedding` itself; unused unless it generates
     ropes: tuple[Tensor, ...]  # each layer's table
     token_inputs: TokenInputs | None = None
     tp_group: TensorParallelGroup | None = None
@@ -35,10 +35,10 @@ class Decoder(Network):
 
     @property
     def weight_bytes(self) -> int:
-        tensors = [self.embedding.weight, self.head.weight, self.final_norm]
+        tensors = [self.embedding, self.final_norm, *as_tensors("", self.head).values()]
         tensors += [x for layer in self.layers for x in layer.tensors().values()]
         if inputs := self.token_inputs:
-            tensors += [inputs.table.weight, inputs.projection.weight]
+            tensors += [inputs.table, *inputs.projection.tensors("").values()]
         return sum({id(x): x.nbytes for x in tensors}.values())
 
     def forward(
@@ -54,7 +54,7 @@ class Decoder(Network):
             if layer.token_input:
                 inputs = x.new_empty(len(self.layers), len(x), layer.token_input)
         else:
-            x = embed(k, self.config.vocabulary, token_ids, self.embedding.weight)
+            x = embed(k, self.config.vocabulary, token_ids, self.embedding)
             inputs = self.token_inputs(k, token_ids, x, layer.eps) if self.token_inputs else None
         if self.tp_group:
             self.tp_group.broadcast(x)
@@ -69,7 +69,7 @@ class Decoder(Network):
     def logits(self, hidden: Tensor) -> Tensor:
         """[R, hidden] -> float32 [R, vocab]. Pass only the rows that are needed."""
         spec = self.config.vocabulary
-        return lm_logits(self.kernels, spec, hidden, self.final_norm, self.head.weight)
+        return lm_logits(self.kernels, spec, hidden, self.final_norm, self.head)
 
     def _run_layers(
         self,

@@ -31,7 +31,6 @@ class Family:
     # Its other keys: those that it reads, and those whose other values are refused.
     parsed_keys: ClassVar[tuple[str, ...]] = ()
     neutral_keys: ClassVar[Neutral] = {}
-    quantization: ClassVar[str] = ""  # the quant_method that it is published in
     overflows_float16: ClassVar[bool] = False  # its activations do
     is_encoder: ClassVar[bool] = False
     spare_tensors: ClassVar[str] = "(?!)"  # a pattern for those of heads that are not in use

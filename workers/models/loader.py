@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
 
 from volery.common.hub import find_model
 from volery.common.sentence_model import SentenceModel
 from volery.common.text.markers import TokenizerPair
 from volery.common.text.vocabulary import Vocabulary
+from volery.kernels.quantised import Format, Weight, widened
 from volery.kernels.reference import Kernels
-from volery.kernels.select import select_kernels
+from volery.kernels.select import select_kernels, verify_quantised
 from volery.protos.api.errors import SetupError
 from volery.workers.distributed.group import TensorParallelGroup
 from volery.workers.distributed.shards import WHOLE, Shard
@@ -22,10 +22,10 @@ from volery.workers.models.checkpoint import Checkpoint
 from volery.workers.models.config import ModelConfig
 from volery.workers.models.decoder import Decoder
 from volery.workers.models.layers.layer import Layer
-from volery.workers.models.layers.linear import Linear
-from volery.workers.models.layers.stored import LinearSpec, Shape, WeightSource, norm, whole
+from volery.workers.models.layers.stored import Shape, WeightSource, norm
 from volery.workers.models.layers.token_inputs import TokenInputs
 from volery.workers.models.network import Encoder, Network
+from volery.workers.models.quantised.at_load import quantise
 from volery.workers.models.tensors import StoredTensors
 from volery.workers.options import EngineOptions
 
@@ -46,6 +46,7 @@ class Model:
     sentence: SentenceModel = field(default_factory=SentenceModel)
     folder: Path | None = None
     fingerprint: str = ""  # of its files; with none, nothing that it computes is cached
+    quantization: str = ""  # the format that it got at load, or the method that it is published in
 
     @property
     def config(self) -> ModelConfig:
@@ -61,7 +62,7 @@ class Model:
         """Those of a sentence-transformers module, by its folder, or else the model's own."""
         if module is None or not self.folder:
             return self.weights
-        return StoredTensors(self.folder, self.config.family, module).read
+        return StoredTensors(self.folder, self.config, module).read
 
     @cached_property
     def tokenizers(self) -> TokenizerPair:
@@ -91,7 +92,8 @@ def load_model(
         checkpoint.tokenizer,
         checkpoint.sentence,
         checkpoint.folder,
-        checkpoint.fingerprint(),
+        checkpoint.fingerprint() + (options.quantization or ""),
+        options.quantization or config.scheme.method,
     )
 
 
@@ -115,21 +117,31 @@ def load_network(
 ) -> Network:
     max_context, device = context_limit(config, options), choose_device(options)
     shapes = _for_rank(config, tp_group).kernel_shapes(options.block_size)
+    if options.kv_dtype == "int8":
+        shapes += [replace(x, int8_kv=True) for x in shapes if not (x.delta or x.two_way)]
     kernels = select_kernels(device, _dtype(config, options, device), *shapes)
-    if not config.causal:
-        return build_encoder(config, weights, kernels)
-    return build_decoder(config, weights, kernels, max_context, tp_group)
+    network: Network
+    if config.causal:
+        network = build_decoder(
+            config, weights, kernels, max_context, tp_group, options.quantization
+        )
+    else:
+        network = build_encoder(config, weights, kernels, options.quantization)
+    verify_quantised(kernels, *shapes)
+    return network
 
 
-def build_encoder(config: ModelConfig, read: WeightSource, kernels: Kernels) -> Encoder:
+def build_encoder(
+    config: ModelConfig, read: WeightSource, kernels: Kernels, format: Format | None = None
+) -> Encoder:
     """On a CPU the large table of tokens stays in its stored type."""
     ends = {}
     for name, shape in config.vocabulary.stored_shapes(config.layer.hidden).items():
-        tensor = read(f"model.{name}", shape)
+        tensor = widened(read(f"model.{name}", shape))
         stays = name == "embed_tokens.weight" and kernels.device.type == "cpu"
         dtype = tensor.dtype if stays else kernels.dtype
         ends[name.replace(".", "_")] = tensor.to(kernels.device, dtype, copy=True)
-    return Encoder(config, kernels, _load_layers(config, read, kernels, WHOLE), ends)
+    return Encoder(config, kernels, _load_layers(config, read, kernels, WHOLE, format), ends)
 
 
 def build_decoder(
@@ -138,19 +150,22 @@ def build_decoder(
     kernels: Kernels,
     max_context: int,
     tp_group: TensorParallelGroup | None = None,
+    format: Format | None = None,
 ) -> Decoder:
     shard, hidden = tp_group.shard if tp_group else WHOLE, config.layer.hidden
 
-    def table(name: str) -> Linear:
-        return Linear.load(LinearSpec((whole(name, config.vocab_size),), hidden), read, kernels)
-
     # The largest tensors go first, while there is the most room for their unpacked copies.
-    embedding = head = Linear(torch.empty(0), width=0)
-    inputs = None
+    embedding, inputs = torch.empty(0), None
+    head: Weight = embedding
     if not shard.rank:
-        embedding = head = table("model.embed_tokens")
-        if config.generates and not config.tied_embeddings:
-            head = table("lm_head")
+        shape = config.vocab_size, hidden
+        head = embedding = kernels.pack(widened(read("model.embed_tokens.weight", shape)))
+        # On a CPU, a small model's step may spend half its time in reading a 16-bit head.
+        head_format: Format | None = "int8" if format and kernels.device.type == "cpu" else None
+        if config.generates and (head_format or not config.tied_embeddings):
+            head = kernels.pack(
+                quantise(read(config.head_name, shape), head_format, kernels.device)
+            )
         if config.layer.token_input:
             inputs = TokenInputs.load(
                 config.layer, config.num_layers, config.vocab_size, read, kernels
@@ -159,7 +174,7 @@ def build_decoder(
         config=_for_rank(config, tp_group),
         kernels=kernels,
         embedding=embedding,
-        layers=_load_layers(config, read, kernels, shard),
+        layers=_load_layers(config, read, kernels, shard, format),
         final_norm=norm("model.norm.weight", hidden, config.vocabulary.norm_offset).load(
             read, kernels, WHOLE
         ),
@@ -170,11 +185,15 @@ def build_decoder(
     )
 
 
-def _load_layers(config: ModelConfig, read: WeightSource, k: Kernels, shard: Shard) -> list[Layer]:
-    def read_in(number: int, name: str, shape: Shape) -> Tensor:
+def _load_layers(
+    config: ModelConfig, read: WeightSource, k: Kernels, shard: Shard, format: Format | None
+) -> list[Layer]:
+    def read_in(number: int, name: str, shape: Shape) -> Weight:
         return read(f"model.layers.{number}.{name}", shape)
 
-    return [Layer.load(x, partial(read_in, i), k, shard) for i, x in enumerate(config.layers)]
+    return [
+        Layer.load(x, partial(read_in, i), k, shard, format) for i, x in enumerate(config.layers)
+    ]
 
 
 def _for_rank(config: ModelConfig, tp_group: TensorParallelGroup | None) -> ModelConfig:

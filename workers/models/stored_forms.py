@@ -3,22 +3,23 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable
-from functools import partial
+from contextlib import ExitStack
+from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
-from torch import Tensor
 
+from volery.kernels.quantised import Weight, join_rows, kind_of, map_rows, widened
 from volery.protos.api.errors import SetupError
 from volery.workers.models.layers.stored import Shape
 
+QUANTISED = "quantised"  # in place of a type
 _ROWS_COMPARED = 4096  # at once, which bounds the memory for converting them
 _ONE_EXPERT = re.compile(r"(.*\.experts)\.([0-9]{1,6})\.(gate|up|down)_proj\.weight")
-_E2M1 = [
-    sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)
-]  # by their 4 bits
+
+Fetch = Callable[["Stored"], Weight]
 
 
 class Stored(NamedTuple):
@@ -26,25 +27,31 @@ class Stored(NamedTuple):
     name: str
     shape: Shape
     dtype: str  # as safetensors spells it
-    make: Callable[[], Tensor] | None = None  # if it is in pieces
+    make: Callable[[Fetch], Weight] | None = None  # if it is in pieces
 
-    def load(self) -> Tensor:
-        if self.make:
-            return self.make()
-        # Mapped anew for each tensor, so that the pages of those already packed are let go.
-        with safe_open(self.file, "pt") as tensors:
-            tensor = tensors.get_tensor(self.name)
-        return tensor if self.dtype in ("F32", "BF16", "F16", "U8") else tensor.float()
+    def load(self) -> Weight:
+        """Files are mapped anew each time, so that the pages of what is packed are let go."""
+        with ExitStack() as stack:
+
+            @cache
+            def opened(file: Path) -> Any:
+                return stack.enter_context(safe_open(file, "pt"))
+
+            def fetch(x: Stored) -> Weight:
+                return x.make(fetch) if x.make else opened(x.file).get_tensor(x.name)
+
+            weight = fetch(self)
+        return widened(weight).float() if self.dtype.startswith(("F8", "F64")) else weight
 
     def equals(self, other: "Stored") -> bool:
         if self.shape != other.shape:
             return False
-        parts = (torch.atleast_1d(x.load()).split(_ROWS_COMPARED) for x in (self, other))
+        parts = (torch.atleast_1d(widened(x.load())).split(_ROWS_COMPARED) for x in (self, other))
         return all(torch.equal(a.float(), b.float()) for a, b in zip(*parts, strict=True))
 
 
 def join_experts(copies: dict[str, list[Stored]]) -> None:
-    """Replace experts that are stored one by one, or in MXFP4, by the stacks that they make.
+    """Replace experts that are stored one by one by the stacks that they make.
 
     A piece that is stored twice stays, and so is reported as unused.
     """
@@ -53,9 +60,6 @@ def join_experts(copies: dict[str, list[Stored]]) -> None:
         if match := _ONE_EXPERT.fullmatch(name):
             stack = f"{match[1]}.{'down' if match[3] == 'down' else 'gate_up'}_proj"
             stacks[stack][int(match[2]), match[3] == "up"] = copies.pop(name)[0]
-        elif (stem := name.removesuffix("_blocks")) != name and f"{stem}_scales" in copies:
-            widened = _mxfp4(copies.pop(name)[0], copies.pop(f"{stem}_scales")[0])
-            copies.setdefault(stem, []).append(widened)
     for name, pieces in stacks.items():
         copies.setdefault(name, []).append(_stack(name, pieces))
 
@@ -76,31 +80,11 @@ def _stack(name: str, pieces: dict[tuple[int, bool], Stored]) -> Stored:
                 )
             ordered.append(piece)
     shape = count, len(halves) * first.shape[0], first.shape[1]
-    return first._replace(
-        name=name, shape=shape, make=lambda: torch.stack([x.load() for x in ordered]).view(shape)
-    )
+    return first._replace(name=name, shape=shape, make=partial(_stacked, ordered, count))
 
 
-def _mxfp4(blocks: Stored, scales: Stored) -> Stored:
-    """[experts, out, in / 32, 16] bytes of two numbers each, and a power of two for each 32."""
-    if (blocks.dtype, scales.dtype, len(scales.shape)) != ("U8", "U8", 3) or blocks.shape != (
-        *scales.shape,
-        16,
-    ):
-        raise SetupError(f"{blocks.name} and {scales.name} are not MXFP4")
-    count, rows, groups = scales.shape
-    return blocks._replace(
-        shape=(count, 32 * groups, rows), dtype="BF16", make=partial(_widen, blocks, scales)
-    )
-
-
-def _widen(blocks: Stored, scales: Stored) -> Tensor:
-    """bfloat16 holds every value exactly."""
-    numbers = torch.tensor(_E2M1, dtype=torch.bfloat16)
-    pairs = torch.stack(
-        [numbers.repeat(16), numbers.repeat_interleave(16)], dim=1
-    )  # low bits first
-    out = torch.empty(*blocks.shape, 2, dtype=torch.bfloat16)
-    for expert, codes, powers in zip(out, blocks.load(), scales.load(), strict=True):
-        torch.mul(pairs[codes.int()], torch.exp2(powers - 127.0)[..., None, None], out=expert)
-    return out.flatten(2).mT
+def _stacked(pieces: list[Stored], count: int, fetch: Fetch) -> Weight:
+    weights = list(map(fetch, pieces))
+    if len(set(map(kind_of, weights))) > 1:
+        raise SetupError(f"{pieces[0].name} and its layer's other experts are not quantised alike")
+    return map_rows(join_rows(weights), lambda x: x.unflatten(0, (count, -1)))

@@ -6,17 +6,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
 
 from volery.common.hub import module_weights, weight_files
 from volery.common.strictness import refuse_unless
+from volery.kernels.quantised import Weight, widened
 from volery.protos.api.errors import SetupError
 from volery.workers.models.config import ModelConfig
 from volery.workers.models.family import Family
 from volery.workers.models.layers import contents
 from volery.workers.models.layers.stored import Shape
 from volery.workers.models.layers.token_inputs import TokenInputs
-from volery.workers.models.stored_forms import Stored, join_experts
+from volery.workers.models.quantised.published import join_quantised
+from volery.workers.models.stored_forms import QUANTISED, Stored, join_experts
 
 _EMBEDDING = "embed_tokens.weight"
 _LM_HEAD = "lm_head.weight"
@@ -28,6 +29,8 @@ _WRAPPERS = re.compile(
 _HARMLESS = (
     r"(.*\.)?(rotary_emb\.(inv_freq|cos_cached|sin_cached)|position_ids)"  # computed at load
     r"|.*\.(_extra_state|k_scale|v_scale|kv_scale)"  # for FP8 training, or an FP8 KV cache
+    r"|.*[._](input_(global_scale|scale|zero_point)|activation_scale)"  # found at run time
+    r"|.*\.([qkv]_zero_point|q_scale|prob_scale)"
     r"|(v_head|mtp)\..*"  # a value head for reinforcement learning; layers that draft tokens
     r"|(visual|(vision|audio)_\w+|multi_modal_projector|embed_(vision|audio))\..*"  # other media
     r"|lm_head\.weight"  # beside a classifier or an embedder
@@ -37,9 +40,9 @@ _HARMLESS = (
 class StoredTensors:
     """`read` is a WeightSource. Names are held as Llama's, without wrappers such as `model.`."""
 
-    def __init__(self, folder: Path, family: Family, module: str | None = None) -> None:
+    def __init__(self, folder: Path, config: ModelConfig, module: str | None = None) -> None:
         """They are the model's own, or those of one of its sentence-transformers modules."""
-        self._folder, self._family = folder / (module or ""), family
+        self._folder, self._family = folder / (module or ""), config.family
         self._copies: dict[str, list[Stored]] = defaultdict(list)
         for file in weight_files(folder) if module is None else [module_weights(folder, module)]:
             try:
@@ -47,12 +50,13 @@ class StoredTensors:
                     for name in tensors.keys():  # noqa: SIM118  # it is no dict
                         header = tensors.get_slice(name)
                         stored = Stored(file, name, tuple(header.get_shape()), header.get_dtype())
-                        self._copies[as_llamas(name, family)].append(stored)
+                        self._copies[as_llamas(name, config.family)].append(stored)
             except (SafetensorError, OSError) as error:
                 raise SetupError(f"{file} is damaged or incomplete: {error}") from error
+        join_quantised(self._copies, config.scheme)
         join_experts(self._copies)
 
-    def read(self, name: str, shape: Shape) -> Tensor:
+    def read(self, name: str, shape: Shape) -> Weight:
         return self._find(name, shape).load()
 
     def match(self, config: ModelConfig, allow_unsupported: bool = False) -> ModelConfig:
@@ -84,6 +88,10 @@ class StoredTensors:
             ]
         spare = re.compile(f"{_HARMLESS}|{self._family.spare_tensors}")
         unused = [x for x in copies if x not in shapes and not spare.fullmatch(x)]
+        if config.scheme.method == "gptq":  # which gives every matrix a bias, perhaps of zeros
+            unused = [
+                x for x in unused if not x.endswith(".bias") or widened(copies[x][0].load()).any()
+            ]
         if names := [copies[name][0].name for name in unused]:
             listed = ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
             problems.append(
@@ -97,9 +105,10 @@ class StoredTensors:
         if not (copies := self._copies.get(name.removeprefix("model."))):
             raise SetupError(f"the checkpoint in {self._folder} has no tensor {name}")
         stored = copies[0]
-        if not stored.dtype.startswith(("F64", "F32", "F16", "BF16", "F8")):
+        if not stored.dtype.startswith(("F64", "F32", "F16", "BF16", "F8", QUANTISED)):
             raise SetupError(
-                f"{stored.name} is {stored.dtype}; quantised weights are not supported"
+                f"{stored.name} is {stored.dtype}, and config.json has no quantization_config "
+                "that explains it"
             )
         if stored.shape != shape:
             raise SetupError(f"{stored.name} has shape {stored.shape}; config.json implies {shape}")

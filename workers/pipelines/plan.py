@@ -7,6 +7,8 @@ in the first stage that it can: a new stage begins only where the host needs a t
 import logging
 from collections.abc import Mapping
 
+import torch
+
 from volery.common.userfiles import blaming
 from volery.kernels.checks import check_fp8_kernels
 from volery.kernels.reference import has_fp8
@@ -55,7 +57,7 @@ class Planner:
             )
             if level == len(self.stages):
                 budget = model_cache.options.step_tokens(self.device.type == "cuda")
-                self.stages.append(Stage(spec, Program(self.device), budget))
+                self.stages.append(Stage(spec, Program(self.device), budget, self._kv_dtype()))
             try:
                 self.nodes[name] = self._make(name, node, self.stages[level])
             except SetupError as error:
@@ -130,6 +132,11 @@ class Planner:
             self.indexers[node.catalogue][name] = beam
         return beam
 
+    def _kv_dtype(self) -> torch.dtype | None:
+        """Its caches are small, so it has no use for 8 bits."""
+        rounds = self._model_cache.options.kv_dtype != "auto" and self.device.type == "cpu"
+        return torch.float16 if rounds else None
+
     def _model(self, name: str | None) -> Model:
         if name not in self._models:
             with blaming("model: "):
@@ -139,6 +146,8 @@ class Planner:
     def _network(self, name: str, node: schema.ModelNode, model: Model) -> Network:
         if node.precision == "full":
             return model.network
+        if model.quantization:
+            raise SetupError(f"precision: the model's weights are {model.quantization} already")
         if not self._emulate_fp8 and (lack := _lack_of_fp8(model.network)):
             logger.warning(
                 "FALLING BACK to full precision for node %s of %s: %s", name, self._spec.name, lack

@@ -7,7 +7,14 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from volery.bench.flags import add_plot_flag, bench_command, load, show, within
+from volery.bench.flags import (
+    add_plot_flag,
+    add_quantization_flag,
+    bench_command,
+    load,
+    show,
+    within,
+)
 from volery.bench.harness.child import served
 from volery.bench.workloads.synthetic import WORKLOADS, Generation
 from volery.common.hub import SMALL_MODEL
@@ -30,7 +37,10 @@ def register(kinds: Commands) -> None:
     parser.add_argument(
         "--seed", type=int, help="of the tokens (default: new, so no cache has them)"
     )
-    parser.add_argument("--kv-dtype", choices=("auto", "float16"), default="auto", help="Volery's")
+    parser.add_argument(
+        "--kv-dtype", choices=("auto", "float16", "int8"), default="auto", help="Volery's"
+    )
+    add_quantization_flag(parser)
     add_plot_flag(parser, "volery-compare.png")
     parser.set_defaults(run=_run)
 
@@ -48,11 +58,9 @@ def _run(args: argparse.Namespace) -> None:
     from volery.bench.suites.compare import suite
 
     servers = [Server(*peer) for peer in args.peer or ()]
-    name, model, peer = load(args.model)
-    options: dict[str, Any] = {
-        "kv_tokens": 16384,
-        "kv_dtype": args.kv_dtype,
-    }  # room for any workload
+    name, model, peer = load(args.model, quantization=args.quantization)
+    lossy = {"kv_dtype": args.kv_dtype, "quantization": args.quantization}
+    options: dict[str, Any] = {"kv_tokens": 16384} | lossy  # room for any workload
     comparison = suite.Comparison(
         model,
         EngineOptions(**options),
@@ -73,6 +81,6 @@ def _run(args: argparse.Namespace) -> None:
         settings = {"model": name, "workers": 1} | options
         with served(settings | {"pipelines": list(map(str, files)), "compile": "wait"}) as child:
             report = comparison.run(child.address, names, args.rounds, seed)
-    show(args, {"model": name, "seed": seed, "kv_dtype": args.kv_dtype} | report, suite.as_table)
+    show(args, {"model": name, "seed": seed} | lossy | report, suite.as_table)
     if report["workloads"]:
         suite.plot(report, args.plot)

@@ -17,10 +17,10 @@ from volery.bench.workloads.models import (
 )
 from volery.bench.workloads.synthetic import GREEDY
 from volery.kernels.checks import cases_of, check_kernels
-from volery.kernels.interface import DeltaSizes, ExpertWeights, PagedBatch
+from volery.kernels.interface import DeltaSizes, PagedBatch
 from volery.workers.models.config import parse_config
 from volery.workers.models.layers.attention import Recurrence
-from volery.workers.models.layers.experts import NAMES
+from volery.workers.models.layers.experts import MATRICES, weights_in
 
 _OWN_KERNELS = "experts", "delta_net", "attention", "rope_store", "gelu"
 _TINY_HYBRID = TINY | {
@@ -60,7 +60,7 @@ def experts(tiny: bool) -> Report:
     decoder = random_model(shape, device_of(tiny)).decoder
     k, layer, e = decoder.kernels, decoder.layers[0], decoder.config.layer.experts
     assert e
-    weights = ExpertWeights(*(layer.plain[name] for name in NAMES[:2]))
+    weights = weights_in(layer.plain)
 
     def seconds(tokens: int) -> float:
         x, scores = (
@@ -71,7 +71,7 @@ def experts(tiny: bool) -> Report:
 
     flops = 6 * e.routing.top_k * e.width * layer.spec.hidden
     return {
-        "decode_bytes_per_s": (weights.gate_up.nbytes + weights.down.nbytes) / seconds(256),
+        "decode_bytes_per_s": sum(layer.plain[name].nbytes for name in MATRICES) / seconds(256),
         "prefill_flops": 8192 * flops / seconds(8192),
     }
 
@@ -93,8 +93,9 @@ def delta_net(tiny: bool) -> Report:
             state_slots=range(sequences),
         )
         mixed = torch.randn(sequences * tokens, sizes.input_width, device=k.device, dtype=k.dtype)
+        gates = mixed[:, : 2 * sizes.value_heads].clone()
         return best_seconds(
-            lambda: Recurrence(states, batch)(k, layer.spec, mixed, layer.plain), k.device
+            lambda: Recurrence(states, batch)(k, layer.spec, mixed, gates, layer.plain), k.device
         )
 
     return {

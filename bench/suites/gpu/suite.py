@@ -33,6 +33,7 @@ _UNTIMED = dict.fromkeys(
     [
         "kernels",
         "family_kernels",
+        "quantised_kernels",
         "accuracy",
         "pipeline_accuracy",
         *(f"build_{name}" for name in _BUILDS),
@@ -57,7 +58,9 @@ PARTS = (
     | dict.fromkeys(_RANKING_AND_BEAMS, 45)
     | dict.fromkeys(["bert", "modern_bert", "streams", "nearest"], 45)
     | dict.fromkeys(_GENERATION, 90)
-    | dict.fromkeys(["attention", "gated_product", "experts", "delta_net"], 30)
+    | dict.fromkeys(
+        ["attention", "gated_product", "experts", "delta_net", "quantised_products"], 30
+    )
 )
 
 
@@ -148,9 +151,9 @@ def _child(name: str, tiny: bool) -> int:
     faulthandler.register(signal.SIGTERM, chain=True)
     logging.basicConfig()
     logging.getLogger("volery").setLevel(logging.INFO)
-    from volery.bench.suites.gpu import families, generation, pipelines, search
+    from volery.bench.suites.gpu import families, generation, pipelines, quantised, search
 
-    for module in (generation, families, search, pipelines):
+    for module in (generation, families, search, pipelines, quantised):
         if part := getattr(module, name, None):
             print(f"\n{json.dumps(part(tiny))}")
             return 0

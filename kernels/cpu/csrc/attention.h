@@ -38,7 +38,7 @@ inline Tensor attention(const Tensor& q, const Tensor& cache, const Tensor& quer
   const AttentionShape shape{q.size(1),
                              cache.size(2),
                              cache.size(3),
-                             cache.size(4),
+                             head_dim_of(cache),
                              suffixes ? suffixes->size(1) : 0,
                              cache.stride(1),
                              window};
@@ -53,6 +53,7 @@ inline Tensor attention(const Tensor& q, const Tensor& cache, const Tensor& quer
                   (!gaps || gaps->numel() == 2 * q.size(0)) &&
                   (!suffixes || suffixes->size(0) == q.size(0)) &&
                   (!members || (shared.size() == sequences && !gaps && !suffixes)) &&
+                  !(suffixes && cache.scalar_type() == at::kChar) &&
                   !(window && (gaps || suffixes || members)) && (!sinks || sinks->numel() == heads),
               "volery::attention: the batch's tensors do not fit each other");
   const int64_t slots = cache.size(1) * block_size;
@@ -66,7 +67,7 @@ inline Tensor attention(const Tensor& q, const Tensor& cache, const Tensor& quer
   std::vector<AttentionJob> jobs;
   auto add_task = [&](size_t s, int64_t h, int t, int tokens) {
     const int64_t row = (t * shape.heads + h * shape.heads / shape.kv_heads) * shape.dim;
-    const int64_t tile = h * shape.block_size * shape.dim;
+    const int64_t tile = h * shape.block_size * cache.size(4);
     tasks.push_back({queries + row, out + row, tile, cache.stride(0) + tile, &blocks[tables[s]],
                      gaps ? &gap[2 * t] : nullptr,
                      suffixes ? &suffix[t * shape.suffix_width] : nullptr,

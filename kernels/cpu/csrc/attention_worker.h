@@ -44,6 +44,7 @@ struct AttentionTask {
 template <int N, class T>
 class AttentionWorker {
   using V = Floats<N>;
+  static constexpr bool kScaled = std::is_same_v<T, int8_t>;
 
  public:
   // Several tasks must have one token each, and the same first `shared` keys.
@@ -105,11 +106,13 @@ class AttentionWorker {
       }
       for (int r = 0; r < rows; ++r) {
         const int token = std::min(r / group, task.tokens - 1);
+        if constexpr (kScaled) scale(first + r, count, key_scales_);
         if (task.gaps)
           hide(first + r, task.gaps[2 * token] - start, task.gaps[2 * token + 1] - start);
         const int later = task.suffixes ? 0 : task.tokens - 1 - token;
         if (shape.window) hide(first + r, 0, task.end - later - shape.window - start);
         soften(first + r, count, task.end - later - start);
+        if constexpr (kScaled) scale(first + r, count, value_scales_);
       }
       for (int d = 0; d < dim_; d += 2 * N) {
         for_row_tiles(rows,
@@ -146,6 +149,12 @@ class AttentionWorker {
     }
   }
 
+  // An 8-bit key's scale goes into its score, and a value's into its weight.
+  void scale(int row, int count, const float* scales) {
+    float* scores = &scores_[row * kSpan];
+    for (int i = 0; i < count; i += N) store(scores + i, load<V>(scores + i) * load<V>(scales + i));
+  }
+
   // A hidden score is replaced, not multiplied by zero: an unused slot may hold NaN.
   void hide(int row, int from, int to) {
     float* scores = &scores_[row * kSpan];
@@ -160,6 +169,11 @@ class AttentionWorker {
       const int64_t tile = task.blocks[key / block_size] * shape.block_stride;
       keys_[i] = cache_ + task.keys + tile + offset;
       values_[i] = cache_ + task.values + tile + offset * dim_;
+      if constexpr (kScaled) {
+        const T* scales = cache_ + tile + block_size * dim_ + offset * sizeof(float);
+        store(key_scales_ + i * N, load<V>(scales + task.keys));
+        store(value_scales_ + i * N, load<V>(scales + task.values));
+      }
     }
     keys_[runs] = keys_[runs - 1];
     values_[runs] = values_[runs - 1];
@@ -253,6 +267,7 @@ class AttentionWorker {
 
   int64_t dim_;
   std::vector<float> q_, scores_, sums_, peak_, mass_;
+  float key_scales_[kSpan], value_scales_[kSpan];
   const T *cache_, *keys_[kSpan / N + 1], *values_[kSpan / N + 1];
 };
 

@@ -25,8 +25,8 @@ class DeltaNet {
 
   int64_t key_heads, value_heads, key_dim, value_dim, taps;
   int64_t key_width = key_heads * key_dim, value_width = value_heads * value_dim;
-  int64_t channels = 2 * key_width + value_width, width = channels + value_width + 2 * value_heads;
-  const float *mixed, *convolution, *decay, *norm;
+  int64_t channels = 2 * key_width + value_width, width = channels + value_width;
+  const float *mixed, *gate_inputs, *convolution, *decay, *norm;
   float *convolved, *out;
   float eps;
 
@@ -63,7 +63,7 @@ class DeltaNet {
     thread_local std::vector<Gates> gates;
     gates.clear();
     for (int64_t t = s.first; t < s.first + s.tokens; ++t) {
-      const float* b = mixed + t * width + channels + value_width + head;
+      const float* b = gate_inputs + t * 2 * value_heads + head;
       const float a = b[value_heads] + decay[value_heads + head];
       const float softplus = a > 20 ? a : std::log1p(std::exp(a));
       gates.push_back({std::exp(-std::exp(decay[head]) * softplus), 1 / (1 + std::exp(-*b))});
@@ -134,13 +134,14 @@ class DeltaNet {
   }
 };
 
-inline Tensor delta_net(const Tensor& mixed, const Tensor& states, const Tensor& query_starts,
-                        const Tensor& kv_lens, const Tensor& state_slots, const Tensor& convolution,
-                        const Tensor& decay, const Tensor& norm, int64_t key_heads, int64_t key_dim,
-                        double eps) {
+inline Tensor delta_net(const Tensor& mixed, const Tensor& gates, const Tensor& states,
+                        const Tensor& query_starts, const Tensor& kv_lens,
+                        const Tensor& state_slots, const Tensor& convolution, const Tensor& decay,
+                        const Tensor& norm, int64_t key_heads, int64_t key_dim, double eps) {
   DeltaNet net{key_heads, decay.size(1), key_dim, norm.numel(), convolution.size(0)};
   const auto starts = ints(query_starts), lens = ints(kv_lens), slots = ints(state_slots);
   TORCH_CHECK(mixed.size(1) == net.width && convolution.size(1) == net.channels &&
+                  gates.sizes().equals({mixed.size(0), 2 * net.value_heads}) &&
                   net.value_heads % key_heads == 0 && net.value_dim % 8 == 0 &&
                   states.stride(1) == 1 &&
                   states.size(1) == net.value_width * key_dim + (net.taps - 1) * net.channels &&
@@ -160,7 +161,8 @@ inline Tensor delta_net(const Tensor& mixed, const Tensor& states, const Tensor&
   }
   Tensor convolved = new_result({mixed.size(0), net.channels});
   Tensor result = new_result({mixed.size(0), net.value_width});
-  net.mixed = data(mixed), net.convolution = data(convolution), net.decay = data(decay);
+  net.mixed = data(mixed), net.gate_inputs = data(gates);
+  net.convolution = data(convolution), net.decay = data(decay);
   net.norm = data(norm), net.convolved = data(convolved), net.out = data(result), net.eps = eps;
 
   parallel_for(owners.size(), 2, [&](int64_t t) {

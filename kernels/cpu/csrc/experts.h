@@ -50,10 +50,10 @@ inline void grouped_product(const Product& p, const Tensor& weight,
     }
   }
   const int64_t panels = ceil_div(p.width, kPanel), stride = weight.stride(0);
-  with_weight(weight, [&](const auto* elements) {
+  with_weight(p, starts.back(), weight, [&](const Product& all, const auto* elements) {
     parallel_ranges(blocks.size() * panels, [&](int64_t item) {
       const auto [expert, first, height] = blocks[item / panels];
-      Product own = p;
+      Product own = all;
       if (p.add) own.add += expert * p.width * (p.gated ? 2 : 1);
       product_block(own, elements + expert * stride, first, height, item % panels * kPanel);
     });
@@ -65,10 +65,10 @@ inline Tensor experts(const Tensor& x, const Tensor& scores, const Tensor& gate_
                       const MaybeTensor& down_bias, const MaybeTensor& scales, int64_t top_k,
                       bool renormalise, int64_t activation, double slope, double limit) {
   const int64_t tokens = x.size(0), hidden = x.size(1), count = scores.size(1),
-                inner = down.size(2);
+                inner = gate_up.size(1) * kPanel / 2;
   TORCH_CHECK(scores.size(0) == tokens && 0 < top_k && top_k <= count && inner % kPanel == 0 &&
-                  gate_up.sizes().equals({count, 2 * inner / kPanel, hidden, kPanel}) &&
-                  down.sizes().equals({count, ceil_div(hidden, kPanel), inner, kPanel}) &&
+                  gate_up.size(0) == count && is_packed(gate_up, 2 * inner, hidden, 1) &&
+                  down.size(0) == count && is_packed(down, hidden, inner, 1) &&
                   (!gate_up_bias || gate_up_bias->numel() == count * 2 * inner) &&
                   (!down_bias || down_bias->numel() == count * hidden) &&
                   (!scales || scales->numel() == count) && 0 < activation &&

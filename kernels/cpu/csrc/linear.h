@@ -5,33 +5,19 @@
 // registers, which halves the bytes that a decode step reads and loses nothing. Every output is
 // summed in the order of k, so a row's result does not depend on the rest of the batch.
 //
+// quantised.h has the panels of quantised weights.
+//
 // An activation is applied before the result is stored. The gated form takes a weight of gate rows
 // and then up rows, and gives activation(gate) * up without ever writing either half to memory.
 #pragma once
 
 #include <array>
 
-#include "op.h"
+#include "panel.h"
+#include "quantised.h"
 #include "rowwise.h"
 
 namespace volery {
-
-constexpr int kPanel = 2 * kLanes;
-
-struct PanelRow {
-  Floats<> left, right;
-};
-
-inline PanelRow widen(const float* w) { return {load<Floats<>>(w), load<Floats<>>(w + kLanes)}; }
-
-inline PanelRow widen(const at::Half* w) { return {load_halves(w), load_halves(w + kLanes)}; }
-
-// bfloat16 is the top half of a float. Columns i and kLanes + i share a 32-bit word, so one
-// shift and one mask widen the row.
-inline PanelRow widen(const at::BFloat16* w) {
-  Bits<> pairs = load<Bits<>>(w);
-  return {(Floats<>)(pairs << 16), (Floats<>)(pairs & 0xffff0000)};
-}
 
 enum class Activation { kNone, kSilu, kGelu, kGeluTanh, kClamped };
 
@@ -43,15 +29,12 @@ struct Product {
   int64_t add_stride;  // 0 for a bias, `width` for a residual
   bool gated;          // then the weight and the bias are twice `width` long
   Activation activation;
-  float slope = 1, limit = 0;  // of kClamped
+  float slope = 1, limit = 0;             // of kClamped
+  int64_t panel_size = 0;                 // in the weight's elements
+  const RoundedGroup* rounded = nullptr;  // x, for integer weights
 };
 
 constexpr int kMostRows = 192;  // of a block
-
-// kernels/cpu/tuning.py chooses these for the CPU.
-constexpr int kStreamLocality = VOLERY_STREAM_LOCALITY;  // of prefetches for weights read once
-constexpr int kStreamAhead = VOLERY_STREAM_AHEAD;        // how many bytes ahead those are
-constexpr int64_t kBlockFloats = VOLERY_BLOCK_BYTES / sizeof(float);  // of x, in a block
 
 // One register tile: Rows rows of x by one panel. `ahead` is fetched into the cache meanwhile,
 // `ahead_step` bytes further for each k, with one prefetch for every Run values of k. Keep is that
@@ -111,6 +94,36 @@ void product_panel(const Product& p, int64_t first, int height, int64_t column, 
   });
 }
 
+// Integers are multiplied as they are. Small floats are widened: in registers for a few rows, and
+// else into the cache. Both give the same sums.
+inline void product_panel(const Product& p, int64_t first, int height, int64_t column,
+                          const uint8_t* start, const uint8_t* next, PanelRow* sums) {
+  const QuantisedPanel panel(start);
+  if (panel.has_integers()) {
+    return panel.multiply(p.rounded + first * groups_of(p.depth), height, next, sums);
+  }
+  if (height <= 3 && p.depth % kGroup == 0) {
+    return with_rows<3>(height, [&](auto rows) {
+      PanelRow own[rows()] = {};
+      const float* x = p.x + first * p.depth;
+      panel.widen_rows([&, depth = p.depth](PanelRow w) {
+        for (int r = 0; r < rows(); ++r) {
+          own[r].left += x[r * depth] * w.left;
+          own[r].right += x[r * depth] * w.right;
+        }
+        ++x;
+      });
+      for (int r = 0; r < rows(); ++r) sums[r].left = own[r].left, sums[r].right = own[r].right;
+    });
+  }
+  thread_local std::vector<PanelRow> buffer;
+  buffer.resize(std::max<size_t>(buffer.size(), groups_of(p.depth) * kGroup));
+  panel.widen_rows(
+      [out = buffer.data()](PanelRow w) mutable { out->left = w.left, out++->right = w.right; });
+  const float* floats = (const float*)buffer.data();
+  product_panel(p, first, height, column, floats, floats, sums);
+}
+
 // Writes one vector of each of a block's rows. `ups` count only in the gated form. With all that
 // is the same for the rows outside the loop, a shallow product is not held up by its ending.
 template <Activation Kind, bool Whole>
@@ -155,8 +168,9 @@ void finish_panel(const Product& p, int64_t first, int height, int64_t column, c
 template <class W>
 void product_block(const Product& p, const W* weight, int64_t first, int height, int64_t column) {
   using enum Activation;
-  const int64_t panel_size = p.depth * kPanel;
-  const W *panel = weight + column * p.depth, *up_panel = panel + p.width * p.depth;
+  const int64_t panel_size = p.panel_size;
+  const W *panel = weight + column / kPanel * panel_size,
+          *up_panel = panel + p.width / kPanel * panel_size;
   PanelRow sums[kMostRows], ups[kMostRows];
   product_panel(p, first, height, column, panel, p.gated ? up_panel : panel + panel_size, sums);
   if (p.gated) product_panel(p, first, height, column, up_panel, panel + panel_size, ups);
@@ -171,31 +185,48 @@ inline int64_t block_height(int64_t rows, int64_t depth) {
   return ceil_div(ceil_div(rows, ceil_div(rows, most)), kTileRows) * kTileRows;
 }
 
-// Calls body(elements) for a packed weight.
+// Whether it is a packed [rows, depth] matrix, or with `stacked` 1, a stack of those.
+inline bool is_packed(const Tensor& weight, int64_t rows, int64_t depth, int stacked = 0) {
+  if (weight.scalar_type() != at::kByte) {
+    return weight.dim() == 3 + stacked &&
+           weight.sizes().slice(stacked).equals({ceil_div(rows, kPanel), depth, kPanel});
+  }
+  return weight.dim() == 2 + stacked && weight.size(stacked) == ceil_div(rows, kPanel) &&
+         QuantisedPanel(data<uint8_t>(weight)).fits(depth, weight.size(-1));
+}
+
+// Calls body(p, elements), with p completed for a packed weight and so many rows of x.
 template <class Body>
-void with_weight(const Tensor& weight, Body&& body) {
-  if (weight.scalar_type() == at::kBFloat16) return body(data<at::BFloat16>(weight));
-  if (weight.scalar_type() == at::kHalf) return body(data<at::Half>(weight));
-  body(data(weight));
+void with_weight(Product p, int64_t rows, const Tensor& weight, Body&& body) {
+  p.panel_size = p.depth * kPanel;
+  if (weight.scalar_type() == at::kBFloat16) return body(p, data<at::BFloat16>(weight));
+  if (weight.scalar_type() == at::kHalf) return body(p, data<at::Half>(weight));
+  if (weight.scalar_type() != at::kByte) return body(p, data(weight));
+  p.panel_size = weight.size(-1);
+  Tensor rounded;
+  if (QuantisedPanel(data<uint8_t>(weight)).has_integers()) {
+    rounded = round_rows(p.x, rows, p.depth);
+    p.rounded = (const RoundedGroup*)data(rounded);
+  }
+  body(p, data<uint8_t>(weight));
 }
 
 inline Tensor project(Activation activation, const Tensor& x, const Tensor& weight, int64_t width,
                       const MaybeTensor& add, bool gated) {
   const int64_t weight_rows = gated ? 2 * width : width;
-  TORCH_CHECK(x.dim() == 2 && weight.dim() == 3 &&
-                  weight.size(0) == ceil_div(weight_rows, kPanel) && weight.size(1) == x.size(1) &&
-                  weight.size(2) == kPanel && !(gated && width % kPanel),
-              "volery::linear: x ", x.sizes(), " does not fit the packed weight ", weight.sizes());
+  TORCH_CHECK(
+      x.dim() == 2 && is_packed(weight, weight_rows, x.size(1)) && !(gated && width % kPanel),
+      "volery::linear: x ", x.sizes(), " does not fit the packed weight ", weight.sizes());
   const int64_t rows = x.size(0);
   const bool residual = add && add->dim() == 2 && !gated;
   TORCH_CHECK(!add || add->numel() == (residual ? rows : 1) * weight_rows,
               "volery::linear: `add` is neither a bias nor a residual");
   Tensor out = new_result({rows, width});
   if (rows == 0) return out;
-  const Product p{data(x), data_if(add),         data(out), x.size(1),
-                  width,   residual ? width : 0, gated,     activation};
-  const int64_t height = block_height(rows, p.depth), panels = ceil_div(width, kPanel);
-  with_weight(weight, [&](const auto* elements) {
+  const Product product{data(x), data_if(add),         data(out), x.size(1),
+                        width,   residual ? width : 0, gated,     activation};
+  const int64_t height = block_height(rows, x.size(1)), panels = ceil_div(width, kPanel);
+  with_weight(product, rows, weight, [&](const Product& p, const auto* elements) {
     parallel_ranges(ceil_div(rows, height) * panels, [&](int64_t item) {
       const int64_t first = item / panels * height;
       product_block(p, elements, first, std::min(height, rows - first), item % panels * kPanel);

@@ -33,14 +33,21 @@ inline std::span<const int32_t> ints(const MaybeTensor& tensor) {
   return {data<int32_t>(*tensor), size_t(tensor->numel())};
 }
 
-// Calls body(elements) for a KV cache, which holds floats or halves. Its blocks may be strided.
+// Calls body(elements) for a KV cache, which holds floats, halves or bytes. Its blocks may be
+// strided.
 template <class Body>
 inline void with_cache(const Tensor& cache, Body&& body) {
   TORCH_CHECK(cache.stride(4) == 1 && cache.stride(3) == cache.size(4) &&
                   (cache.size(2) == 1 || cache.stride(2) == cache.size(3) * cache.size(4)),
               "volery: expected a cache whose blocks are each contiguous");
   if (cache.scalar_type() == at::kHalf) return body(cache.data_ptr<at::Half>());
+  if (cache.scalar_type() == at::kChar) return body(cache.data_ptr<int8_t>());
   body(cache.data_ptr<float>());
+}
+
+// kernels/int8_kv.py says where an 8-bit cache has its scales.
+inline int64_t head_dim_of(const Tensor& cache) {
+  return cache.size(4) - (cache.scalar_type() == at::kChar ? sizeof(float) : 0);
 }
 
 // An uninitialised float tensor for a result. Large ones reuse a few buffers that nothing else

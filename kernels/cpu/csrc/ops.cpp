@@ -30,7 +30,8 @@ TORCH_LIBRARY(volery, m) {
       "Tensor? down_bias, Tensor? scales, int top_k, bool renormalise, int activation, "
       "float slope, float limit) -> Tensor");
   m.def(
-      "delta_net(Tensor mixed, Tensor(a!) states, Tensor query_starts, Tensor kv_lens, "
+      "delta_net(Tensor mixed, Tensor gates, Tensor(a!) states, Tensor query_starts, Tensor "
+      "kv_lens, "
       "Tensor state_slots, Tensor convolution, Tensor decay, Tensor norm, int key_heads, "
       "int key_dim, float eps) -> Tensor");
   m.def("layer_norm(Tensor x, Tensor? residual, Tensor weight, Tensor? bias, float eps) -> Tensor");

@@ -92,14 +92,29 @@ inline void rotate(const float* x, const float* cos_sin, float* __restrict out, 
   }
 }
 
+// Writes a key or a value into a cache. If that has 8 bits, its scale goes to tile[scale_at].
+template <class T>
+void store_head(const float* x, int64_t dim, T* out, int64_t stride, T* tile, int64_t scale_at) {
+  if constexpr (std::is_same_v<T, int8_t>) {
+    float size = 1e-30f, spoilt = 0;  // NaN, unless all are finite
+    for (int64_t d = 0; d < dim; ++d) size = std::max(size, std::abs(x[d])), spoilt += x[d] * 0;
+    const float factor = 127 / size;
+    for (int64_t d = 0; d < dim; ++d) out[d * stride] = std::lrint(x[d] * factor);
+    store(tile + scale_at, size / 127 + spoilt);
+  } else {
+    for (int64_t d = 0; d < dim; ++d) out[d * stride] = x[d];
+  }
+}
+
 // Within a block, keys are stored transposed, [head_dim][block_size]: see attention.h.
 inline Tensor rope_store(const Tensor& qkv, const Tensor& cache, const Tensor& positions,
                          const Tensor& slots, const Tensor& rope, const MaybeTensor& qk_norm,
                          double eps, bool stores) {
   const int64_t tokens = qkv.size(0), blocks = cache.size(1), kv_heads = stores ? cache.size(2) : 0;
-  const int64_t block_size = cache.size(3), dim = cache.size(4), values = cache.stride(0);
+  const int64_t block_size = cache.size(3), dim = head_dim_of(cache), values = cache.stride(0);
   const int64_t heads = qkv.size(1) / dim - 2 * kv_heads, half = rope.size(1) / 2;
   const int64_t norms = qk_norm ? qk_norm->numel() / dim : 0, block_stride = cache.stride(1);
+  const int64_t cache_width = cache.size(4);
   TORCH_CHECK(positions.numel() == tokens && slots.numel() == tokens && 2 * half <= dim,
               "volery::rope_store: the batch does not fit qkv");
   const int32_t *position = data<int32_t>(positions), *slot = data<int32_t>(slots);
@@ -128,10 +143,12 @@ inline Tensor rope_store(const Tensor& qkv, const Tensor& cache, const Tensor& p
     }
     const int64_t block = slot[t] / block_size, offset = slot[t] % block_size;
     for (int64_t h = 0; h < kv_heads; ++h, head += dim) {
-      auto* tile = keys + block * block_stride + h * block_size * dim;
+      auto* tile = keys + block * block_stride + h * block_size * cache_width;
+      const int64_t scale_at = block_size * dim + offset * sizeof(float);
       rotate(prepared(1, head), cos_sin, key.data(), half, dim);
-      for (int64_t d = 0; d < dim; ++d) tile[d * block_size + offset] = key[d];
-      std::copy_n(prepared(2, head + kv_heads * dim), dim, tile + values + offset * dim);
+      store_head(key.data(), dim, tile + offset, block_size, tile, scale_at);
+      store_head(prepared(2, head + kv_heads * dim), dim, tile + values + offset * dim, 1,
+                 tile + values, scale_at);
     }
   };
   with_cache(cache, [&](auto* keys) {

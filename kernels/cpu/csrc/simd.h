@@ -86,11 +86,15 @@ inline Floats<N> load_halves(const void* from) {
   return (Floats<N>)((half & 0x8000) << 16 | (half & 0x7fff) << 13) * 0x1p112f;
 }
 
-// N floats, from floats or from halves.
+// N floats, from floats, bytes or halves.
 template <int N, class T>
 inline Floats<N> load_floats(const T* from) {
   if constexpr (std::is_same_v<T, float>) {
     return load<Floats<N>>(from);
+  } else if constexpr (std::is_same_v<T, int8_t>) {
+    Ints<N> wide;
+    for (int i = 0; i < N; ++i) wide[i] = from[i];
+    return __builtin_convertvector(wide, Floats<N>);
   } else {
     return load_halves<N>(from);
   }
@@ -177,11 +181,11 @@ inline void with_rows(int rows, Body&& body) {
 
 // Cuts `rows` into the fewest register tiles, of even heights (8 is 4 + 4, not 6 + 2, as a low
 // tile waits on its own sums), and calls body(first_row, height) for each.
-template <class Body>
+template <int Most = kTileRows, class Body>
 inline void for_row_tiles(int rows, Body&& body) {
-  for (int first = 0, tiles = (rows + kTileRows - 1) / kTileRows; tiles > 0; --tiles) {
+  for (int first = 0, tiles = (rows + Most - 1) / Most; tiles > 0; --tiles) {
     int height = (rows - first + tiles - 1) / tiles;
-    with_rows(height, [&](auto constant) { body(first, constant); });
+    with_rows<Most>(height, [&](auto constant) { body(first, constant); });
     first += height;
   }
 }

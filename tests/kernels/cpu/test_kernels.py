@@ -62,6 +62,10 @@ from volery.kernels.cpu.kernels import CpuKernels
 k = CpuKernels()
 for shape in [PUBLISHED["SmolLM2-135M"], *AWKWARD.values()]:
     assert not [result for result in check_kernels(k, shape) if result.problem]
+from support.products import assert_exact
+from volery.kernels.checks.inputs import PUBLISHED_KINDS
+for kind in PUBLISHED_KINDS.values():
+    assert_exact(k, kind)
 halves = torch.arange(-2**15, 2**15).short().view(torch.float16).nan_to_num(0, 0, 0)[:, None]
 assert torch.equal(k.linear(torch.ones(1, 1), k.pack(halves), 2**16), halves.float().T)
 print(k.pack(halves).shape[2])
@@ -111,7 +115,11 @@ def test_a_library_is_built_once_and_again_when_a_header_changes(tmp_path, monke
 
 
 @pytest.mark.parametrize(
-    "name", ["SmolLM2-135M", *(k for k, x in AWKWARD.items() if not (x.two_way or x.delta))]
+    "name",
+    [
+        "SmolLM2-135M",
+        *(k for k, x in AWKWARD.items() if not (x.two_way or x.delta or x.weights or x.int8_kv)),
+    ],
 )
 def test_a_float16_cache_changes_nothing_but_what_it_rounds(name):
     shape = (PUBLISHED | AWKWARD)[name]

@@ -37,7 +37,7 @@ def without_gpu(action, jobs):
 def test_the_interpreter_agrees_with_the_reference(jobs):
     """Not in bfloat16, which the interpreter does not compute faithfully."""
     for job, problems in without_gpu("interpret", jobs):
-        assert problems.keys() & {"two_way_attention", "attention", "delta_net"}
+        assert problems.keys() & {"two_way_attention", "attention", "delta_net", "quantised_linear"}
         assert {name: problem for name, problem in problems.items() if problem} == {}, job
 
 
@@ -50,7 +50,7 @@ def test_every_launch_compiles_with_no_spills(arch):
         shape, expected = PUBLISHED[job[0]], {"prefill", "decode", "merge"}
         if shape.two_way or shape.delta:
             expected = {"delta_chunks", "expert_product"} if shape.delta else {"two_way", "gelu"}
-        assert expected < {x["kernel"] for x in launches}
+        assert shape.weights or expected < {x["kernel"] for x in launches}
         for launch in launches:
             assert launch["spilled"] == 0, (job, launch)
             assert launch["shared"] <= most_shared, (job, launch)

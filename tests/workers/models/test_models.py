@@ -102,7 +102,7 @@ def test_a_config_from_transformers_4_means_the_same():
         ({"architectures": ["Qwen2ForTokenClassification"]}, "Qwen2ForTokenClassification"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantization_config"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"head_dim": 12}, "head_dim"),

@@ -133,7 +133,7 @@ def test_mxfp4_experts_are_widened_as_transformers_does(tmp_path):
         ("mixtral", {"num_experts_per_tok": 6}, "6 of 5 experts"),
         ("mixtral", {"num_local_experts": 2.5}, "num_local_experts"),
         ("mistral_window", {"sliding_window": -1}, "sliding_window"),
-        ("gpt_oss", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ("gpt_oss", {"quantization_config": {"quant_method": "hqq"}}, "quantization_config"),
         ("qwen3_5", {"linear_num_key_heads": 3}, "linear_num_key_heads"),
         ("qwen3_5", {"partial_rotary_factor": 0.1}, "partial_rotary_factor"),
         ("qwen3_5_moe", {"norm_topk_prob": False}, "norm_topk_prob"),

@@ -17,7 +17,6 @@ class GptOss(Family):
         **expert_keys("num_local_experts", "num_experts", "num_experts_per_tok"),
         **dict.fromkeys(["swiglu_alpha", "swiglu_limit"], (1e-6, 1e6)),
     }
-    quantization = "mxfp4"
     renamed_tensors = {"mlp.router": "mlp.gate"}
 
     def layer(self, config: PreTrainedConfig) -> LayerSpec:

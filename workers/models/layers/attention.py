@@ -36,11 +36,11 @@ class Recurrence(NamedTuple):
     batch: PagedBatch
 
     def __call__(
-        self, k: Kernels, spec: LayerSpec, qkv: Tensor, plain: Mapping[str, Tensor]
+        self, k: Kernels, spec: LayerSpec, qkv: Tensor, gates: Tensor, plain: Mapping[str, Tensor]
     ) -> Tensor:
         assert spec.delta
         weights = DeltaWeights(plain["convolution"], plain["decay"], plain["delta_norm"])
-        return k.delta_net(qkv, self.states, self.batch, weights, spec.delta, spec.eps)
+        return k.delta_net(qkv, gates, self.states, self.batch, weights, spec.delta, spec.eps)
 
 
 class TwoWayAttention(NamedTuple):

@@ -35,9 +35,11 @@ def linears(s: LayerSpec) -> dict[str, LinearSpec]:
             (whole("mlp.down_proj", s.hidden),), inner, s.mlp_bias, "columns"
         )
     if e := s.experts:
-        found["router"] = LinearSpec((whole("mlp.gate", e.count),), s.hidden, e.bias)
+        found["router"] = LinearSpec((whole("mlp.gate", e.count),), s.hidden, e.bias, exact=True)
         if e.dense == "shared":
-            found["shared_gate"] = LinearSpec((whole("mlp.shared_expert_gate", 1),), s.hidden)
+            found["shared_gate"] = LinearSpec(
+                (whole("mlp.shared_expert_gate", 1),), s.hidden, exact=True
+            )
     if width := s.token_input:
         found["input_gate"] = LinearSpec((whole("per_layer_input_gate", width),), s.hidden)
         found["input_out"] = LinearSpec((whole("per_layer_projection", s.hidden),), width)
@@ -122,13 +124,11 @@ def _attention_linears(s: LayerSpec) -> dict[str, LinearSpec]:
 def _delta_linears(s: LayerSpec) -> dict[str, LinearSpec]:
     assert s.delta
     width, heads = s.delta.value_width, s.delta.value_heads
-    gates = (
-        whole(f"linear_attn.in_proj_{x}", n) for x, n in (("z", width), ("b", heads), ("a", heads))
-    )
+    inputs = *_channels(s, "linear_attn.in_proj_qkv"), whole("linear_attn.in_proj_z", width)
+    gates = tuple(whole(f"linear_attn.in_proj_{x}", heads) for x in "ba")
     return {
-        "qkv": LinearSpec(
-            (*_channels(s, "linear_attn.in_proj_qkv"), *gates), s.hidden, split="rows"
-        ),
+        "qkv": LinearSpec(inputs, s.hidden, split="rows"),
+        "gates": LinearSpec(gates, s.hidden, split="rows", exact=True),
         "output": LinearSpec((whole("linear_attn.out_proj", s.hidden),), width, split="columns"),
     }
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import torch.nn.functional as F
 from torch import Tensor
 
+from volery.kernels.quantised import Weight
 from volery.kernels.reference import Kernels
 from volery.workers.models.layers.spec import VocabularySpec
 
@@ -36,7 +37,7 @@ def final_norm(k: Kernels, spec: VocabularySpec, x: Tensor, ends: Mapping[str, T
     return k.layer_norm(x, None, ends["norm_weight"], ends.get("norm_bias"), spec.eps)
 
 
-def lm_logits(k: Kernels, spec: VocabularySpec, x: Tensor, norm: Tensor, head: Tensor) -> Tensor:
+def lm_logits(k: Kernels, spec: VocabularySpec, x: Tensor, norm: Tensor, head: Weight) -> Tensor:
     """[R, hidden] -> float32 [R, vocabulary]."""
     logits = k.logits(k.rms_norm(x, norm, spec.eps), head, spec.size)
     if spec.logit_cap:

@@ -1,16 +1,34 @@
 """Loads a layer's experts. Each rank holds some of every expert's columns."""
 
+from collections.abc import Mapping
+
 import torch.nn.functional as F
 from torch import Tensor
 
-from volery.kernels.interface import EXPERT_WIDTH_STEP
+from volery.kernels.interface import EXPERT_WIDTH_STEP, ExpertWeights
+from volery.kernels.quantised import (
+    Format,
+    Quantised,
+    Weight,
+    as_tensors,
+    from_tensors,
+    map_rows,
+    widened,
+)
 from volery.kernels.reference import Kernels
+from volery.protos.api.errors import SetupError
 from volery.workers.distributed.shards import Shard
 from volery.workers.models.layers.spec import ExpertsSpec
-from volery.workers.models.layers.stored import Shape, WeightSource
+from volery.workers.models.layers.stored import Shape, WeightSource, own_columns
+from volery.workers.models.quantised.at_load import quantise
 
-# ExpertWeights' first four fields, as a Layer names them.
-NAMES = "experts_gate_up", "experts_down", "experts_gate_up_bias", "experts_down_bias"
+MATRICES = "experts_gate_up", "experts_down"  # with these begin their tensors' names in a Layer
+
+
+def weights_in(plain: Mapping[str, Tensor]) -> ExpertWeights:
+    gate_up, down = (from_tensors(name, plain) for name in MATRICES)
+    first, second = (plain.get(f"{name}_bias") for name in MATRICES)
+    return ExpertWeights(gate_up, down, first, second, plain.get("expert_scales"))
 
 
 def stored_shapes(e: ExpertsSpec, hidden: int) -> dict[str, Shape]:
@@ -24,18 +42,23 @@ def stored_shapes(e: ExpertsSpec, hidden: int) -> dict[str, Shape]:
 
 
 def load(
-    e: ExpertsSpec, hidden: int, read: WeightSource, k: Kernels, shard: Shard
+    e: ExpertsSpec, hidden: int, read: WeightSource, k: Kernels, shard: Shard, format: Format | None
 ) -> dict[str, Tensor]:
-    shapes, own = stored_shapes(e, hidden), shard.of(e.width)
-    padding = -shard.size(e.width) % EXPERT_WIDTH_STEP  # columns of zeros add nothing
+    shapes, own = stored_shapes(e, hidden), e.columns(shard)
+    padding = -(own.stop - own.start) % EXPERT_WIDTH_STEP  # columns of zeros add nothing
 
-    def stored(name: str) -> Tensor:
-        """[experts, out, in], where a bias has one `in`."""
-        tensor = read(f"mlp.experts.{name}", shapes[f"mlp.experts.{name}"])
-        return tensor[..., None] if tensor.dim() == 2 else tensor.mT if e.interleaved else tensor
+    def stored(name: str, depth: int) -> Weight:
+        """[experts, out, depth], where a bias has a depth of one."""
+        weight = read(name := f"mlp.experts.{name}", shapes[name])
+        if not isinstance(weight, Quantised):
+            return (
+                weight[..., None] if weight.dim() == 2 else weight.mT if e.interleaved else weight
+            )
+        if weight.shape[-1] != depth:
+            raise SetupError(f"{name} is quantised along its outputs, which is not supported")
+        return weight
 
-    def gate_up(name: str) -> Tensor:
-        rows = stored(name)
+    def gate_then_up(rows: Tensor) -> Tensor:
         halves = (
             rows.unflatten(1, (-1, 2)).transpose(1, 2)
             if e.interleaved
@@ -43,11 +66,17 @@ def load(
         )
         return F.pad(halves[:, :, own], (0, 0, 0, padding)).flatten(1, 2)
 
-    tensors = [
-        k.pack(gate_up("gate_up_proj").contiguous()),
-        k.pack(F.pad(stored("down_proj")[:, :, own], (0, padding)).contiguous()),
-    ]
+    def packed(name: str, weight: Weight) -> dict[str, Tensor]:
+        return as_tensors(name, k.pack(quantise(weight, format, k.device)))
+
+    tensors = packed("experts_gate_up", map_rows(stored("gate_up_proj", hidden), gate_then_up))
+    tensors |= packed(
+        "experts_down", own_columns("experts", stored("down_proj", e.width), own, padding)
+    )
     if e.bias:  # the ranks' results are summed, so one of them adds the last
-        biases = gate_up("gate_up_proj_bias"), stored("down_proj_bias") * (shard.rank == 0)
-        tensors += [x[..., 0].to(k.device, k.dtype).contiguous() for x in biases]
-    return dict(zip(NAMES, tensors, strict=False))
+        first, second = (widened(stored(f"{x}_proj_bias", 1)) for x in ("gate_up", "down"))
+        for name, bias in zip(
+            MATRICES, (gate_then_up(first), second * (shard.rank == 0)), strict=True
+        ):
+            tensors[f"{name}_bias"] = bias[..., 0].to(k.device, k.dtype).contiguous()
+    return tensors

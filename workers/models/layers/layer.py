@@ -11,12 +11,13 @@ from typing import Self
 
 from torch import Tensor
 
-from volery.kernels.interface import ExpertWeights, Fp8
+from volery.kernels.interface import Fp8
+from volery.kernels.quantised import Format
 from volery.kernels.reference import Kernels
 from volery.workers.distributed.group import TensorParallelGroup
 from volery.workers.distributed.shards import Shard
 from volery.workers.models.layers import contents, experts
-from volery.workers.models.layers.attention import Mixer
+from volery.workers.models.layers.attention import Mixer, Recurrence
 from volery.workers.models.layers.linear import Fp8Linear, Linear
 from volery.workers.models.layers.spec import LayerSpec
 from volery.workers.models.layers.stored import WeightSource
@@ -45,7 +46,11 @@ class Layer:
         """
         spec, linears = self.spec, self.linears
         entered = self._enter(k, x, "attention", linears["qkv"])
-        attended = mixer(k, spec, linears["qkv"](k, entered), self.plain).flatten(1)
+        qkv = linears["qkv"](k, entered)
+        if isinstance(mixer, Recurrence):
+            attended = mixer(k, spec, qkv, linears["gates"](k, entered), self.plain)
+        else:
+            attended = mixer(k, spec, qkv, self.plain).flatten(1)
         if spec.output_gate:
             attended = attended * linears["output_gate"](k, entered).sigmoid()
         if rows is not None:
@@ -99,7 +104,7 @@ class Layer:
         """What the MLP adds to x."""
         e, linears, normed = self.spec.experts, self.linears, self._norm(k, x, "mlp")
         assert e
-        weights = ExpertWeights._make(map(self.plain.get, (*experts.NAMES, "expert_scales")))
+        weights = experts.weights_in(self.plain)
         if e.dense:
             dense = linears["down"].partial_sum(k, self._activate(k, normed), tp_group)
         if e.dense != "beside":
@@ -118,14 +123,22 @@ class Layer:
         return k.rms_norm(x, self.plain[f"{name}_norm"], self.spec.eps)
 
     @classmethod
-    def load(cls, spec: LayerSpec, read: WeightSource, k: Kernels, shard: Shard) -> Self:
+    def load(
+        cls,
+        spec: LayerSpec,
+        read: WeightSource,
+        k: Kernels,
+        shard: Shard,
+        format: Format | None = None,
+    ) -> Self:
         """`read` takes names within the layer."""
         plain = {name: x.load(read, k, shard) for name, x in contents.vectors(spec).items()}
         linears = {
-            name: Linear.load(x, read, k, shard) for name, x in contents.linears(spec).items()
+            name: Linear.load(x, read, k, shard, format)
+            for name, x in contents.linears(spec).items()
         }
         if spec.experts:
-            plain |= experts.load(spec.experts, spec.hidden, read, k, shard)
+            plain |= experts.load(spec.experts, spec.hidden, read, k, shard, format)
         return cls(spec.for_shard(shard), linears, plain)
 
     @classmethod

@@ -1,8 +1,9 @@
 """A weight matrix in its format. Nothing else knows how one is loaded, split or applied.
 
-A format is a subclass. T is the number of tokens in a packed batch.
+T is the number of tokens in a packed batch.
 """
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import cast
@@ -11,50 +12,78 @@ import torch
 from torch import Tensor
 
 from volery.kernels.interface import Fp8
+from volery.kernels.quantised import (
+    Format,
+    Weight,
+    as_tensors,
+    from_tensors,
+    join_rows,
+    kind_of,
+    widened,
+)
 from volery.kernels.reference import Kernels, to_fp8
 from volery.workers.distributed.group import TensorParallelGroup
 from volery.workers.distributed.shards import WHOLE, Shard
-from volery.workers.models.layers.stored import LinearSpec, WeightSource
+from volery.workers.models.layers.stored import LinearSpec, WeightSource, own_columns
+from volery.workers.models.quantised.at_load import quantise
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
 class Linear:
-    """Its values are those that were stored, in the kernels' packed form."""
-
-    weight: Tensor
+    weight: Weight  # in the kernels' packed form
     width: int  # of its result
     bias: Tensor | None = None
 
     @staticmethod
-    def load(spec: LinearSpec, read: WeightSource, k: Kernels, shard: Shard = WHOLE) -> "Linear":
-        def stacked(kind: str, *columns: int) -> Tensor:
-            own = shard if spec.split == "rows" else None
-            parts = [part.read(read, f".{kind}", columns, own) for part in spec.parts]
-            return torch.cat(parts) if len(parts) > 1 else parts[0]
+    def load(
+        spec: LinearSpec,
+        read: WeightSource,
+        k: Kernels,
+        shard: Shard = WHOLE,
+        format: Format | None = None,
+    ) -> "Linear":
+        """With a `format`, a 16-bit matrix is quantised to that."""
 
-        matrix = stacked("weight", spec.columns)
+        def parts(kind: str, *columns: int) -> list[Weight]:
+            own = shard if spec.split == "rows" else None
+            return [part.read(read, f".{kind}", columns, own) for part in spec.parts]
+
+        matrices, name = parts("weight", spec.columns), spec.parts[0].name
+        if len(set(map(kind_of, matrices))) > 1:
+            logger.warning(
+                "%s and the matrices beside it are not quantised alike, so they are widened", name
+            )
+            matrices = list(map(widened, matrices))
+        matrix = join_rows(matrices)
         if spec.split == "columns":
-            matrix = matrix[:, shard.of(spec.columns)]
-        bias = stacked("bias").to(k.device, k.dtype, copy=True) if spec.bias else None
-        return Linear(k.pack(matrix.contiguous()), len(matrix), bias)
+            matrix = own_columns(name, matrix, shard.of(spec.columns))
+        matrix = quantise(matrix, None if spec.exact else format, k.device)
+        bias = (
+            widened(join_rows(parts("bias"))).to(k.device, k.dtype, copy=True)
+            if spec.bias
+            else None
+        )
+        return Linear(k.pack(matrix), matrix.shape[0], bias)
 
     @staticmethod
     def from_tensors(name: str, width: int, tensors: Mapping[str, Tensor]) -> "Linear":
         """The reverse of `tensors`."""
-        weight, bias = tensors[f"{name}_weight"], tensors.get(f"{name}_bias")
+        weight, bias = from_tensors(f"{name}_weight", tensors), tensors.get(f"{name}_bias")
         if (scales := tensors.get(f"{name}_scales")) is not None:
             return Fp8Linear(weight, width, bias, scales=scales)
         return Linear(weight, width, bias)
 
     def tensors(self, name: str) -> dict[str, Tensor]:
         """A compiled graph takes its weights as plain tensors."""
-        return {f"{name}_{key}": x for key, x in vars(self).items() if isinstance(x, Tensor)}
-
-    def rows(self, k: Kernels, ids: Tensor) -> Tensor:
-        return k.embed(ids, self.weight)
+        own = {f"{name}_{key}": x for key, x in vars(self).items() if isinstance(x, Tensor)}
+        return as_tensors(f"{name}_weight", self.weight) | own
 
     def to_fp8(self, k: Kernels) -> "Fp8Linear":
-        values, scales = to_fp8(self.rows(k, torch.arange(self.width, device=k.device)))
+        values, scales = to_fp8(
+            k.embed(torch.arange(self.width, device=k.device), cast(Tensor, self.weight))
+        )
         return Fp8Linear(values, self.width, self.bias, scales=scales)
 
     def rms_norm(self, k: Kernels, x: Tensor, weight: Tensor, eps: float) -> Tensor | Fp8:
@@ -123,4 +152,4 @@ class Fp8Linear(Linear):
 
     def _product(self, k: Kernels, x: Tensor | Fp8, add: Tensor | None) -> Tensor:
         quantised = x if isinstance(x, Fp8) else k.to_fp8(x)
-        return k.linear_fp8(quantised, Fp8(self.weight, self.scales), add)
+        return k.linear_fp8(quantised, Fp8(cast(Tensor, self.weight), self.scales), add)

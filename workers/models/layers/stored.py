@@ -4,13 +4,16 @@ from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from volery.kernels.quantised import Quantised, Weight, map_rows, widened
 from volery.kernels.reference import Kernels
+from volery.protos.api.errors import SetupError
 from volery.workers.distributed.shards import Shard
 
 Shape = tuple[int, ...]
-WeightSource = Callable[[str, Shape], Tensor]  # gives the named tensor, which must have that shape
+WeightSource = Callable[[str, Shape], Weight]  # gives the named tensor, which must have that shape
 
 
 class Part(NamedTuple):
@@ -30,11 +33,23 @@ class Part(NamedTuple):
     def stored_rows(self) -> int:
         return sum(self.sections) * self.repeats
 
-    def read(self, read: WeightSource, suffix: str, columns: Shape, shard: Shard | None) -> Tensor:
-        stored = read(self.name + suffix, (self.stored_rows, *columns))
-        own = stored.unflatten(0, (self.repeats, -1)).split(self.sections, 1)[self.section]
-        heads = own.flatten(0, 1).unflatten(0, (-1, self.head_rows))
-        return (heads[shard.of(len(heads))] if shard else heads).flatten(0, 1)
+    def read(self, read: WeightSource, suffix: str, columns: Shape, shard: Shard | None) -> Weight:
+        def own_rows(stored: Tensor) -> Tensor:
+            own = stored.unflatten(0, (self.repeats, -1)).split(self.sections, 1)[self.section]
+            heads = own.flatten(0, 1).unflatten(0, (-1, self.head_rows))
+            return (heads[shard.of(len(heads))] if shard else heads).flatten(0, 1)
+
+        return map_rows(read(self.name + suffix, (self.stored_rows, *columns)), own_rows)
+
+
+def own_columns(name: str, weight: Weight, own: slice, padding: int = 0) -> Weight:
+    """A rank's, and then so many zeros."""
+    if not isinstance(weight, Quantised):
+        return F.pad(weight[..., own], (0, padding)) if padding else weight[..., own]
+    try:
+        return weight.columns(own.start, own.stop, padding)
+    except ValueError as error:
+        raise SetupError(f"{name}: {error}; try a smaller tensor_parallel") from None
 
 
 def whole(name: str, rows: int, head_rows: int = 1) -> Part:
@@ -52,6 +67,7 @@ class LinearSpec(NamedTuple):
     columns: int
     bias: bool = False
     split: Literal["rows", "columns"] | None = None  # under tensor parallelism
+    exact: bool = False  # it is small and sensitive, so it is not quantised at load
 
     @property
     def rows(self) -> int:
@@ -77,7 +93,9 @@ class VectorSpec(NamedTuple):
 
     def load(self, read: WeightSource, k: Kernels, shard: Shard) -> Tensor:
         own = shard if self.split else None
-        joined = torch.cat([x.read(read, "", self.columns, own).float() for x in self.parts])
+        joined = torch.cat(
+            [widened(x.read(read, "", self.columns, own)).float() for x in self.parts]
+        )
         arranged = self.arrange(joined) if self.arrange else joined
         return arranged.to(k.device, torch.float32 if self.exact else k.dtype).contiguous()
 

@@ -4,6 +4,7 @@ from typing import NamedTuple, Self
 
 from torch import Tensor
 
+from volery.kernels.quantised import widened
 from volery.kernels.reference import Kernels
 from volery.workers.distributed.shards import WHOLE
 from volery.workers.models.layers.linear import Linear
@@ -12,7 +13,7 @@ from volery.workers.models.layers.stored import LinearSpec, Shape, WeightSource,
 
 
 class TokenInputs(NamedTuple):
-    table: Linear
+    table: Tensor
     projection: Linear
     norm: Tensor
 
@@ -22,7 +23,7 @@ class TokenInputs(NamedTuple):
         projected = (
             self.projection(k, embedded).unflatten(1, (-1, width)) / embedded.shape[1] ** 0.5
         )
-        own = self.table.rows(k, token_ids).view(projected.shape) * width**0.5
+        own = k.embed(token_ids, self.table).view(projected.shape) * width**0.5
         return ((k.rms_norm(projected, self.norm, eps) + own) / 2**0.5).transpose(0, 1).contiguous()
 
     @staticmethod
@@ -34,11 +35,11 @@ class TokenInputs(NamedTuple):
     def load(
         cls, layer: LayerSpec, num_layers: int, vocab_size: int, read: WeightSource, k: Kernels
     ) -> Self:
-        table, projection = (
-            Linear.load(x, read, k) for x in _linears(layer, num_layers, vocab_size, "model.")
-        )
+        table, projection = _linears(layer, num_layers, vocab_size, "model.")
         return cls(
-            table, projection, norm(f"model.{_NORM}", layer.token_input).load(read, k, WHOLE)
+            k.pack(widened(table.parts[0].read(read, ".weight", (table.columns,), None))),
+            Linear.load(projection, read, k),
+            norm(f"model.{_NORM}", layer.token_input).load(read, k, WHOLE),
         )
 
 

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from volery.kernels.quantised import from_tensors
 from volery.kernels.reference import Kernels
 from volery.workers.models.layers.ends import lm_logits
 from volery.workers.models.layers.spec import VocabularySpec
@@ -56,7 +57,6 @@ def beam_step(
     *,
     x: Tensor,
     final_norm: Tensor,
-    head: Tensor,
     divisors: Tensor,
     kv_lens: Tensor,
     first_slot: Tensor,
@@ -65,12 +65,13 @@ def beam_step(
     """Returns the next Search; the model's next token ids, positions and slots; the finished
     scores as lists; and whether any request is open. divisors[s] is (s + 1) ** penalty.
 
-    x is [R * B, hidden]. `named` holds the Search and any arguments of `_in_catalogue`.
+    x is [R * B, hidden]. `named` holds the Search, the head and any arguments of `_in_catalogue`.
     """
     s: Search[Tensor] = Search._make(map(named.pop, Search._fields))
     (requests, width), steps = s.done_scores.shape, s.tokens.shape[1]
     x = x[torch.arange(s.sums.numel(), device=x.device)]  # tells the compiler its length
-    logits = lm_logits(k, spec, x, final_norm, head)
+    head = {name: named.pop(name) for name in list(named) if name.startswith("head")}
+    logits = lm_logits(k, spec, x, final_norm, from_tensors("head", head))
     offsets = s.sums.flatten()[:, None] - _log_sum_exp(logits)
     count = extensions_kept(width, len(end_ids))
     if named:

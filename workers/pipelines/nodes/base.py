@@ -114,6 +114,7 @@ class Stage:
     spec: PipelineSpec
     program: Program
     pack_tokens: int  # requests share a run while together they stay within this
+    kv_dtype: torch.dtype | None = None  # None is that of the arithmetic
     nodes: list[Node] = field(default_factory=list)
     _numbers: dict[str, Register] = field(default_factory=dict)
     _imported: list[str] = field(default_factory=list)

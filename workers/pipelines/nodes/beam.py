@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from volery.common.pipelines.catalogue import Rows
+from volery.kernels.quantised import as_tensors
 from volery.protos.pipeline import schema
 from volery.workers.devices import round_up
 from volery.workers.models.decoder import Decoder
@@ -101,7 +102,7 @@ class BeamNode(TensorNode):
             [*self._search, *following, stage.make_numbers(f"{name}.scores"), more],
             x=prefill.x,
             final_norm=prefill.ends["norm_weight"],
-            head=program.constant(decoder.head.weight),
+            **{name: program.constant(x) for name, x in as_tensors("head", decoder.head).items()},
             divisors=program.constant(divisors, {0: _STEPS}),
             kv_lens=prefill.kv_lens,
             first_slot=program.constant(torch.tensor([prefill.first_beam_slot], dtype=torch.int32)),

@@ -11,6 +11,7 @@ from torch import Tensor
 from volery.common.heads import HeadSpec, HeadStep
 from volery.common.sentence_model import SentenceModel
 from volery.common.userfiles import blaming
+from volery.kernels.quantised import map_rows, widened
 from volery.protos.api.errors import InvalidRequest, SetupError
 from volery.protos.api.sampling import check_token_ids
 from volery.protos.pipeline import schema
@@ -41,18 +42,19 @@ def embedding_head(node: schema.Embed, model: Model) -> Head:
 
 def scoring_head(node: schema.Score, model: Model, spec: PipelineSpec) -> Head:
     """Raises as `embedding_head` does."""
-    config, k = model.config, model.network.kernels
+    config = model.config
     if node.head == "classifier":
         return _stored(_classifier(config, model.sentence), model)
     activation = node.activation
     if node.head == "labels":
-        ids = torch.tensor(_label_ids(node, config, model.tokenizer), device=k.device)
-        rows = model.decoder.head.rows(k, ids).float() / config.vocabulary.logit_divisor
+        ids = _label_ids(node, config, model.tokenizer)
+        head = model.weights(config.head_name, (config.vocab_size, config.layer.hidden))
+        rows = _wide(widened(map_rows(head, lambda x: x[ids]))) / config.vocabulary.logit_divisor
         layers = [{"weight": rows}]
         if cap := config.vocabulary.logit_cap:
             layers = [
                 {"weight": rows / cap},
-                {"weight": cap * torch.eye(len(ids), device=k.device)},
+                {"weight": cap * torch.eye(len(ids), device=rows.device)},
             ]
             activation = "tanh"
     else:
@@ -114,7 +116,9 @@ def _stored(head: HeadSpec, model: Model) -> Head:
     for step, shapes in zip(head.steps, head.stored_shapes(model.config.layer.hidden), strict=True):
         with blaming("model: "):
             read = model.weights_of(step.folder)
-            weights.append({x.rpartition(".")[2]: _wide(read(x, y)) for x, y in shapes.items()})
+            weights.append(
+                {x.rpartition(".")[2]: _wide(widened(read(x, y))) for x, y in shapes.items()}
+            )
     return Head(head, weights)
 
 

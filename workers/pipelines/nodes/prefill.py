@@ -58,13 +58,14 @@ class Prefill(PackedPass):
         self._opening, requests = template.opening, stage.spec.max_batch
         k, c, program = decoder.kernels, decoder.config, stage.program
         ropes = c.rope_tables(template.max_tokens + steps, k.device)
-        openings, self._opening_states = _compute_opening(decoder, self._opening, ropes)
+        layout = KVLayout.of(decoder, BLOCK, stage.kv_dtype)
+        openings, self._opening_states = _compute_opening(decoder, layout, self._opening, ropes)
         self._opening_blocks = openings[0].shape[1]
 
         # Layers that have the same key here have the same cache.
         users = [i if steps else (x.kv_heads, x.head_dim) for i, x in enumerate(c.layers)]
         owners = dict(zip(users, c.layers, strict=True))
-        layout = KVLayout.of(decoder, BLOCK)._replace(layers=tuple(owners.values()))
+        layout = layout._replace(layers=tuple(owners.values()))
         blocks = layout.blocks_for(self.max_tokens) + requests * (self._opening_blocks + 1)
         cache = KVCache(layout, blocks + layout.blocks_for(beam_slots))
         self._spare_slot, self.first_beam_slot = cache.spare_slot, blocks * BLOCK
@@ -77,7 +78,7 @@ class Prefill(PackedPass):
         }
         tables = {x: program.constant(x, {0: POSITIONS}) for x in dict.fromkeys(ropes)}
         self._caches, self._ropes = [caches[x] for x in users], [tables[x] for x in ropes]
-        self._embedding = program.constant(decoder.embedding.weight, {0: VOCABULARY})
+        self._embedding = program.constant(decoder.embedding, {0: VOCABULARY})
         ints = partial(program.register, torch.int32)
         self.ends = {"norm_weight": program.constant(decoder.final_norm)}
         self.slots = ints(TOKENS)
@@ -172,11 +173,11 @@ class Prefill(PackedPass):
 
 @torch.no_grad()
 def _compute_opening(
-    decoder: Decoder, ids: list[int], ropes: tuple[Tensor, ...]
+    decoder: Decoder, layout: KVLayout, ids: list[int], ropes: tuple[Tensor, ...]
 ) -> tuple[list[Tensor], Tensor]:
     """Each layer's KV of the opening, in at least one block, and its final states."""
     ids = ids or [0]
-    count, layout = len(ids), KVLayout.of(decoder, BLOCK)
+    count = len(ids)
     cache = KVCache(layout, blocks := layout.blocks_for(count))
     token_ids = torch.tensor(ids, dtype=torch.int32, device=decoder.kernels.device)
     batch = PagedBatch.of(

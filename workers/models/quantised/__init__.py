@@ -1,0 +1,1 @@
+"""Quantised weights: as checkpoints publish them, and made at load."""
