@@ -49,7 +49,8 @@ class TritonKernels(Kernels):
         self.fuses_gate = dtype != torch.float32  # unless select.py finds cuBLAS faster
 
     def __repr__(self) -> str:
-        return super().__repr__() + ", with the fused gated product" * self.fuses_gate
+        fused = ", with the fused gated product" if self.fuses_gate else ""
+        return super().__repr__() + fused + (", for few rows" if self.few_rows else "")
 
     def for_few_rows(self) -> "TritonKernels":
         kernels = copy.copy(self)

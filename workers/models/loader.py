@@ -22,10 +22,10 @@ from volery.workers.models.checkpoint import Checkpoint
 from volery.workers.models.config import ModelConfig
 from volery.workers.models.decoder import Decoder
 from volery.workers.models.layers.layer import Layer
+from volery.workers.models.layers.quantise import quantise
 from volery.workers.models.layers.stored import Shape, WeightSource, norm
 from volery.workers.models.layers.token_inputs import TokenInputs
 from volery.workers.models.network import Encoder, Network
-from volery.workers.models.quantised.at_load import quantise
 from volery.workers.models.tensors import StoredTensors
 from volery.workers.options import EngineOptions
 

@@ -12,8 +12,8 @@ from volery.protos.api.outputs import Logprob
 from volery.workers import SetupError
 from volery.workers.models.checkpoint import Checkpoint
 from volery.workers.models.config import parse_config
+from volery.workers.models.layers.quantise import quantise
 from volery.workers.models.loader import load_model
-from volery.workers.models.quantised.at_load import quantise
 from volery.workers.models.tensors import as_llamas
 
 from support.checkpoints import edit_json, edit_tensors

@@ -18,9 +18,9 @@ from volery.kernels.quantised import (
 from volery.kernels.reference import Kernels
 from volery.protos.api.errors import SetupError
 from volery.workers.distributed.shards import Shard
+from volery.workers.models.layers.quantise import quantise
 from volery.workers.models.layers.spec import ExpertsSpec
 from volery.workers.models.layers.stored import Shape, WeightSource, own_columns
-from volery.workers.models.quantised.at_load import quantise
 
 MATRICES = "experts_gate_up", "experts_down"  # with these begin their tensors' names in a Layer
 

@@ -24,8 +24,8 @@ from volery.kernels.quantised import (
 from volery.kernels.reference import Kernels, to_fp8
 from volery.workers.distributed.group import TensorParallelGroup
 from volery.workers.distributed.shards import WHOLE, Shard
+from volery.workers.models.layers.quantise import quantise
 from volery.workers.models.layers.stored import LinearSpec, WeightSource, own_columns
-from volery.workers.models.quantised.at_load import quantise
 
 logger = logging.getLogger(__name__)
 

@@ -1,1 +1,1 @@
-"""Quantised weights: as checkpoints publish them, and made at load."""
+"""Reads checkpoints that are published quantised."""
