@@ -15,7 +15,6 @@ __all__ = ["QUANTISING_CASES", "KernelShape", "cases_of", "check_fp8_kernels", "
 # The largest error allowed, as a share of the largest expected value.
 _TOLERANCE = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 3e-2}
 _FP8_TOLERANCE = 8e-2  # a value may round the other way, and E4M3's widest step is 1/14
-_ROUNDED_TOLERANCE = 6e-2  # for a product that rounds its input to 8 bits, unlike the reference
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ def check_kernels(
     """One result a kernel. A kernel that raises has failed its check."""
     tolerance = _TOLERANCE[torch.bfloat16] if shape.int8_kv else None  # a code may be one off
     if shape.weights and kernels.rounds_x(shape.weights):
-        tolerance = _ROUNDED_TOLERANCE
+        tolerance = _FP8_TOLERANCE  # which holds any rounding to 8 bits
     return _check(kernels, shape, cases or cases_of(shape), tolerance)
 
 

@@ -30,6 +30,7 @@ def quantised_linear(k: Kernels, shape: KernelShape) -> list[Tensor]:
         k.linear(random(k, 1, depth), weight, 80),
         k.linear(random(k, 8, depth), weight, 80, random(k, 80)),
         k.linear(random(k, 150, depth), weight, 80, random(k, 150, 80)),
+        k.linear(random(k, 3, depth), k.pack(random_quantised(shape.weights, 5, depth)), 5),
     ]
 
 

@@ -5,6 +5,7 @@ those calls.
 """
 
 import asyncio
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -24,7 +25,7 @@ class Offload:
         self._small, self._large = small, large
         self._pool = ThreadPoolExecutor(threads, name)
         self._one_at_a_time = ThreadPoolExecutor(1, f"{name}-large")
-        self._turn = asyncio.Lock()
+        self._turn, self._rested_at = asyncio.Lock(), 0.0
 
     async def run(self, size: int, work: Callable[[], T]) -> T:
         if size <= self._small:
@@ -32,8 +33,9 @@ class Offload:
         loop = asyncio.get_running_loop()
         if size <= self._large:
             return await loop.run_in_executor(self._pool, work)
-        await self._turn.acquire()
-        try:
-            return await loop.run_in_executor(self._one_at_a_time, work)
-        finally:
-            loop.call_later(_REST_S, self._turn.release)
+        async with self._turn:
+            await asyncio.sleep(self._rested_at - time.monotonic())
+            try:
+                return await loop.run_in_executor(self._one_at_a_time, work)
+            finally:
+                self._rested_at = time.monotonic() + _REST_S

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from volery.kernels.quantised import GROUP
+
 
 class Shard(NamedTuple):
     rank: int
@@ -11,6 +13,14 @@ class Shard(NamedTuple):
         """Ranks that outnumber the KV heads each have a copy of one."""
         start = length * self.rank // self.num_ranks
         return slice(start, max(length * (self.rank + 1) // self.num_ranks, start + 1))
+
+    def in_groups(self, length: int) -> slice:
+        """Of an MLP's columns. If it can be, it is whole groups of quantised weights."""
+        groups, rest = divmod(length, GROUP)
+        if rest or groups < self.num_ranks:
+            return self.of(length)
+        own = self.of(groups)
+        return slice(own.start * GROUP, own.stop * GROUP)
 
     def size(self, length: int) -> int:
         return len(range(length)[self.of(length)])

@@ -224,7 +224,7 @@ def parse_config(
     if head == "lm" and not causal:
         head, architecture = None, f"{architecture} with two-way attention"
     try:
-        scheme = read_scheme(values.get("quantization_config"))
+        scheme = read_scheme(values.get("quantization_config") or values.get("compression_config"))
     except SetupError as refusal:
         scheme = Scheme()
         problems.append(str(refusal))

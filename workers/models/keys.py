@@ -38,7 +38,13 @@ HONOURED = {
     *("model_type", "architectures", "dtype", "torch_dtype", "eos_token_id"),
     *("rope_parameters", "rope_scaling", "rope_theta", "rotary_emb_base"),
     *("original_max_position_embeddings", "partial_rotary_factor"),
-    *("transformers_weights", "is_causal", "suppress_tokens", "quantization_config"),
+    *(
+        "transformers_weights",
+        "is_causal",
+        "suppress_tokens",
+        "quantization_config",
+        "compression_config",
+    ),
     # The built-in reranker reads these.
     *("problem_type", "sentence_transformers", "sbert_ce_default_activation_function"),
     *("use_sep_token", "use_pad_token"),
@@ -83,7 +89,6 @@ NEUTRAL: Neutral = {
     "block_configs": (),
     "is_encoder_decoder": (False,),
     # Weights.
-    "compression_config": (),
     "hidden_act": ("silu", "swish"),
     # Attention.
     "use_bidirectional_attention": (False,),

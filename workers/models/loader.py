@@ -85,6 +85,11 @@ def load_model(
     """`name` is a folder, a hub name, or `NAME@REVISION`."""
     checkpoint = Checkpoint.open(find_model(name), options.allow_unsupported, options.max_context)
     config, tensors = checkpoint.tensors()
+    if options.quantization and config.scheme.method:
+        logger.warning(
+            "%s is published in %s, so it is not quantised again", name, config.scheme.method
+        )
+        options = replace(options, quantization=None)
     return Model(
         load_network(config, tensors.read, options, tp_group),
         tensors.read,

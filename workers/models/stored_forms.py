@@ -2,8 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,15 +31,7 @@ class Stored(NamedTuple):
 
     def load(self) -> Weight:
         """Files are mapped anew each time, so that the pages of what is packed are let go."""
-        with ExitStack() as stack:
-
-            @cache
-            def opened(file: Path) -> Any:
-                return stack.enter_context(safe_open(file, "pt"))
-
-            def fetch(x: Stored) -> Weight:
-                return x.make(fetch) if x.make else opened(x.file).get_tensor(x.name)
-
+        with fetching() as fetch:
             weight = fetch(self)
         return widened(weight).float() if self.dtype.startswith(("F8", "F64")) else weight
 
@@ -48,6 +40,21 @@ class Stored(NamedTuple):
             return False
         parts = (torch.atleast_1d(widened(x.load())).split(_ROWS_COMPARED) for x in (self, other))
         return all(torch.equal(a.float(), b.float()) for a, b in zip(*parts, strict=True))
+
+
+@contextmanager
+def fetching() -> Iterator[Fetch]:
+    """Within it each file is opened once, as that parses a header of thousands of tensors."""
+    with ExitStack() as stack:
+
+        @cache
+        def opened(file: Path) -> Any:
+            return stack.enter_context(safe_open(file, "pt"))
+
+        def fetch(x: Stored) -> Weight:
+            return x.make(fetch) if x.make else opened(x.file).get_tensor(x.name)
+
+        yield fetch
 
 
 def join_experts(copies: dict[str, list[Stored]]) -> None:

@@ -17,7 +17,7 @@ from volery.workers.models.layers import contents
 from volery.workers.models.layers.stored import Shape
 from volery.workers.models.layers.token_inputs import TokenInputs
 from volery.workers.models.quantised.published import join_quantised
-from volery.workers.models.stored_forms import QUANTISED, Stored, join_experts
+from volery.workers.models.stored_forms import QUANTISED, Stored, fetching, join_experts
 
 _EMBEDDING = "embed_tokens.weight"
 _LM_HEAD = "lm_head.weight"
@@ -30,7 +30,7 @@ _HARMLESS = (
     r"(.*\.)?(rotary_emb\.(inv_freq|cos_cached|sin_cached)|position_ids)"  # computed at load
     r"|.*\.(_extra_state|k_scale|v_scale|kv_scale)"  # for FP8 training, or an FP8 KV cache
     r"|.*[._](input_(global_scale|scale|zero_point)|activation_scale)"  # found at run time
-    r"|.*\.([qkv]_zero_point|q_scale|prob_scale)"
+    r"|.*\.([qkv]_zero_point|q_scale|prob_scale|[qkv]_proj\.output_scale)"
     r"|(v_head|mtp)\..*"  # a value head for reinforcement learning; layers that draft tokens
     r"|(visual|(vision|audio)_\w+|multi_modal_projector|embed_(vision|audio))\..*"  # other media
     r"|lm_head\.weight"  # beside a classifier or an embedder
@@ -89,9 +89,10 @@ class StoredTensors:
         spare = re.compile(f"{_HARMLESS}|{self._family.spare_tensors}")
         unused = [x for x in copies if x not in shapes and not spare.fullmatch(x)]
         if config.scheme.method == "gptq":  # which gives every matrix a bias, perhaps of zeros
-            unused = [
-                x for x in unused if not x.endswith(".bias") or widened(copies[x][0].load()).any()
-            ]
+            with fetching() as fetch:
+                biases = (x for x in unused if x.endswith(".bias"))
+                zeros = {x for x in biases if not widened(fetch(copies[x][0])).any()}
+            unused = [x for x in unused if x not in zeros]
         if names := [copies[name][0].name for name in unused]:
             listed = ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
             problems.append(
@@ -105,7 +106,10 @@ class StoredTensors:
         if not (copies := self._copies.get(name.removeprefix("model."))):
             raise SetupError(f"the checkpoint in {self._folder} has no tensor {name}")
         stored = copies[0]
-        if not stored.dtype.startswith(("F64", "F32", "F16", "BF16", "F8", QUANTISED)):
+        stem = name.removeprefix("model.")
+        scaled = any(stem + x in self._copies for x in ("_scale", "_scale_inv"))
+        floats = "F64", "F32", "F16", "BF16", *(() if scaled else ("F8",))
+        if not stored.dtype.startswith((*floats, QUANTISED)):
             raise SetupError(
                 f"{stored.name} is {stored.dtype}, and config.json has no quantization_config "
                 "that explains it"

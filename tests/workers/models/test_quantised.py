@@ -80,9 +80,12 @@ def test_gptq_gives_gptqmodels_weights(tmp_path, bits):
 def test_experts_and_recurrent_layers_on_one_rank_and_two(tmp_path):
     """The recurrent layers' gates stay in 16 bits, as their makers leave them."""
     cases = [("qwen3_5_moe", x) for x in ("fp8 by block", "AWQ", "NVFP4", "W8A8")]
-    cases.append(("phi3", "W4A16"))
+    cases.append(("phi3", "W4A16 with zeros"))
     folders, prompt = [tmp_path / str(i) for i in range(len(cases))], ids(21)
-    sizes = {"qwen3_5_moe": EXPERTS, "phi3": {"rope_parameters": {"rope_type": "default"}}}
+    sizes = {
+        "qwen3_5_moe": EXPERTS,
+        "phi3": {"intermediate_size": 160, "rope_parameters": {"rope_type": "default"}},
+    }
     models = [
         publish(form, x, name, **sizes[name])[0]
         for (name, form), x in zip(cases, folders, strict=True)
@@ -121,6 +124,7 @@ def group(**weights):
         ({"quant_method": "gptq", "bits": 4, "desc_act": True}, "desc_act"),
         ({"quant_method": "gptq", "bits": 4, "sym": False}, "sym False"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "e5m2"),
+        ({"quant_method": "fp8", "weight_scale_semantics": "inverse"}, "semantics"),
         ({"quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
         (group(num_bits=2), "num_bits 2"),
         (group(actorder="group"), "actorder"),
@@ -232,3 +236,17 @@ def test_an_8_bit_cache_is_small_and_close_cold_and_warm(tmp_path, name):
     assert 1e-4 < error_of(model, ids(30), cold.token_ids, cold.logprobs) < 0.3
     exact = load(folder).runner.cache.layout
     assert engine.runner.cache.layout.bytes_per_token <= exact.bytes_per_token * 20 / 64
+
+
+def test_older_spellings_load_and_the_flag_leaves_a_published_form_alone(tmp_path, caplog):
+    model, _ = publish("fp8 by channel", tmp_path)
+    settings = json.loads((file := tmp_path / "config.json").read_text())["quantization_config"]
+    edit_json(file, quantization_config=None, compression_config=settings)
+    scale = {"model.layers.0.self_attn.k_proj.output_scale": torch.ones(1)}
+    edit_tensors(tmp_path, lambda x: x | scale)
+    assert engine_error(model, tmp_path, quantization="int4") < 5e-4
+    assert "not quantised again" in caplog.text
+
+    edit_json(file, compression_config={"quant_method": "fbgemm_fp8"})
+    with pytest.raises(SetupError, match="is F8_E4M3"):  # as its scales would not be applied
+        load(tmp_path, allow_unsupported=True)

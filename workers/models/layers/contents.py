@@ -30,9 +30,9 @@ def linears(s: LayerSpec) -> dict[str, LinearSpec]:
             if s.fused
             else tuple(whole(x, inner) for x in names)
         )
-        found["gate_up"] = LinearSpec(parts, s.hidden, s.mlp_bias, "rows")
+        found["gate_up"] = LinearSpec(parts, s.hidden, s.mlp_bias, "rows", in_groups=True)
         found["down"] = LinearSpec(
-            (whole("mlp.down_proj", s.hidden),), inner, s.mlp_bias, "columns"
+            (whole("mlp.down_proj", s.hidden),), inner, s.mlp_bias, "columns", in_groups=True
         )
     if e := s.experts:
         found["router"] = LinearSpec((whole("mlp.gate", e.count),), s.hidden, e.bias, exact=True)

@@ -44,7 +44,7 @@ def stored_shapes(e: ExpertsSpec, hidden: int) -> dict[str, Shape]:
 def load(
     e: ExpertsSpec, hidden: int, read: WeightSource, k: Kernels, shard: Shard, format: Format | None
 ) -> dict[str, Tensor]:
-    shapes, own = stored_shapes(e, hidden), e.columns(shard)
+    shapes, own = stored_shapes(e, hidden), shard.in_groups(e.width)
     padding = -(own.stop - own.start) % EXPERT_WIDTH_STEP  # columns of zeros add nothing
 
     def stored(name: str, depth: int) -> Weight:

@@ -46,8 +46,10 @@ class Linear:
     ) -> "Linear":
         """With a `format`, a 16-bit matrix is quantised to that."""
 
+        cut = shard.in_groups if spec.in_groups else shard.of
+
         def parts(kind: str, *columns: int) -> list[Weight]:
-            own = shard if spec.split == "rows" else None
+            own = cut if spec.split == "rows" else None
             return [part.read(read, f".{kind}", columns, own) for part in spec.parts]
 
         matrices, name = parts("weight", spec.columns), spec.parts[0].name
@@ -58,7 +60,7 @@ class Linear:
             matrices = list(map(widened, matrices))
         matrix = join_rows(matrices)
         if spec.split == "columns":
-            matrix = own_columns(name, matrix, shard.of(spec.columns))
+            matrix = own_columns(name, matrix, cut(spec.columns))
         matrix = quantise(matrix, None if spec.exact else format, k.device)
         bias = (
             widened(join_rows(parts("bias"))).to(k.device, k.dtype, copy=True)

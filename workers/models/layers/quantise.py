@@ -18,7 +18,9 @@ _NARROWER = 1, 0.96, 0.92, 0.88  # with four bits, it pays to clip
 
 def quantise(weight: Weight, format: Format | None, device: torch.device) -> Weight:
     """One that is quantised already, or whose rows are not whole groups, stays as it is."""
-    if not format or isinstance(weight, Quantised) or weight.shape[-1] % GROUP:
+    if not format or isinstance(weight, Quantised):
+        return weight
+    if format != "fp8" and weight.shape[-1] % GROUP:
         return weight
     rows = weight.flatten(0, -2)
     chunks = rows.split(max(_VALUES_AT_ONCE[device.type] // rows.shape[1], 1))

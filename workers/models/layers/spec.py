@@ -4,7 +4,6 @@ from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from volery.kernels.interface import Activation, DeltaSizes, Routing
-from volery.kernels.quantised import GROUP
 from volery.workers.distributed.shards import Shard
 from volery.workers.models.layers.stored import Shape
 
@@ -21,14 +20,6 @@ class ExpertsSpec:
     # What a layer's dense MLP is to them, if it has one: an expert that all tokens share, behind a
     # gate (Qwen3.5); or a branch beside theirs, each with its own norms (Gemma 4).
     dense: Literal["shared", "beside"] | None = None
-
-    def columns(self, shard: Shard) -> slice:
-        """A rank's part of each. If it can be, it is whole groups of quantised weights."""
-        groups, rest = divmod(self.width, GROUP)
-        if rest or groups < shard.num_ranks:
-            return shard.of(self.width)
-        own = shard.of(groups)
-        return slice(own.start * GROUP, own.stop * GROUP)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,12 +96,12 @@ class LayerSpec:
             self,
             heads=shard.size(self.heads),
             kv_heads=shard.size(self.kv_heads),
-            intermediate=shard.size(self.intermediate),
+            intermediate=len(range(self.intermediate)[shard.in_groups(self.intermediate)]),
             delta=d
             and d._replace(
                 key_heads=shard.size(d.key_heads), value_heads=shard.size(d.value_heads)
             ),
-            experts=e and replace(e, width=len(range(e.width)[e.columns(shard)])),
+            experts=e and replace(e, width=len(range(e.width)[shard.in_groups(e.width)])),
         )
 
 

@@ -13,6 +13,7 @@ from volery.protos.api.errors import SetupError
 from volery.workers.distributed.shards import Shard
 
 Shape = tuple[int, ...]
+Cut = Callable[[int], slice]  # gives a rank's part of a length
 WeightSource = Callable[[str, Shape], Weight]  # gives the named tensor, which must have that shape
 
 
@@ -33,11 +34,11 @@ class Part(NamedTuple):
     def stored_rows(self) -> int:
         return sum(self.sections) * self.repeats
 
-    def read(self, read: WeightSource, suffix: str, columns: Shape, shard: Shard | None) -> Weight:
+    def read(self, read: WeightSource, suffix: str, columns: Shape, cut: Cut | None) -> Weight:
         def own_rows(stored: Tensor) -> Tensor:
             own = stored.unflatten(0, (self.repeats, -1)).split(self.sections, 1)[self.section]
             heads = own.flatten(0, 1).unflatten(0, (-1, self.head_rows))
-            return (heads[shard.of(len(heads))] if shard else heads).flatten(0, 1)
+            return (heads[cut(len(heads))] if cut else heads).flatten(0, 1)
 
         return map_rows(read(self.name + suffix, (self.stored_rows, *columns)), own_rows)
 
@@ -67,6 +68,7 @@ class LinearSpec(NamedTuple):
     columns: int
     bias: bool = False
     split: Literal["rows", "columns"] | None = None  # under tensor parallelism
+    in_groups: bool = False  # it is an MLP's, whose columns no heads divide
     exact: bool = False  # it is small and sensitive, so it is not quantised at load
 
     @property
@@ -92,7 +94,7 @@ class VectorSpec(NamedTuple):
         return {x.name: (x.stored_rows, *self.columns) for x in self.parts}
 
     def load(self, read: WeightSource, k: Kernels, shard: Shard) -> Tensor:
-        own = shard if self.split else None
+        own = shard.of if self.split else None
         joined = torch.cat(
             [widened(x.read(read, "", self.columns, own)).float() for x in self.parts]
         )

@@ -14,7 +14,7 @@ from volery.kernels.quantised import Format, Quantised, pack_nibbles, unpack_nib
 from volery.protos.api.errors import SetupError, first_line
 from volery.workers.models.layers.stored import Shape
 from volery.workers.models.quantised.scheme import Scheme
-from volery.workers.models.stored_forms import QUANTISED, Fetch, Stored
+from volery.workers.models.stored_forms import QUANTISED, Fetch, Stored, fetching
 
 Tensors = Mapping[str, Tensor]
 Reader = Callable[[Tensors, Scheme], Quantised]
@@ -30,6 +30,9 @@ def join_quantised(copies: dict[str, list[Stored]], scheme: Scheme) -> None:
     A tensor that is stored twice stays, and so is reported as unused.
     """
     single = {name: found[0] for name, found in copies.items() if len(found) == 1}
+    stated = (name for name in single if name.endswith("weight_shape"))
+    with fetching() as fetch:
+        depths = {name: int(widened(fetch(single[name])).flatten()[-1]) for name in stated}
 
     def join(name: str, stem: str, suffixes: tuple[str, ...], read: Reader, shape: Shape) -> None:
         pieces = {
@@ -55,7 +58,7 @@ def join_quantised(copies: dict[str, list[Stored]], scheme: Scheme) -> None:
             if codes.dtype == "U8":
                 join(stem, stem, suffixes, _fp4, (*rows, 2 * columns))
             else:
-                depth = _packed_depth(codes, single.get(f"{stem}_shape"), scheme)
+                depth = depths.get(f"{stem}_shape", 0)
                 join(stem, stem, suffixes, partial(_packed_integers, depth), (*rows, depth))
         elif (
             codes.dtype in ("F8_E4M3", "I8", "U8")
@@ -110,12 +113,6 @@ def _gpt_oss(t: Tensors, _: Scheme) -> Quantised:
     if {blocks.dtype, scales.dtype} != {torch.uint8} or blocks.shape != (*scales.shape, 16):
         raise ValueError("it is not MXFP4")
     return Quantised("fp4", blocks.flatten(2), _as_floats(scales))
-
-
-def _packed_depth(codes: Stored, stated: Stored | None, scheme: Scheme) -> int:
-    if scheme.packed_bits or not stated:
-        return codes.shape[-1] * 32 // (scheme.packed_bits or 4)
-    return int(widened(stated.load())[-1])
 
 
 def _packed_integers(depth: int, t: Tensors, scheme: Scheme) -> Quantised:

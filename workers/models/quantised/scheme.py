@@ -22,7 +22,6 @@ _COMPRESSED_FORMATS = (
 class Scheme(NamedTuple):
     method: str = ""
     block: tuple[int, int] | None = None  # the rows and columns that share a scale
-    packed_bits: int = 0  # of compressed-tensors' integers, if all modules have the same
 
 
 def read_scheme(values: object) -> Scheme:
@@ -41,13 +40,13 @@ def read_scheme(values: object) -> Scheme:
 
 def _fp8(values: Values) -> Scheme:
     _require(values, "fmt", "e4m3", None)
+    _require(values, "weight_scale_semantics", None)  # gptqmodel's, which divides by its scales
     block = values.get("weight_block_size")
     return Scheme("fp8", None if block is None else _block(block))
 
 
 def _awq(values: Values) -> Scheme:
     _require(values, "bits", 4, None)
-    _require(values, "zero_point", True, None)
     for key in ("version", "format"):
         _require(values, key, "gemm", "GEMM", None)
     _require(values, "backend", "autoawq", "auto", None)
@@ -71,7 +70,7 @@ def _gptq(values: Values) -> Scheme:
 def _compressed_tensors(values: Values) -> Scheme:
     _require(values, "transform_config", None, {})
     _require(values.get("sparsity_config") or {}, "format", "dense", None)
-    blocks, bits = set(), set()
+    blocks = set()
     for group in (values.get("config_groups") or {}).values():
         if not (weights := group.get("weights")):
             continue
@@ -82,15 +81,11 @@ def _compressed_tensors(values: Values) -> Scheme:
         _require(weights, "actorder", None, False, "weight", "static")
         if (weights["num_bits"], weights.get("type", "int")) != (4, "int"):
             _require(weights, "symmetric", True, None)
-        if weights.get("type", "int") == "int":
-            bits.add(weights["num_bits"])
         if weights.get("strategy") == "block":
             blocks.add(_block(weights["block_structure"]))
     if len(blocks) > 1:
         raise SetupError("config.json: its quantization_config has several block_structures")
-    return Scheme(
-        "compressed-tensors", min(blocks, default=None), bits.pop() if len(bits) == 1 else 0
-    )
+    return Scheme("compressed-tensors", min(blocks, default=None))
 
 
 def _modelopt(values: Values) -> Scheme:
