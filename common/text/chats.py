@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from volery.common.text.formats import TEXT_MARKERS, choose_formats
-from volery.common.text.formats.declarations import spelt_out
-from volery.common.text.formats.history import results_in_order
+from volery.common.text.formats.parts.declarations import spelt_out
+from volery.common.text.formats.parts.history import results_in_order
 from volery.common.text.markers import chat_template_text
 from volery.protos.api.errors import InvalidRequest, first_line
 from volery.protos.api.request import ReplyForm

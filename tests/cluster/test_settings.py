@@ -146,7 +146,7 @@ def test_autoscaling_goes_by_whichever_of_requests_and_kv_needs_more(requests, k
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        ({"tensor_parallel": 4}, "6 heads and 2 KV heads; the sizes that do are 1, 2$"),
+        ({"tensor_parallel": 4}, "6 heads and 2 KV heads; the sizes that do are 1, 2, 6$"),
         ({"tensor_parallel": 2, "pipelines": "p.yaml"}, "pipelines.* are not split"),
         ({"tensor_parallel": 2, "task": "embed"}, "embedding models are not split"),
         ({"workers": 3, "max_workers": 2}, "max_workers must be at least 3"),

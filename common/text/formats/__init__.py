@@ -1,12 +1,12 @@
 """How chat models set off their reasoning and their calls of tools: one file for each format."""
 
-from volery.common.text.formats.base import CallFormat, ReasoningFormat, Splitter
 from volery.common.text.formats.gemma import GEMMA_CALLS, GEMMA_THOUGHT
 from volery.common.text.formats.granite import GRANITE
 from volery.common.text.formats.harmony import HARMONY_CALLS, HARMONY_CHANNELS
 from volery.common.text.formats.hermes import HERMES
 from volery.common.text.formats.llama import LLAMA
 from volery.common.text.formats.mistral import MISTRAL, MISTRAL_LIST, MISTRAL_THINK
+from volery.common.text.formats.parts.base import CallFormat, ReasoningFormat, Splitter
 from volery.common.text.formats.phi import PHI
 from volery.common.text.formats.qwen_xml import QWEN_XML
 from volery.common.text.formats.think import THINK

@@ -8,13 +8,13 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from volery.common.text.formats import schemas
-from volery.common.text.formats.base import CallFormat
-from volery.common.text.formats.blocks import Block
-from volery.common.text.formats.history import text_into_reasoning
-from volery.common.text.formats.parser import CallParser, Json, as_json
-from volery.common.text.formats.reader import Reading
-from volery.common.text.formats.rules import Rules, literal, optional, without
+from volery.common.text.formats.parts import schemas
+from volery.common.text.formats.parts.base import CallFormat
+from volery.common.text.formats.parts.blocks import Block
+from volery.common.text.formats.parts.history import text_into_reasoning
+from volery.common.text.formats.parts.parser import CallParser, Json, as_json
+from volery.common.text.formats.parts.reader import Reading
+from volery.common.text.formats.parts.rules import Rules, literal, optional, without
 from volery.protos.api.request import ReplyForm
 
 _OPENING, _CLOSING, _QUOTE = "<|tool_call>", "<tool_call|>", '<|"|>'

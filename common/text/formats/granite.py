@@ -1,6 +1,6 @@
 """Granite 3's calls: <|tool_call|>[{"name": ..., "arguments": ...}]."""
 
-from volery.common.text.formats.lists import CallList, ListParser
+from volery.common.text.formats.parts.lists import CallList, ListParser
 
 
 class _Parser(ListParser):

@@ -11,15 +11,15 @@ can spell, as <|call|> ends a message.
 import re
 from collections.abc import Sequence
 
-from volery.common.text.formats.base import CallFormat, ReasoningFormat, Splitter
-from volery.common.text.formats.history import (
+from volery.common.text.formats.parts.base import CallFormat, ReasoningFormat, Splitter
+from volery.common.text.formats.parts.history import (
     one_call_in_a_turn,
     one_system_message,
     text_into_reasoning,
 )
-from volery.common.text.formats.parser import CallParser, Json
-from volery.common.text.formats.reader import Reader, Reading
-from volery.common.text.formats.rules import Rules, literal
+from volery.common.text.formats.parts.parser import CallParser, Json
+from volery.common.text.formats.parts.reader import Reader, Reading
+from volery.common.text.formats.parts.rules import Rules, literal
 from volery.protos.api.errors import InvalidRequest
 from volery.protos.api.request import Reasoning, ReplyForm
 

@@ -1,9 +1,9 @@
 """<tool_call>{"name": ..., "arguments": ...}</tool_call>, of Hermes, Qwen2.5 and Qwen3."""
 
-from volery.common.text.formats.base import CallFormat
-from volery.common.text.formats.json_calls import JsonCallParser
-from volery.common.text.formats.reader import Reading
-from volery.common.text.formats.rules import Rules
+from volery.common.text.formats.parts.base import CallFormat
+from volery.common.text.formats.parts.json_calls import JsonCallParser
+from volery.common.text.formats.parts.reader import Reading
+from volery.common.text.formats.parts.rules import Rules
 from volery.protos.api.request import ReplyForm
 
 OPENING, CLOSING = "<tool_call>", "</tool_call>"

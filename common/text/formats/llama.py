@@ -4,12 +4,12 @@ import re
 from collections.abc import Sequence
 from string import whitespace
 
-from volery.common.text.formats.base import CallFormat
-from volery.common.text.formats.history import one_call_in_a_turn
-from volery.common.text.formats.json_calls import JsonCallParser
-from volery.common.text.formats.parser import Json
-from volery.common.text.formats.reader import Reading
-from volery.common.text.formats.rules import Rules
+from volery.common.text.formats.parts.base import CallFormat
+from volery.common.text.formats.parts.history import one_call_in_a_turn
+from volery.common.text.formats.parts.json_calls import JsonCallParser
+from volery.common.text.formats.parts.parser import Json
+from volery.common.text.formats.parts.reader import Reading
+from volery.common.text.formats.parts.rules import Rules
 from volery.protos.api.request import ReplyForm
 
 _PYTHON_TAG = "<|python_tag|>"  # opens the calls, where special tokens are not skipped

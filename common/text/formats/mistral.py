@@ -4,13 +4,13 @@ import hashlib
 import re
 from collections.abc import Sequence
 
-from volery.common.text.formats.base import CallFormat
-from volery.common.text.formats.blocks import Block
-from volery.common.text.formats.history import one_system_message
-from volery.common.text.formats.lists import CallList, ListParser
-from volery.common.text.formats.parser import CallParser, Json
-from volery.common.text.formats.reader import Reading
-from volery.common.text.formats.rules import Rules, literal
+from volery.common.text.formats.parts.base import CallFormat
+from volery.common.text.formats.parts.blocks import Block
+from volery.common.text.formats.parts.history import one_system_message
+from volery.common.text.formats.parts.lists import CallList, ListParser
+from volery.common.text.formats.parts.parser import CallParser, Json
+from volery.common.text.formats.parts.reader import Reading
+from volery.common.text.formats.parts.rules import Rules, literal
 from volery.protos.api.request import ReplyForm
 
 _OPENING, _CALL_ID, _ARGS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"

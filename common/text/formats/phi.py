@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from volery.common.text.formats.lists import CallList, ListParser
-from volery.common.text.formats.parser import Json, as_json
+from volery.common.text.formats.parts.lists import CallList, ListParser
+from volery.common.text.formats.parts.parser import Json, as_json
 
 
 class _Parser(ListParser):

@@ -13,13 +13,13 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from volery.common.text.formats import schemas
-from volery.common.text.formats.base import CallFormat
 from volery.common.text.formats.hermes import CLOSING, OPENING
-from volery.common.text.formats.history import one_system_message
-from volery.common.text.formats.parser import CallParser, Json, Schemas, as_json
-from volery.common.text.formats.reader import Reading
-from volery.common.text.formats.rules import Rules, literal, optional, without
+from volery.common.text.formats.parts import schemas
+from volery.common.text.formats.parts.base import CallFormat
+from volery.common.text.formats.parts.history import one_system_message
+from volery.common.text.formats.parts.parser import CallParser, Json, Schemas, as_json
+from volery.common.text.formats.parts.reader import Reading
+from volery.common.text.formats.parts.rules import Rules, literal, optional, without
 from volery.protos.api.request import ReplyForm
 
 _END = "</parameter>"

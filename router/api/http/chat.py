@@ -5,8 +5,8 @@ import re
 import orjson
 
 from volery.common.text.chats import Chat, ChatTemplate
-from volery.common.text.formats.base import CallFormat
-from volery.common.text.formats.parser import CallParser
+from volery.common.text.formats.parts.base import CallFormat
+from volery.common.text.formats.parts.parser import CallParser
 from volery.protos.api.errors import InvalidRequest
 from volery.protos.api.outputs import Logprob, Output, unpack_logprobs
 from volery.protos.api.request import ReplyForm

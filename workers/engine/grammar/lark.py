@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from volery.common.text.formats import formats_of
-from volery.common.text.formats.rules import Rules, literal
+from volery.common.text.formats.parts.rules import Rules, literal
 from volery.protos.api.request import ReplyForm
 from volery.workers.engine.grammar.prefill import Prefill
 from volery.workers.engine.grammar.simplify import simplify

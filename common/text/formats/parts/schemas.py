@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
-from volery.common.text.formats.parser import Json
-from volery.common.text.formats.rules import ANY_TEXT, literal
+from volery.common.text.formats.parts.parser import Json
+from volery.common.text.formats.parts.rules import ANY_TEXT, literal
 
 TYPES = frozenset(["null", "boolean", "integer", "number", "string", "array", "object"])
 UNREADABLE = ValueError, LookupError, TypeError, AttributeError, RecursionError  # a bad schema

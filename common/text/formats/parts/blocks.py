@@ -1,8 +1,8 @@
 """Reasoning that is one block at the start of a reply, between two markers."""
 
-from volery.common.text.formats.base import ReasoningFormat, Splitter
-from volery.common.text.formats.reader import unfinished_marker
-from volery.common.text.formats.rules import ANY_TEXT, Rules, literal
+from volery.common.text.formats.parts.base import ReasoningFormat, Splitter
+from volery.common.text.formats.parts.reader import unfinished_marker
+from volery.common.text.formats.parts.rules import ANY_TEXT, Rules, literal
 from volery.protos.api.request import Reasoning, ReplyForm
 
 

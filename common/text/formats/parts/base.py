@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Protocol
 
-from volery.common.text.formats.parser import CallParser, Json
-from volery.common.text.formats.rules import Rules
+from volery.common.text.formats.parts.parser import CallParser, Json
+from volery.common.text.formats.parts.rules import Rules
 from volery.protos.api.request import Reasoning, ReplyForm
 
 

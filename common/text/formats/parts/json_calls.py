@@ -3,8 +3,8 @@
 import json
 import re
 
-from volery.common.text.formats.parser import CallParser, as_json
-from volery.common.text.formats.reader import Reading
+from volery.common.text.formats.parts.parser import CallParser, as_json
+from volery.common.text.formats.parts.reader import Reading
 
 _HEAD = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]*)"\s*,'

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-from volery.common.text.formats.reader import Reader, Reading
+from volery.common.text.formats.parts.reader import Reader, Reading
 
 Json = dict[str, Any]
 Schemas = Mapping[str, Json]  # of each tool's arguments, by the tool's name

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from volery.common.text.formats.base import CallFormat
-from volery.common.text.formats.json_calls import JsonCallParser
-from volery.common.text.formats.parser import Json, as_json
-from volery.common.text.formats.reader import Reading
-from volery.common.text.formats.rules import Rules
+from volery.common.text.formats.parts.base import CallFormat
+from volery.common.text.formats.parts.json_calls import JsonCallParser
+from volery.common.text.formats.parts.parser import Json, as_json
+from volery.common.text.formats.parts.reader import Reading
+from volery.common.text.formats.parts.rules import Rules
 from volery.protos.api.request import ReplyForm
 
 

@@ -2,7 +2,7 @@
 
 from itertools import groupby, takewhile
 
-from volery.common.text.formats.parser import Json
+from volery.common.text.formats.parts.parser import Json
 
 
 def one_call_in_a_turn(messages: list[Json]) -> list[Json]:

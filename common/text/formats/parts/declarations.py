@@ -6,8 +6,8 @@ optional field. The model would be shown no type for those.
 
 from typing import Any
 
-from volery.common.text.formats.parser import Json, as_json
-from volery.common.text.formats.schemas import UNREADABLE, target
+from volery.common.text.formats.parts.parser import Json, as_json
+from volery.common.text.formats.parts.schemas import UNREADABLE, target
 
 _MOST_GROWTH = 8  # a definition is copied to each place that refers to it
 

@@ -1,0 +1,1 @@
+"""What the formats are built from: their base classes, readers, grammar rules and rewrites."""
