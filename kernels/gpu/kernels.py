@@ -211,6 +211,7 @@ class TritonKernels(Kernels):
             HEADS_PAD=next_power_of_2(q.shape[1]),
             **head_sizes(q, cache),
             num_warps=_ROPE_WARPS if q.shape[1] * dim <= 4096 else 2 * _ROPE_WARPS,
+            maxnreg=128,  # left to itself, ptxas may spill to reach a rounder count
         )
         return q
 

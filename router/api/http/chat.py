@@ -27,8 +27,8 @@ class ChatWriter(Writer):
             raise InvalidRequest("top_logprobs", "needs logprobs to be true")
         newer = body.max_completion_tokens
         params = sampling_params(
-            router,
             body,
+            router.model(body.model).sampling_defaults,
             max_tokens=body.max_tokens if newer is None else newer,
             logprobs=body.top_logprobs if body.logprobs else None,
         )

@@ -19,8 +19,8 @@ class CompletionWriter(Writer):
         self._echo = body.echo
         self._echo_only = body.echo and body.max_tokens == 0  # one token is drawn, and dropped
         params = sampling_params(
-            router,
             body,
+            router.model(body.model).sampling_defaults,
             max_tokens=1 if self._echo_only else body.max_tokens,
             logprobs=body.logprobs,
             prompt_logprobs=body.logprobs if body.echo else None,

@@ -4,7 +4,7 @@ import re
 import secrets
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from functools import partial
 from typing import Any, NamedTuple
@@ -30,12 +30,12 @@ class Piece(NamedTuple):
     charge: Charge | None
 
 
-def sampling_params(router: Router, body: Generate, **more: Any) -> SamplingParams:
+def sampling_params(body: Generate, defaults: Mapping[str, Any], **more: Any) -> SamplingParams:
+    """`defaults` are the model's, for what the body leaves out."""
     if not all(re.fullmatch("-?[0-9]{1,10}", key) for key in body.logit_bias):
         raise InvalidRequest("logit_bias", "its keys must be token ids")
     bias = {int(key): amount for key, amount in body.logit_bias.items()}
     same = {name: getattr(body, name) for name in PLAIN_PARAMETERS}
-    defaults = router.model(body.model).sampling_defaults
     same |= {name: x for name, x in defaults.items() if name not in body.model_fields_set}
     return SamplingParams(logit_bias=bias, **same | _constraint(body) | more)
 

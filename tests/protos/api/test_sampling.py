@@ -24,7 +24,7 @@ def unusual(name):
 def test_a_value_arrives_by_http_by_the_client_and_by_the_command_line(name):
     expected = SamplingParams(**{"max_tokens": 16, name: (value := unusual(name))})
     assert expected != SamplingParams(max_tokens=16)
-    over_http = sampling_params(CompletionBody(prompt="a", **{name: value}))
+    over_http = sampling_params(CompletionBody(prompt="a", **{name: value}), {})
     assert replace(over_http, stop=(), stop_token_ids=()) == expected
     request = prompt_request("a", {"max_tokens": 16, name: value})
     assert params_from_proto(request.params) == expected
@@ -36,5 +36,5 @@ def test_a_value_arrives_by_http_by_the_client_and_by_the_command_line(name):
 
 
 def test_a_retry_looks_the_same_however_the_defaults_were_filled_in():
-    over_http = sampling_params(CompletionBody(prompt="a", top_p=1, seed=0))
+    over_http = sampling_params(CompletionBody(prompt="a", top_p=1, seed=0), {})
     assert over_http.given() == [("max_tokens", 16), ("seed", 0)]

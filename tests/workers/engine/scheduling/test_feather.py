@@ -219,7 +219,7 @@ def test_the_tokens_are_the_same_under_every_policy(tiny, batching, shared_atten
     ]
     forward, grouped = Decoder.forward, []
     monkeypatch.setattr(
-        Decoder, "forward", lambda *x: grouped.append(x[2].members is not None) or forward(*x)
+        Decoder, "forward", lambda *x: grouped.append(x[2][0].members is not None) or forward(*x)
     )
     for prompt, output in zip(prompts, engine.generate(prompts, greedy(30)), strict=True):
         assert_greedy(model, prompt, output.token_ids, TOKENS)
