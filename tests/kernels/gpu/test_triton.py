@@ -26,6 +26,7 @@ def without_gpu(action, jobs):
     return zip(jobs, json.loads(result.stdout), strict=True)
 
 
+@pytest.mark.parametrize("third", range(3))  # together they come near a test's time limit
 @pytest.mark.parametrize(
     "jobs",
     [
@@ -34,9 +35,9 @@ def without_gpu(action, jobs):
     ],
     ids=["float16", "float32, whose small tiles take minutes"],
 )
-def test_the_interpreter_agrees_with_the_reference(jobs):
+def test_the_interpreter_agrees_with_the_reference(jobs, third):
     """Not in bfloat16, which the interpreter does not compute faithfully."""
-    for job, problems in without_gpu("interpret", jobs):
+    for job, problems in without_gpu("interpret", jobs[third::3]):
         assert problems.keys() & {"two_way_attention", "attention", "delta_net", "quantised_linear"}
         assert {name: problem for name, problem in problems.items() if problem} == {}, job
 
