@@ -157,7 +157,7 @@ class Attention:
             SCALE=self._scale,
             **self._sizes,
             TILE=4,
-            num_warps=1,
+            num_warps=max(1, self._sizes["DIM_PAD"] // 256),
         )
 
     def _shared_prefix(
@@ -231,9 +231,9 @@ def two_way_attention(
 def _tile(kind: str, q: Tensor, hopper: bool) -> dict[str, int]:
     """Tiles that compile with no spills for sm_80 and sm_90."""
     (rows, keys, warps, stages), dim = _TILES[kind], q.shape[2]
-    if (
-        q.dtype == torch.float32 or dim > 256
-    ):  # exact products use no tensor cores, and more registers
+    if dim > 256:  # left to itself, ptxas spills here to reach a rounder count of registers
+        return {"ROWS": 16, "KEYS": 16, "num_warps": 8, "num_stages": 2, "maxnreg": 255}
+    if q.dtype == torch.float32:  # exact products use no tensor cores, and more registers
         rows, keys, warps, stages = 16, 16, 8, 2
     elif dim > 128:  # a row's sums alone take half of a thread's registers in 4 warps
         keys, warps, stages = 32, 8, 2
