@@ -231,12 +231,11 @@ def two_way_attention(
 def _tile(kind: str, q: Tensor, hopper: bool) -> dict[str, int]:
     """Tiles that compile with no spills for sm_80 and sm_90."""
     (rows, keys, warps, stages), dim = _TILES[kind], q.shape[2]
-    if dim > 256:  # left to itself, ptxas spills here to reach a rounder count of registers
-        return {"ROWS": 16, "KEYS": 16, "num_warps": 8, "num_stages": 2, "maxnreg": 255}
-    if q.dtype == torch.float32:  # exact products use no tensor cores, and more registers
-        rows, keys, warps, stages = 16, 16, 8, 2
+    if q.dtype == torch.float32 or dim > 256:
+        rows, keys, warps, stages = 16, 16, 8, 2  # exact products and wide heads take registers
     elif dim > 128:  # a row's sums alone take half of a thread's registers in 4 warps
         keys, warps, stages = 32, 8, 2
     elif rows >= 64 and dim > 64 and not hopper:
         keys = 16 if kind == "shared" else 32  # with no `wgmma`, keys take registers
-    return {"ROWS": rows, "KEYS": keys, "num_warps": warps, "num_stages": stages}
+    registers = {"maxnreg": 255} if dim > 256 else {}  # or ptxas spills to reach a rounder count
+    return {"ROWS": rows, "KEYS": keys, "num_warps": warps, "num_stages": stages} | registers
