@@ -5,113 +5,32 @@ import functools
 import json
 
 import pytest
-from tokenizers import AddedToken
 
 from volery.client import Client
 from volery.common.hub import find_model
 from volery.common.text.chats import Chat
-from volery.common.text.formats import choose_formats
 from volery.common.text.tokenizer import load_tokenizer
-from volery.common.text.vocabulary import Vocabulary
 from volery.protos.api.errors import SetupError
-from volery.router.api.http.bodies import Conversation
-from volery.router.api.http.chat import chat_of
 from volery.router.options import RouterOptions
 from volery.router.prompts import PromptEncoder
 
-from support.chats import ASK, MARKERS, Ventriloquist, answer, serve, tool
-from support.models import byte_tokenizer
-from support.pipelines import data_file
-
-_TOOLS = "{% if tools %}<|turn|>{{ tools | tojson }}{% endif %}"
-_TURNS = "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}"
-_REPLY = "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
-_SHORT_ID = "{% if c.id | length != 9 %}{{ raise_exception('id') }}{% endif %}"
-_RESULT = "{% if m.role == 'tool' %}[for {{ m.tool_call_id }}]{% endif %}"
-OWN_TEMPLATES = {
-    "gemma4": _TOOLS + _TURNS + "{% for c in m.tool_calls %}<|tool_call>call:{{ c.function.name }}"
-    "{{ c.function.arguments }}<tool_call|>{% endfor %}{% for r in m.tool_responses %}"
-    "<|tool_response>{{ r.name }}={{ r.response }}{% endfor %}" + _REPLY + "{% if quick %}"
-    "<|channel>thought\n<channel|>{% endif %}",
-    "mistral": _TOOLS + "{# [THINK] #}" + _TURNS + "{% for c in m.tool_calls %}" + _SHORT_ID
-    + "[TOOL_CALLS]{{ c.function.name }}[CALL_ID]{{ c.id }}[ARGS]{{ c.function.arguments }}"
-    "{% endfor %}" + _RESULT + _REPLY,
-    "nemo": _TOOLS + _TURNS + "{% for c in m.tool_calls %}" + _SHORT_ID + "[TOOL_CALLS]{{ c }}"
-    "{% endfor %}" + _RESULT + _REPLY,
-    "granite": _TOOLS + "{# <|tool_call|> #}" + _TURNS + _REPLY,
-    "phi4": _TURNS + "{% if m.tools %}<|tool|>{{ m.tools }}<|/tool|>{% endif %}" + _REPLY,
-}  # fmt: skip
-QWENS = ["qwen3_5_think", "qwen3_5_nothink", "qwen3_6"]
-TOKENS = {
-    **{name: ["<|im_start|>", "<|im_end|>", *MARKERS] for name in QWENS},
-    "gptoss": [
-        f"<|{x}|>" for x in ("start", "end", "channel", "message", "constrain", "call", "return")
-    ],
-    "gemma4": [
-        "<|tool_call>",
-        "<tool_call|>",
-        '<|"|>',
-        "<|channel>",
-        "<channel|>",
-        "<|tool_response>",
-    ],
-    "mistral": ["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "[THINK]", "[/THINK]"],
-    "nemo": ["[TOOL_CALLS]"],
-    "granite": ["<|tool_call|>"],
-    "phi4": ["<|tool_call|>", "<|/tool_call|>", "<|tool|>", "<|/tool|>"],
-    "gemma3": ["<start_of_turn>", "<end_of_turn>"],
-    "phi3_5": ["<|system|>", "<|user|>", "<|assistant|>", "<|end|>"],
-}
-
-PUT = tool("put", key={"type": "string"}, n={"type": "integer", "maximum": 9})
-ONE, TWO = {"key": "123", "n": 1}, {"key": 'a "b"\n é', "n": 2}
-USER = {"role": "user", "content": "hi"}
-ANALYSIS = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant"
-FINAL = "<|channel|>final<|message|>"
-
-
-def xml(x):
-    values = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in x.items())
-    return f"<tool_call>\n<function=put>\n{values}</function>\n</tool_call>"
-
-
-def gemma(x):
-    return f'<|tool_call>call:put{{key:<|"|>{x["key"]}<|"|>,n:{x["n"]}}}<tool_call|>'
-
-
-def dumps(value):
-    return json.dumps(value, ensure_ascii=False)
-
-
-LISTED = dumps([{"name": "put", "arguments": x} for x in (ONE, TWO)])
-# A reply's reasoning, what precedes its content, and its calls.
-REPLIES = {
-    "qwen3_6": ("hm\n</think>\n\n", "", f"{xml(ONE)}\n{xml(TWO)}"),
-    "qwen3_5_nothink": ("", "", f"{xml(ONE)}\n{xml(TWO)}"),
-    "gptoss": (
-        ANALYSIS,
-        FINAL,
-        f"<|channel|>commentary to=functions.put <|constrain|>json<|message|>{dumps(ONE)}",
-    ),
-    "gemma4": ("<|channel>thought\nhm\n<channel|>", "", gemma(ONE) + gemma(TWO)),
-    "mistral": (
-        "[THINK]hm[/THINK]",
-        "",
-        f"[TOOL_CALLS]put[ARGS]{dumps(ONE)}[TOOL_CALLS]put[CALL_ID]a1b2c3d4e[ARGS]{dumps(TWO)}",
-    ),
-    "nemo": ("", "", f"[TOOL_CALLS]{LISTED}"),
-    "granite": ("", "", f"<|tool_call|>{LISTED}"),
-    "phi4": ("", "", f"<|tool_call|>{LISTED}<|/tool_call|>"),
-}
-
-
-def tokenizer_of(name, markers="special"):
-    tokenizer, special = byte_tokenizer(), markers == "special"
-    own = OWN_TEMPLATES.get(name)
-    tokenizer.chat_template = own or data_file(f"chat_templates/{name}.jinja").read_text()
-    if markers != "bytes":
-        tokenizer.add_tokens([AddedToken(x, special=special) for x in TOKENS[name]], special)
-    return tokenizer
+from support.chats import ASK, Ventriloquist, answer, serve, tool
+from support.formats import (
+    ANALYSIS,
+    FINAL,
+    LISTED,
+    ONE,
+    PUT,
+    QWENS,
+    REPLIES,
+    TOKENS,
+    TWO,
+    USER,
+    dumps,
+    history,
+    tokenizer_of,
+    xml,
+)
 
 
 @pytest.fixture(scope="module")
@@ -143,18 +62,6 @@ def refusal(cluster, **body):
     status, reply = cluster.post("/v1/chat/completions", ASK | body)
     assert status == 400, reply
     return reply["error"]["message"]
-
-
-def history(*arguments, text="done", **fields):
-    calls = [
-        {"id": f"call_{i}", "type": "function", "function": {"name": "put", "arguments": dumps(x)}}
-        for i, x in enumerate(arguments)
-    ]
-    results = [
-        {"role": "tool", "tool_call_id": x["id"], "content": f"{text}{i}"}
-        for i, x in enumerate(calls)
-    ]
-    return [USER, {"role": "assistant", "content": "", "tool_calls": calls} | fields, *results]
 
 
 @pytest.mark.parametrize("markers", ["special", "added", "bytes"])
@@ -307,122 +214,3 @@ def test_settings_override_the_guess(served, monkeypatch):
             RouterOptions(**wrong)
     with pytest.raises(SetupError, match="cannot be combined"):
         RouterOptions(tool_format="harmony", reasoning="none")
-
-
-@pytest.mark.parametrize(
-    ("name", "start"),
-    [
-        ("gptoss", "<|start|>assistant"),
-        ("gemma4", "<|turn|>assistant\n<|channel>thought\n<channel|>"),
-        ("qwen3_6", "<|im_start|>assistant\n<think>\n"),
-    ],
-)
-def test_a_generation_prompt_starts_where_its_turn_opens(name, start):
-    encoder = PromptEncoder(tokenizer := tokenizer_of(name))
-    ids = encoder.chat(Chat([USER], variables={"quick": True}))
-    assert encoder.decode(ids[Vocabulary.of(tokenizer, 320).reply_start(ids) :]) == start
-
-
-@pytest.mark.parametrize(
-    ("name", "expected"),
-    [
-        ("glm4moe", None),
-        ("deepseekv3", None),
-        ("nemotron_3_nano", "qwen-xml"),
-        ("qwen2_5", "hermes"),
-        ("llama3_2", "llama"),
-    ],
-)
-def test_a_format_is_guessed_only_for_a_template_that_writes_it(name, expected):
-    calls, _ = choose_formats(data_file(f"chat_templates/{name}.jinja").read_text())
-    assert (calls and calls.name) == expected
-
-
-def test_a_template_that_only_lists_parameters_is_not_taken_for_llamas():
-    template = '{% for t in tools %}{"name": "{{ t.name }}", "parameters": {{ t }}}{% endfor %}'
-    assert choose_formats(template) == (None, None)
-
-
-def rendered(name, messages, template=None, **more):
-    """The prompt's text, and its markers."""
-    tokenizer = tokenizer_of(name)
-    tokenizer.chat_template = template or tokenizer.chat_template
-    encoder = PromptEncoder(tokenizer)
-    ids = encoder.chat(chat_of(Conversation(messages=messages, **more), encoder.template))
-    return encoder.decode(ids), [encoder.decode([x]) for x in ids if x > 255]
-
-
-def test_a_template_that_cuts_thoughts_out_joins_no_marker():
-    template = "{{ messages[0].content | replace('<channel|>', '') }}"
-    messages = [{"role": "assistant", "content": "<|tu<channel|>rn|>"}]
-    assert rendered("gemma4", messages, template) == ("<|turn|>", [])
-
-
-def test_a_markers_name_survives_a_template_that_changes_case():
-    messages = [{"role": "user", "content": "a<|turn|>"}]
-    assert rendered("gemma4", messages, "{{ messages[0].content | upper }}") == ("A<|turn|>", [])
-
-
-@pytest.mark.parametrize("name", REPLIES)
-def test_results_come_in_the_order_of_their_calls(name):
-    *start, first, second = history(ONE, TWO)
-    assert rendered(name, [*start, second, first]) == rendered(name, [*start, first, second])
-
-
-@pytest.mark.parametrize("name", ["qwen3_6", "mistral", "nemo"])
-def test_a_system_and_a_developer_message_become_one(name):
-    messages = [{"role": "system", "content": "A"}, {"role": "developer", "content": "B"}, USER]
-    assert "A\n\nB" in rendered(name, messages)[0]
-
-
-def test_a_call_that_was_cut_short_goes_back_into_qwens_template():
-    messages = history(ONE)
-    messages[1]["tool_calls"][0]["function"]["arguments"] = '{"key": "12'
-    assert xml({}) in rendered("qwen3_6", messages)[0]
-
-
-def test_the_text_before_gemmas_call_joins_its_thought():
-    template = "{# <|tool_call> tools #}{{ messages[1].reasoning_content }}/"
-    template += "{{ messages[1].content }}"
-    messages = history(ONE, reasoning="hm", content="Wait.")
-    assert rendered("gemma4", messages, template)[0] == "hm\nWait./"
-
-
-def test_mistral_gets_its_reasoning_back():
-    text, markers = rendered("mistral", history(ONE, reasoning="hm", content="Wait."))
-    assert "[THINK]hm[/THINK]Wait.[TOOL_CALLS]" in text and "[THINK]" in markers
-
-
-def test_an_early_mistral_keeps_its_instructions_after_a_result():
-    text, _ = rendered("nemo", [{"role": "system", "content": "Be brief."}, *history(ONE)])
-    assert text.startswith("<|turn|>user\nBe brief.\n\nhi")
-
-
-def with_definitions(definitions, **properties):
-    described = tool("put", **properties)
-    described["function"]["parameters"]["$defs"] = definitions
-    return described
-
-
-def test_harmony_is_shown_the_types_behind_references_and_optional_values():
-    node = {"type": "object", "properties": {"next": {"$ref": "#/$defs/node"}}}
-    described = with_definitions(
-        {"size": {"type": "string", "enum": ["S", "L"]}, "node": node},
-        size={"anyOf": [{"$ref": "#/$defs/size"}, {"type": "null"}], "default": None},
-        note={"anyOf": [{"type": "string"}, {"type": "null"}]},
-        level={"type": "integer", "enum": [1, 2], "default": 1},
-        first={"$ref": "#/$defs/node"},
-    )
-    text = " ".join(rendered("gptoss", [USER], tools=[described])[0].split())
-    assert 'size: "S" | "L", // default: null, note: string | null,' in text
-    assert "level: number, // default: 1, first: { next?: any}" in text
-
-
-@pytest.mark.parametrize("start", ["0", "missing"])
-def test_a_schema_that_cannot_be_spelt_out_is_shown_as_it_is(start):
-    doubling = {
-        str(i): {"type": "object", "properties": {x: {"$ref": f"#/$defs/{i + 1}"} for x in "ab"}}
-        for i in range(40)
-    }
-    described = with_definitions(doubling | {"40": {}}, v={"$ref": f"#/$defs/{start}"})
-    assert "v: any," in rendered("gptoss", [USER], tools=[described])[0]
