@@ -189,9 +189,11 @@ def byte_tokenizer():
 
 def random_model(**values):
     torch.manual_seed(0)
-    return unsettled(
-        AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(TINY | values)))
-    )
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**copy.deepcopy(TINY | values)))
+    if values.get("model_type") == "gpt_oss" and "swiglu_limit" in values:
+        for layer in model.model.layers:
+            layer.mlp.experts.limit = values["swiglu_limit"]  # transformers 5.17 always takes 7
+    return unsettled(model)
 
 
 def unsettled(model):

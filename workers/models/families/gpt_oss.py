@@ -10,19 +10,20 @@ from volery.workers.models.family import WITH_WINDOWS, Family, expert_keys
 from volery.workers.models.layers.rope import RopeSource
 from volery.workers.models.layers.spec import ExpertsSpec, LayerSpec
 
+_SWIGLU_DEFAULTS = {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}  # transformers 5.17 has neither
+
 
 class GptOss(Family):
     model_type, name, layer_types = "gpt_oss", "GptOss", WITH_WINDOWS
     own_keys = {
         **expert_keys("num_local_experts", "num_experts", "num_experts_per_tok"),
-        **dict.fromkeys(["swiglu_alpha", "swiglu_limit"], (1e-6, 1e6)),
+        **dict.fromkeys(_SWIGLU_DEFAULTS, (1e-6, 1e6)),
     }
     renamed_tensors = {"mlp.router": "mlp.gate"}
 
     def layer(self, config: PreTrainedConfig) -> LayerSpec:
-        routing = Routing(
-            config.num_experts_per_tok, True, "clamped", config.swiglu_alpha, config.swiglu_limit
-        )
+        slope, limit = (getattr(config, key, x) for key, x in _SWIGLU_DEFAULTS.items())
+        routing = Routing(config.num_experts_per_tok, True, "clamped", slope, limit)
         experts = ExpertsSpec(
             count=config.num_local_experts,
             width=config.intermediate_size,
