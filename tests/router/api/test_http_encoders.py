@@ -78,7 +78,8 @@ def test_embeddings_take_dimensions_a_prompt_and_truncation(cluster, oracle):
     assert_same(embed(LONG, truncate_prompt_tokens=9), oracle("embedder", LONG, max_length=9))
 
 
-def test_text_embeddings_inferences_client_gets_its_vectors(cluster, oracle):
+def test_text_embeddings_inferences_client_gets_its_vectors(cluster, oracle, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)  # which bars any URL
     client = InferenceClient(f"{cluster.url}/embed", token="none")
     assert_same(client.feature_extraction("owl").tolist(), [unit(oracle("embedder", "owl"))])
     options = {"normalize": False, "truncate": True, "truncation_direction": "Left"}
