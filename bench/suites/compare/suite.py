@@ -1,4 +1,4 @@
-"""`volery bench compare`: a cluster beside the bare engine, transformers and other servers."""
+"""`volery bench compare`: a cluster beside the bare engine, transformers and other engines."""
 
 import asyncio
 import sys
@@ -14,6 +14,7 @@ from rich.text import Text
 
 from volery.bench.baselines import on_transformers
 from volery.bench.baselines.floors import floor_seconds, useful_flops
+from volery.bench.baselines.on_library import Library
 from volery.bench.baselines.on_server import Server
 from volery.bench.harness import on_cluster, on_engine, on_pipelines
 from volery.bench.harness.machine import describe_machine, measure_ceilings
@@ -28,6 +29,7 @@ from volery.workers.options import EngineOptions
 
 Report = dict[str, Any]
 Runner = Callable[[Any], list[list[int]]]  # of a workload
+Peer = Server | Library
 
 BARE = "volery, no cluster"
 _SCALING = {
@@ -40,15 +42,10 @@ class Comparison:
     """`scale` shrinks every length, for a quick look; only a scale of 1 gives the stated work."""
 
     def __init__(
-        self,
-        model: Model,
-        options: EngineOptions,
-        peer: Any,
-        servers: Sequence[Server],
-        scale: float,
+        self, model: Model, options: EngineOptions, transformers_model: Any, scale: float
     ) -> None:
-        """`peer` is transformers' model, or None."""
-        self._model, self._peer, self._servers, self._scale = model, peer, servers, scale
+        """With None for `transformers_model`, transformers is left out."""
+        self._model, self._transformers_model, self._scale = model, transformers_model, scale
         self._engine = Engine(model.decoder, model.vocabulary, options)
 
     def work(self, name: str, seed: object, shrink: float = 1) -> Workload:
@@ -114,7 +111,9 @@ class Comparison:
             rows.append({"of": what, "time": ratio, "arithmetic": large / small})
         return rows
 
-    def run(self, address: str, names: Sequence[str], rounds: int, seed: int) -> Report:
+    def run(
+        self, address: str, peers: Sequence[Peer], names: Sequence[str], rounds: int, seed: int
+    ) -> Report:
         """A server that has seen this `seed` before may still have its prompts cached."""
         decoder, client = self._model.decoder, AsyncClient(address)
         measure = partial(measure_ceilings, decoder.kernels, min(1, 4 * self._scale))
@@ -126,7 +125,7 @@ class Comparison:
                 return events.run(on_cluster.run(client, work))
 
             for name in (name for name in names if name in WORKLOADS):
-                entrants = partial(self._entrants, cluster, self._bare(name), name, seed)
+                entrants = partial(self._entrants, cluster, self._bare(name), peers, name, seed)
                 print(f"{name}: warming up", file=sys.stderr)
                 generates = isinstance(self.work(name, 0), Generation)
                 for warm_up in entrants(0, 1 / 16 if generates else 1).values():
@@ -155,6 +154,7 @@ class Comparison:
         self,
         cluster: Runner,
         bare: Runner,
+        peers: Sequence[Peer],
         name: str,
         seed: int,
         number: int,
@@ -162,9 +162,10 @@ class Comparison:
     ) -> Contenders:
         work = self.work(name, (seed, number), shrink)
         runs: dict[str, Any] = {"volery": partial(cluster, work), BARE: partial(bare, work)}
-        for server in self._servers:
-            runs |= server.modes(work)
-        runs |= on_transformers.modes(self._peer, work) if self._peer else {}
+        for peer in peers:
+            runs |= peer.modes(work)
+        if self._transformers_model:
+            runs |= on_transformers.modes(self._transformers_model, work)
         return {name: partial(self._as_text, run) for name, run in runs.items()}
 
     def _as_text(self, run: Callable[[], list[Any]]) -> list[str]:
