@@ -1,5 +1,6 @@
 """A matrix of 8-bit or 4-bit numbers with scales. Every published format becomes this. Internal."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,9 +9,10 @@ from typing import Literal, NamedTuple, Self, get_args
 import torch
 from torch import Tensor
 
-Format = Literal["int8", "int4", "fp8", "fp4"]  # the last two are E4M3 and E2M1
+Format = Literal["int8", "int4", "fp8", "fp4", "int8_rotated"]  # the floats are E4M3 and E2M1
 FORMATS: tuple[Format, ...] = get_args(Format)
 GROUP = 32  # a group's width is a multiple of this, or of 16 for floats, unless it is a whole row
+MOST_ROTATED_NORM = 181  # of the codes in half a group, so that a CPU can sum them in 16 bits
 
 _E2M1 = [sign * size for sign in (1.0, -1.0) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)]
 
@@ -29,6 +31,8 @@ class Quantised:
     """[..., out, in]. Each row is cut into equal groups, and a value is
 
     (its code's number - its group's zero) * its group's scale * its row's scale
+
+    With `int8_rotated`, each group of those is `rotated` once more. Only the C++ multiplies that.
     """
 
     format: Format
@@ -92,9 +96,11 @@ class Quantised:
         if self.format == "fp4":
             numbers = torch.tensor(_E2M1, device=codes.device)[codes.int()]
         else:
-            types = {"int8": torch.int8, "int4": torch.uint8, "fp8": torch.float8_e4m3fn}
-            numbers = codes.view(types[self.format]).float()
+            types = {"int4": torch.uint8, "fp8": torch.float8_e4m3fn}
+            numbers = codes.view(types.get(self.format, torch.int8)).float()
         groups, scales = numbers.unflatten(-1, (self.scales.shape[-1], -1)), self.scales.float()
+        if self.format == "int8_rotated":
+            groups = rotated(groups)
         if self.zeros is not None:
             groups = groups - self.zeros[..., None]
         if self.row_scales is not None:
@@ -143,6 +149,12 @@ def from_tensors(name: str, tensors: Mapping[str, Tensor]) -> Weight:
     format = next(x for x in FORMATS if f"{name}_{x}" in tensors)
     others = (tensors.get(f"{name}_{key}") for key in ("zeros", "row_scales"))
     return Quantised(format, tensors[f"{name}_{format}"], tensors[f"{name}_scales"], *others)
+
+
+def rotated(groups: Tensor) -> Tensor:
+    """[..., GROUP] times Sylvester's Hadamard matrix. Doing it twice multiplies by GROUP."""
+    two = groups.new_tensor([[1, 1], [1, -1]])
+    return groups @ functools.reduce(torch.kron, [two] * int(math.log2(GROUP)))
 
 
 def unpack_nibbles(pairs: Tensor) -> Tensor:

@@ -33,6 +33,7 @@ class CpuKernels(Kernels):
 
     name = "c++"
     own_attention = True
+    int8_format = "int8_rotated"
 
     def __init__(self) -> None:
         super().__init__(torch.device("cpu"), torch.float32)

@@ -23,6 +23,9 @@ def quantised_panels(weight: Quantised, width: int) -> Tensor:
     codes = unpack_nibbles(weight.codes) if weight.per_byte == 2 else weight.codes
     if groups == 1:  # x is filled up likewise
         codes = F.pad(codes, (0, -depth % GROUP))
+    if weight.format.startswith("int"):
+        codes = codes.unflatten(1, (-1, 4, GROUP // 4)).mT.flatten(1)
+        codes = codes if weight.format == "int4" else codes ^ 128
     group = codes.shape[1] // groups
     words = codes.contiguous().view(torch.int32)
     halves = words.view(-1, 2, width // 2, groups, group // 4)

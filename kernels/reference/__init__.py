@@ -20,7 +20,7 @@ from volery.kernels.interface import (
     PenaltyRows,
     Routing,
 )
-from volery.kernels.quantised import Quantised, Weight, WeightKind
+from volery.kernels.quantised import Format, Quantised, Weight, WeightKind
 from volery.kernels.reference import attention, delta_net, experts
 
 
@@ -35,6 +35,7 @@ class Kernels:
 
     name = "torch"
     own_attention = False  # the reference's needs much memory; it and its like read on the host
+    int8_format: Format = "int8"  # for a matrix that is quantised at load
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device

@@ -168,9 +168,7 @@ def build_decoder(
         # On a CPU, a small model's step may spend half its time in reading a 16-bit head.
         head_format: Format | None = "int8" if format and kernels.device.type == "cpu" else None
         if config.generates and (head_format or not config.tied_embeddings):
-            head = kernels.pack(
-                quantise(read(config.head_name, shape), head_format, kernels.device)
-            )
+            head = kernels.pack(quantise(read(config.head_name, shape), head_format, kernels))
         if config.layer.token_input:
             inputs = TokenInputs.load(
                 config.layer, config.num_layers, config.vocab_size, read, kernels

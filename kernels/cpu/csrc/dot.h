@@ -1,9 +1,15 @@
 // Sums of products of bytes, four to a lane: all that the integer product asks of the CPU.
 //
-//   Dot<Narrow> d(weights);  sums = d.add(sums, x);  ...  Dot<Narrow>::total(sums)
+//   Dot<Short> d(weights);  sums = Dot<Short>::start(a, b);  sums = d.add(sums, x);  ...
+//   total(sums)
 //
-// x is from -127 to 127. The weights are signed bytes, or if Narrow from 0 to 15, and count as if
-// kBias were added to each. A sum takes at most eight `add`s. Every form gives the exact integers.
+// The weights are unsigned, and count as kOffset less than they are. x is from -127 to 127. Every
+// form gives the exact integers, but one that kSumsPairs has two limits:
+//
+// - A lane's first two x, and its last two, add up to at most 128 in size, unless the weights are
+//   under 128.
+// - If Short, `a` plus the first pairs' products ends within 16 bits, as does `b` plus the
+// second's.
 #pragma once
 
 #include "simd.h"
@@ -15,7 +21,7 @@
 namespace volery {
 
 using Bytes = VectorOf<int8_t, 4 * kLanes>::type;
-using Shorts = VectorOf<int16_t, 2 * kLanes>::type;
+using Shorts = VectorOf<uint16_t, 2 * kLanes>::type;
 
 #if defined(__AVX512F__)
 #define VOLERY_X86(name, ...) _mm512_##name(__VA_ARGS__)
@@ -35,57 +41,52 @@ using Words = VectorOf<long long, kLanes / 2>::type;  // as x86's intrinsics tak
 
 #if defined(VOLERY_PAIRS)
 
-// AVX2 multiplies unsigned by signed bytes, and sums pairs in 16 bits. Narrow weights can stay in
-// those for a whole group. The others hand their signs to x, so that no pair overflows.
-template <bool Narrow>
+// AVX2 multiplies unsigned by signed bytes, and sums pairs in 16 bits. Short sums stay in those,
+// where they may wrap around meanwhile. That halves the multiplications.
+template <bool Short>
 struct Dot {
-  static constexpr int kBias = 0, kRows = kTileRows * 2 / 3;  // it needs more spare registers
-  const Bytes weights, sizes = Narrow ? weights : weights < 0 ? -weights : weights;
+  static constexpr int kOffset = 0, kRows = Short ? kTileRows : kTileRows * 5 / 6;
+  static constexpr bool kSumsPairs = true;
+  const Bytes weights;
 
+  static int32_t start(int a, int b) { return Short ? (a & 0xffff) | b << 16 : a + b; }
   Ints<> add(Ints<> sums, Bytes x) const {
-    if constexpr (Narrow) return (Ints<>)((Shorts)sums + pairs(x));
-#if defined(__AVX512F__)
-    return sums + fours(pairs(weights < 0 ? -x : x));
-#else
-    return sums + fours(pairs((Bytes)_mm256_sign_epi8((Words)x, (Words)weights)));
-#endif
+    const auto pairs = (Shorts)VOLERY_X86(maddubs_epi16, (Words)weights, (Words)x);
+    sums = Short ? (Ints<>)((Shorts)sums + pairs) : sums + fours(pairs);
+    asm volatile("" : "+v"(sums));  // or the compiler regroups the sums, and runs out of registers
+    return sums;
   }
-  static Ints<> total(Ints<> sums) { return Narrow ? fours((Shorts)sums) : sums; }
+  static Ints<> total(Ints<> sums) { return Short ? fours((Shorts)sums) : sums; }
 
-  Shorts pairs(Bytes x) const { return (Shorts)VOLERY_X86(maddubs_epi16, (Words)sizes, (Words)x); }
   static Ints<> fours(Shorts pairs) {
     return (Ints<>)VOLERY_X86(madd_epi16, (Words)pairs, (Words)(Shorts{} + 1));
   }
 };
 
-#elif defined(VOLERY_NEON)
-
-template <bool Narrow>
-struct Dot {
-  static constexpr int kBias = 0, kRows = kTileRows;
-  const Bytes weights;
-
-  Ints<> add(Ints<> sums, Bytes x) const {
-    return (Ints<>)vdotq_s32((int32x4_t)sums, (int8x16_t)weights, (int8x16_t)x);
-  }
-  static Ints<> total(Ints<> sums) { return sums; }
-};
-
 #else
 
-// VNNI multiplies unsigned by signed bytes. Any other CPU does the same in plain arithmetic.
-template <bool Narrow>
+// VNNI multiplies unsigned by signed bytes, and NEON signed by signed. Any other CPU does as VNNI,
+// in plain arithmetic.
+template <bool Short>
 struct Dot {
-  static constexpr int kBias = Narrow ? 0 : 128, kRows = kTileRows;
+#if defined(VOLERY_NEON)
+  static constexpr int kOffset = 128;
+#else
+  static constexpr int kOffset = 0;
+#endif
+  static constexpr int kRows = kTileRows;
+  static constexpr bool kSumsPairs = false;
   const Bytes weights;
-  const Bits<> biased = (Bits<>)weights ^ (kBias * 0x01010101u);
 
+  static int32_t start(int a, int b) { return a + b; }
   Ints<> add(Ints<> sums, Bytes x) const {
 #if defined(VOLERY_VNNI)
-    return (Ints<>)VOLERY_X86(dpbusd_epi32, (Words)sums, (Words)biased, (Words)x);
+    return (Ints<>)VOLERY_X86(dpbusd_epi32, (Words)sums, (Words)weights, (Words)x);
+#elif defined(VOLERY_NEON)
+    return (Ints<>)vdotq_s32((int32x4_t)sums, (int8x16_t)(weights ^ -128), (int8x16_t)x);
 #else
     for (int shift = 0; shift < 32; shift += 8) {
-      sums += (Ints<>)(biased >> shift & 255) * ((Ints<>)x << (24 - shift) >> 24);
+      sums += (Ints<>)((Bits<>)weights >> shift & 255) * ((Ints<>)x << (24 - shift) >> 24);
     }
     return sums;
 #endif

@@ -99,9 +99,10 @@ void product_panel(const Product& p, int64_t first, int height, int64_t column, 
 inline void product_panel(const Product& p, int64_t first, int height, int64_t column,
                           const uint8_t* start, const uint8_t* next, PanelRow* sums) {
   const QuantisedPanel panel(start);
-  if (panel.has_integers()) {
-    return panel.multiply(p.rounded + first * groups_of(p.depth), height, next, sums);
-  }
+  auto multiply = [&](auto format) {
+    panel.multiply<format()>(p.rounded + first * groups_of(p.depth), height, next, sums);
+  };
+  if (panel.with_integers(multiply)) return;
   if (height <= 3 && p.depth % kGroup == 0) {
     return with_rows<3>(height, [&](auto rows) {
       PanelRow own[rows()] = {};
@@ -204,10 +205,10 @@ void with_weight(Product p, int64_t rows, const Tensor& weight, Body&& body) {
   if (weight.scalar_type() != at::kByte) return body(p, data(weight));
   p.panel_size = weight.size(-1);
   Tensor rounded;
-  if (QuantisedPanel(data<uint8_t>(weight)).has_integers()) {
-    rounded = round_rows(p.x, rows, p.depth);
+  QuantisedPanel(data<uint8_t>(weight)).with_integers([&](auto format) {
+    rounded = round_rows<format()>(p.x, rows, p.depth);
     p.rounded = (const RoundedGroup*)data(rounded);
-  }
+  });
   body(p, data<uint8_t>(weight));
 }
 

@@ -2,74 +2,49 @@
 //
 //   panel  header | kPanel row scales | group | group | ...
 //   group  kPanel scales | kPanel zeros, for int4 | step | step | ...
-//   step   a word of four consecutive k's for each column. Four-bit codes have the left half of the
-//          columns in the low bits, and the right half in the high bits.
+//   step   a word of four k's for each column: consecutive ones for floats, and for integers those
+//   of
+//          a RoundedGroup's step. Eight-bit integers have 128 added. Four-bit codes have the left
+//          half of the columns in the low bits, and the right half in the high bits.
 //
-// For integer weights, x is rounded to 8 bits in groups of 32 that never span two rows. The integer
-// sums are exact and are added up in the order of k, so a row does not depend on its batch.
+// Integer sums are exact and are added up in the order of k, so a row does not depend on its batch.
 #pragma once
 
-#include "dot.h"
 #include "panel.h"
+#include "rounding.h"
 
 namespace volery {
-
-constexpr int kGroup = 32;
-
-inline int64_t groups_of(int64_t depth) { return ceil_div(depth, kGroup); }
-
-struct RoundedGroup {
-  int8_t codes[kGroup];
-  float scale;
-  float sum;      // of the codes, by which int4's zeros are taken out
-  int32_t start;  // of a sum for int8, which takes Dot's bias out
-};
-
-inline void round_group(const float* x, int64_t count, RoundedGroup& out) {
-  constexpr int kVectors = kGroup / kLanes;
-  Floats<> values[kVectors] = {}, sizes = {}, spoilt = {}, sum = {};
-  for (int i = 0; i < kVectors; ++i) {
-    if (count > i * kLanes) values[i] = load_some(x + i * kLanes, count - i * kLanes);
-    sizes = max(sizes, max(values[i], -values[i]));
-    spoilt += values[i] * 0;  // NaN, unless all are finite
-  }
-  const float size = std::max(max_of(sizes), 1e-30f), factor = 127 / size;
-  for (int i = 0; i < kVectors; ++i) {
-    constexpr float kRound = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
-    const Floats<> shifted = values[i] * factor + kRound;
-    sum += shifted - kRound;
-    store(out.codes + i * kLanes,
-          __builtin_convertvector((Ints<>)shifted, VectorOf<int8_t, kLanes>::type));
-  }
-  out.scale = size / 127 + sum_of(spoilt);
-  out.sum = sum_of(sum);
-  out.start = out.sum == out.sum ? -Dot<false>::kBias * int(out.sum) : 0;
-}
-
-// [rows, groups] of RoundedGroup.
-inline Tensor round_rows(const float* x, int64_t rows, int64_t depth) {
-  const int64_t groups = groups_of(depth);
-  Tensor result = new_result({rows, groups, sizeof(RoundedGroup) / sizeof(float)});
-  RoundedGroup* out = (RoundedGroup*)data(result);
-  parallel_for(rows, 8, [&](int64_t row) {
-    for (int64_t g = 0; g < groups; ++g) {
-      round_group(x + row * depth + g * kGroup, depth - g * kGroup, out[row * groups + g]);
-    }
-  });
-  return result;
-}
 
 class QuantisedPanel {
  public:
   explicit QuantisedPanel(const uint8_t* start) : start_(start), h_(load<Header>(start)) {}
 
-  bool has_integers() const { return h_.format <= kInt4; }
+  // Calls body(std::integral_constant<Format, its own>) if it has integers, and says whether it
+  // has.
+  template <class Body>
+  bool with_integers(Body&& body) const {
+    if (h_.format == kInt8) body(std::integral_constant<Format, kInt8>{});
+    if (h_.format == kInt4) body(std::integral_constant<Format, kInt4>{});
+    if (h_.format == kInt8Rotated) body(std::integral_constant<Format, kInt8Rotated>{});
+    return h_.format != kFp8 && h_.format != kFp4;
+  }
 
   bool fits(int64_t depth, int64_t size) const { return depth == h_.depth && size == bytes(); }
 
   // `next` is the panel that this thread will take next, which linear.h says why it fetches.
+  template <Format F>
   void multiply(const RoundedGroup* x, int height, const uint8_t* next, PanelRow* sums) const {
-    h_.format == kInt4 ? tiles<true>(x, height, next, sums) : tiles<false>(x, height, next, sums);
+    constexpr int kRows = DotFor<F>::kRows;
+    const int64_t groups = groups_of(h_.depth), count = ceil_div(height, kRows);
+    const int64_t step = ceil_div(bytes(), groups * count);
+    for_row_tiles<kRows>(height, [&](int row, auto rows) {
+      if (count == 1) {
+        tile<F, rows(), kStreamLocality>(x, sums, start_ + kStreamAhead, step);
+      } else if constexpr (2 * rows() >= kRows) {  // as each of several tiles is
+        tile<F, rows(), 2>(x + row * groups, sums + row, next, step);
+        next += step * groups;
+      }
+    });
   }
 
   // Calls take(row) with the exact values, for each k in turn. More may follow the last.
@@ -79,7 +54,6 @@ class QuantisedPanel {
   }
 
  private:
-  enum Format : int32_t { kInt8, kInt4, kFp8, kFp4 };
   struct Header {
     Format format;
     int32_t depth;
@@ -135,26 +109,12 @@ class QuantisedPanel {
     }
   }
 
-  template <bool Narrow>
-  void tiles(const RoundedGroup* x, int height, const uint8_t* next, PanelRow* sums) const {
-    constexpr int kRows = Dot<Narrow>::kRows;
-    const int64_t groups = groups_of(h_.depth), count = ceil_div(height, kRows);
-    const int64_t step = ceil_div(bytes(), groups * count);
-    for_row_tiles<kRows>(height, [&](int row, auto rows) {
-      if (count == 1) {
-        tile<Narrow, rows(), kStreamLocality>(x, sums, start_ + kStreamAhead, step);
-      } else if constexpr (2 * rows() >= kRows) {  // as each of several tiles is
-        tile<Narrow, rows(), 2>(x + row * groups, sums + row, next, step);
-        next += step * groups;
-      }
-    });
-  }
-
   // For each group of x, `ahead_step` more bytes are fetched from `ahead`.
-  template <bool Narrow, int Rows, int Keep>
+  template <Format F, int Rows, int Keep>
   __attribute__((noinline)) void tile(const RoundedGroup* x, PanelRow* __restrict out,
                                       const uint8_t* ahead, int64_t ahead_step) const {
-    using D = Dot<Narrow>;
+    using D = DotFor<F>;
+    constexpr bool Narrow = F == kInt4;
     const int64_t stride = groups_of(h_.depth);
     const uint8_t* at = first_group();
     PanelRow scales = {}, zeros = {};
@@ -171,16 +131,16 @@ class QuantisedPanel {
       Ints<> left[Rows], right[Rows];
 #pragma GCC unroll 12
       for (int r = 0; r < Rows; ++r) {
-        left[r] = right[r] = Ints<>{} + (D::kBias ? x[r * stride].start : 0);
+        left[r] = right[r] = Ints<>{} + (Narrow && !D::kOffset ? 0 : x[r * stride].start);
       }
-#pragma GCC unroll 1
-      for (int k = 0; k < kGroup; k += 4, at += (Narrow ? 1 : 2) * sizeof(Bytes)) {
+#pragma GCC unroll 8
+      for (int step = 0; step < kSteps; ++step, at += (Narrow ? 1 : 2) * sizeof(Bytes)) {
         const Bits<> word = load<Bits<>>(at);
         const D low{(Bytes)(Narrow ? word & 0x0f0f0f0f : word)};
         const D high{Narrow ? (Bytes)(word >> 4 & 0x0f0f0f0f) : load<Bytes>(at + sizeof word)};
 #pragma GCC unroll 12
         for (int r = 0; r < Rows; ++r) {
-          const Bytes four = (Bytes)(Ints<>{} + load<int32_t>(x[r * stride].codes + k));
+          const Bytes four = (Bytes)(Ints<>{} + x[r * stride].steps[step]);
           left[r] = low.add(left[r], four), right[r] = high.add(right[r], four);
         }
       }

@@ -107,17 +107,17 @@ inline V max(V a, V b) {
 
 // Combines a vector's lanes by halves, so that few operations wait for each other.
 template <class V, class Combine>
-inline float reduce(V v, Combine combine) {
-  if constexpr (sizeof v == 4 * sizeof(float)) {
+inline auto reduce(V v, Combine combine) {
+  if constexpr (sizeof v == 4 * sizeof v[0]) {
     return combine(combine(v[0], v[2]), combine(v[1], v[3]));
   } else {
-    using Half = Floats<sizeof v / sizeof(float) / 2>;
+    using Half = typename VectorOf<std::decay_t<decltype(v[0])>, sizeof v / sizeof v[0] / 2>::type;
     return reduce(combine(load<Half>(&v), load<Half>((char*)&v + sizeof(Half))), combine);
   }
 }
 
 template <class V>
-inline float sum_of(V v) {
+inline auto sum_of(V v) {
   return reduce(v, [](auto a, auto b) { return a + b; });
 }
 

@@ -62,9 +62,8 @@ from volery.kernels.cpu.kernels import CpuKernels
 k = CpuKernels()
 for shape in [PUBLISHED["SmolLM2-135M"], *AWKWARD.values()]:
     assert not [result for result in check_kernels(k, shape) if result.problem]
-from support.products import assert_exact
-from volery.kernels.checks.inputs import PUBLISHED_KINDS
-for kind in PUBLISHED_KINDS.values():
+from support.products import CPU_KINDS, assert_exact
+for kind in CPU_KINDS.values():
     assert_exact(k, kind)
 halves = torch.arange(-2**15, 2**15).short().view(torch.float16).nan_to_num(0, 0, 0)[:, None]
 assert torch.equal(k.linear(torch.ones(1, 1), k.pack(halves), 2**16), halves.float().T)

@@ -67,7 +67,7 @@ def load(
         return F.pad(halves[:, :, own], (0, 0, 0, padding)).flatten(1, 2)
 
     def packed(name: str, weight: Weight) -> dict[str, Tensor]:
-        return as_tensors(name, k.pack(quantise(weight, format, k.device)))
+        return as_tensors(name, k.pack(quantise(weight, format, k)))
 
     tensors = packed("experts_gate_up", map_rows(stored("gate_up_proj", hidden), gate_then_up))
     tensors |= packed(

@@ -61,7 +61,7 @@ class Linear:
         matrix = join_rows(matrices)
         if spec.split == "columns":
             matrix = own_columns(name, matrix, cut(spec.columns))
-        matrix = quantise(matrix, None if spec.exact else format, k.device)
+        matrix = quantise(matrix, None if spec.exact else format, k)
         bias = (
             widened(join_rows(parts("bias"))).to(k.device, k.dtype, copy=True)
             if spec.bias

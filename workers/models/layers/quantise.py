@@ -8,23 +8,32 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from volery.kernels.quantised import GROUP, Format, Quantised, Weight, join_rows, pack_nibbles
-from volery.kernels.reference import to_fp8
+from volery.kernels.quantised import (
+    GROUP,
+    MOST_ROTATED_NORM,
+    Format,
+    Quantised,
+    Weight,
+    join_rows,
+    pack_nibbles,
+    rotated,
+)
+from volery.kernels.reference import Kernels, to_fp8
 
 _VALUES_AT_ONCE = {"cpu": 1 << 18, "cuda": 1 << 24}  # which bounds the memory for the trials
 _WIDER = 1, 1.008, 1.016, 1.024  # than the largest value needs; each rounds the group differently
 _NARROWER = 1, 0.96, 0.92, 0.88  # with four bits, it pays to clip
 
 
-def quantise(weight: Weight, format: Format | None, device: torch.device) -> Weight:
+def quantise(weight: Weight, format: Format | None, k: Kernels) -> Weight:
     """One that is quantised already, or whose rows are not whole groups, stays as it is."""
     if not format or isinstance(weight, Quantised):
         return weight
     if format != "fp8" and weight.shape[-1] % GROUP:
         return weight
-    rows = weight.flatten(0, -2)
-    chunks = rows.split(max(_VALUES_AT_ONCE[device.type] // rows.shape[1], 1))
-    joined = join_rows([_quantise(x.to(device).float(), format) for x in chunks])
+    rows, format = weight.flatten(0, -2), k.int8_format if format == "int8" else format
+    chunks = rows.split(max(_VALUES_AT_ONCE[k.device.type] // rows.shape[1], 1))
+    joined = join_rows([_quantise(x.to(k.device).float(), format) for x in chunks])
     assert isinstance(joined, Quantised)
     return joined.map(lambda x: x.unflatten(0, weight.shape[:-1]))
 
@@ -34,20 +43,25 @@ def _quantise(rows: Tensor, format: Format) -> Quantised:
         values, scales = to_fp8(rows)
         return Quantised(format, values.view(torch.uint8), scales)
     groups = rows.unflatten(1, (-1, GROUP))
-    least, most = (-127, 127) if format == "int8" else (0, 15)
+    if format == "int8_rotated":
+        groups = rotated(groups) / GROUP
+    least, most = (0, 15) if format == "int4" else (-127, 127)
 
     def codes_for(scales: Tensor, zeros: Tensor) -> Tensor:
         return (groups / scales).round_().add_(zeros).clamp_(least, most)
 
     def loss(scales: Tensor, zeros: Tensor) -> Tensor:
-        errors = codes_for(scales, zeros).sub_(zeros).mul_(scales).sub_(groups)
-        return errors.square_().sum(2, keepdim=True)
+        codes = codes_for(scales, zeros)
+        losses = (codes - zeros).mul_(scales).sub_(groups).square_().sum(2, keepdim=True)
+        if format == "int8_rotated":
+            losses[_larger_half(codes) > MOST_ROTATED_NORM] = torch.inf
+        return losses
 
     trials = list(_trials(groups, format))
     best = torch.cat([loss(*x) for x in trials], 2).argmin(2, keepdim=True)
     scales, zeros = (torch.cat(x, 2).gather(2, best) for x in zip(*trials, strict=True))
     codes = codes_for(scales, zeros).flatten(1).to(torch.int8).view(torch.uint8)
-    if format == "int8":
+    if format != "int4":
         return Quantised(format, codes, scales[..., 0].bfloat16())
     return Quantised(format, pack_nibbles(codes), scales[..., 0].bfloat16(), zeros[..., 0].byte())
 
@@ -55,8 +69,15 @@ def _quantise(rows: Tensor, format: Format) -> Quantised:
 def _trials(groups: Tensor, format: Format) -> Iterator[tuple[Tensor, Tensor]]:
     """Scales, which bfloat16 holds exactly, and zeros."""
     low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
-    step = torch.maximum(high, -low) / 127 if format == "int8" else (high - low) / 15
-    for factor in _WIDER if format == "int8" else _NARROWER:
+    step = (high - low) / 15 if format == "int4" else torch.maximum(high, -low) / 127
+    if format == "int8_rotated":  # the widest trial keeps this limit, however it rounds
+        step = torch.maximum(step, _larger_half(groups) / MOST_ROTATED_NORM)
+    for factor in _NARROWER if format == "int4" else _WIDER:
         scales = (step * factor).clamp(min=1e-30).bfloat16().float()
         centred = (7.5 - (low + high) / 2 / scales).round().clamp(0, 15)
-        yield scales, torch.zeros_like(scales) if format == "int8" else centred
+        yield scales, centred if format == "int4" else torch.zeros_like(scales)
+
+
+def _larger_half(groups: Tensor) -> Tensor:
+    """Its norm."""
+    return groups.unflatten(2, (2, -1)).norm(dim=3).amax(2, keepdim=True)
