@@ -15,7 +15,7 @@
 #include <span>
 #include <vector>
 
-#include "op.h"
+#include "simd.h"
 
 namespace volery {
 
@@ -168,7 +168,9 @@ class AttentionWorker {
       const int key = start + i * N, offset = key % block_size;
       const int64_t tile = task.blocks[key / block_size] * shape.block_stride;
       keys_[i] = cache_ + task.keys + tile + offset;
-      values_[i] = cache_ + task.values + tile + offset * dim_;
+      for (int j = 0; j < N; ++j) {
+        values_[i * N + j] = cache_ + task.values + tile + (offset + j) * dim_;
+      }
       if constexpr (kScaled) {
         const T* scales = cache_ + tile + block_size * dim_ + offset * sizeof(float);
         store(key_scales_ + i * N, load<V>(scales + task.keys));
@@ -176,7 +178,7 @@ class AttentionWorker {
       }
     }
     keys_[runs] = keys_[runs - 1];
-    values_[runs] = values_[runs - 1];
+    values_[runs * N] = values_[(runs - 1) * N];
   }
 
   // scores[row.., key..] = q . k. The first tile fetches the same keys' values meanwhile.
@@ -186,7 +188,7 @@ class AttentionWorker {
     const int64_t dim = dim_;
     const float* q = &q_[row * dim];
     const T *left = keys_[key / N], *right = keys_[key / N + 1];
-    const T *left_values = values_[key / N], *right_values = values_[key / N + 1];
+    const T *left_values = values_[key], *right_values = values_[key + N];
     for (int64_t run = 0; run < dim; run += 8) {
       for (int at = 0; fetch && at < 8 * N; at += 64 / sizeof(T)) {
         __builtin_prefetch(left_values + run * N + at);
@@ -245,17 +247,13 @@ class AttentionWorker {
       sums[r][0] = load<V>(out + r * dim);
       sums[r][1] = load<V>(out + r * dim + N);
     }
-    for (int first = 0; first < count; first += N) {
-      const T* value = values_[first / N] + d;
-      const int end = std::min(first + N, count);
-#pragma GCC unroll 1
-      for (int key = first; key < end; ++key, value += dim) {
-        const V a = load_floats<N>(value), b = load_floats<N>(value + N);
+#pragma GCC unroll 4
+    for (int key = 0; key < count; ++key) {
+      const V a = load_floats<N>(values_[key] + d), b = load_floats<N>(values_[key] + d + N);
 #pragma GCC unroll 12
-        for (int r = 0; r < Rows; ++r) {
-          sums[r][0] += weights[r * kSpan + key] * a;
-          sums[r][1] += weights[r * kSpan + key] * b;
-        }
+      for (int r = 0; r < Rows; ++r) {
+        sums[r][0] += weights[r * kSpan + key] * a;
+        sums[r][1] += weights[r * kSpan + key] * b;
       }
     }
 #pragma GCC unroll 12
@@ -268,7 +266,7 @@ class AttentionWorker {
   int64_t dim_;
   std::vector<float> q_, scores_, sums_, peak_, mass_;
   float key_scales_[kSpan], value_scales_[kSpan];
-  const T *cache_, *keys_[kSpan / N + 1], *values_[kSpan / N + 1];
+  const T *cache_, *keys_[kSpan / N + 1], *values_[kSpan + 1];
 };
 
 }  // namespace volery

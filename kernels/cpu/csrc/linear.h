@@ -34,34 +34,37 @@ struct Product {
   const RoundedGroup* rounded = nullptr;  // x, for integer weights
 };
 
-constexpr int kMostRows = 192;  // of a block
-
-// One register tile: Rows rows of x by one panel. `ahead` is fetched into the cache meanwhile,
-// `ahead_step` bytes further for each k, with one prefetch for every Run values of k. Keep is that
-// prefetch's locality.
-template <int Rows, int Run, int Keep, class W>
+// One register tile: Rows rows of x by one panel, or by two that lie `gap` elements apart. For each
+// k, `ahead_step` more bytes from `ahead` are fetched into the cache, with Keep as their locality.
+template <int Rows, int Keep, int Panels = 1, class W>
 void product_tile(const float* x, int64_t stride, int64_t depth, const W* panel, PanelRow* out,
-                  const char* ahead, int64_t ahead_step) {
-  PanelRow sums[Rows] = {};
+                  const char* ahead = nullptr, int64_t ahead_step = 0, int64_t gap = 0) {
+  constexpr int kRun = 8;  // leaves the loop almost nothing but products
+  PanelRow sums[Panels][Rows] = {};
   auto accumulate = [&](int64_t k) __attribute__((always_inline)) {
-    auto [left, right] = widen(panel + k * kPanel);
+    for (int i = 0; i < Panels; ++i) {
+      auto [left, right] = widen(panel + i * gap + k * kPanel);
 #pragma GCC unroll 12
-    for (int r = 0; r < Rows; ++r) {
-      sums[r].left += x[r * stride + k] * left;
-      sums[r].right += x[r * stride + k] * right;
+      for (int r = 0; r < Rows; ++r) {
+        sums[i][r].left += x[r * stride + k] * left;
+        sums[i][r].right += x[r * stride + k] * right;
+      }
     }
   };
   int64_t k = 0;
-  for (; k + Run <= depth; k += Run, ahead += Run * ahead_step) {
-    __builtin_prefetch(ahead, 0, Keep);
+  for (; k + kRun <= depth; k += kRun, ahead += kRun * ahead_step) {
+    fetch<Keep, Panels>(ahead, kRun * ahead_step, gap * sizeof(W));
 #pragma GCC unroll 8
-    for (int i = 0; i < Run; ++i) accumulate(k + i);
+    for (int i = 0; i < kRun; ++i) accumulate(k + i);
   }
+#pragma GCC unroll 1
   for (; k < depth; ++k) accumulate(k);
+  for (int i = 0; i < Panels; ++i) {
 #pragma GCC unroll 12
-  for (int r = 0; r < Rows; ++r) {
-    out[r].left = sums[r].left;
-    out[r].right = sums[r].right;
+    for (int r = 0; r < Rows; ++r) {
+      out[i * kMostRows + r].left = sums[i][r].left;
+      out[i * kMostRows + r].right = sums[i][r].right;
+    }
   }
 }
 
@@ -75,22 +78,38 @@ void product_panel(const Product& p, int64_t first, int height, int64_t column, 
   const int64_t tiles = ceil_div(height, kTileRows);
   const int64_t step = ceil_div(kPanel * sizeof(W), tiles);
   const char* ahead = tiles > 1 ? (const char*)next : (const char*)panel + kStreamAhead;
-  for_row_tiles(height, [&](int row, auto tile_rows) {
-    for (int64_t r = first + row; r < first + row + tile_rows(); ++r) {
+  for_row_tiles(height, [&](int row, auto rows) {
+    for (int64_t r = first + row; r < first + row + rows(); ++r) {
       __builtin_prefetch(p.out + r * p.width + column, 1, 2);
       if (p.add_stride) __builtin_prefetch(p.add + r * p.width + column, 0, 2);
     }
     const float* x = p.x + (first + row) * p.depth;
-    // Long runs leave the loop almost nothing but products, but must not skip a cache line.
-    if (tile_rows() == kTileRows && 8 * step <= 64) {
-      product_tile<kTileRows, 8, 2>(x, p.depth, p.depth, panel, sums + row, ahead, step);
-    } else if (tiles == 1) {
-      product_tile<tile_rows(), 1, kStreamLocality>(x, p.depth, p.depth, panel, sums + row, ahead,
-                                                    step);
-    } else {
-      product_tile<tile_rows(), 1, 2>(x, p.depth, p.depth, panel, sums + row, ahead, step);
+    if (tiles == 1) {
+      product_tile<rows(), kStreamLocality>(x, p.depth, p.depth, panel, sums, ahead, step);
+    } else if constexpr (2 * rows() >= kTileRows) {  // as each of several tiles is
+      product_tile<rows(), 2>(x, p.depth, p.depth, panel, sums + row, ahead, step);
+      ahead += step * p.depth;
     }
-    ahead += step * p.depth;
+  });
+}
+
+// Few rows by two panels at once. It returns whether the weights' format has such a tile.
+template <class W>
+bool product_pair(const Product& p, int64_t first, int height, const W* panel, int64_t gap,
+                  PanelRow* sums) {
+  with_rows<kFewRows>(height, [&](auto rows) {
+    product_tile<rows(), kStreamLocality, 2>(p.x + first * p.depth, p.depth, p.depth, panel, sums,
+                                             (const char*)panel + kStreamAhead / 2,
+                                             kPanel * sizeof(W), gap);
+  });
+  return true;
+}
+
+inline bool product_pair(const Product& p, int64_t first, int height, const uint8_t* start,
+                         int64_t gap, PanelRow* sums) {
+  const QuantisedPanel panel(start, p.panel_size);
+  return panel.with_integers([&](auto format) {
+    panel.multiply_pair<format()>(p.rounded + first * groups_of(p.depth), height, gap, sums);
   });
 }
 
@@ -98,7 +117,7 @@ void product_panel(const Product& p, int64_t first, int height, int64_t column, 
 // else into the cache. Both give the same sums.
 inline void product_panel(const Product& p, int64_t first, int height, int64_t column,
                           const uint8_t* start, const uint8_t* next, PanelRow* sums) {
-  const QuantisedPanel panel(start);
+  const QuantisedPanel panel(start, p.panel_size);
   auto multiply = [&](auto format) {
     panel.multiply<format()>(p.rounded + first * groups_of(p.depth), height, next, sums);
   };
@@ -165,19 +184,23 @@ void finish_panel(const Product& p, int64_t first, int height, int64_t column, c
   }
 }
 
-// One panel of the result, for a block of rows.
+// For a block of rows, the result's panel at `column`, and with `more`, the one so many columns
+// further.
 template <class W>
-void product_block(const Product& p, const W* weight, int64_t first, int height, int64_t column) {
+void product_block(const Product& p, const W* weight, int64_t first, int height, int64_t column,
+                   int64_t more = 0) {
   using enum Activation;
-  const int64_t panel_size = p.panel_size;
-  const W *panel = weight + column / kPanel * panel_size,
-          *up_panel = panel + p.width / kPanel * panel_size;
-  PanelRow sums[kMostRows], ups[kMostRows];
-  product_panel(p, first, height, column, panel, p.gated ? up_panel : panel + panel_size, sums);
-  if (p.gated) product_panel(p, first, height, column, up_panel, panel + panel_size, ups);
+  const W* panel = weight + column / kPanel * p.panel_size;
+  const int64_t gap = (p.gated ? p.width : more) / kPanel * p.panel_size;
+  PanelRow sums[2 * kMostRows], *others = sums + kMostRows;
+  if (!(gap && height <= kFewRows && product_pair(p, first, height, panel, gap, sums))) {
+    product_panel(p, first, height, column, panel, panel + (gap ? gap : p.panel_size), sums);
+    if (gap) product_panel(p, first, height, column, panel + gap, panel + p.panel_size, others);
+  }
   constexpr std::array kFinish = {finish_panel<kNone>, finish_panel<kSilu>, finish_panel<kGelu>,
                                   finish_panel<kGeluTanh>, finish_panel<kClamped>};
-  kFinish[int(p.activation)](p, first, height, column, sums, ups);
+  kFinish[int(p.activation)](p, first, height, column, sums, others);
+  if (more) kFinish[int(p.activation)](p, first, height, column + more, others, nullptr);
 }
 
 // The height of even blocks of x, each of which stays in the L2 cache while the panels stream past.
@@ -193,7 +216,7 @@ inline bool is_packed(const Tensor& weight, int64_t rows, int64_t depth, int sta
            weight.sizes().slice(stacked).equals({ceil_div(rows, kPanel), depth, kPanel});
   }
   return weight.dim() == 2 + stacked && weight.size(stacked) == ceil_div(rows, kPanel) &&
-         QuantisedPanel(data<uint8_t>(weight)).fits(depth, weight.size(-1));
+         QuantisedPanel(data<uint8_t>(weight), weight.size(-1)).fits(depth);
 }
 
 // Calls body(p, elements), with p completed for a packed weight and so many rows of x.
@@ -205,7 +228,7 @@ void with_weight(Product p, int64_t rows, const Tensor& weight, Body&& body) {
   if (weight.scalar_type() != at::kByte) return body(p, data(weight));
   p.panel_size = weight.size(-1);
   Tensor rounded;
-  QuantisedPanel(data<uint8_t>(weight)).with_integers([&](auto format) {
+  QuantisedPanel(data<uint8_t>(weight), p.panel_size).with_integers([&](auto format) {
     rounded = round_rows<format()>(p.x, rows, p.depth);
     p.rounded = (const RoundedGroup*)data(rounded);
   });
@@ -228,6 +251,12 @@ inline Tensor project(Activation activation, const Tensor& x, const Tensor& weig
                         width,   residual ? width : 0, gated,     activation};
   const int64_t height = block_height(rows, x.size(1)), panels = ceil_div(width, kPanel);
   with_weight(product, rows, weight, [&](const Product& p, const auto* elements) {
+    if (rows <= kFewRows && !gated && panels >= 8 * Team::own().size()) {
+      const int64_t half = ceil_div(panels, 2);
+      return parallel_ranges(half, [&](int64_t i) {
+        product_block(p, elements, 0, rows, i * kPanel, i + half < panels ? half * kPanel : 0);
+      });
+    }
     parallel_ranges(ceil_div(rows, height) * panels, [&](int64_t item) {
       const int64_t first = item / panels * height;
       product_block(p, elements, first, std::min(height, rows - first), item % panels * kPanel);

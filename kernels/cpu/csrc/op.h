@@ -50,20 +50,25 @@ inline int64_t head_dim_of(const Tensor& cache) {
   return cache.size(4) - (cache.scalar_type() == at::kChar ? sizeof(float) : 0);
 }
 
-// An uninitialised float tensor for a result. Large ones reuse a few buffers that nothing else
-// holds any more: malloc would hand them back to the system, and each layer would fault its pages
-// in anew.
+// An uninitialised float tensor for a result. It reuses one of a few buffers, if nothing else holds
+// that any more. malloc would hand a large one back to the system, and each layer would fault its
+// pages in anew. For a small one, aligned allocation takes longer than many an operator.
 inline Tensor new_result(at::IntArrayRef sizes) {
-  constexpr size_t kSmallest = 128 << 10, kMostBuffers = 8;
-  thread_local std::vector<c10::Storage> buffers;  // smallest first
+  constexpr size_t kLarge = 128 << 10, kMostBuffers = 8;
+  thread_local std::vector<c10::Storage> small, large;  // smallest first
   const size_t bytes = c10::multiply_integers(sizes) * sizeof(float);
-  if (bytes < kSmallest) return at::empty(sizes, at::kFloat);
+  std::vector<c10::Storage>& buffers = bytes < kLarge ? small : large;
 
   c10::Storage* outgrown = nullptr;
   for (c10::Storage& buffer : buffers) {
     if (buffer.use_count() > 1) continue;
-    if (buffer.nbytes() >= bytes) return at::empty({0}, at::kFloat).set_(buffer, 0, sizes);
     outgrown = &buffer;
+    if (buffer.nbytes() < bytes) continue;
+    Tensor result = at::detail::make_tensor<c10::TensorImpl>(
+        c10::Storage(buffer), c10::DispatchKeySet(c10::DispatchKey::CPU),
+        caffe2::TypeMeta::Make<float>());
+    result.unsafeGetTensorImpl()->set_sizes_contiguous(sizes);
+    return result;
   }
   Tensor result = at::empty(sizes, at::kFloat);
   if (outgrown) {
@@ -79,8 +84,12 @@ inline Tensor new_result(at::IntArrayRef sizes) {
 // they come free. Work of a single grain stays on the calling thread.
 template <class Body>
 inline void parallel_for(int64_t count, int64_t grain, Body&& body) {
-  [[maybe_unused]] const int threads = count > grain ? Team::own().size() : 1;
-#pragma omp parallel for schedule(dynamic, grain) num_threads(threads) if (threads > 1)
+  const int threads = count > grain ? Team::own().size() : 1;
+  if (threads == 1) {  // OpenMP would allocate a team even for one
+    for (int64_t i = 0; i < count; ++i) body(i);
+    return;
+  }
+#pragma omp parallel for schedule(dynamic, grain) num_threads(threads)
   for (int64_t i = 0; i < count; ++i) body(i);
 }
 
@@ -92,7 +101,10 @@ inline void parallel_ranges(int64_t count, Body&& body) {
     std::atomic<int64_t> taken = 0;
   };
   const int threads = Team::own().size(), ranges = std::min<int64_t>(count, threads);
-  std::vector<Cursor> cursors(ranges);
+  thread_local std::vector<Cursor> kept;
+  if (std::ssize(kept) < ranges) kept = std::vector<Cursor>(ranges);
+  const std::span<Cursor> cursors(kept.data(), ranges);
+  for (Cursor& cursor : cursors) cursor.taken.store(0, std::memory_order_relaxed);
 #pragma omp parallel for schedule(static, 1) num_threads(threads) if (ranges > 1)
   for (int own = 0; own < ranges; ++own) {
     for (int turn = 0; turn < ranges; ++turn) {

@@ -7,6 +7,12 @@ namespace volery {
 
 constexpr int kPanel = 2 * kLanes;
 
+constexpr int kMostRows = 192;  // of a block
+
+// So few rows are bound by memory, which gives a sixth more to two streams than to one. So they
+// take two panels at once. The second's sums lie kMostRows after the first's.
+constexpr int kFewRows = 2;
+
 struct PanelRow {
   Floats<> left, right;
 };
@@ -26,5 +32,14 @@ inline PanelRow widen(const at::BFloat16* w) {
 constexpr int kStreamLocality = VOLERY_STREAM_LOCALITY;  // of prefetches for weights read once
 constexpr int kStreamAhead = VOLERY_STREAM_AHEAD;        // how many bytes ahead those are
 constexpr int64_t kBlockFloats = VOLERY_BLOCK_BYTES / sizeof(float);  // of x, in a block
+
+// Starts to fetch `bytes` from `from`, and with two Panels, as many from `gap` bytes further.
+template <int Keep, int Panels>
+inline void fetch(const void* from, int64_t bytes, int64_t gap) {
+#pragma GCC unroll 1
+  for (int64_t at = 0; at < bytes; at += 64) {
+    for (int i = 0; i < Panels; ++i) __builtin_prefetch((const char*)from + i * gap + at, 0, Keep);
+  }
+}
 
 }  // namespace volery

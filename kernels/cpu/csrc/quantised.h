@@ -17,7 +17,8 @@ namespace volery {
 
 class QuantisedPanel {
  public:
-  explicit QuantisedPanel(const uint8_t* start) : start_(start), h_(load<Header>(start)) {}
+  QuantisedPanel(const uint8_t* start, int64_t size)
+      : start_(start), size_(size), h_(load<Header>(start)) {}
 
   // Calls body(std::integral_constant<Format, its own>) if it has integers, and says whether it
   // has.
@@ -29,14 +30,14 @@ class QuantisedPanel {
     return h_.format != kFp8 && h_.format != kFp4;
   }
 
-  bool fits(int64_t depth, int64_t size) const { return depth == h_.depth && size == bytes(); }
+  bool fits(int64_t depth) const { return depth == h_.depth && size_ == bytes(); }
 
   // `next` is the panel that this thread will take next, which linear.h says why it fetches.
   template <Format F>
   void multiply(const RoundedGroup* x, int height, const uint8_t* next, PanelRow* sums) const {
     constexpr int kRows = DotFor<F>::kRows;
     const int64_t groups = groups_of(h_.depth), count = ceil_div(height, kRows);
-    const int64_t step = ceil_div(bytes(), groups * count);
+    const int64_t step = ceil_div(size_, groups * count);
     for_row_tiles<kRows>(height, [&](int row, auto rows) {
       if (count == 1) {
         tile<F, rows(), kStreamLocality>(x, sums, start_ + kStreamAhead, step);
@@ -44,6 +45,15 @@ class QuantisedPanel {
         tile<F, rows(), 2>(x + row * groups, sums + row, next, step);
         next += step * groups;
       }
+    });
+  }
+
+  // Few rows by this panel, and by the one `gap` bytes further.
+  template <Format F>
+  void multiply_pair(const RoundedGroup* x, int height, int64_t gap, PanelRow* sums) const {
+    const int64_t step = ceil_div(size_, groups_of(h_.depth));
+    with_rows<kFewRows>(height, [&](auto rows) {
+      tile<F, rows(), kStreamLocality, 2>(x, sums, start_ + kStreamAhead / 2, step, gap);
     });
   }
 
@@ -74,8 +84,7 @@ class QuantisedPanel {
 
   const uint8_t* first_group() const { return start_ + kHeaderBytes + kPanel * sizeof(float); }
 
-  PanelRow take_scales(const uint8_t*& at) const {
-    const uint8_t* scales = std::exchange(at, at + kPanel * h_.scale_bytes);
+  PanelRow scales_at(const uint8_t* scales) const {
     return h_.scale_bytes == 2 ? widen((const at::BFloat16*)scales) : widen((const float*)scales);
   }
 
@@ -94,8 +103,8 @@ class QuantisedPanel {
   __attribute__((always_inline)) void widen_as(Take& take) const {
     const PanelRow rows = widen((const float*)(start_ + kHeaderBytes));
     const int64_t steps = h_.group / 4;
-    for (const uint8_t *at = first_group(), *end = start_ + bytes(); at < end;) {
-      const PanelRow own = take_scales(at);
+    for (const uint8_t *at = first_group(), *end = start_ + size_; at < end;) {
+      const PanelRow own = scales_at(std::exchange(at, at + kPanel * h_.scale_bytes));
       const Floats<> left = own.left * rows.left, right = own.right * rows.right;
       for (int64_t step = 0; step < steps; ++step, at += (Narrow ? 1 : 2) * sizeof(Bytes)) {
         __builtin_prefetch(at + kStreamAhead, 0, kStreamLocality);
@@ -110,54 +119,66 @@ class QuantisedPanel {
   }
 
   // For each group of x, `ahead_step` more bytes are fetched from `ahead`.
-  template <Format F, int Rows, int Keep>
+  template <Format F, int Rows, int Keep, int Panels = 1>
   __attribute__((noinline)) void tile(const RoundedGroup* x, PanelRow* __restrict out,
-                                      const uint8_t* ahead, int64_t ahead_step) const {
-    using D = DotFor<F>;
-    constexpr bool Narrow = F == kInt4;
-    const int64_t stride = groups_of(h_.depth);
-    const uint8_t* at = first_group();
-    PanelRow scales = {}, zeros = {};
-    std::fill_n(out, Rows, PanelRow{});
-    for (int64_t g = 0, left_in_group = 0; g < stride; ++g, ++x, left_in_group -= kGroup) {
+                                      const uint8_t* ahead, int64_t ahead_step,
+                                      int64_t gap = 0) const {
+    const int64_t groups = groups_of(h_.depth), scale_bytes = kPanel * h_.scale_bytes;
+    const uint8_t *at = first_group(), *scales = nullptr;
+    for (int i = 0; i < Panels; ++i) std::fill_n(out + i * kMostRows, Rows, PanelRow{});
+    for (int64_t g = 0, left_in_group = 0; g < groups; ++g, left_in_group -= kGroup) {
       if (!left_in_group) {
-        scales = take_scales(at), left_in_group = h_.group;
-        if constexpr (Narrow)
-          zeros = widen((const at::BFloat16*)std::exchange(at, at + kZeroBytes));
+        scales = std::exchange(at, at + scale_bytes + (F == kInt4 ? kZeroBytes : 0));
+        left_in_group = h_.group;
       }
-      for (int64_t i = 0; i < ahead_step; i += 64) __builtin_prefetch(ahead + i, 0, Keep);
-      ahead += ahead_step;
+      fetch<Keep, Panels>(std::exchange(ahead, ahead + ahead_step), ahead_step, gap);
+      for (int i = 0; i < Panels; ++i) {
+        add_group<F, Rows>(x + g, groups, at + i * gap, scales + i * gap, out + i * kMostRows);
+      }
+      at += kSteps * (F == kInt4 ? 1 : 2) * sizeof(Bytes);
+    }
+  }
 
-      Ints<> left[Rows], right[Rows];
+  // Adds one group's products to `out`. The rows of x are `stride` apart.
+  template <Format F, int Rows>
+  __attribute__((always_inline)) void add_group(const RoundedGroup* x, int64_t stride,
+                                                const uint8_t* steps, const uint8_t* head,
+                                                PanelRow* __restrict out) const {
+    using D = DotFor<F>;
+    constexpr bool kNarrow = F == kInt4;
+    Ints<> left[Rows], right[Rows];
 #pragma GCC unroll 12
-      for (int r = 0; r < Rows; ++r) {
-        left[r] = right[r] = Ints<>{} + (Narrow && !D::kOffset ? 0 : x[r * stride].start);
-      }
+    for (int r = 0; r < Rows; ++r) {
+      left[r] = right[r] = Ints<>{} + (kNarrow && !D::kOffset ? 0 : x[r * stride].start);
+    }
 #pragma GCC unroll 8
-      for (int step = 0; step < kSteps; ++step, at += (Narrow ? 1 : 2) * sizeof(Bytes)) {
-        const Bits<> word = load<Bits<>>(at);
-        const D low{(Bytes)(Narrow ? word & 0x0f0f0f0f : word)};
-        const D high{Narrow ? (Bytes)(word >> 4 & 0x0f0f0f0f) : load<Bytes>(at + sizeof word)};
-#pragma GCC unroll 12
-        for (int r = 0; r < Rows; ++r) {
-          const Bytes four = (Bytes)(Ints<>{} + x[r * stride].steps[step]);
-          left[r] = low.add(left[r], four), right[r] = high.add(right[r], four);
-        }
-      }
+    for (int step = 0; step < kSteps; ++step, steps += (kNarrow ? 1 : 2) * sizeof(Bytes)) {
+      const Bits<> word = load<Bits<>>(steps);
+      const D low{(Bytes)(kNarrow ? word & 0x0f0f0f0f : word)};
+      const D high{kNarrow ? (Bytes)(word >> 4 & 0x0f0f0f0f) : load<Bytes>(steps + sizeof word)};
 #pragma GCC unroll 12
       for (int r = 0; r < Rows; ++r) {
-        const RoundedGroup& own = x[r * stride];
-        auto scaled = [&](Ints<> sums, Floats<> zero, Floats<> scale) {
-          const Floats<> exact = __builtin_convertvector(D::total(sums), Floats<>);
-          return (Narrow ? exact - zero * own.sum : exact) * scale;
-        };
-        out[r].left += scaled(left[r], zeros.left, scales.left) * own.scale;
-        out[r].right += scaled(right[r], zeros.right, scales.right) * own.scale;
+        const Bytes four = (Bytes)(Ints<>{} + x[r * stride].steps[step]);
+        left[r] = low.add(left[r], four), right[r] = high.add(right[r], four);
       }
+    }
+    const PanelRow scales = scales_at(head);
+    const PanelRow zeros =
+        kNarrow ? widen((const at::BFloat16*)(head + kPanel * h_.scale_bytes)) : PanelRow{};
+#pragma GCC unroll 12
+    for (int r = 0; r < Rows; ++r) {
+      const RoundedGroup& own = x[r * stride];
+      auto scaled = [&](Ints<> sums, Floats<> zero, Floats<> scale) {
+        const Floats<> exact = __builtin_convertvector(D::total(sums), Floats<>);
+        return (kNarrow ? exact - zero * own.sum : exact) * scale;
+      };
+      out[r].left += scaled(left[r], zeros.left, scales.left) * own.scale;
+      out[r].right += scaled(right[r], zeros.right, scales.right) * own.scale;
     }
   }
 
   const uint8_t* start_;
+  int64_t size_;
   Header h_;
 };
 

@@ -93,7 +93,7 @@ class TwoWayWorker {
     PanelRow sums[Rows];
     for (int key = 0; key < count; key += kPanel) {
       const float* panel = &keys_[(from + key) * dim];
-      product_tile<Rows, 8, 3>(&queries_[0], dim, dim, panel, sums, (const char*)panel, 0);
+      product_tile<Rows, 3>(&queries_[0], dim, dim, panel, sums);
       for (int r = 0; r < Rows; ++r) {
         store(&scores_[r * count + key], sums[r].left);
         store(&scores_[r * count + key + kLanes], sums[r].right);
@@ -112,7 +112,7 @@ class TwoWayWorker {
     }
     for (int64_t d = 0; d < dim; d += kPanel) {
       const float* panel = &values_[d * padded_length() + from * kPanel];
-      product_tile<Rows, 8, 3>(&scores_[0], count, to - from, panel, sums, (const char*)panel, 0);
+      product_tile<Rows, 3>(&scores_[0], count, to - from, panel, sums);
       for (int r = 0; r < Rows; ++r) {
         float* row = out + (first + r) * shape_.heads * dim + d;
         store_some(row, sums[r].left * inverse_mass[r], dim - d);
