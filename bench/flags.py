@@ -75,8 +75,8 @@ def progress(title: str, total: int) -> Callable[[int], None]:
     return tell
 
 
-def add_quantization_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--quantization", choices=("int8", "int4", "fp8"), help="Volery's")
+def add_quantization_flag(parser: argparse.ArgumentParser, help: str = "Volery's") -> None:
+    parser.add_argument("--quantization", choices=("int8", "int4", "fp8"), help=help)
 
 
 def load(name: str | None, **options: Any) -> tuple[str, "Model", Callable[[], Any]]:

@@ -3,8 +3,11 @@
 Every mode tokenises too, and returns a row for each text: its vector, or its logit.
 """
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import redirect_stdout
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -34,8 +37,9 @@ def library_modes(name: str, texts: list[str], query: str | None) -> tuple[Any, 
     return model, {f"sentence-transformers, {n}": partial(run, batch_size=n) for n in sizes}
 
 
-def openvino_modes(library: Any, texts: list[str], query: str | None) -> Modes:
-    """In float32. As in sentence-transformers, texts of like length share a batch."""
+def openvino_modes(library: Any, texts: list[str], query: str | None, int8: bool) -> Modes:
+    """As in sentence-transformers, texts of like length share a batch."""
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import openvino
 
     tokenizer, names = library.tokenizer, ("input_ids", "attention_mask", "token_type_ids")
@@ -43,9 +47,17 @@ def openvino_modes(library: Any, texts: list[str], query: str | None) -> Modes:
     network = _Pooled(library[0].auto_model, pools=not query).eval()
     converted = openvino.convert_model(network, example_input=tuple(example[x] for x in names))
 
-    def run(compiled: Any, streams: int, batch_size: int) -> NDArray[Any]:
+    def encode() -> Any:
         given = ([query] * len(texts), texts) if query else (texts,)
-        encoded = tokenizer(*given, truncation=True, max_length=library.max_seq_length)
+        return tokenizer(*given, truncation=True, max_length=library.max_seq_length)
+
+    def batch(encoded: Any, rows: Iterable[int]) -> list[NDArray[Any]]:
+        chosen = {x: [encoded[x][i] for i in rows] for x in names}
+        padded = tokenizer.pad(chosen, return_tensors="np")
+        return [padded[x] for x in names]
+
+    def run(compiled: Any, streams: int, batch_size: int) -> NDArray[Any]:
+        encoded = encode()
         order = np.argsort([-len(x) for x in encoded["input_ids"]])
         results: dict[int, NDArray[Any]] = {}
         queue = openvino.AsyncInferQueue(compiled, 2 * streams)
@@ -55,19 +67,33 @@ def openvino_modes(library: Any, texts: list[str], query: str | None) -> Modes:
 
         queue.set_callback(keep)
         for rows in np.split(order, range(batch_size, len(order), batch_size)):
-            batch = tokenizer.pad(
-                {x: [encoded[x][i] for i in rows] for x in names}, return_tensors="np"
-            )
-            queue.start_async([batch[x] for x in names], rows)
+            queue.start_async(batch(encoded, rows), rows)
         queue.wait_all()
         return np.array([results[i] for i in range(len(texts))])
 
+    forms = {"OpenVINO": converted}
+    if int8:
+        samples = [batch(encode(), [i]) for i in range(min(len(texts), 32))]
+        forms = _int8_forms(converted, samples)
     modes: Modes = {}
-    for streams, batch_size in {(torch.get_num_threads(), 1), (1, 8)}:
-        settings = {"INFERENCE_PRECISION_HINT": "f32", "NUM_STREAMS": streams}
-        compiled = openvino.compile_model(converted, "CPU", settings)
-        modes[f"OpenVINO, {streams} x {batch_size}"] = partial(run, compiled, streams, batch_size)
+    for name, (streams, size) in product(forms, {(torch.get_num_threads(), 1), (1, 8)}):
+        settings = {"NUM_STREAMS": streams} | ({} if int8 else {"INFERENCE_PRECISION_HINT": "f32"})
+        compiled = openvino.compile_model(forms[name], "CPU", settings)
+        modes[f"{name}, {streams} x {size}"] = partial(run, compiled, streams, size)
     return modes
+
+
+def _int8_forms(model: Any, samples: list[list[NDArray[Any]]]) -> dict[str, Any]:
+    """The first rounds activations as it runs. The second is calibrated, on the very texts."""
+    with redirect_stdout(sys.stderr):  # which its log holds on to
+        import nncf
+
+        return {
+            "OpenVINO, int8 weights": nncf.compress_weights(model.clone()),
+            "OpenVINO, calibrated int8": nncf.quantize(
+                model, nncf.Dataset(samples), model_type=nncf.ModelType.TRANSFORMER
+            ),
+        }
 
 
 class _Pooled(torch.nn.Module):

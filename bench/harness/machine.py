@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 
+from volery.kernels.quantised import GROUP, Format
 from volery.kernels.reference import Kernels
+from volery.workers.models.layers.quantise import quantise
 
 
 def describe_machine(device: torch.device) -> dict[str, Any]:
@@ -22,15 +24,19 @@ def describe_machine(device: torch.device) -> dict[str, Any]:
     }
 
 
-def measure_ceilings(kernels: Kernels, scale: float = 1) -> dict[str, float]:
+def measure_ceilings(
+    kernels: Kernels, scale: float = 1, format: Format | None = None
+) -> dict[str, float]:
     """The best rates seen on a large product, and on a read of far more than the caches hold.
 
     A CPU's product is short and tried often, so that a busy neighbour does not lower the ceiling.
+    With a `format`, the product may have such weights.
     """
     device, dtype = kernels.device, kernels.dtype
     size, tries = (int(8192 * scale), 5) if device.type == "cuda" else (int(768 * scale), 200)
+    size = max(size - size % GROUP, GROUP)
     x = torch.randn(size, size, device=device, dtype=dtype)
-    packed = kernels.pack(x if device.type == "cuda" else x.bfloat16())
+    packed = kernels.pack(quantise(x if device.type == "cuda" else x.bfloat16(), format, kernels))
     product = min(
         best_seconds(lambda: x @ x.T, device, tries),
         best_seconds(lambda: kernels.linear(x, packed, size), device, tries),

@@ -1,15 +1,19 @@
 """The benchmarks run, and their contenders do the same work. Nothing here asserts a time."""
 
 import json
+import os
 import subprocess
 import sys
 from itertools import accumulate
+from pathlib import Path
 
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from volery.bench.baselines import on_library
 from volery.bench.baselines.floors import useful_flops
+from volery.bench.baselines.library_host import LIBRARIES
 from volery.bench.baselines.on_server import Server
 from volery.bench.harness import on_engine, on_pipelines
 from volery.bench.harness.rates import Limits, highest_rate
@@ -19,8 +23,9 @@ from volery.bench.suites.gpu import suite as gpu
 from volery.bench.suites.pipelines.suite import PipelineBench, as_table
 from volery.bench.workloads.models import TINY, model_of, random_peer
 from volery.bench.workloads.synthetic import WORKLOADS, Draws, Generation, Ranking, search_50
+from volery.common.hub import SMALL_MODEL, find_model
 from volery.protos.api.errors import SetupError
-from volery.workers import Engine
+from volery.workers import Engine, EngineOptions
 from volery.workers.models.config import parse_config
 
 from support.engines import load
@@ -213,6 +218,25 @@ def test_compare_runs_every_contender_to_the_same_answers(tiny, tmp_path):
     assert [row["agreement"] for row in report["workloads"]["rank"]["rows"]] == [1] * 4
     assert all(x["floor_seconds"] < x["rows"][0]["seconds"] for x in report["workloads"].values())
     assert (tmp_path / "plot.png").exists()
+
+
+@pytest.mark.parametrize("name", LIBRARIES)
+def test_a_library_in_its_own_python_is_given_the_same_work(name):
+    if not (python := os.environ.get("VOLERY_TEST_PEERS_PYTHON")):
+        pytest.skip("needs VOLERY_TEST_PEERS_PYTHON, a Python with OpenVINO GenAI and CTranslate2")
+    engine = Engine.load(SMALL_MODEL, EngineOptions(kv_tokens=2048))
+    with on_library.started(name, Path(python), find_model(SMALL_MODEL), int8=False) as library:
+        for kind in ("chat", "shared"):
+            work = WORKLOADS[kind](Draws(49152, kind, scale=1 / 16))
+            expected = on_engine.run(engine, work)
+            assert all(run() == expected for run in library.modes(work).values())
+
+
+def test_a_library_that_is_not_installed_is_named(tmp_path, capfd):
+    stopped = pytest.raises(SetupError, match="peer ctranslate2 stopped")
+    with stopped, on_library.started("ctranslate2", Path(sys.executable), tmp_path, int8=False):
+        pass
+    assert "No module named 'ctranslate2'" in capfd.readouterr().err
 
 
 def test_quality_has_transformers_perplexity_and_ranks_the_settings(tmp_path):

@@ -24,12 +24,13 @@ def random_weight(kind, *size):
 def assert_exact(k, kind):
     """x is whole numbers within the CPU's limits, times a power of two for each group, so that
     rounding keeps it."""
-    for rows, depth in [(1, 256), (7, 384), (13, 128), (101, 256)] + [(5, 42)] * (not kind.group):
-        weight = random_weight(kind, 45, depth)
+    shapes = [(1, 45, 256), (2, 4200, 128), (7, 45, 384), (13, 45, 128), (101, 45, 256)]
+    for rows, width, depth in shapes + [(5, 45, 42)] * (not kind.group):
+        weight = random_weight(kind, width, depth)
         x = torch.randint(-31, 32, (rows, 12, 32)).float()
         x[0] = 31
         x[:, :, 3], x[:, :, 11] = torch.randint(2, (rows, 12)) * 254 - 127, 0
         x = rotated(x) / 4 if kind.format == "int8_rotated" else x
         x = (x * 2.0 ** torch.randint(-9, -4, (rows, 12, 1))).flatten(1)[:, :depth].contiguous()
         expected = F.linear(x.double(), weight.widened().double()).float()
-        torch.testing.assert_close(k.linear(x, k.pack(weight), 45), expected, atol=1e-4, rtol=1e-5)
+        torch.testing.assert_close(k.linear(x, k.pack(weight), width), expected, atol=1e-4, rtol=1e-5)

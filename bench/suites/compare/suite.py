@@ -116,7 +116,8 @@ class Comparison:
     ) -> Report:
         """A server that has seen this `seed` before may still have its prompts cached."""
         decoder, client = self._model.decoder, AsyncClient(address)
-        measure = partial(measure_ceilings, decoder.kernels, min(1, 4 * self._scale))
+        format = self._engine.options.quantization
+        measure = partial(measure_ceilings, decoder.kernels, min(1, 4 * self._scale), format)
         report: Report = {"scale": self._scale}
         results, ceilings = {}, [measure()]
         with asyncio.Runner() as events:

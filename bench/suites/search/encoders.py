@@ -24,20 +24,23 @@ from volery.protos.api.errors import SetupError
 EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 
-def run(names: Sequence[str], xquad: Path, scale: float, rounds: int) -> dict[str, Any]:
+def run(
+    names: Sequence[str], xquad: Path, scale: float, rounds: int, quantization: str | None
+) -> dict[str, Any]:
     try:
         paragraphs = [x for article in read_json(xquad)["data"] for x in article["paragraphs"]]
         texts, question = [x["context"] for x in paragraphs], paragraphs[0]["qas"][0]["question"]
     except (LookupError, TypeError):
         raise SetupError(f"{xquad} is not in SQuAD's form") from None
     parts, settings = {}, {"model": EMBEDDER, "reranker": RERANKER, "compile": "wait"}
-    with served(settings | {"workers": 1, "device": "cpu", "dashboard": False}) as child:
+    worker = {"workers": 1, "device": "cpu", "quantization": quantization}
+    with served(settings | worker | {"dashboard": False}) as child:
         for name in names:
             query = question if name == "rerank" else None
             own = texts[: max(round(scale * (100 if query else 240)), 1)]
             library, modes = library_modes(RERANKER if query else EMBEDDER, own, query)
             if find_spec("openvino"):
-                modes |= openvino_modes(library, own, query)
+                modes |= openvino_modes(library, own, query, bool(quantization))
             ours: Modes = {"volery": partial(_ask, child.http_port, own, query)}
             parts[name] = _compare(name, ours | modes, rounds)
     return {"machine": describe_machine(torch.device("cpu")), "encoders": parts}

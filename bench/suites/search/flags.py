@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.table import Table
 
-from volery.bench.flags import bench_command, show, within
+from volery.bench.flags import add_quantization_flag, bench_command, show, within
 from volery.common.options import Commands
 from volery.protos.api.errors import SetupError
 
@@ -25,6 +25,7 @@ def register(kinds: Commands) -> None:
         "--xquad", type=Path, metavar="FILE", help="xquad.en.json, for the encoders"
     )
     parser.add_argument("--rounds", type=within(int, 1000), default=5, help="reports the median")
+    add_quantization_flag(parser, "of Volery's encoders; OpenVINO's then have 8 bits")
     parser.set_defaults(run=_run)
 
 
@@ -33,12 +34,18 @@ def _run(args: argparse.Namespace) -> None:
     of_encoders = [name for name in names if name in ("embed", "rerank")]
     if of_encoders and not (args.xquad and find_spec("sentence_transformers")):
         raise SetupError("the encoders need --xquad FILE, and sentence-transformers installed")
+    if args.quantization and find_spec("openvino") and not find_spec("nncf"):
+        raise SetupError("OpenVINO needs nncf installed, to be quantised too")
 
     from volery.bench.suites.search import catalogues, encoders
 
-    report: dict[str, Any] = {"scale": args.scale, "encoders": {}}
+    report: dict[str, Any] = {
+        "scale": args.scale,
+        "quantization": args.quantization,
+        "encoders": {},
+    }
     if of_encoders:
-        report |= encoders.run(of_encoders, args.xquad, args.scale, args.rounds)
+        report |= encoders.run(of_encoders, args.xquad, args.scale, args.rounds, args.quantization)
     report["catalogues"] = {
         name: catalogues.run(name, args.scale, args.rounds)
         for name in names

@@ -8,8 +8,8 @@
 //
 // - A lane's first two x, and its last two, add up to at most 128 in size, unless the weights are
 //   under 128.
-// - If Short, `a` plus the first pairs' products ends within 16 bits, as does `b` plus the
-// second's.
+// - If Short, `a` plus the first pairs' products ends within 16 bits. So does `b` plus the
+//   second pairs'.
 #pragma once
 
 #include "simd.h"

@@ -2,10 +2,11 @@
 //
 //   panel  header | kPanel row scales | group | group | ...
 //   group  kPanel scales | kPanel zeros, for int4 | step | step | ...
-//   step   a word of four k's for each column: consecutive ones for floats, and for integers those
-//   of
-//          a RoundedGroup's step. Eight-bit integers have 128 added. Four-bit codes have the left
-//          half of the columns in the low bits, and the right half in the high bits.
+//   step   a word of four k's for each column
+//
+// Those k's are consecutive for floats, and for integers those of a RoundedGroup's step. Eight-bit
+// integers have 128 added. Four-bit codes have the left half of the columns in the low bits, and
+// the right half in the high bits.
 //
 // Integer sums are exact and are added up in the order of k, so a row does not depend on its batch.
 #pragma once

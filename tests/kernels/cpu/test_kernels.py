@@ -31,11 +31,14 @@ def test_the_product_loses_nothing_of_the_stored_weights(dtype, rows):
     torch.testing.assert_close(k.linear(x, packed, 45), (x.double() @ weight.double().T).float())
 
 
-def test_a_row_of_the_product_does_not_depend_on_its_batch():
-    k, x = CpuKernels(), torch.randn(101, 576)
-    packed = k.pack(torch.randn(160, 576).bfloat16())
-    alone = torch.cat([k.linear(row[None], packed, 160) for row in x])
-    assert torch.equal(k.linear(x, packed, 160), alone)
+@pytest.mark.parametrize("width", [160, 4200])  # the second is taken two panels at a time
+def test_a_row_of_the_product_does_not_depend_on_its_batch(width):
+    k, x, residual = CpuKernels(), torch.randn(101, 576), torch.randn(101, width)
+    packed = k.pack(torch.randn(width, 576).bfloat16())
+    together = k.linear(x, packed, width, residual)
+    for count in (1, 2):
+        parts = zip(x.split(count), residual.split(count), strict=True)
+        assert torch.equal(torch.cat([k.linear(a, packed, width, b) for a, b in parts]), together)
 
 
 def test_a_result_is_not_overwritten_while_a_view_of_it_is_held():

@@ -288,29 +288,54 @@ def test_real_logits_are_sentence_transformers(paragraphs, language):
     assert_same(regrouped(pipeline, "documents", paragraphs, "scores", query=query), expected)
 
 
-@pytest.mark.parametrize(
+def search_example(folder, count, step):
+    """Its file, its passages from XQuAD, and every `step`th of their questions."""
+    texts, questions = xquad()
+    with (folder / "passages.csv").open("w", newline="") as file:
+        csv.writer(file).writerows(
+            [["id", "topic", "text"], *([i, "", x] for i, x in enumerate(texts[:count]))]
+        )
+    asked = [x for x in questions if x[1] < count][::step]
+    return shutil.copy(EXAMPLES / "search.yaml", folder), texts[:count], asked
+
+
+def reciprocal_rank(ids, answer):
+    found = list(map(int, ids))
+    return 1 / (1 + found.index(answer)) if answer in found else 0
+
+
+some_or_all_of_xquad = pytest.mark.parametrize(
     ("count", "step"),
     [(30, 30), pytest.param(240, 1, marks=[pytest.mark.slow, pytest.mark.timeout(3600)])],
 )
+
+
+@some_or_all_of_xquad
 def test_the_example_finds_what_sentence_transformers_finds(tmp_path, count, step):
-    texts, questions = xquad()
-    texts, questions = texts[:count], [x for x in questions if x[1] < count][::step]
-    shutil.copy(EXAMPLES / "search.yaml", tmp_path)
-    with (tmp_path / "passages.csv").open("w", newline="") as file:
-        csv.writer(file).writerows(
-            [["id", "topic", "text"], *([i, "", x] for i, x in enumerate(texts))]
-        )
-    pipeline = eager(tmp_path / "search.yaml", None)
+    file, texts, questions = search_example(tmp_path, count, step)
+    pipeline = eager(file, None)
     embedder, reranker = library(SentenceTransformer, MINI_LM), library(CrossEncoder, MS_MARCO)
     similarities = embedder.encode([x for x, _ in questions]) @ embedder.encode(texts).T
     ranks = {"ours": [], "theirs": []}
     for (question, answer), row in zip(questions, similarities, strict=True):
         found = np.argsort(-row)[:10]
         scores = reranker.predict([(question, texts[i]) for i in found], batch_size=1)
-        best = {"theirs": found[np.argsort(-scores)[:3]].tolist()}
-        best["ours"] = list(map(int, pipeline.run(question=question)["ids"]))
-        for side, ids in best.items():
-            ranks[side].append(1 / (1 + ids.index(answer)) if answer in ids else 0)
+        ranks["theirs"].append(reciprocal_rank(found[np.argsort(-scores)[:3]], answer))
+        ranks["ours"].append(reciprocal_rank(pipeline.run(question=question)["ids"], answer))
     print({x: {"recall": np.mean(np.array(y) > 0), "mrr": np.mean(y)} for x, y in ranks.items()})
     assert ranks["ours"] == ranks["theirs"]
     assert np.mean(ranks["ours"]) > 0.8
+
+
+@some_or_all_of_xquad
+def test_int8_encoders_lose_under_a_hundredth_of_the_examples_mrr(tmp_path, count, step):
+    file, _, questions = search_example(tmp_path, count, step)
+    mrr, scores = {}, {}
+    for quantization in (None, "int8"):
+        pipeline = eager(file, None, quantization=quantization)
+        results = [(pipeline.run(question=question), answer) for question, answer in questions]
+        mrr[quantization] = np.mean([reciprocal_rank(x["ids"], answer) for x, answer in results])
+        scores[quantization] = [x["scores"][0] for x, _ in results]
+    print(mrr)
+    assert scores["int8"] != scores[None]
+    assert mrr["int8"] > 0.99 * mrr[None] > 0.8
