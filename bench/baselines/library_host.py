@@ -10,6 +10,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,8 @@ from typing import Any
 Tokens = list[list[int]]
 Groups = list[tuple[list[int], list[int]]]  # each shared prefix, with the numbers of its prompts
 
+KV_TOKENS = 16384  # room for any workload
+_BATCH = 16  # of 8, 16 and 32, this was the fastest on `chat`
 _NO_TELEMETRY = "import sys; sys.modules['openvino_telemetry'] = None"
 
 
@@ -27,7 +30,7 @@ class OpenVino:
         import openvino_genai
 
         scheduling = openvino_genai.SchedulerConfig()
-        scheduling.cache_size = 1  # GB
+        scheduling.num_kv_blocks = KV_TOKENS // 32  # a CPU's blocks have 32 tokens
         scheduling.enable_prefix_caching = scheduling.dynamic_split_fuse = True
         scheduling.max_num_batched_tokens = step_tokens
         self._pipeline = openvino_genai.ContinuousBatchingPipeline(
@@ -86,12 +89,13 @@ class OpenVino:
 class CTranslate2:
     """Static batches. A shared prefix is its `static_prompt`, which is computed once."""
 
-    def __init__(self, folder: Path, compute_type: str, threads: int) -> None:
+    def __init__(self, folder: Path, compute_type: str, batches: int, threads: int) -> None:
+        """So many `batches` run at once, each on so many `threads`."""
         import ctranslate2
 
         self._names = json.loads((folder / "vocabulary.json").read_bytes())
         self._generator = ctranslate2.Generator(
-            str(folder), compute_type=compute_type, intra_threads=threads
+            str(folder), compute_type=compute_type, inter_threads=batches, intra_threads=threads
         )
 
     @classmethod
@@ -100,14 +104,21 @@ class CTranslate2:
 
         TransformersConverter(str(model)).convert(str(folder), force=True)
         compute_type = "int8" if int8 else "float32"
-        return {compute_type: cls(folder, compute_type, threads)}
+        return {
+            compute_type: cls(folder, compute_type, 1, threads),
+            f"{compute_type}, a batch a thread": cls(folder, compute_type, threads, 1),
+        }
 
     def generate(self, prompts: Tokens, lengths: list[int], groups: Groups) -> Tokens:
         answers: dict[int, list[int]] = {}
-        for prefix, members in groups:
+
+        def answer(prefix: list[int], members: list[int]) -> None:
             own = [prompts[i][len(prefix) :] for i in members]
             batch = self._generate_group(prefix, own, [lengths[i] for i in members])
             answers.update(zip(members, batch, strict=True))
+
+        with ThreadPoolExecutor(len(groups)) as threads:
+            list(threads.map(answer, *zip(*groups, strict=True)))
         return [answers[i] for i in range(len(prompts))]
 
     def rank(self, prefix: list[int], candidates: Tokens, labels: int) -> Tokens:
@@ -121,14 +132,18 @@ class CTranslate2:
         return result.sequences_ids
 
     def _generate_group(self, prefix: list[int], prompts: Tokens, lengths: list[int]) -> Tokens:
-        """What a prompt has beyond the shortest is fed a token a step, and comes back as output."""
-        shortest = min(map(len, prompts))
-        fed = [len(prompt) - shortest for prompt in prompts]
-        ends = [start + length for start, length in zip(fed, lengths, strict=True)]
+        """What a prompt has beyond its batch's shortest is fed a token a step. So there are several
+        batches, which CTranslate2 fills with prompts of like length."""
+        left = list(lengths)
+
+        def has_ended(step: Any) -> bool:
+            left[step.batch_id] -= 1
+            return not left[step.batch_id]
+
         results = self._run(
-            prefix, prompts, max_length=max(ends), callback=lambda x: x.step >= ends[x.batch_id] - 1
+            prefix, prompts, max_length=max(lengths), max_batch_size=_BATCH, callback=has_ended
         )
-        return [x.sequences_ids[0][a:b] for x, a, b in zip(results, fed, ends, strict=True)]
+        return [x.sequences_ids[0] for x in results]
 
     def _run(self, prefix: list[int], prompts: Tokens, **options: Any) -> list[Any]:
         return self._generator.generate_batch(

@@ -33,4 +33,6 @@ def assert_exact(k, kind):
         x = rotated(x) / 4 if kind.format == "int8_rotated" else x
         x = (x * 2.0 ** torch.randint(-9, -4, (rows, 12, 1))).flatten(1)[:, :depth].contiguous()
         expected = F.linear(x.double(), weight.widened().double()).float()
-        torch.testing.assert_close(k.linear(x, k.pack(weight), width), expected, atol=1e-4, rtol=1e-5)
+        torch.testing.assert_close(
+            k.linear(x, k.pack(weight), width), expected, atol=1e-4, rtol=1e-5
+        )

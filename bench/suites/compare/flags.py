@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from volery.bench.baselines.library_host import LIBRARIES
+from volery.bench.baselines.library_host import KV_TOKENS, LIBRARIES
 from volery.bench.flags import (
     add_plot_flag,
     add_quantization_flag,
@@ -80,7 +80,7 @@ def _run(args: argparse.Namespace) -> None:
     peers: list[suite.Peer] = [Server(*peer) for peer in args.peer or ()]
     name, model, peer = load(args.model, quantization=args.quantization)
     lossy = {"kv_dtype": args.kv_dtype, "quantization": args.quantization}
-    options: dict[str, Any] = {"kv_tokens": 16384} | lossy  # room for any workload
+    options: dict[str, Any] = {"kv_tokens": KV_TOKENS} | lossy
     comparison = suite.Comparison(
         model, EngineOptions(**options), None if args.no_transformers else peer(), args.scale
     )
@@ -89,8 +89,8 @@ def _run(args: argparse.Namespace) -> None:
         secrets.randbits(32) if args.seed is None else args.seed,
     )
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as libraries:
-        for library in args.library or ():
-            started = on_library.started(*library, find_model(name), bool(args.quantization))
+        for library, python in args.library or ():
+            started = on_library.started(library, python, find_model(name), bool(args.quantization))
             peers.append(libraries.enter_context(started))
         files = []
         for each in set(names) & WORKLOADS.keys():

@@ -41,10 +41,13 @@ def test_a_row_of_the_product_does_not_depend_on_its_batch(width):
         assert torch.equal(torch.cat([k.linear(a, packed, width, b) for a, b in parts]), together)
 
 
-def test_a_result_is_not_overwritten_while_a_view_of_it_is_held():
+@pytest.mark.parametrize("rows", [1, 100])  # small and large results have their own buffers
+def test_a_result_is_not_overwritten_while_a_view_of_it_is_held(rows):
     k = CpuKernels()
     packed = k.pack(torch.eye(64))
-    held = [k.linear(torch.full((2000 - 100 * i, 64), float(i)), packed, 64)[5:] for i in range(12)]
+    held = [
+        k.linear(torch.full((rows * (20 - i), 64), float(i)), packed, 64)[5:] for i in range(12)
+    ]
     assert [x.unique().tolist() for x in held] == [[i] for i in range(12)]
 
 

@@ -81,7 +81,7 @@ def test_gptq_gives_gptqmodels_weights(tmp_path, bits):
 
 def test_experts_and_recurrent_layers_on_one_rank_and_two(tmp_path):
     """The recurrent layers' gates stay in 16 bits, as their makers leave them. A random hybrid
-    magnifies rounding more than a plain model."""
+    magnifies rounding more than a plain model, and with AVX2, published int8 rounds the most."""
     cases = [("qwen3_5_moe", x) for x in ("fp8 by block", "AWQ", "NVFP4", "W8A8")]
     cases.append(("phi3", "W4A16 with zeros"))
     folders, prompt = [tmp_path / str(i) for i in range(len(cases))], ids(21)
@@ -98,9 +98,10 @@ def test_experts_and_recurrent_layers_on_one_rank_and_two(tmp_path):
     )
     results = json.loads(python(code).stdout.splitlines()[-1])
     for case, model, folder, outputs in zip(cases, models, folders, results, strict=True):
-        assert engine_error(model, folder) < 2 * BOUND, case
+        bound = BOUND * (2 if case[1] == "W8A8" else 1)
+        assert engine_error(model, folder) < bound, case
         for tokens, logprobs, _ in outputs:
-            assert error_of(model, prompt, tokens, map(Logprob._make, logprobs)) < 2 * BOUND, case
+            assert error_of(model, prompt, tokens, map(Logprob._make, logprobs)) < bound, case
 
 
 def test_matrices_that_are_quantised_unlike_their_neighbours_are_widened_loudly(tmp_path, caplog):
