@@ -8,7 +8,8 @@ from typing import Any, Self
 import grpc
 
 from volery.client import requests, results, uploads
-from volery.client.connection import DEFAULT_RETRY_S, Attempts, Tls, open_aio_channel
+from volery.client.attempts import DEFAULT_RETRY_S, Attempts, StreamAttempts
+from volery.client.connection import Tls, open_aio_channel
 from volery.client.errors import VoleryError, as_volery_error
 from volery.client.requests import Messages, Prompt
 from volery.client.results import Catalogue, Completion, PipelineInfo, Status
@@ -93,8 +94,10 @@ class AsyncClient:
         pieces = partial(uploads.change, pipeline_name, "RESET", [], catalogue)
         return results.catalogue(await self._send(self._stub.ChangeCatalogue, pieces, timeout))
 
-    async def deploy(self, file: uploads.File, *, timeout: float | None = None) -> PipelineInfo:
-        pieces = partial(uploads.deployment, file)
+    async def deploy(
+        self, file: uploads.File, *, model: str | None = None, timeout: float | None = None
+    ) -> PipelineInfo:
+        pieces = partial(uploads.deployment, file, model)
         return results.pipeline(await self._send(self._stub.Deploy, pieces, timeout))
 
     async def undeploy(self, pipeline_name: str, *, timeout: float | None = None) -> None:
@@ -144,7 +147,7 @@ class AsyncClient:
     async def _stream(
         self, request: pb.GenerateRequest, timeout_s: float | None
     ) -> AsyncGenerator[Completion, None]:
-        attempts = Attempts(request, timeout_s, self._retry_s)
+        attempts = StreamAttempts(request, timeout_s, self._retry_s)
         while True:
             call = self._stub.GenerateStream(
                 request, timeout=attempts.timeout, metadata=self._metadata
@@ -152,11 +155,13 @@ class AsyncClient:
             try:
                 with as_volery_error():
                     async for reply in call:
-                        attempts.delivered = True
+                        attempts.note(reply)
                         for piece in results.pieces(reply):
                             yield piece
                 return
             except VoleryError as error:
+                if attempts.ended:
+                    return
                 await asyncio.sleep(attempts.pause_after(error))
             finally:
                 call.cancel()

@@ -1,25 +1,19 @@
-"""How both clients connect, and when they try again."""
+"""How both clients connect."""
 
-import random
-import secrets
-import time
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
 import grpc
 
-from volery.client.errors import VoleryError
 from volery.client.proxies import is_local
-from volery.protos import volery_pb2 as pb
 
-DEFAULT_RETRY_S = 30.0  # longer than Serve takes to restart a router
 CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.use_local_subchannel_pool", 1),  # a connection for each client, to spread over routers
 ]
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 2.0
 
 File = str | PathLike[str] | None
 
@@ -56,30 +50,3 @@ def open_aio_channel(
 
 def _options(address: str) -> list[tuple[str, int]]:
     return [*CHANNEL_OPTIONS, ("grpc.enable_http_proxy", int(not is_local(address)))]
-
-
-class Attempts:
-    """One call's attempts. They share its deadline, and an idempotency key, so they pay once."""
-
-    def __init__(
-        self, request: pb.GenerateRequest | pb.RunRequest, timeout: float | None, retry_s: float
-    ) -> None:
-        request.idempotency_key = request.idempotency_key or secrets.token_hex(16)
-        self.delivered = False  # some of a stream has been, so it cannot start again
-        self._deadline = None if timeout is None else time.monotonic() + timeout
-        self._retry_s, self._pause_s = retry_s, _FIRST_PAUSE_S
-        self._give_up_at: float | None = None
-
-    @property
-    def timeout(self) -> float | None:
-        return None if self._deadline is None else self._deadline - time.monotonic()
-
-    def pause_after(self, error: VoleryError) -> float:
-        """How long to wait before the next attempt. Raises the error if there is to be none."""
-        pause_s, now = self._pause_s * random.uniform(0.5, 1), time.monotonic()
-        self._pause_s = min(2 * self._pause_s, _LONGEST_PAUSE_S)
-        self._give_up_at = self._give_up_at or now + self._retry_s
-        in_time = now + pause_s < min(self._give_up_at, self._deadline or self._give_up_at)
-        if error.code() != grpc.StatusCode.UNAVAILABLE or self.delivered or not in_time:
-            raise error
-        return pause_s

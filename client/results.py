@@ -1,6 +1,6 @@
 """What the clients return. volery.proto describes each field."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from volery.protos import volery_pb2 as pb
@@ -51,6 +51,7 @@ class PipelineInfo:
     name: str
     inputs: dict[str, str]
     outputs: list[str]
+    model: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +96,24 @@ class WorkerStatus:
     draining: bool
     pipeline_requests: int
     pipelines: list[PipelineReplica]
+    model: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelStatus:
+    name: str
+    workers: int
+    open_requests: int
+    placement: str
+    adapters: list[str]
+    asleep: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterStatus:
+    id: str
+    pid: int
+    open_requests: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,6 +127,9 @@ class Status:
     ledger_away: bool
     open_requests: int
     moves: int
+    models: list[ModelStatus] = field(default_factory=list)
+    routers: list[RouterStatus] = field(default_factory=list)
+    router: str = ""
 
 
 def completion(reply: pb.GenerateResponse) -> Completion:
@@ -134,13 +156,21 @@ def catalogue(reply: pb.Catalogue) -> Catalogue:
 
 
 def pipeline(reply: pb.Pipeline) -> PipelineInfo:
-    return PipelineInfo(name=reply.name, inputs=dict(reply.inputs), outputs=list(reply.outputs))
+    return PipelineInfo(
+        **_copied(PipelineInfo, reply, inputs=dict(reply.inputs), outputs=list(reply.outputs))
+    )
 
 
 def status(reply: pb.StatusResponse) -> Status:
-    pipelines = list(map(pipeline, reply.pipelines))
-    workers = list(map(_worker, reply.workers))
-    return Status(**_copied(Status, reply, workers=workers, pipelines=pipelines))
+    lists = {
+        "pipelines": list(map(pipeline, reply.pipelines)),
+        "workers": list(map(_worker, reply.workers)),
+        "models": [
+            ModelStatus(**_copied(ModelStatus, x, adapters=[*x.adapters])) for x in reply.models
+        ],
+        "routers": [RouterStatus(**_copied(RouterStatus, x)) for x in reply.routers],
+    }
+    return Status(**_copied(Status, reply, **lists))
 
 
 def _worker(worker: pb.WorkerStatus) -> WorkerStatus:
@@ -154,7 +184,7 @@ def _replica(x: pb.PipelineReplica) -> PipelineReplica:
 
 
 def _copied(cls: type, message: object, **converted: object) -> dict[str, Any]:
-    return {field.name: getattr(message, field.name) for field in fields(cls)} | converted
+    return {x.name: getattr(message, x.name) for x in fields(cls)} | converted
 
 
 def _charge(reply: pb.GenerateResponse | pb.RunResponse) -> Charge | None:

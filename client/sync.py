@@ -6,7 +6,8 @@ from functools import partial
 from typing import Any, Self
 
 from volery.client import results, uploads
-from volery.client.connection import DEFAULT_RETRY_S, Attempts, Tls, open_channel
+from volery.client.attempts import DEFAULT_RETRY_S, Attempts, StreamAttempts
+from volery.client.connection import Tls, open_channel
 from volery.client.errors import VoleryError, as_volery_error
 from volery.client.requests import (
     Messages,
@@ -34,8 +35,8 @@ class Client:
         tls: Tls | None = None,
         retry_s: float = DEFAULT_RETRY_S,
     ) -> None:
-        """A generation or a run that gets UNAVAILABLE is tried again for `retry_s`, unless some of
-        its stream has been delivered."""
+        """A generation or a run that gets UNAVAILABLE is tried again for `retry_s`. A stream goes
+        on from its last token."""
         self._retry_s = retry_s
         self._channel = open_channel(address, tls)
         self._stub = VoleryStub(self._channel)
@@ -114,9 +115,14 @@ class Client:
         pieces = partial(uploads.change, pipeline_name, "RESET", [], catalogue)
         return results.catalogue(self._send(self._stub.ChangeCatalogue, pieces, timeout))
 
-    def deploy(self, file: uploads.File, *, timeout: float | None = None) -> PipelineInfo:
-        """Add or replace a pipeline, with the files that it names. It needs the admin key."""
-        pieces = partial(uploads.deployment, file)
+    def deploy(
+        self, file: uploads.File, *, model: str | None = None, timeout: float | None = None
+    ) -> PipelineInfo:
+        """Add or replace a pipeline, with the files that it names. It needs the admin key.
+
+        `model` says whose workers run a new one, if not those of the cluster's first.
+        """
+        pieces = partial(uploads.deployment, file, model)
         return results.pipeline(self._send(self._stub.Deploy, pieces, timeout))
 
     def undeploy(self, pipeline_name: str, *, timeout: float | None = None) -> None:
@@ -158,16 +164,18 @@ class Client:
     def _stream(
         self, request: pb.GenerateRequest, timeout: float | None
     ) -> Generator[Completion, None, None]:
-        attempts = Attempts(request, timeout, self._retry_s)
+        attempts = StreamAttempts(request, timeout, self._retry_s)
         while True:
             call = self._stub.GenerateStream(request, attempts.timeout, self._metadata)
             try:
                 with as_volery_error():
                     for reply in call:
-                        attempts.delivered = True
+                        attempts.note(reply)
                         yield from results.pieces(reply)
                 return
             except VoleryError as error:
+                if attempts.ended:
+                    return
                 time.sleep(attempts.pause_after(error))
             finally:
                 call.cancel()

@@ -47,7 +47,7 @@ def change(
     return _pieces(first, content)
 
 
-def deployment(file: File) -> Iterator[pb.DeployRequest]:
+def deployment(file: File, model: str | None) -> Iterator[pb.DeployRequest]:
     path = Path(file).expanduser().absolute()
     try:
         if len(content := path.read_bytes()) > MAX_PIPELINE_BYTES:
@@ -56,7 +56,7 @@ def deployment(file: File) -> Iterator[pb.DeployRequest]:
         files = pack_files(spec_of(Definition(str(path), text, {})))
     except SetupError as error:
         raise invalid(str(error)) from None
-    return _pieces(pb.DeployRequest(file_name=str(path), text=text), files)
+    return _pieces(pb.DeployRequest(file_name=str(path), text=text, model=model), files)
 
 
 def _pieces(first: M, content: bytes) -> Iterator[M]:

@@ -9,7 +9,7 @@ class WorkerPolicy:
 
     Serve does not see the requests, which bypass it. Each worker reports its own, with those that
     wait for it in the routers. The running ones count too: by its queue alone, a cluster of just
-    the right size would look idle.
+    the right size would look idle. From zero, Serve starts a worker for a router's waiting call.
     """
 
     def __init__(self, target_requests: int, target_kv_use: float) -> None:
@@ -20,4 +20,4 @@ class WorkerPolicy:
         if not all(reports.get(name) for name in self._targets):
             return context.target_num_replicas, {}
         needed = (sum(reports[name].values()) / x for name, x in self._targets.items())
-        return max(1, math.ceil(max(needed))), {}
+        return math.ceil(max(needed)), {}

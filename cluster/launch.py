@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from volery.client import Status, results
-from volery.cluster.layout import plan_layout
+from volery.cluster.layout import plan_layouts
 from volery.cluster.preflight import Checked, preflight
 from volery.cluster.ray_runtime import Monitoring, ray_runtime
 from volery.cluster.settings import Settings
@@ -18,6 +18,7 @@ from volery.protos.api.address import join_address, reachable_host
 from volery.protos.api.errors import SetupError
 from volery.protos.volery_pb2 import StatusResponse
 from volery.router.api.tls import ssl_context
+from volery.router.options import ApiOptions
 
 logger = logging.getLogger(__name__)
 
@@ -37,23 +38,25 @@ def launch(settings: Settings) -> Iterator[Cluster]:
 
     Leaving the block without an exception drains the cluster.
     """
-    ssl_context(settings)
-    checked = preflight(with_ports(settings), weights=True)
-    settings = checked.settings
+    if settings.join and not settings.ray_address:
+        raise SetupError("join needs the ray_address of that cluster")
+    if not settings.join:
+        ssl_context(settings)
+        settings = with_ports(settings)
+    models = preflight(settings, weights=True)
     logger.info("joining Ray" if settings.ray_address else "starting Ray")
     ports = settings.dashboard_port, settings.metrics_port
-    with (
-        held_port(settings.host, settings.grpc_port),
-        held_port(settings.host, settings.http_port),
-        ray_runtime(settings.ray_address, ports if settings.dashboard else None) as monitoring,
-        _deployed(checked) as status,
-    ):
+    with contextlib.ExitStack() as stack:
+        for port in () if settings.join else (settings.grpc_port, settings.http_port):
+            stack.enter_context(held_port(settings.host, port))
+        runtime = ray_runtime(settings.ray_address, ports if settings.dashboard else None)
+        monitoring = stack.enter_context(runtime)
+        status, api = stack.enter_context(_deployed(settings, models))
         if monitoring:
             monitoring.add_grafana_dashboard()
-        host = reachable_host(settings.host)
-        address = join_address(host, settings.grpc_port)
-        url = f"http{'s' * bool(settings.tls_cert)}://{join_address(host, settings.http_port)}"
-        yield Cluster(address, url, status, monitoring)
+        host = reachable_host(api.host)
+        url = f"http{'s' * bool(api.tls_cert)}://{join_address(host, api.http_port)}"
+        yield Cluster(join_address(host, api.grpc_port), url, status, monitoring)
 
 
 def with_ports(settings: Settings) -> Settings:
@@ -95,29 +98,38 @@ def _probe(settings: Settings, name: str) -> socket.socket:
 
 
 @contextlib.contextmanager
-def _deployed(checked: Checked) -> Iterator[Status]:
+def _deployed(settings: Settings, models: list[Checked]) -> Iterator[tuple[Status, ApiOptions]]:
     import ray
     from ray import serve
 
     from volery.cluster.app import build_application, ray_nodes
 
-    settings = checked.settings
-    layout = plan_layout(settings, ray_nodes())
-    application = build_application(checked, layout, ray.get_runtime_context().get_node_id())
+    layouts = plan_layouts([x.settings for x in models], ray_nodes())
+    node = ray.get_runtime_context().get_node_id()
+    application = build_application(settings, models, layouts, node)
     logging.getLogger("ray.serve").setLevel(logging.ERROR)
     serve.start(proxy_location="Disabled", logging_config={"log_level": "CRITICAL"})
-    if settings.name in serve.status().applications:
+    if settings.name in (running := serve.status().applications):
         raise SetupError(f"this Ray cluster already runs {settings.name!r}; choose another name")
-    logger.info("loading %s on %d worker(s)", settings.model, layout.workers)
+    workers = {x.settings.served_name: y.workers for x, y in zip(models, layouts, strict=True)}
+    if settings.join:
+        if settings.join not in running or "router" not in running[settings.join].deployments:
+            raise SetupError(f"join: this Ray runs no Volery cluster called {settings.join!r}")
+        status, _ = _ask(serve.get_app_handle(settings.join))[0]
+        if taken := workers.keys() & {x.name for x in status.models}:
+            raise SetupError(f"{settings.join} serves {min(taken)}; give a served_model_name")
+    for checked, layout in zip(models, layouts, strict=True):
+        logger.info("loading %s on %d worker(s)", checked.settings.model, layout.workers)
     drains = bool(settings.ray_address)  # after an error or Ctrl-C, an embedded one goes down whole
     try:
         try:
-            router = serve.run(application, name=settings.name, route_prefix=None)
+            serve.run(application, name=settings.name, route_prefix=None)
         except RuntimeError as error:
             deployments = serve.status().applications[settings.name].deployments.values()
             reports = "\n".join([str(error), *(d.message for d in deployments)])
             raise SetupError(_root_cause(reports)) from error
-        yield _wait_for_workers(router, layout.workers)
+        routers = serve.get_app_handle(settings.join or settings.name)
+        yield _wait_for_links(routers, workers, settings.routers)
         drains = True
     finally:
         if drains:
@@ -133,11 +145,24 @@ def _root_cause(reports: str) -> str:
     return f"a replica failed to start: {last[-1] if last else text.splitlines()[0]}"
 
 
-def _wait_for_workers(router: Any, count: int) -> Status:
+def _wait_for_links(routers: Any, workers: dict[str, int], count: int) -> tuple[Status, ApiOptions]:
+    """Until each router has those models' workers, and knows the other routers."""
+
+    def is_whole(status: Status) -> bool:
+        linked = {x.name: x.workers for x in status.models}
+        return len(status.routers) >= count and all(
+            linked.get(x, -1) >= workers[x] for x in workers
+        )
+
     deadline = time.monotonic() + _LINK_TIMEOUT_S
     while time.monotonic() < deadline:
-        reply = router.status.remote().result(timeout_s=_LINK_TIMEOUT_S)
-        if len((status := results.status(StatusResponse.FromString(reply))).workers) >= count:
-            return status
+        answers = _ask(routers)
+        if all(is_whole(status) for status, _ in answers):
+            return answers[0]
         time.sleep(0.1)
-    raise SetupError(f"the router could not reach all {count} worker(s)")
+    raise SetupError(f"the routers could not reach all {sum(workers.values())} worker(s)")
+
+
+def _ask(routers: Any) -> list[tuple[Status, ApiOptions]]:
+    answers = routers.broadcast("status").results(timeout_s=_LINK_TIMEOUT_S)
+    return [(results.status(StatusResponse.FromString(reply)), api) for reply, api in answers]

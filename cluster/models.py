@@ -11,15 +11,17 @@ from volery.cluster.settings import Settings
 from volery.common.hub import find_model, is_folder, pin_model
 from volery.common.userfiles import blaming, read_text
 from volery.protos.api.errors import SetupError
+from volery.protos.api.request import Adapter
 from volery.protos.pipeline import schema
 from volery.protos.pipeline.spec import PipelineSpec
+from volery.workers.models.adapters.files import read_adapter
 from volery.workers.models.checkpoint import Checkpoint
 from volery.workers.models.config import ModelConfig
 from volery.workers.models.loader import check_generates, context_limit
 from volery.workers.pipelines.catalogues.catalogue import CatalogueReader
 from volery.workers.pipelines.nodes.heads import choose_pooling, head_labels
 from volery.workers.pipelines.nodes.python import load_function
-from volery.workers.pipelines.plan import check_model_fits
+from volery.workers.pipelines.plan import check_model_fits, node_adapter
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -55,6 +57,14 @@ class ClusterModels:
                 find_model(pin)
                 self._configs[pin], _ = checkpoint.tensors()
 
+    def read_adapters(self) -> dict[str, Adapter]:
+        settings, adapters = self._settings, {}
+        config = self._configs[self.pins[settings.model]]
+        for name, source in settings.adapters.items():
+            with blaming(f"--lora {name}: "):
+                adapters[name] = read_adapter(source, config, settings.max_lora_rank)[0]
+        return adapters
+
     def check_uses(self, settings: Settings, pipelines: Sequence[PipelineSpec]) -> None:
         """That each model can do what is asked of it. This pins the pipelines' models too."""
         served = self._configs[self.pins[settings.model]]
@@ -79,6 +89,8 @@ class ClusterModels:
         pin = self.pins[node.model or self._settings.model]
         config, checkpoint = self._configs[pin], self._checkpoints[pin]
         check_model_fits(spec, node, config)
+        if node.adapter:
+            self.pins[node.adapter] = node_adapter(node.adapter, config)[0].source
         if isinstance(node, schema.Score):
             head_labels(node, config, checkpoint.sentence, checkpoint.tokenizer, spec)
         elif isinstance(node, schema.Embed):

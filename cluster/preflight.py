@@ -3,13 +3,17 @@
 import contextlib
 import ipaddress
 import logging
+from dataclasses import replace
 from typing import NamedTuple
 
 from volery.cluster.home import admin_key, ledger_location
-from volery.cluster.layout import RayNode, plan_layout
+from volery.cluster.layout import RayNode, plan_layouts
 from volery.cluster.settings import Settings
+from volery.common.userfiles import blaming
 from volery.protos.api.errors import SetupError, Unavailable
+from volery.protos.api.request import Adapter
 from volery.protos.pipeline.spec import PipelineSpec
+from volery.workers.options import USUAL_LORAS
 
 logger = logging.getLogger(__name__)
 
@@ -19,14 +23,26 @@ class Checked(NamedTuple):
     pipelines: list[PipelineSpec]
     pins: dict[str, str]  # for each model's name, its folder or its hub name with a commit
     chat_template: str | None  # the text of the setting's file
+    adapters: dict[str, Adapter]
 
 
-def preflight(settings: Settings, weights: bool = False) -> Checked:
-    """Raises SetupError. `weights` adds the large files, catalogues among them. They come last, as
+def preflight(settings: Settings, weights: bool = False) -> list[Checked]:
+    """One for each model. Raises SetupError.
+
+    `weights` adds the large files, catalogues among them. They come last, as
     they may need fetching, which is then done once for all the workers on this machine."""
-    _check_ledger(settings)
-    _check_device(settings)
+    models, found = settings.by_model(), []
+    if not settings.join:
+        _check_ledger(settings)
+    _check_devices(models)
+    for own in models:
+        with blaming(f"{own.served_name}: " * (len(models) > 1)):
+            found.append(_check_model(own, weights))
+    _check_names(found)
+    return found
 
+
+def _check_model(settings: Settings, weights: bool) -> Checked:
     from volery.cluster.models import ClusterModels, check_catalogues
     from volery.cluster.pipelines import with_pipelines
 
@@ -41,13 +57,29 @@ def preflight(settings: Settings, weights: bool = False) -> Checked:
     for name, pin in models.pins.items():
         if not pin.startswith("/"):
             logger.info("%s is at commit %s", name, pin.partition("@")[2])
-    return Checked(settings, pipelines, models.pins, models.chat_template)
+    if settings.lora and settings.max_loras is None:
+        settings = replace(settings, max_loras=USUAL_LORAS)
+    return Checked(settings, pipelines, models.pins, models.chat_template, models.read_adapters())
 
 
-def _check_device(settings: Settings) -> None:
+def _check_names(models: list[Checked]) -> None:
+    """Requests name these without their models. A built-in pipeline is found by its model."""
+    served = {x.settings.served_name for x in models}
+    holders: dict[str, Settings] = {}
+    for checked in models:
+        settings, pipelines, adapters = checked.settings, checked.pipelines, checked.adapters
+        if taken := served & adapters.keys():
+            raise SetupError(f"lora: {min(taken)} is the name of a model")
+        for name in (*adapters, *(x.name for x in pipelines if x.name not in settings.roles)):
+            if (other := holders.setdefault(name, settings)) is not settings:
+                both = f"{other.served_name} and {settings.served_name}"
+                raise SetupError(f"{both} both have an adapter or a pipeline called {name}")
+
+
+def _check_devices(models: list[Settings]) -> None:
     """A private Ray has this machine's GPUs. Those of another are known once it is joined."""
-    if settings.ray_address:
-        if settings.device != "auto":
+    if models[0].ray_address:
+        for settings in (x for x in models if x.device != "auto"):
             settings.check_device(on_gpu=settings.device == "cuda")
         return
 
@@ -55,8 +87,9 @@ def _check_device(settings: Settings) -> None:
 
     from volery.workers.models.loader import choose_device
 
-    settings.check_device(on_gpu=choose_device(settings).type == "cuda")
-    plan_layout(settings, [RayNode(1, torch.cuda.device_count())])
+    for settings in models:
+        settings.check_device(on_gpu=choose_device(settings).type == "cuda")
+    plan_layouts(models, [RayNode(1, torch.cuda.device_count())])
 
 
 def _check_ledger(settings: Settings) -> None:
@@ -65,11 +98,11 @@ def _check_ledger(settings: Settings) -> None:
     from volery.router.accounts.ledger import read_tenants
 
     admin_key(create=True)
+    location = ledger_location(settings.ledger, settings.name)
+    if settings.routers > 1 and settings.router_label and not location.startswith("postgres"):
+        raise SetupError("routers on several nodes (router_label) need a postgresql:// ledger")
     try:
-        with (
-            contextlib.closing(Database(ledger_location(settings.ledger, settings.name))) as ledger,
-            ledger.transaction() as db,
-        ):
+        with contextlib.closing(Database(location)) as ledger, ledger.transaction() as db:
             guarded = read_tenants(db) or settings.tls_client_ca or settings.allow_no_keys
     except Unavailable as error:
         raise SetupError(f"cannot open {error}") from error

@@ -4,16 +4,18 @@ import argparse
 import re
 import typing
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
 from volery.cluster.home import is_file
+from volery.common.hub import is_folder
 from volery.common.options import Options, setting
-from volery.common.userfiles import read_yaml
-from volery.protos.api.errors import SetupError, did_you_mean
+from volery.common.userfiles import blaming, read_yaml
+from volery.protos.api.errors import InvalidRequest, SetupError, did_you_mean
+from volery.protos.api.request import check_adapter_name
 from volery.router.options import ApiOptions, RouterOptions
 from volery.workers.options import CompileMode, EngineOptions
 
@@ -21,11 +23,25 @@ P = TypeVar("P", bound=Options)
 RerankPrompt = Literal["auto", "template", "qwen3", "pair", "question"]
 
 TLS_FILES = "tls_cert", "tls_key", "tls_client_ca"
+MAX_MODELS = MAX_ROUTERS = 64
+
+# An entry of `models` takes every setting that it leaves out from the top, but for these.
+_OF_ONE_MODEL = {
+    *("model", "revision", "chat_template", "served_model_name", "task", "lora"),
+    *("reranker", "embedder", "classifier", "pipelines", "pipelines_only"),
+}
+# And it cannot have these.
+_OF_THE_CLUSTER = {
+    *(x.name for x in fields(ApiOptions)),
+    *("models", "routers", "join", "name", "ledger", "require_keys", "allow_no_keys"),
+    *("log_requests", "ray_address", "router_label", "dashboard", "dashboard_port", "metrics_port"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(ApiOptions, RouterOptions, EngineOptions):
     model: str = setting("", "a Hugging Face hub name, or a folder")
+    models: tuple[dict[str, Any], ...] = setting((), "further models, each with its own workers")
     revision: str | None = setting(
         None, "MODEL's branch, tag or commit on the hub; any hub name may also be NAME@REVISION"
     )
@@ -40,13 +56,18 @@ class Settings(ApiOptions, RouterOptions, EngineOptions):
     )
     embedder: str | None = setting(None, "a further model, or MODEL itself, for /v1/embeddings")
     classifier: str | None = setting(None, "a further model, or MODEL itself, for /classify")
+    lora: tuple[str, ...] = setting(
+        (), "a LoRA adapter of MODEL, as requests name it; may be repeated"
+    )
     pipelines: tuple[str, ...] = setting((), "a pipeline file for every worker; may be repeated")
     pipelines_only: bool = setting(False, "hold no KV pool, and do not generate")
     compile: CompileMode = setting(
         "background", "build pipelines' graphs while they serve, before they do, or never"
     )
     workers: int | None = setting(None, "number of workers (default: fill the GPUs; 1 on a CPU)")
-    max_workers: int | None = setting(None, "scale between `workers` and this many")
+    max_workers: int | None = setting(
+        None, "scale between `workers`, which may be 0, and this many"
+    )
     target_requests: int = setting(64, "autoscaling: open requests for each worker")
     target_kv_use: float = setting(0.8, "autoscaling: share of each KV pool in use")
     scale_up_s: float = setting(10.0, "how long more workers must be needed before they start")
@@ -63,7 +84,9 @@ class Settings(ApiOptions, RouterOptions, EngineOptions):
     allow_no_keys: bool = setting(False, "listen beyond loopback although there are no tenants")
     stall_limit_s: float = setting(120.0, "a worker whose step takes so long is replaced")
     ray_address: str | None = setting(None, "join this Ray cluster instead of starting one")
-    router_label: str | None = setting(None, "KEY=VALUE: the router's node has this Ray label")
+    join: str | None = setting(None, "add the models to that Ray's Volery cluster of this name")
+    routers: int = setting(1, "routers, all active behind the same two ports")
+    router_label: str | None = setting(None, "KEY=VALUE: the routers' nodes have this Ray label")
     dashboard: bool = setting(True, "give a private Ray its dashboard and its metrics")
     dashboard_port: int | None = setting(
         None, "of that dashboard (default: 8265, or the next free)"
@@ -73,14 +96,21 @@ class Settings(ApiOptions, RouterOptions, EngineOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not self.model:
+        if not (self.model or self.models):
             raise SetupError("no model is named: give MODEL, or `model` in the config file")
+        if not self.model and (stray := [x for x in _OF_ONE_MODEL if self._is_given(x)]):
+            raise SetupError(f"{min(stray)} is of one model: put it in that entry of `models`")
+        if len(self.models) + bool(self.model) > MAX_MODELS:
+            raise SetupError(f"models has over {MAX_MODELS} entries")
+        self._require("routers", 1 <= self.routers <= MAX_ROUTERS, f"from 1 to {MAX_ROUTERS}")
+        self._require("join", self.join != self.name, "another application's `name`")
+        self._check_adapters()
         if self.pipelines_only and not (self.pipelines or self.roles):
             raise SetupError("pipelines_only needs a pipeline: give --pipeline FILE")
         if self.revision is not None:
             plain = re.fullmatch(r"\w[\w.+/-]{0,254}", self.revision) and ".." not in self.revision
             self._require("revision", bool(plain), "the name of a branch, a tag or a commit")
-        self._at_least(workers=1, cpus_per_worker=1, stall_limit_s=1)
+        self._at_least(workers=0 if self.max_workers else 1, cpus_per_worker=1, stall_limit_s=1)
         self._fraction("gpus_per_worker")
         self._require("name", bool(self.name), "a name")
         self._at_least(max_workers=self.workers or 1, target_requests=1, tensor_parallel=1)
@@ -100,6 +130,48 @@ class Settings(ApiOptions, RouterOptions, EngineOptions):
                     "serve them from a cluster with no tensor_parallel"
                 )
 
+    def _is_given(self, name: str) -> bool:
+        return getattr(self, name) != getattr(Settings, name)
+
+    def _check_adapters(self) -> None:
+        self._require("lora", all(x.partition("=")[2] for x in self.lora), "NAME=PATH")
+        self._require("lora", len(self.adapters) == len(self.lora), "of different names")
+        for name in self.adapters:
+            try:
+                check_adapter_name(f"lora {name[:100]!r}", name)
+            except InvalidRequest as error:
+                raise SetupError(str(error)) from None
+        if self.lora and (self.max_loras == 0 or self.pipelines_only):
+            raise SetupError("lora needs max_loras above 0, and a model that generates")
+        if (self.lora or self.max_loras) and self.tensor_parallel > 1:
+            raise SetupError("adapters are not split over devices: lora needs no tensor_parallel")
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        """Each one's folder or hub name."""
+        return {name: source for name, _, source in (x.partition("=") for x in self.lora)}
+
+    @property
+    def served_name(self) -> str:
+        return self.served_model_name or self.model
+
+    def by_model(self) -> list["Settings"]:
+        """Those of a cluster of each model alone. `model` comes first."""
+        found = [replace(self, models=())] if self.model else []
+        shared = {
+            name: x for name, x in vars(self).items() if name not in {*_OF_ONE_MODEL, "models"}
+        }
+        for number, entry in enumerate(self.models):
+            with blaming(f"models[{number}]: "):
+                own = _by_name(entry)
+                if stray := own.keys() & _OF_THE_CLUSTER:
+                    raise SetupError(f"{min(stray)} is of the whole cluster: put it at the top")
+                found.append(settings := parse_settings(shared | own))
+                if any(x.served_name == settings.served_name for x in found[:-1]):
+                    problem = "is served twice; give one a served_model_name"
+                    raise SetupError(f"{settings.served_name} {problem}")
+        return found
+
     @property
     def roles(self) -> dict[str, str]:
         """The model of each built-in pipeline that is asked for."""
@@ -118,24 +190,42 @@ class Settings(ApiOptions, RouterOptions, EngineOptions):
 
 def parse_settings(values: Mapping[Any, Any]) -> Settings:
     """Check keys, types and ranges. A key may be spelt with dashes, and null means its default."""
-    names = [field.name for field in fields(Settings)]
-    given: dict[str, Any] = {}
-    spellings: dict[str, object] = {}
-    for key, value in values.items():
-        name = str(key).replace("-", "_")
-        if name not in names:
-            raise SetupError(f"unknown setting {key!r}{did_you_mean(name, names)}")
-        if (other := spellings.setdefault(name, key)) != key:
-            raise SetupError(f"{other} and {key} are the same setting; give one of them")
-        if value is not None:
-            given[name] = [value] if name == "pipelines" and isinstance(value, str) else value
+    given = {name: _as_listed(name, x) for name, x in _by_name(values).items() if x is not None}
     try:
-        return TypeAdapter(Settings).validate_python(given)
+        settings = _VALIDATOR.validate_python(given)
     except ValidationError as error:
         problem = error.errors()[0]
         raise SetupError(
             f"{problem['loc'][0]}: {problem['msg']}, not {problem['input']!r}"
         ) from None
+    settings.by_model()
+    return settings
+
+
+_VALIDATOR = TypeAdapter(Settings)
+
+
+def _by_name(values: Mapping[Any, Any]) -> dict[str, Any]:
+    names = [field.name for field in fields(Settings)]
+    spellings: dict[str, object] = {}
+    for key in values:
+        if (name := str(key).replace("-", "_")) not in names:
+            raise SetupError(f"unknown setting {key!r}{did_you_mean(name, names)}")
+        if (other := spellings.setdefault(name, key)) != key:
+            raise SetupError(f"{other} and {key} are the same setting; give one of them")
+    return {name: values[key] for name, key in spellings.items()}
+
+
+def _as_listed(name: str, value: Any) -> Any:
+    """The short forms of the settings that are lists."""
+    match name, value:
+        case "pipelines" | "lora", str():
+            return [value]
+        case "lora", dict():
+            return [f"{adapter}={source or ''}" for adapter, source in value.items()]
+        case "models", list():
+            return [{"model": x} if isinstance(x, str) else x for x in value]
+    return value
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -145,6 +235,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         flag = f"--{field.name.replace('_', '-')}"
         if field.name == "model":
             parser.add_argument("model", nargs="?", metavar="MODEL", help=text)
+        elif field.name == "models":
+            parser.add_argument("models", nargs="*", metavar="MODEL", help=text)
+        elif field.name == "lora":
+            parser.add_argument(flag, action="append", metavar="NAME=PATH", help=text)
         elif field.name == "pipelines":
             parser.add_argument(
                 "--pipeline", dest="pipelines", action="append", metavar="FILE", help=text
@@ -159,17 +253,32 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def settings_from_flags(args: argparse.Namespace) -> Settings:
-    written = read_yaml(args.config) if args.config else {}
-    stored = {str(key).replace("-", "_"): value for key, value in written.items()}
-    if isinstance(files := stored.get("pipelines"), str | list):  # relative to the config file
-        listed = [files] if isinstance(files, str) else files
-        stored["pipelines"] = [str(args.config.parent / Path(str(x)).expanduser()) for x in listed]
-    if isinstance(ledger := stored.get("ledger"), str) and ledger and is_file(ledger):
-        stored["ledger"] = str(args.config.parent / Path(ledger).expanduser())
-    for name in (*TLS_FILES, "chat_template"):
-        if isinstance(file := stored.get(name), str) and file:
-            stored[name] = str(args.config.parent / Path(file).expanduser())
-    flags = {
-        f.name: value for f in fields(Settings) if (value := getattr(args, f.name)) is not None
-    }
-    return parse_settings({**stored, **flags})
+    stored = _beside(args.config.parent, read_yaml(args.config)) if args.config else {}
+    flags = {f.name: x for f in fields(Settings) if (x := getattr(args, f.name)) not in (None, [])}
+    return parse_settings(stored | flags)
+
+
+def _beside(folder: Path, written: Mapping[Any, Any]) -> dict[str, Any]:
+    """The paths in a config file are relative to it."""
+
+    def path(name: object) -> str:
+        return str(folder / Path(str(name)).expanduser())
+
+    def adapter(entry: object) -> str:
+        name, equals, source = str(entry).partition("=")
+        return name + equals + (path(source) if source and is_folder(path(source)) else source)
+
+    stored = {name: _as_listed(name, x) for name, x in _by_name(written).items()}
+    for name, value in stored.items():
+        match name, value:
+            case "pipelines", list():
+                stored[name] = list(map(path, value))
+            case "lora", list():
+                stored[name] = list(map(adapter, value))
+            case "models", list():
+                stored[name] = [_beside(folder, x) if isinstance(x, dict) else x for x in value]
+            case "ledger", str() if value and is_file(value):
+                stored[name] = path(value)
+            case _, str() if value and name in (*TLS_FILES, "chat_template"):
+                stored[name] = path(value)
+    return stored

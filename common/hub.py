@@ -5,12 +5,15 @@ A model is named by its folder, by its hub name, or by `NAME@REVISION`.
 
 import glob
 import reprlib
+from functools import partial
 from pathlib import Path, PurePath
 
 from volery.common.userfiles import read_json, read_json_value
 from volery.protos.api.errors import SetupError, first_line
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # for the demo and the benchmarks
+
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _SAFETENSORS_ONLY = (
@@ -26,36 +29,59 @@ def find_model(model: str, *, weights: bool = True) -> Path:
         return Path(model).expanduser().resolve()
     if not model or model.startswith(("/", ".", "~")) or Path(model).exists():
         raise SetupError(f"model {model!r} is not a folder")
-
-    from huggingface_hub import snapshot_download
-
-    name, _, revision = model.partition("@")
-
-    def fetch(revision: str | None, patterns: list[str], cached: bool = False) -> Path:
-        try:
-            found = snapshot_download(
-                name, revision=revision, allow_patterns=patterns, local_files_only=cached
-            )
-        except Exception as error:  # the hub's client raises many unrelated types
-            raise SetupError(
-                f"model {model!r} is neither a folder nor a model that the Hugging Face hub will "
-                "send; check the name, the revision, the network and HF_TOKEN "
-                f"({first_line(error)})"
-            ) from error
-        return Path(found)
-
+    revision, fetch = model.partition("@")[2], partial(_fetch, model)
     try:
-        folder = fetch(revision or None, _SMALL_FILES, cached=True)
+        folder = fetch(revision, _SMALL_FILES, cached=True)
         whole = (folder / "config.json").exists() and (folder / "tokenizer_config.json").exists()
     except SetupError:
         whole = False
     if not whole:
-        folder = fetch(revision or None, _SMALL_FILES)
+        folder = fetch(revision, _SMALL_FILES)
     if weights and not all((folder / x).exists() for x in _large_names(folder)):
         # The folder's name is its commit. A branch may have moved since the other files came.
         fetch(folder.name, _SMALL_FILES)  # another program may have cached only some
         fetch(folder.name, [glob.escape(x) for x in _large_names(folder)])
     return folder
+
+
+def find_adapter(source: str) -> tuple[Path, str]:
+    """The folder of a local or hub adapter, and a name for it as from `pin_model`."""
+    names = [ADAPTER_CONFIG, ADAPTER_WEIGHTS]
+    if is_folder(source):
+        pinned = str(folder := Path(source).expanduser().resolve())
+    elif not source or source.startswith(("/", ".", "~")):
+        raise SetupError(f"adapter {source[:200]!r} is not a folder")
+    else:
+        name, _, revision = source.partition("@")
+        pinned = f"{name}@{(folder := _fetch(source, revision, names)).name}"
+    try:
+        missing = [x for x in names if not (folder / x).is_file()]
+    except OSError as error:
+        raise SetupError(f"cannot read {folder}: {error.strerror}") from error
+    if missing:
+        raise SetupError(
+            f"{folder} has no {missing[0]}; save the adapter with PEFT, as safetensors"
+        )
+    return folder, pinned
+
+
+def _fetch(model: str, revision: str, patterns: list[str], cached: bool = False) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        found = snapshot_download(
+            model.partition("@")[0],
+            revision=revision or None,
+            allow_patterns=patterns,
+            local_files_only=cached,
+        )
+    except Exception as error:  # the hub's client raises many unrelated types
+        raise SetupError(
+            f"model {model!r} is neither a folder nor a model that the Hugging Face hub will "
+            "send; check the name, the revision, the network and HF_TOKEN "
+            f"({first_line(error)})"
+        ) from error
+    return Path(found)
 
 
 def is_folder(model: str) -> bool:

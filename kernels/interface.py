@@ -97,6 +97,22 @@ class ExpertWeights(NamedTuple):
 EXPERT_WIDTH_STEP = 32
 
 
+class Lora(NamedTuple):
+    """The adapters of one matrix, whose rows come in up to four parts. Each adapter has a slot.
+
+    With r = ranks[slot, part], that part gains x @ down[slot, part, :r].T @ up[slot, :r, part's].
+    What lies beyond r is never read.
+    """
+
+    down: Tensor  # [slots, parts, most rank, in]
+    up: Tensor  # [slots, most rank, out]
+    ranks: Tensor  # int32 [slots, parts], multiples of LORA_RANK_STEP, up to 512
+    widths: tuple[int, ...]  # of the parts
+
+
+LORA_RANK_STEP = 4
+
+
 class DeltaSizes(NamedTuple):
     """Of a Gated DeltaNet layer. Consecutive value heads share a key head."""
 

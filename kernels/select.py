@@ -42,6 +42,11 @@ def verify_quantised(kernels: Kernels, *shapes: KernelShape) -> None:
         verified(kernels, *(replace(shape, weights=kind) for kind in list(kernels.weight_kinds)))
 
 
+def verify_lora(kernels: Kernels, shape: KernelShape, rank: int) -> None:
+    if kernels.name.startswith("triton"):
+        verified(kernels, replace(shape, lora_rank=rank))
+
+
 def _fusing_pays(kernels: "TritonKernels", shape: KernelShape) -> bool:
     """The verdict is kept, as compiled graphs depend on it and a close trial may go either way."""
     facts = torch.cuda.get_device_name(kernels.device), torch.__version__, kernels.dtype

@@ -17,7 +17,7 @@ FINISH_REASON_STOP: FinishReason
 FINISH_REASON_LENGTH: FinishReason
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("model", "text", "token_ids", "chat", "params", "request_id", "cache_salt", "bid", "value", "idempotency_key")
+    __slots__ = ("model", "text", "token_ids", "chat", "params", "request_id", "cache_salt", "bid", "value", "idempotency_key", "retry", "resumed")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -28,6 +28,8 @@ class GenerateRequest(_message.Message):
     BID_FIELD_NUMBER: _ClassVar[int]
     VALUE_FIELD_NUMBER: _ClassVar[int]
     IDEMPOTENCY_KEY_FIELD_NUMBER: _ClassVar[int]
+    RETRY_FIELD_NUMBER: _ClassVar[int]
+    RESUMED_FIELD_NUMBER: _ClassVar[int]
     model: str
     text: str
     token_ids: TokenIds
@@ -38,7 +40,17 @@ class GenerateRequest(_message.Message):
     bid: float
     value: float
     idempotency_key: str
-    def __init__(self, model: _Optional[str] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., params: _Optional[_Union[SamplingParams, _Mapping]] = ..., request_id: _Optional[str] = ..., cache_salt: _Optional[str] = ..., bid: _Optional[float] = ..., value: _Optional[float] = ..., idempotency_key: _Optional[str] = ...) -> None: ...
+    retry: bool
+    resumed: _containers.RepeatedCompositeFieldContainer[ResumedChoice]
+    def __init__(self, model: _Optional[str] = ..., text: _Optional[str] = ..., token_ids: _Optional[_Union[TokenIds, _Mapping]] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., params: _Optional[_Union[SamplingParams, _Mapping]] = ..., request_id: _Optional[str] = ..., cache_salt: _Optional[str] = ..., bid: _Optional[float] = ..., value: _Optional[float] = ..., idempotency_key: _Optional[str] = ..., retry: _Optional[bool] = ..., resumed: _Optional[_Iterable[_Union[ResumedChoice, _Mapping]]] = ...) -> None: ...
+
+class ResumedChoice(_message.Message):
+    __slots__ = ("token_ids", "ended")
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    ENDED_FIELD_NUMBER: _ClassVar[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    ended: bool
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., ended: _Optional[bool] = ...) -> None: ...
 
 class TokenIds(_message.Message):
     __slots__ = ("ids",)
@@ -114,7 +126,7 @@ class SamplingParams(_message.Message):
     def __init__(self, max_tokens: _Optional[int] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., seed: _Optional[int] = ..., n: _Optional[int] = ..., logprobs: _Optional[int] = ..., prompt_logprobs: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: _Optional[bool] = ..., json_schema: _Optional[str] = ..., json_object: _Optional[bool] = ..., regex: _Optional[str] = ..., choice: _Optional[_Iterable[str]] = ..., skip_special_tokens: _Optional[bool] = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
-    __slots__ = ("request_id", "model", "worker", "choices", "prompt_tokens", "cached_tokens", "prompt_logprobs", "charge")
+    __slots__ = ("request_id", "model", "worker", "choices", "prompt_tokens", "cached_tokens", "prompt_logprobs", "charge", "resumable")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     WORKER_FIELD_NUMBER: _ClassVar[int]
@@ -123,6 +135,7 @@ class GenerateResponse(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     CHARGE_FIELD_NUMBER: _ClassVar[int]
+    RESUMABLE_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     model: str
     worker: str
@@ -131,7 +144,8 @@ class GenerateResponse(_message.Message):
     cached_tokens: int
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[Logprob]
     charge: Charge
-    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., worker: _Optional[str] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Logprob, _Mapping]]] = ..., charge: _Optional[_Union[Charge, _Mapping]] = ...) -> None: ...
+    resumable: bool
+    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., worker: _Optional[str] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Logprob, _Mapping]]] = ..., charge: _Optional[_Union[Charge, _Mapping]] = ..., resumable: _Optional[bool] = ...) -> None: ...
 
 class Charge(_message.Message):
     __slots__ = ("round", "place", "round_size", "bid", "payment", "queued_s", "unpriced")
@@ -180,7 +194,7 @@ class Logprob(_message.Message):
     def __init__(self, token_id: _Optional[int] = ..., logprob: _Optional[float] = ..., text: _Optional[str] = ..., top: _Optional[_Iterable[_Union[Logprob, _Mapping]]] = ...) -> None: ...
 
 class RunRequest(_message.Message):
-    __slots__ = ("pipeline", "inputs", "request_id", "bid", "value", "idempotency_key")
+    __slots__ = ("pipeline", "inputs", "request_id", "bid", "value", "idempotency_key", "retry")
     class InputsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -194,13 +208,15 @@ class RunRequest(_message.Message):
     BID_FIELD_NUMBER: _ClassVar[int]
     VALUE_FIELD_NUMBER: _ClassVar[int]
     IDEMPOTENCY_KEY_FIELD_NUMBER: _ClassVar[int]
+    RETRY_FIELD_NUMBER: _ClassVar[int]
     pipeline: str
     inputs: _containers.MessageMap[str, Value]
     request_id: str
     bid: float
     value: float
     idempotency_key: str
-    def __init__(self, pipeline: _Optional[str] = ..., inputs: _Optional[_Mapping[str, Value]] = ..., request_id: _Optional[str] = ..., bid: _Optional[float] = ..., value: _Optional[float] = ..., idempotency_key: _Optional[str] = ...) -> None: ...
+    retry: bool
+    def __init__(self, pipeline: _Optional[str] = ..., inputs: _Optional[_Mapping[str, Value]] = ..., request_id: _Optional[str] = ..., bid: _Optional[float] = ..., value: _Optional[float] = ..., idempotency_key: _Optional[str] = ..., retry: _Optional[bool] = ...) -> None: ...
 
 class Value(_message.Message):
     __slots__ = ("text", "number", "texts", "integers", "numbers", "list")
@@ -322,16 +338,18 @@ class ChangeCatalogueRequest(_message.Message):
     def __init__(self, pipeline: _Optional[str] = ..., catalogue: _Optional[str] = ..., file_name: _Optional[str] = ..., size: _Optional[int] = ..., content: _Optional[bytes] = ..., kind: _Optional[_Union[ChangeCatalogueRequest.Kind, str]] = ...) -> None: ...
 
 class DeployRequest(_message.Message):
-    __slots__ = ("file_name", "text", "size", "content")
+    __slots__ = ("file_name", "text", "size", "content", "model")
     FILE_NAME_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     CONTENT_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     file_name: str
     text: str
     size: int
     content: bytes
-    def __init__(self, file_name: _Optional[str] = ..., text: _Optional[str] = ..., size: _Optional[int] = ..., content: _Optional[bytes] = ...) -> None: ...
+    model: str
+    def __init__(self, file_name: _Optional[str] = ..., text: _Optional[str] = ..., size: _Optional[int] = ..., content: _Optional[bytes] = ..., model: _Optional[str] = ...) -> None: ...
 
 class UndeployRequest(_message.Message):
     __slots__ = ("pipeline",)
@@ -360,7 +378,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusResponse(_message.Message):
-    __slots__ = ("model", "workers", "pipelines", "placement", "round_size", "admission", "ledger_away", "open_requests", "moves")
+    __slots__ = ("model", "workers", "pipelines", "placement", "round_size", "admission", "ledger_away", "open_requests", "moves", "models", "routers", "router")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     PIPELINES_FIELD_NUMBER: _ClassVar[int]
@@ -370,6 +388,9 @@ class StatusResponse(_message.Message):
     LEDGER_AWAY_FIELD_NUMBER: _ClassVar[int]
     OPEN_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     MOVES_FIELD_NUMBER: _ClassVar[int]
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    ROUTERS_FIELD_NUMBER: _ClassVar[int]
+    ROUTER_FIELD_NUMBER: _ClassVar[int]
     model: str
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
     pipelines: _containers.RepeatedCompositeFieldContainer[Pipeline]
@@ -379,10 +400,39 @@ class StatusResponse(_message.Message):
     ledger_away: bool
     open_requests: int
     moves: int
-    def __init__(self, model: _Optional[str] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., pipelines: _Optional[_Iterable[_Union[Pipeline, _Mapping]]] = ..., placement: _Optional[str] = ..., round_size: _Optional[int] = ..., admission: _Optional[str] = ..., ledger_away: _Optional[bool] = ..., open_requests: _Optional[int] = ..., moves: _Optional[int] = ...) -> None: ...
+    models: _containers.RepeatedCompositeFieldContainer[ModelStatus]
+    routers: _containers.RepeatedCompositeFieldContainer[RouterStatus]
+    router: str
+    def __init__(self, model: _Optional[str] = ..., workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., pipelines: _Optional[_Iterable[_Union[Pipeline, _Mapping]]] = ..., placement: _Optional[str] = ..., round_size: _Optional[int] = ..., admission: _Optional[str] = ..., ledger_away: _Optional[bool] = ..., open_requests: _Optional[int] = ..., moves: _Optional[int] = ..., models: _Optional[_Iterable[_Union[ModelStatus, _Mapping]]] = ..., routers: _Optional[_Iterable[_Union[RouterStatus, _Mapping]]] = ..., router: _Optional[str] = ...) -> None: ...
+
+class ModelStatus(_message.Message):
+    __slots__ = ("name", "workers", "open_requests", "placement", "adapters", "asleep")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    WORKERS_FIELD_NUMBER: _ClassVar[int]
+    OPEN_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    PLACEMENT_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    ASLEEP_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    workers: int
+    open_requests: int
+    placement: str
+    adapters: _containers.RepeatedScalarFieldContainer[str]
+    asleep: bool
+    def __init__(self, name: _Optional[str] = ..., workers: _Optional[int] = ..., open_requests: _Optional[int] = ..., placement: _Optional[str] = ..., adapters: _Optional[_Iterable[str]] = ..., asleep: _Optional[bool] = ...) -> None: ...
+
+class RouterStatus(_message.Message):
+    __slots__ = ("id", "pid", "open_requests")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    OPEN_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    pid: int
+    open_requests: int
+    def __init__(self, id: _Optional[str] = ..., pid: _Optional[int] = ..., open_requests: _Optional[int] = ...) -> None: ...
 
 class Pipeline(_message.Message):
-    __slots__ = ("name", "inputs", "outputs")
+    __slots__ = ("name", "inputs", "outputs", "model")
     class InputsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -393,10 +443,12 @@ class Pipeline(_message.Message):
     NAME_FIELD_NUMBER: _ClassVar[int]
     INPUTS_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     name: str
     inputs: _containers.ScalarMap[str, str]
     outputs: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, name: _Optional[str] = ..., inputs: _Optional[_Mapping[str, str]] = ..., outputs: _Optional[_Iterable[str]] = ...) -> None: ...
+    model: str
+    def __init__(self, name: _Optional[str] = ..., inputs: _Optional[_Mapping[str, str]] = ..., outputs: _Optional[_Iterable[str]] = ..., model: _Optional[str] = ...) -> None: ...
 
 class PipelineReplica(_message.Message):
     __slots__ = ("name", "form", "peak_bytes", "catalogues", "build", "problem")
@@ -427,7 +479,7 @@ class Build(_message.Message):
     def __init__(self, phase: _Optional[str] = ..., built: _Optional[int] = ..., total: _Optional[int] = ..., problem: _Optional[str] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("id", "pid", "running", "waiting", "kv_blocks_in_use", "kv_blocks_cached", "kv_blocks_total", "block_size", "max_context", "preemptions", "device", "kernels", "pipeline_requests", "pipelines", "batching", "tip_tokens", "stop_share", "queued", "kv_blocks_indexed", "tokens_per_s", "max_step_tokens", "draining")
+    __slots__ = ("id", "pid", "running", "waiting", "kv_blocks_in_use", "kv_blocks_cached", "kv_blocks_total", "block_size", "max_context", "preemptions", "device", "kernels", "pipeline_requests", "pipelines", "batching", "tip_tokens", "stop_share", "queued", "kv_blocks_indexed", "tokens_per_s", "max_step_tokens", "draining", "model")
     ID_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
@@ -450,6 +502,7 @@ class WorkerStatus(_message.Message):
     TOKENS_PER_S_FIELD_NUMBER: _ClassVar[int]
     MAX_STEP_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
     id: str
     pid: int
     running: int
@@ -472,4 +525,5 @@ class WorkerStatus(_message.Message):
     tokens_per_s: float
     max_step_tokens: int
     draining: bool
-    def __init__(self, id: _Optional[str] = ..., pid: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_blocks_in_use: _Optional[int] = ..., kv_blocks_cached: _Optional[int] = ..., kv_blocks_total: _Optional[int] = ..., block_size: _Optional[int] = ..., max_context: _Optional[int] = ..., preemptions: _Optional[int] = ..., device: _Optional[str] = ..., kernels: _Optional[str] = ..., pipeline_requests: _Optional[int] = ..., pipelines: _Optional[_Iterable[_Union[PipelineReplica, _Mapping]]] = ..., batching: _Optional[str] = ..., tip_tokens: _Optional[int] = ..., stop_share: _Optional[float] = ..., queued: _Optional[int] = ..., kv_blocks_indexed: _Optional[int] = ..., tokens_per_s: _Optional[float] = ..., max_step_tokens: _Optional[int] = ..., draining: _Optional[bool] = ...) -> None: ...
+    model: str
+    def __init__(self, id: _Optional[str] = ..., pid: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_blocks_in_use: _Optional[int] = ..., kv_blocks_cached: _Optional[int] = ..., kv_blocks_total: _Optional[int] = ..., block_size: _Optional[int] = ..., max_context: _Optional[int] = ..., preemptions: _Optional[int] = ..., device: _Optional[str] = ..., kernels: _Optional[str] = ..., pipeline_requests: _Optional[int] = ..., pipelines: _Optional[_Iterable[_Union[PipelineReplica, _Mapping]]] = ..., batching: _Optional[str] = ..., tip_tokens: _Optional[int] = ..., stop_share: _Optional[float] = ..., queued: _Optional[int] = ..., kv_blocks_indexed: _Optional[int] = ..., tokens_per_s: _Optional[float] = ..., max_step_tokens: _Optional[int] = ..., draining: _Optional[bool] = ..., model: _Optional[str] = ...) -> None: ...

@@ -133,7 +133,7 @@ class VoleryServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Status(self, request, context):
-        """Describes the served model, the pipelines and each live worker. The admin key will do too.
+        """Describes the models, the pipelines, and each live router and worker. The admin key will do too.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from volery.common.text.chats import Chat
-from volery.protos.api.errors import Exhausted, InvalidRequest, NotFound, Unavailable
+from volery.protos.api.errors import Exhausted, InvalidRequest, Unavailable
 from volery.protos.api.money import Charge
 from volery.protos.api.outputs import Output
 from volery.protos.api.request import Request
@@ -26,16 +26,18 @@ from volery.router.accounts.bank import Bank
 from volery.router.accounts.billing import Caller, RequestBilling
 from volery.router.accounts.records import Usage
 from volery.router.limits.buffers import Buffers
-from volery.router.limits.offload import Offload
 from volery.router.limits.pace import Pace
-from volery.router.limits.quotas import MAX_OPEN_REQUESTS, MAX_UNTOKENISED_CHARACTERS, Quota
+from volery.router.limits.quotas import MAX_OPEN_REQUESTS
+from volery.router.models import Models
 from volery.router.options import RouterOptions
+from volery.router.peers import Peers
 from volery.router.record import RequestRecord
 from volery.router.scheduling.ticket import Demand
 from volery.router.served_model import ServedModel
 from volery.router.streams import MAX_UNREAD, FlushTimer, Stream
 
 MAX_SALT_CHARACTERS = 1024
+MAX_RESUMED_TOKENS = 256 << 10
 _CHARACTERS_PER_TOKEN = 4
 _BYTES_PER_TOKEN = 4  # a token costs about as much to check as so many bytes do to parse
 
@@ -50,6 +52,7 @@ Prompt = str | Sequence[int] | Chat
 @dataclass
 class Generation:
     id: str
+    model: str  # an adapter's name, or else the model's
     prompt_ids: list[int]
     outputs: Stream
     billing: RequestBilling
@@ -73,17 +76,14 @@ class Generation:
         unread = isinstance(stream.error, Exhausted) and stream.output_tokens  # the client's doing
         self.billing.failed = bool(stream.error and not unread)
         if stream.output_tokens:
-            prompt_tokens = len(self.prompt_ids)
+            prompt_tokens = len(self.prompt_ids) + stream.resumed_tokens
             self.billing.used = Usage(1, prompt_tokens, stream.cached_tokens, stream.output_tokens)
 
 
 class Router:
-    def __init__(self, model: ServedModel, bank: Bank, options: RouterOptions) -> None:
-        self._model, self.bank, share = model, bank, options.tenant_share
-        self.open = Quota("open requests", MAX_OPEN_REQUESTS, share)
-        self._untokenised = Quota("characters to tokenise", MAX_UNTOKENISED_CHARACTERS, share)
-        self._tokenising = Offload("tokenising", small=400, large=100_000, threads=None)
-        self.buffers = Buffers(share)
+    def __init__(self, models: Models, bank: Bank, peers: Peers, options: RouterOptions) -> None:
+        self.models, self.bank, self.peers = models, bank, peers
+        self.buffers = Buffers(options.tenant_share)
         self.pace = Pace()  # of batches' parts, as they are checked, start or are cancelled
         self._timer = FlushTimer()
         self.on_end: Callable[[RequestRecord], object] | None = None
@@ -93,19 +93,25 @@ class Router:
     @asynccontextmanager
     async def generate(
         self,
-        model: ServedModel,
+        name: str,
         prompt: Prompt,
         params: SamplingParams,
         caller: Caller,
         *,
         streaming: bool,
         cache_salt: str = "",
+        resumed: Sequence[Sequence[int] | None] = (),
     ) -> AsyncIterator[Generation]:
         """Leaving the block, in any way, cancels what is left of the request.
 
-        A refusal is raised on entry, or else in place of the first piece.
+        A refusal is raised on entry, or else in place of the first piece. `name` is a model's or
+        an adapter's, and `resumed` is as in Request.
         """
-        with self._opened(model, caller) as (billing, record):
+        model, adapter = self.models.find(name), self.models.adapter(name)
+        await self.peers.await_room(caller.api_key)
+        with self._opened(model, name or model.name, caller) as (billing, record):
+            _check_resumed(resumed, params)
+            billing.resumes = bool(resumed)
             if len(cache_salt) > MAX_SALT_CHARACTERS:
                 raise InvalidRequest("cache_salt", f"is over {MAX_SALT_CHARACTERS} characters")
             if isinstance(prompt, str | Chat):  # spare a full router the tokenising
@@ -117,22 +123,24 @@ class Router:
             form = model.encoder.form(prompt, prompt_ids) if isinstance(prompt, Chat) else None
 
             namespace = cache_namespace(model.name, billing.cache_owner, cache_salt)
-            demand = await self.buffers.offload.run(
-                len(prompt_ids), partial(model.demand, prompt_ids, params, namespace)
-            )
-            ticket = billing.place_bid(demand, (prompt_ids, params.given()))
-            timer = self._timer if streaming else None
-            stream = Stream(params.n, timer, params.logprobs or 0)
-            generation = Generation(record.id, prompt_ids, stream, billing)
             request = Request(
                 record.id,
                 prompt_ids,
                 params,
                 namespace,
                 form=form,
-                tenant=billing.tenant,
-                batch=ticket.demand.batch,
+                resumed=resumed,
+                adapter=adapter,
             )
+            demand = await self.buffers.offload.run(len(prompt_ids), partial(model.demand, request))
+            if resumed:
+                _check_room(demand, await model.limits())
+            ticket = billing.place_bid(demand, (prompt_ids, params.given()))
+            timer = self._timer if streaming else None
+            stream = Stream(params.n, timer, params.logprobs or 0)
+            stream.resume(resumed)
+            generation = Generation(record.id, name or model.name, prompt_ids, stream, billing)
+            request = request._replace(tenant=billing.tenant, batch=ticket.demand.batch)
             # A task of its own, so that it moves on from a lost worker while nobody reads.
             serving = asyncio.create_task(model.generate(request, ticket, stream, generation.sent))
             try:
@@ -155,12 +163,6 @@ class Router:
             (account and account.tenant.terms.max_running) or MAX_OPEN_REQUESTS
         )
 
-    def model(self, name: str = "") -> ServedModel:
-        """With no name, the one that also holds the pipelines."""
-        if name not in ("", served := self._model.name):
-            raise NotFound(f"model: this cluster serves {served!r}, not {name[:200]!r}")
-        return self._model
-
     async def prepare(
         self,
         model: ServedModel,
@@ -169,7 +171,7 @@ class Router:
         tenant: str = "",
     ) -> list[CheckedIds]:
         """Their ids, if a worker can serve every one. The cheap refusals come first."""
-        with self._untokenised.holding(tenant, sum(map(len, prompts))):
+        with model.untokenised.holding(tenant, sum(map(len, prompts))):
             limits = await model.limits()
         if not limits.kv_tokens:
             raise InvalidRequest("model", "the workers run pipelines only (pipelines_only)")
@@ -198,18 +200,24 @@ class Router:
         else:
             work = partial(model.encoder.chat, prompt, limits)
         model.encoder.check_size(len(prompt), limits)
-        with self._untokenised.holding(tenant, len(prompt)):
-            return await self._tokenising.run(len(prompt), work)
+        with model.untokenised.holding(tenant, len(prompt)):
+            return await model.tokenising.run(len(prompt), work)
 
     async def run(
-        self, pipeline: str, inputs: Mapping[str, Any], caller: Caller, size: int
+        self,
+        model: ServedModel,
+        spec: PipelineSpec,
+        inputs: Mapping[str, Any],
+        caller: Caller,
+        size: int,
     ) -> PipelineResult:
         """Names, types and list lengths are checked here. The worker counts the tokens.
 
         `size` is about how many bytes the inputs came in.
         """
-        with self._opened(model := self.model(), caller) as (billing, record):
-            spec, record.pipeline = model.pipeline(pipeline), pipeline
+        await self.peers.await_room(caller.api_key)
+        with self._opened(model, model.name, caller) as (billing, record):
+            pipeline = record.pipeline = spec.name
             checked, tokens = await self.buffers.offload.run(
                 size, partial(_checked_inputs, inputs, spec)
             )
@@ -222,13 +230,13 @@ class Router:
 
     @contextmanager
     def _opened(
-        self, model: ServedModel, caller: Caller
+        self, model: ServedModel, billed_as: str, caller: Caller
     ) -> Iterator[tuple[RequestBilling, RequestRecord]]:
-        record = RequestRecord(next(self._ids), caller.request_id, time.monotonic())
+        record = RequestRecord(next(self._ids), caller.request_id, model.name, time.monotonic())
         billing = None
         try:
-            billing = RequestBilling(self.bank, caller, record.id, model.name)
-            with billing, self.open.holding(billing.tenant, 1):
+            billing = RequestBilling(self.bank, caller, record.id, billed_as)
+            with billing, model.open.holding(billing.tenant, 1):
                 yield billing, record
         except BaseException as error:
             cut_off = self.bank.closing and not isinstance(error, Exception)
@@ -248,6 +256,19 @@ def _checked(ids: Sequence[int], params: SamplingParams, limits: ModelLimits) ->
         size = f"{len(ids)} tokens and their top logprobs"
         raise InvalidRequest("prompt_logprobs", f"{size} are over the limit of {MAX_UNREAD:,}")
     return CheckedIds("i", ids)
+
+
+def _check_resumed(resumed: Sequence[Sequence[int] | None], params: SamplingParams) -> None:
+    """The worker checks the tokens themselves."""
+    if resumed and (len(resumed) != params.n or all(x is None for x in resumed)):
+        raise InvalidRequest("resumed", f"must list all {params.n} choice(s), and not all ended")
+    if sum(len(x or ()) for x in resumed) > MAX_RESUMED_TOKENS:
+        raise InvalidRequest("resumed", f"has over {MAX_RESUMED_TOKENS:,} tokens")
+
+
+def _check_room(demand: Demand, limits: ModelLimits) -> None:
+    if demand.max_tokens == 0 or demand.prompt_tokens >= limits.max_length:
+        raise InvalidRequest("resumed", "leaves no room for output")
 
 
 def _checked_inputs(inputs: Mapping[str, Any], spec: PipelineSpec) -> tuple[dict[str, Any], int]:

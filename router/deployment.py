@@ -8,95 +8,88 @@ import contextlib
 import http.client
 import logging
 import time
+from functools import cache, partial
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import ray
 from ray import serve
+from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 from ray.util import metrics
 
-from volery.common.hub import find_model
 from volery.common.probes import answer_probes
-from volery.common.text.tokenizer import load_tokenizer
 from volery.protos.api.address import reachable_host
 from volery.protos.api.errors import SetupError
-from volery.protos.pipeline.spec import PipelineSpec
 from volery.protos.wire.frames import Endpoint
 from volery.router.accounts.records import IN_MEMORY
+from volery.router.fleet.fleet import Discover, Wake
+from volery.router.guests import Guests, Offer
 from volery.router.limits.process import Held, free_memory, tune_process
 from volery.router.observability.metrics import Metrics
 from volery.router.observability.monitor import Monitor
 from volery.router.observability.status import status_of
 from volery.router.options import ApiOptions, RouterOptions
+from volery.router.served_model import ModelPlan
 from volery.router.service import RouterService
 
 _LISTING_TIMEOUT_S = 5  # a call to a replica that has died can wait for ever
 _PROXY_START_S = 60
 
 
+Served = tuple[ModelPlan, "DeploymentHandle[Any]"]  # with its workers
+
+
 class RouterReplica:
     async def __init__(  # type: ignore[misc]  # Serve awaits a constructor
         self,
-        workers: "DeploymentHandle[Any]",
-        model: str,
-        source: str,
-        pins: dict[str, str],
-        chat_template: str | None,
+        models: list[Served],
         options: RouterOptions,
         ledger: str,
         admin_digest: str,
-        pipelines: list[PipelineSpec],
         api_options: ApiOptions,
+        shares_ledger: bool,
     ) -> None:
-        """`model` is the name that clients see, and `source` names its files. `pins` name those of
-        the pipelines' models. It uses only workers that have loaded the same.
-
-        It returns once it can answer. Until then, Serve keeps the router that it replaces.
-        """
-
-        async def discover() -> list[Endpoint]:
-            listing = workers.broadcast("endpoint", source, pins)
-            found = await listing.results_async(
-                timeout_s=_LISTING_TIMEOUT_S, return_exceptions=True
-            )
-            return [endpoint for endpoint in found if isinstance(endpoint, Endpoint)]
-
-        tokenizer = load_tokenizer(folder := find_model(source, weights=False))
-        tokenizer.chat_template = chat_template or tokenizer.chat_template
+        """It returns once it can answer. Until then, Serve keeps the router that it replaces."""
         await asyncio.to_thread(_check_proxy, api_options)
-        name = serve.get_replica_context().app_name
-        store = _session_file(f"{quote(name, safe='')}.db") if ledger == IN_MEMORY else None
-        service = RouterService(
-            model,
-            tokenizer,
-            discover,
-            options,
-            ledger,
-            admin_digest,
-            pipelines,
-            name,
-            store,
-            folder,
-        )
-        await service.start(api_options, await_worker=True)
+        context, store = serve.get_replica_context(), None
+        cluster, router_id = context.app_name, context.replica_id.unique_id
+        if ledger == IN_MEMORY:
+            store = _session_file(f"{quote(cluster, safe='')}.db")
+            ledger = store if shares_ledger else ledger
+        service = RouterService(options, ledger, admin_digest, cluster, store, router_id)
+        for plan, workers in models:
+            service.models.offer(await service.link(plan, *_reaching(plan, workers)))
+        guests = Guests(service, partial(_offers, cluster))
+        await guests.start()
+        routers = _handle(context.deployment, cluster)
+        await service.peers.start(ray.util.get_node_ip_address(), partial(_endpoints, routers))
+        await service.start(api_options, await_workers=[plan.name for plan, _ in models])
+        self._following, self._api_options = asyncio.create_task(guests.run()), api_options
         log = _request_log() if options.log_requests else None
-        self._monitor = Monitor(service.router, Metrics(metrics, model), log)
+        self._monitor = Monitor(service.router, partial(Metrics, metrics), log)
         self._monitoring = asyncio.create_task(self._monitor.run())
         self._stopping: asyncio.Task[None] | None = None
-        self._service, self._drain_s = service, api_options.drain_s
+        self._service = service
         self._probes = answer_probes("router", lambda: True, self.__del__)
         tune_process()
         self._freeing = asyncio.create_task(free_memory(self._held))
 
     def _held(self) -> Held:
         router = self._service.router
-        return Held(router.open.total + self._monitor.num_unreported, router.buffers.held.total)
+        return Held(
+            router.models.open_requests().total() + self._monitor.num_unreported,
+            router.buffers.held.total,
+        )
 
-    async def status(self) -> bytes:
+    async def endpoint(self) -> Endpoint:
+        return self._service.peers.endpoint
+
+    async def status(self) -> tuple[bytes, ApiOptions]:
         """For whoever holds Ray's token, and perhaps no key or certificate."""
-        return status_of(self._service.router).SerializeToString()
+        return status_of(self._service.router).SerializeToString(), self._api_options
 
     async def check_health(self) -> None:
         if self._stopping and self._stopping.done():
@@ -108,9 +101,66 @@ class RouterReplica:
             await asyncio.shield(self._stopping)
 
     async def _stop(self) -> None:
-        await self._service.stop(self._drain_s)
+        self._following.cancel()
+        await self._service.stop(self._api_options.drain_s)
         self._monitoring.cancel()
         await self._monitor.report()
+
+
+class JoinedModels:
+    """The front of an application that has workers alone. Routers find it by its name."""
+
+    def __init__(self, version: str, models: list[Served]) -> None:
+        self._version, self._models = version, models
+
+    async def models(self) -> tuple[str, list[Served]]:
+        return self._version, self._models
+
+
+def joining(cluster: str) -> str:
+    """The name of a JoinedModels deployment."""
+    return f"joins-{quote(cluster, safe='')}"
+
+
+async def _offers(cluster: str) -> dict[str, list[Offer] | None]:
+    applications = (await asyncio.to_thread(serve.status)).applications
+    offers: dict[str, list[Offer] | None] = {}
+    for name, application in applications.items():
+        if joining(cluster) in application.deployments and application.status != "DELETING":
+            offers[name] = None
+            with contextlib.suppress(
+                RayServeException, TimeoutError, KeyError
+            ):  # it has no replica just now
+                answers = await _ask_all(_handle(joining(cluster), name), "models")
+                for version, models in sorted(answers, key=itemgetter(0))[-1:]:
+                    offers[name] = [Offer(version, x[0], *_reaching(*x)) for x in models]
+    return offers
+
+
+def _reaching(plan: ModelPlan, workers: "DeploymentHandle[Any]") -> tuple[Discover, Wake | None]:
+    """A router uses only workers that have loaded the same files as it has."""
+
+    async def wake() -> None:
+        await workers.endpoint.remote(plan.source, plan.pins)
+
+    discover = partial(_endpoints, workers, plan.source, plan.pins)
+    return discover, wake if plan.scales_to_zero else None
+
+
+async def _endpoints(deployment: "DeploymentHandle[Any]", *arguments: object) -> list[Endpoint]:
+    return list(filter(None, await _ask_all(deployment, "endpoint", *arguments)))
+
+
+async def _ask_all(deployment: "DeploymentHandle[Any]", method: str, *args: object) -> list[Any]:
+    """The answers of the replicas that give one."""
+    listing = deployment.broadcast(method, *args)
+    answers = await listing.results_async(timeout_s=_LISTING_TIMEOUT_S, return_exceptions=True)
+    return [x for x in answers if not isinstance(x, BaseException)]
+
+
+@cache
+def _handle(deployment: str, application: str) -> "DeploymentHandle[Any]":
+    return serve.get_deployment_handle(deployment, application)
 
 
 def _session_file(name: str) -> str:

@@ -17,6 +17,7 @@ class RequestRecord:
 
     id: str
     label: str  # the client's own id
+    model: str
     began: float
     ended: float = 0
     error: type[BaseException] | None = None

@@ -2,18 +2,22 @@
 
 import asyncio
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from volery.protos.api.errors import NotFound, Unavailable, did_you_mean
-from volery.protos.api.request import Request
-from volery.protos.api.sampling import ModelLimits, SamplingParams
+from volery.protos.api.errors import Unavailable
+from volery.protos.api.request import Adapter, Request
+from volery.protos.api.sampling import ModelLimits
 from volery.protos.pipeline.messages import PipelineResult
 from volery.protos.pipeline.spec import PipelineSpec
-from volery.protos.wire.block_hash import reusable_hashes
+from volery.protos.wire.block_hash import reusable_hashes, with_adapter
 from volery.protos.wire.frames import Run
 from volery.router.fleet.failover import Failover
-from volery.router.fleet.fleet import Discover, Fleet
+from volery.router.fleet.fleet import Discover, Fleet, Wake
 from volery.router.fleet.link import WorkerLink
+from volery.router.limits.offload import Offload
+from volery.router.limits.quotas import MAX_OPEN_REQUESTS, MAX_UNTOKENISED_CHARACTERS, Quota
+from volery.router.limits.sizes import MAX_REQUEST_BYTES
 from volery.router.limits.tracebacks import to_keep
 from volery.router.options import RouterOptions
 from volery.router.prompts import PromptEncoder
@@ -24,24 +28,44 @@ from volery.router.updates.keeper import Keeper
 from volery.router.updates.store import Store
 
 
+@dataclass(frozen=True, kw_only=True)
+class ModelPlan:
+    name: str  # that clients use
+    source: str  # a folder, or a hub name with its commit
+    pins: Mapping[str, str] = field(default_factory=dict)  # the same for its pipelines' models
+    chat_template: str | None = None
+    options: RouterOptions = field(default_factory=RouterOptions)
+    pipelines: Sequence[PipelineSpec] = ()  # that its workers start with
+    adapters: Mapping[str, Adapter] = field(default_factory=dict)
+    is_first: bool = True  # of its cluster: it has the stored pipelines that name no model
+    scales_to_zero: bool = False
+
+
 class ServedModel:
     def __init__(
         self,
-        name: str,
+        plan: ModelPlan,
         encoder: PromptEncoder,
-        discover: Discover,
-        options: RouterOptions,
-        pipelines: Sequence[PipelineSpec],
-        store: Store,
         sampling_defaults: Mapping[str, Any],
+        store: Store,
+        discover: Discover,
+        wake: Wake | None = None,
     ) -> None:
-        """`pipelines` are those that its workers start with."""
-        self.name, self.encoder, self.options = name, encoder, options
+        self.plan, self.name, self.options = plan, plan.name, (options := plan.options)
+        self.encoder = encoder
         self.sampling_defaults = sampling_defaults  # for the parameters that a request leaves out
         self.dispatcher = Dispatcher(options)
-        self.fleet = Fleet(discover, self.dispatcher)
+        self.fleet = Fleet(discover, self.dispatcher, wake)
         self._failover = Failover(self.fleet, options)
-        self.keeper = Keeper(self.fleet, store, pipelines)
+        self.keeper = Keeper(self.fleet, store, plan.pipelines)
+        self.tokenising = Offload("tokenising", small=400, large=100_000, threads=None)
+        share = options.tenant_share
+        self.open = Quota("open requests", MAX_OPEN_REQUESTS, share)
+        self.untokenised = Quota("characters to tokenise", MAX_UNTOKENISED_CHARACTERS, share)
+
+    def take_part_of_bounds(self, num_models: int) -> None:
+        self.open.most = MAX_OPEN_REQUESTS // num_models
+        self.untokenised.most = max(MAX_UNTOKENISED_CHARACTERS // num_models, MAX_REQUEST_BYTES)
 
     @property
     def pipelines(self) -> Mapping[str, PipelineSpec]:
@@ -63,27 +87,30 @@ class ServedModel:
             tasks.create_task(self.fleet.run(self.keeper.admit))
 
     async def until_it_can_answer(self) -> None:
-        await self.fleet.linked(self.keeper.own_specs)
-
-    async def until_ready_is(self, ready: bool) -> None:
-        await self.fleet.until(lambda: bool(self.links) == ready)
+        if not self.plan.scales_to_zero:
+            await self.fleet.linked(self.keeper.own_specs)
 
     async def limits(self) -> ModelLimits:
         return await self.fleet.limits()
 
-    def pipeline(self, name: str) -> PipelineSpec:
-        if name not in self.pipelines:
-            served = f"; the cluster has {', '.join(self.pipelines) or 'none'}"
-            hint = did_you_mean(name, self.pipelines) or served
-            raise NotFound(f"pipeline: none is called {name[:100]!r}{hint}")
-        return self.pipelines[name]
+    async def check_adapter(self, source: str) -> Adapter:
+        """A worker reads it. Raises InvalidRequest."""
+        async with self.fleet.patience():
+            await self.fleet.linked()
+        return Adapter(*await self.links[0].update("adapter", source))
 
-    def demand(self, prompt_ids: list[int], params: SamplingParams, namespace: bytes) -> Demand:
-        demand = Demand(len(prompt_ids), max_tokens=params.max_tokens, choices=params.n)
+    def demand(self, request: Request) -> Demand:
+        ids, params, adapter = request.prompt_ids, request.params, request.adapter
+        demand = Demand(
+            len(ids), params.max_tokens, params.n, adapter=adapter.digest if adapter else ""
+        )
+        if request.resumed:
+            going_on = request.unfinished().values()
+            demand = demand.after(max(map(len, going_on)))._replace(choices=len(going_on))
         if params.prompt_logprobs is not None:  # it is computed afresh, wherever it goes
             return demand
-        size = self.fleet.block_size
-        return demand._replace(hashes=reusable_hashes(namespace, prompt_ids, size), block_size=size)
+        namespace, size = with_adapter(request.namespace, adapter), self.fleet.block_size
+        return demand._replace(hashes=reusable_hashes(namespace, ids, size), block_size=size)
 
     async def generate(
         self, request: Request, ticket: Ticket, stream: Stream, on_sent: Callable[[str], object]
@@ -97,20 +124,26 @@ class ServedModel:
                 ordered=ticket.round.ordered,
                 pinned_blocks=ticket.round.pinned_blocks,
                 resumed=stream.so_far(),
+                precedence=link.precedence(ticket),
             )
             await link.generate(placed, stream, ticket)
 
         params = request.params
         content = request.tenant, request.prompt_ids, params.json_schema, params.regex, request.form
+        had = stream.longest()  # which the ticket's demand counts already
         try:
-            await self._failover.run(ticket, content, send, stream.longest)
+            await self._failover.run(ticket, content, send, lambda: max(stream.longest() - had, 0))
         except Exception as error:
             stream.fail(to_keep(error))
 
     async def run(self, run: Run, ticket: Ticket, on_sent: Callable[[], object]) -> PipelineResult:
         async def send(link: WorkerLink, ticket: Ticket) -> PipelineResult:
             on_sent()
-            placed = run._replace(id=self._attempt(run.id), ordered=ticket.round.ordered)
+            placed = run._replace(
+                id=self._attempt(run.id),
+                ordered=ticket.round.ordered,
+                precedence=link.precedence(ticket),
+            )
             return await link.run(placed, ticket)
 
         all_unfit = self.links and all(run.pipeline in link.view.unfit for link in self.links)

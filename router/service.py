@@ -1,58 +1,67 @@
 """A whole router: its accounts, its links to workers and both APIs. It needs no Ray."""
 
 import asyncio
-from collections.abc import Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING
+import contextlib
+import secrets
+from collections.abc import Iterable
+from typing import Any
 
-from volery.protos.pipeline.spec import PipelineSpec
-from volery.router.accounts.bank import Bank
+from volery.common.hub import find_model
+from volery.common.text.tokenizer import load_tokenizer
+from volery.protos.api.errors import Unavailable
+from volery.router.accounts.bank import PATIENCE_S, Bank
 from volery.router.accounts.database import Database
 from volery.router.api.grpc.server import GrpcServer
 from volery.router.api.http.server import HttpServer
 from volery.router.core import Router
-from volery.router.fleet.fleet import Discover
+from volery.router.fleet.fleet import Discover, Wake
+from volery.router.models import Models
 from volery.router.options import ApiOptions, RouterOptions
+from volery.router.peers import Peers
 from volery.router.prompts import PromptEncoder
 from volery.router.sampling_defaults import read_sampling_defaults
-from volery.router.served_model import ServedModel
+from volery.router.served_model import ModelPlan, ServedModel
+from volery.router.updates.adapters import AdapterStore
 from volery.router.updates.store import Store
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerFast
 
 
 class RouterService:
     def __init__(
         self,
-        model: str,
-        tokenizer: "PreTrainedTokenizerFast",
-        discover: Discover,
         options: RouterOptions,
         ledger: str,
         admin_digest: str,
-        pipelines: Sequence[PipelineSpec] = (),
         cluster: str = "volery",
         store: str | None = None,
-        folder: Path | None = None,
+        router_id: str = "",
     ) -> None:
-        """Pipelines' changes are kept under the `cluster`'s name, in `store` or else the ledger.
-        `folder` has the model's small files."""
-        defaults = (
-            read_sampling_defaults(folder) if folder and options.model_sampling_defaults else {}
-        )
+        """Pipelines' changes and adapters are kept under the `cluster`'s name, in `store` or else
+        the ledger."""
+        self._cluster, self._store = cluster, store or ledger
         self.bank = Bank(Database(ledger), admin_digest, options.require_keys)
-        encoder = PromptEncoder(tokenizer, options.reasoning, options.tool_format)
-        changes = Store(Database(store or ledger), cluster)
-        self.model = ServedModel(model, encoder, discover, options, pipelines, changes, defaults)
-        self.router = Router(self.model, self.bank, options)
+        self._adapters = AdapterStore(Database(self._store), cluster)
+        self.models = Models(self._adapters)
+        router_id = router_id or secrets.token_hex(4)
+        self.peers = Peers(self.bank, self.models, router_id, options.heartbeat_limit_s)
+        self.router = Router(self.models, self.bank, self.peers, options)
 
-    async def start(self, options: ApiOptions, await_worker: bool = False) -> None:
-        """With `await_worker`, the ports open only once it can answer."""
-        self._linking = asyncio.create_task(self.model.keep_linked())
+    async def link(
+        self, plan: ModelPlan, discover: Discover, wake: Wake | None = None
+    ) -> ServedModel:
+        """A model that looks for its workers, and that `models` can then offer."""
+        encoder, defaults = await asyncio.to_thread(_read_files, plan)
+        owner = self._cluster if plan.is_first else f"{self._cluster}/{plan.name}"
+        store = Store(Database(self._store), owner)
+        self.models.link(model := ServedModel(plan, encoder, defaults, store, discover, wake))
+        return model
+
+    async def start(self, options: ApiOptions, await_workers: Iterable[str] = ()) -> None:
+        """The ports open only once the models in `await_workers` can answer."""
         await self.bank.start()
-        if await_worker:
-            await self.model.until_it_can_answer()
+        with contextlib.suppress(Unavailable, TimeoutError):
+            await asyncio.wait_for(self._adapters.refresh(), PATIENCE_S)
+        self._following = asyncio.create_task(self._adapters.run())
+        await _until_they_answer([self.models.find(name) for name in await_workers])
         self._grpc = GrpcServer(self.router, options)
         await self._grpc.start()
         self._http = HttpServer(self.router, options)
@@ -62,6 +71,25 @@ class RouterService:
         """Take no more requests, and give the open ones so long. The rest fail, and pay nothing."""
         self.bank.closing = True
         await asyncio.gather(self._grpc.stop(grace_s), self._http.stop(grace_s))
+        self.peers.stop()
+        self._following.cancel()
         await self.bank.stop()
-        self._linking.cancel()
-        await asyncio.wait([self._linking])
+        await self.models.stop()
+
+
+async def _until_they_answer(models: list[ServedModel]) -> None:
+    """Once one can, the rest have their `worker_wait_s`: a broken model must not shut out all."""
+    awake = [model for model in models if not model.plan.scales_to_zero]
+    if waits := [asyncio.create_task(model.until_it_can_answer()) for model in awake]:
+        await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait(waits, timeout=max(model.options.worker_wait_s for model in awake))
+        for wait in waits:
+            wait.cancel()
+
+
+def _read_files(plan: ModelPlan) -> tuple[PromptEncoder, dict[str, Any]]:
+    options, folder = plan.options, find_model(plan.source, weights=False)
+    tokenizer = load_tokenizer(folder)
+    tokenizer.chat_template = plan.chat_template or tokenizer.chat_template
+    defaults = read_sampling_defaults(folder) if options.model_sampling_defaults else {}
+    return PromptEncoder(tokenizer, options.reasoning, options.tool_format), defaults

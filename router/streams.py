@@ -7,7 +7,7 @@ the price of one. So the first and last outputs go at once, and the others merge
 import asyncio
 import time
 from array import array
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field
 
 from volery.protos.api.errors import Exhausted, InvalidRequest, failure
@@ -61,7 +61,7 @@ class Stream:
     def __init__(self, choices: int, timer: FlushTimer | None, top_logprobs: int = 0) -> None:
         """With no timer, the reader wakes only at the end."""
         self.choices_left = choices
-        self.output_tokens = 0
+        self.output_tokens = self.resumed_tokens = 0
         self.cached_tokens = 0  # the first choice's hit: the others also hit what it computes
         self.packed_prompt_logprobs = b""
         self.finished: dict[int, FinishReason] = {}  # by choice
@@ -76,6 +76,16 @@ class Stream:
     def ended(self) -> bool:
         return not self.choices_left or self.error is not None
 
+    def resume(self, resumed: Sequence[Sequence[int] | None]) -> None:
+        """Takes on what its reader has had from another router, in the form of `so_far`."""
+        for index, token_ids in enumerate(resumed):
+            if token_ids is None:
+                self.finished[index] = "stop"
+                self.choices_left -= 1
+            else:
+                self._choices[index] = _Choice(array("i", token_ids), len(token_ids))
+                self.resumed_tokens += len(token_ids)
+
     def longest(self) -> int:
         """Of the choices that go on."""
         going_on = (x for i, x in enumerate(self._choices) if i not in self.finished)
@@ -83,7 +93,7 @@ class Stream:
 
     def so_far(self) -> list[list[int] | None]:
         """For Request.resumed."""
-        if not self.output_tokens:
+        if not (self.output_tokens or self.resumed_tokens or self.finished):
             return []
         numbered = enumerate(self._choices)
         return [None if i in self.finished else x.token_ids.tolist() for i, x in numbered]

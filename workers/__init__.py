@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from volery.protos.api.errors import GenerationFailed, InvalidRequest, SetupError
 from volery.protos.api.outputs import Logprob, Output
-from volery.protos.api.request import Request
+from volery.protos.api.request import Adapter, Request
 from volery.protos.api.sampling import SamplingParams
 from volery.protos.pipeline.messages import PipelineResult
 from volery.workers.options import EngineOptions
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from volery.workers.pipelines.pipeline import Pipeline
 
 __all__ = [
+    "Adapter",
     "Engine",
     "EngineOptions",
     "GenerationFailed",

@@ -6,6 +6,8 @@ from typing import Literal
 from volery.common.options import Options, setting
 from volery.protos.api.errors import SetupError
 
+USUAL_LORAS, MOST_LORA_RANK = 8, 512
+
 CompileMode = Literal["background", "wait", "off"]
 
 
@@ -52,6 +54,10 @@ class EngineOptions(Options):
     overlap: bool | None = setting(
         None, "queue the next step or pipeline batch before this one is read (default: on a GPU)"
     )
+    max_loras: int | None = setting(
+        None, "LoRA adapters on the device at once (default: 8; on a GPU, 0 unless --lora is given)"
+    )
+    max_lora_rank: int = setting(64, "the highest rank of an adapter")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -60,6 +66,16 @@ class EngineOptions(Options):
         self._at_least(max_context=2, kv_tokens=self.block_size, max_running=1, max_step_tokens=1)
         self._fraction("memory_fraction")
         self._at_least(max_wait_s=0, share_wait_s=0)
+        self._require("max_loras", 0 <= (self.max_loras or 0) <= 256, "from 0 to 256")
+        self._require(
+            "max_lora_rank",
+            1 <= self.max_lora_rank <= MOST_LORA_RANK,
+            f"from 1 to {MOST_LORA_RANK}",
+        )
+
+    def lora_slots(self, on_gpu: bool) -> int:
+        """Internal: on a GPU they take memory from the start, and on a CPU as they fill."""
+        return USUAL_LORAS * (not on_gpu) if self.max_loras is None else self.max_loras
 
     def step_tokens(self, on_gpu: bool) -> int:
         """Internal: the most tokens in a step, and in a run that packs pipeline requests."""

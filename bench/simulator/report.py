@@ -28,17 +28,22 @@ def simulate(
     load: float = 0.7,
     concurrency: int | None = None,
     seed: int = 0,
+    routers: int = 1,
+    stale_s: float = 0,
     progress: Callable[[int], object] = lambda count: None,
 ) -> tuple[Report, list[Outcome]]:
     """`load` is a share of the capacity with no cache hits. `concurrency` overrides it."""
     if not (seconds := hardware.uncached_seconds(trace)):
         raise SetupError(f"no request of the trace fits a pool of {hardware.kv_tokens:,} tokens")
-    simulation = Simulation(hardware, Dispatcher(options), seed)
+    dispatchers = [Dispatcher(options) for _ in range(routers)]
+    simulation = Simulation(hardware, *dispatchers, seed=seed, stale_s=stale_s)
     outcomes = simulation.run(trace.stretched(seconds / load), concurrency, progress)
     report = {
         "simulated": True,
         "policy": options.placement,
         "workers": len(hardware.speeds),
+        "routers": routers,
+        "stale_s": stale_s if routers > 1 else 0,
         "kv_tokens": hardware.kv_tokens,
         "block_size": hardware.block_size,
         "load": None if concurrency else load,
@@ -53,6 +58,7 @@ def simulate(
 
 def as_table(report: Report) -> Table:
     title = "Simulated: {policy}, {workers} x {kv_tokens:,} tokens".format(**report)
+    title += ", {routers} routers".format(**report) * (report["routers"] > 1)
     table = Table(title=title, title_justify="left", box=None, show_header=False, pad_edge=False)
     for name, text in {
         "requests": "{requests:,} in {seconds:,.0f} s; {refused:,} refused (queue or pool full)",

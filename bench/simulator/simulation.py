@@ -6,17 +6,18 @@ import random
 from array import array
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
+from volery.bench.simulator.news import News
 from volery.bench.simulator.outcomes import Outcome
 from volery.bench.simulator.step_costs import StepCosts
 from volery.bench.workloads.traces import Row, Trace
+from volery.protos.api.request import Precedence
 from volery.protos.api.sampling import ModelLimits
 from volery.protos.wire.block_hash import reusable_hashes
-from volery.protos.wire.frames import CacheChanges, Welcome
+from volery.protos.wire.frames import Welcome
 from volery.router.scheduling.dispatcher import Dispatcher
-from volery.router.scheduling.index import PrefixIndex
 from volery.router.scheduling.ticket import Demand, Stage, Ticket
-from volery.router.scheduling.worker_view import WorkerView
 from volery.workers.engine.scheduling.batching import make_queue
 from volery.workers.engine.scheduling.output import SchedulerOutput
 from volery.workers.engine.scheduling.scheduler import Scheduler
@@ -52,14 +53,15 @@ class Hardware:
         return work / sum(self.speeds)
 
 
+class _Open(NamedTuple):
+    ticket: Ticket
+    outcome: Outcome
+    router: int
+
+
 class _Worker:
     def __init__(
-        self,
-        name: str,
-        speed: float,
-        hardware: Hardware,
-        index: PrefixIndex,
-        clock: Callable[[], float],
+        self, name: str, speed: float, hardware: Hardware, clock: Callable[[], float]
     ) -> None:
         options, size = hardware.options, hardware.block_size
         blocks = BlockManager(hardware.num_blocks, size)
@@ -67,29 +69,35 @@ class _Worker:
         shares = FairShares(clock, options.share_wait_s)
         self.scheduler = Scheduler(blocks, queue, options.max_running, hardware.step_tokens, shares)
         limits = ModelLimits(0, 2**31, blocks.num_blocks * size)
-        about = Welcome(limits, {}, block_size=size, step_tokens=hardware.step_tokens)
-        self.view, self.speed = WorkerView(name, about, index), speed
-        self.view.cache.apply(CacheChanges(0, b"", whole=True))
+        self.about = Welcome(limits, {}, block_size=size, step_tokens=hardware.step_tokens)
+        self.name, self.speed = name, speed
         self.inbox: list[Sequence] = []
         self.step: tuple[SchedulerOutput, float] | None = None  # with its seconds
 
 
 class Simulation:
-    def __init__(self, hardware: Hardware, dispatcher: Dispatcher, seed: int = 0) -> None:
+    """Each request enters a router at random. news.py says what `stale_s` delays."""
+
+    def __init__(
+        self, hardware: Hardware, *dispatchers: Dispatcher, seed: int = 0, stale_s: float = 0
+    ) -> None:
         self.now = 0.0
-        self.dispatcher = dispatcher
-        self._hardware, self._draws = hardware, random.Random(seed)
+        self._hardware, self._draws, self._entries = (
+            hardware,
+            random.Random(seed),
+            random.Random(seed),
+        )
         workers = [
-            _Worker(f"w{i}", speed, hardware, dispatcher.index, lambda: self.now)
+            _Worker(f"w{i}", speed, hardware, lambda: self.now)
             for i, speed in enumerate(hardware.speeds)
         ]
-        self.workers = {worker.view.id: worker for worker in workers}
-        for worker in workers:
-            dispatcher.join(worker.view)
+        self.workers = {worker.name: worker for worker in workers}
+        self._dispatchers = dispatchers
+        self._news = News(dispatchers, {x.name: x.about for x in workers}, stale_s)
         self._step_ends: list[tuple[float, int, _Worker]] = []
         self._order = itertools.count()
         self._woken: list[_Worker] = []
-        self._open: dict[Sequence, tuple[Ticket, Outcome]] = {}
+        self._open: dict[Sequence, _Open] = {}
 
     def run(
         self,
@@ -121,18 +129,23 @@ class Simulation:
         hashes = reusable_hashes(b"", sequence.token_ids, self._hardware.block_size)
         ticket = ticket_of(row, hashes, self._hardware.block_size)
         ticket.notify = lambda _: self._deliver(sequence)
-        self._open[sequence] = ticket, outcome
-        self.dispatcher.submit(ticket)
+        router = self._entries.randrange(len(self._dispatchers))
+        self._open[sequence] = _Open(ticket, outcome, router)
+        self._news.deliver(self.now)
+        self._dispatchers[router].submit(ticket)
+        if not ticket.refusal:
+            self._news.note_booking(router, ticket.assignment.worker_id, self.now)
         self._wake()
         return outcome
 
     def _deliver(self, sequence: Sequence) -> None:
-        ticket, outcome = self._open[sequence]
+        ticket, outcome, router = self._open[sequence]
         if ticket.refusal:
             del self._open[sequence]
             return
         outcome.worker = ticket.assignment.worker_id
         sequence.ordered, sequence.pinned_blocks = ticket.round.ordered, ticket.round.pinned_blocks
+        sequence.precedence = Precedence(str(router), ticket.round.precedence)
         sequence.owner, sequence.has_tenant = ticket.demand.tenant, bool(ticket.demand.tenant)
         self._woken.append(worker := self.workers[ticket.assignment.worker_id])
         worker.inbox.append(sequence)
@@ -155,31 +168,37 @@ class Simulation:
 
     def _end_step(self) -> None:
         """As on a real worker, the next step has begun before the router hears of this one."""
+        if not self._step_ends:  # what is open waits in a router, for news that is on its way
+            self.now = self._news.next_due
+            self._news.deliver(self.now)
+            self._wake()
+            return
         self.now, _, worker = heapq.heappop(self._step_ends)
         assert worker.step
         scheduler, (work, seconds) = worker.scheduler, worker.step
         sampled = [chunk for chunk in work.chunks if chunk.samples]
         scheduler.update(work, {chunk.sequence: [_ANSWER] for chunk in sampled}, seconds)
+        concerned = set()
         for chunk in sampled:
-            if chunk.end == (sequence := chunk.sequence).num_prompt_tokens:
-                self._first_token(sequence)
+            ticket, outcome, router = self._open[sequence := chunk.sequence]
+            if chunk.end == sequence.num_prompt_tokens:
+                assert ticket.stage is Stage.SENT
+                outcome.first_token, outcome.cached_tokens = (
+                    self.now,
+                    sequence.num_cached_tokens or 0,
+                )
+                self._dispatchers[router].start(ticket)
+                concerned.add(router)
             if chunk.end + 1 == sequence.max_length:
                 scheduler.remove(sequence)
-                ticket, outcome = self._open.pop(sequence)
+                del self._open[sequence]
                 outcome.ended = self.now
-                self.dispatcher.end(ticket)
-        if changes := scheduler.blocks.take_changes():
-            worker.view.cache.apply(changes)
-        load = scheduler.usage()
+                self._dispatchers[router].end(ticket)
+                concerned.add(router)
+        changes, load = scheduler.blocks.take_changes(), scheduler.usage()
         self._begin_step(worker)
-        self.dispatcher.report(worker.view, load)
+        self._news.note_step(worker.name, changes, load, concerned, self.now)
         self._wake()
-
-    def _first_token(self, sequence: Sequence) -> None:
-        ticket, outcome = self._open[sequence]
-        assert ticket.stage is Stage.SENT
-        outcome.first_token, outcome.cached_tokens = self.now, sequence.num_cached_tokens or 0
-        self.dispatcher.start(ticket)
 
 
 def ticket_of(row: Row, hashes: list[int], block_size: int) -> Ticket:

@@ -54,6 +54,7 @@ def register(commands: Commands) -> None:
     text = "add or replace a pipeline while serving"
     deploy = client_command(commands, "deploy", text, _deploy, admin=True)
     deploy.add_argument("file", type=Path, nargs="?", help="the files that it names go with it")
+    deploy.add_argument("--model", help="whose workers run a new one (default: the first model's)")
     deploy.add_argument(
         "--remove",
         metavar="PIPELINE",
@@ -159,9 +160,10 @@ def _deploy(client: Client, args: argparse.Namespace) -> None:
         print(json.dumps({"name": args.remove}) if args.json else f"{args.remove}: removed")
         return
     with _reading(args.file):
-        deployed = client.deploy(args.file)
+        deployed = client.deploy(args.file, model=args.model)
     print(json.dumps(vars(deployed)) if args.json else f"{deployed.name}: deployed")
-    replicas = (x for w in client.status(timeout=10).workers[:1] for x in w.pipelines)
+    workers = [w for w in client.status(timeout=10).workers if w.model == deployed.model]
+    replicas = (x for w in workers[:1] for x in w.pipelines)
     for catalogue in (y for x in replicas if x.name == deployed.name for y in x.catalogues):
         if catalogue.source != "file":
             note = f"catalogue {catalogue.name} is the stored {catalogue.source}"

@@ -40,6 +40,7 @@ def _flag(parameter: Parameter) -> dict[str, Any]:
 
 _SAMPLING_FLAGS = {
     **{name: _flag(parameter) for name, parameter in PARAMETERS.items()},
+    "model": {"metavar": "NAME", "help": "a model or an adapter (default: the cluster's first)"},
     "cache_salt": {"metavar": "TEXT", "help": "share cached prefixes only with the same salt"},
     **CALL_FLAGS,
 }

@@ -53,7 +53,9 @@ def running(settings: Settings, output: TextIO | None = sys.__stdout__) -> Itera
     with launch(settings) as cluster:
         _stop_on_signals()  # Ray put in a handler of its own
         workers = cluster.status.workers
-        kernels = ", ".join(sorted({f"{w.kernels} kernels on {w.device}" for w in workers}))
+        kernels = "".join(sorted({f", {w.kernels} kernels on {w.device}" for w in workers}))
+        models = ", ".join(x.model for x in settings.by_model())
+        routers = f"{settings.routers} routers, " * (settings.routers > 1)
         forms = sorted({_form(x) for w in workers for x in w.pipelines})
         pipelines = f", pipelines {', '.join(forms)}" * bool(forms)
         ranks = f" of {settings.tensor_parallel} ranks" * (settings.tensor_parallel > 1)
@@ -64,8 +66,8 @@ def running(settings: Settings, output: TextIO | None = sys.__stdout__) -> Itera
                 file=sys.stderr,
             )
         print(
-            f"ready: {settings.model} at {cluster.address} (gRPC) and {cluster.url}/v1, "
-            f"{len(workers)} worker(s){ranks}, {kernels}{pipelines}",
+            f"ready: {models} at {cluster.address} (gRPC) and {cluster.url}/v1, "
+            f"{routers}{len(workers)} worker(s){ranks}{kernels}{pipelines}",
             file=output,
             flush=True,
         )

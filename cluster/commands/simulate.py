@@ -9,6 +9,7 @@ from volery.bench.simulator.report import as_table, plot, simulate
 from volery.bench.simulator.simulation import Hardware
 from volery.bench.simulator.step_costs import StepCosts
 from volery.bench.workloads.traces import read_trace
+from volery.cluster.settings import MAX_ROUTERS
 from volery.common.options import Commands
 from volery.protos.api.errors import SetupError
 from volery.router.options import RouterOptions
@@ -22,6 +23,9 @@ def register(commands: Commands) -> None:
     add = parser.add_argument
     add("--trace", type=Path, required=True, metavar="FILE", help="in Mooncake's format")
     add("--workers", type=within(int, 4096), default=8, metavar="N", help=usual)
+    add("--routers", type=within(int, MAX_ROUTERS), default=1, metavar="N", help=usual)
+    text = "how late each of several routers hears of the others' work"
+    add("--stale-ms", type=within(float, 1e6), default=100, metavar="X", help=text + usual)
     add("--kv-tokens", type=whole, default=614_400, metavar="N", help="each worker's pool" + usual)
     add("--policy", choices=PLACEMENTS, default="prefix", help="the placement" + usual)
     pace = parser.add_mutually_exclusive_group().add_argument
@@ -77,6 +81,8 @@ def _run(args: argparse.Namespace) -> None:
         load=args.rate * hardware.uncached_seconds(trace) / count if args.rate else args.load,
         concurrency=args.concurrency,
         seed=args.seed,
+        routers=args.routers,
+        stale_s=args.stale_ms / 1e3,
         progress=progress("simulating", count),
     )
     show(args, report, as_table)

@@ -55,9 +55,10 @@ def _view(status: Status | None) -> RenderableType:
     if not status:
         return "The router does not answer."
     headers = "worker", "pid", "kernels", "waiting", "KV in use", "cached", "blocks"
-    table = Table(*headers, title=Text(status.model), box=None)
+    table = Table(*headers, title=Text(status.model) if len(status.models) < 2 else None, box=None)
     batches = Table("worker", "batching", "batch size", "tip tokens", "STOP share", box=None)
     routing = Table("worker", "placement", "in the router", "blocks indexed", "tokens/s", box=None)
+    placements = {x.name: x.placement for x in status.models}
     for w in status.workers:
         counts = w.waiting, w.kv_blocks_in_use, w.kv_blocks_cached, w.kv_blocks_total
         table.add_row(
@@ -68,9 +69,22 @@ def _view(status: Status | None) -> RenderableType:
         )
         batches.add_row(w.id, w.batching, str(w.running), str(w.tip_tokens), f"{w.stop_share:.0%}")
         speed = f"{w.tokens_per_s:,.0f}" if w.tokens_per_s else "-"
-        routing.add_row(w.id, status.placement, str(w.queued), str(w.kv_blocks_indexed), speed)
+        routing.add_row(
+            w.id,
+            placements.get(w.model, status.placement),
+            str(w.queued),
+            str(w.kv_blocks_indexed),
+            speed,
+        )
     totals = f"{status.open_requests:,} open requests, {status.moves:,} moved from lost workers"
     parts: list[RenderableType] = [table, "", batches, "", routing, "", totals]
+    if len(status.models) > 1 or any(x.adapters or x.asleep for x in status.models):
+        parts = [_models(status), "", *parts]
+    if len(status.routers) > 1:
+        table = Table("router", "pid", "open requests", box=None)
+        for router in status.routers:
+            table.add_row(router.id, str(router.pid), f"{router.open_requests:,}")
+        parts += ["", table]
     if status.ledger_away:
         parts.append("The ledger is away, so requests are not priced.")
     if status.pipelines:
@@ -83,6 +97,19 @@ def _view(status: Status | None) -> RenderableType:
         for worker, x in ((w.id, x) for w in status.workers for x in w.pipelines if x.problem):
             parts.append(Text(f"Worker {worker} cannot serve {x.name}: {x.problem}"))
     return Group(*parts)
+
+
+def _models(status: Status) -> Table:
+    table = Table("model", "workers", "open requests", "adapters", box=None)
+    for x in status.models:
+        workers = (
+            "asleep" if x.asleep else " ".join(w.id for w in status.workers if w.model == x.name)
+        )
+        more = f" and {len(x.adapters) - 8:,} more" * (len(x.adapters) > 8)
+        table.add_row(
+            Text(x.name), workers, f"{x.open_requests:,}", Text(", ".join(x.adapters[:8]) + more)
+        )
+    return table
 
 
 def _catalogue(x: Catalogue) -> str:

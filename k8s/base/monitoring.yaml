@@ -32,7 +32,7 @@ spec:
           labels: {severity: critical}
           annotations: {summary: No router reports metrics.}
         - alert: VoleryNoWorker
-          expr: max by (model_name) (ray_volery_workers) == 0
+          expr: max by (model_name) (ray_volery_workers + ray_volery_asleep) == 0
           for: 1m
           labels: {severity: critical}
           annotations: {summary: "{{ $labels.model_name }} has no worker."}

@@ -1,4 +1,4 @@
-# Three kinds of pod: Ray's head, the router, and the workers. An overlay adds serveConfigV2.
+# Three kinds of pod: Ray's head, the routers, and the workers. An overlay adds serveConfigV2.
 #
 # A stopping pod has 180 s: 5 to leave the Services, and drain_s (150) to finish its streams.
 apiVersion: ray.io/v1
@@ -88,15 +88,23 @@ spec:
       # Not on the head: KubeRay deploys nothing until the head is ready, and this pod is ready
       # only once the model can answer.
       - groupName: router
-        replicas: 1
-        minReplicas: 1
-        maxReplicas: 1
+        replicas: 2  # as many as the overlay's `routers`: each has a pod to itself
+        minReplicas: 2
+        maxReplicas: 2
         labels: {volery-role: router}
         rayStartParams: {num-cpus: "0", num-gpus: "0", object-store-memory: *store}
         template:
           metadata:
-            labels: {app: volery, volery-role: router}
+            labels: &router {app: volery, volery-role: router}
           spec:
+            topologySpreadConstraints:  # within one cluster, as an upgrade has two
+              - &spread
+                topologyKey: kubernetes.io/hostname
+                maxSkew: 1
+                whenUnsatisfiable: ScheduleAnyway
+                labelSelector: {matchLabels: *router}
+                matchLabelKeys: [ray.io/cluster]
+              - {<<: *spread, topologyKey: topology.kubernetes.io/zone}
             securityContext: *user
             terminationGracePeriodSeconds: 180
             containers:

@@ -39,6 +39,8 @@ def check_kernels(
 
 def cases_of(shape: KernelShape) -> dict[str, Case]:
     """Those of the kernels that a model with such a layer runs."""
+    if shape.lora_rank:
+        return {"lora": products.lora}
     if shape.weights:
         experts = {"experts": products.experts} if shape.routing else {}
         return {"quantised_linear": products.quantised_linear, **experts}

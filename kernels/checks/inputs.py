@@ -50,6 +50,7 @@ class KernelShape:
     expert_bias: bool = False
     delta: DeltaSizes | None = None  # in place of attention
     weights: WeightKind | None = None  # with this, it stands for those weights' products alone
+    lora_rank: int = 0  # with this, it stands for the adapters' kernel alone
 
 
 def random(k: Kernels, *size: int, dtype: torch.dtype | None = None) -> Tensor:

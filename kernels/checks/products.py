@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from volery.kernels.checks.inputs import KernelShape, random, random_quantised
-from volery.kernels.interface import EXPERT_WIDTH_STEP, ExpertWeights, Fp8
+from volery.kernels.interface import EXPERT_WIDTH_STEP, ExpertWeights, Fp8, Lora
 from volery.kernels.quantised import Weight
 from volery.kernels.reference import Kernels, to_fp8
 
@@ -34,6 +34,28 @@ def quantised_linear(k: Kernels, shape: KernelShape) -> list[Tensor]:
     ]
 
 
+def lora(k: Kernels, shape: KernelShape) -> list[Tensor]:
+    """Three slots, whose spare ranks hold NaN. The last case has tokens enough not to be split."""
+    rank, widths = shape.lora_rank, (150, 16, 7, 33)
+    ranks = torch.tensor([[rank, 4, 0, 4], [0, 0, 0, 0], [4, rank, rank, 0]], dtype=torch.int32)
+    down = random(k, 3, len(widths), rank, shape.hidden) / shape.hidden**0.5
+    up = random(k, 3, rank, sum(widths))
+    for slot, own in enumerate(ranks.tolist()):
+        for part, columns in enumerate(up[slot].split(widths, 1)):
+            down[slot, part, own[part] :], columns[own[part] :] = math.nan, math.nan
+    weights = Lora(down, up, ranks.to(k.device), widths)
+
+    def case(slots: list[int], add: Tensor | None) -> Tensor:
+        own = torch.tensor(slots, dtype=torch.int32, device=k.device)
+        return k.lora(random(k, len(slots), shape.hidden), own, weights, add)
+
+    return [
+        case([2], None),
+        case([0, -1, 2, 2, 1, 0, -1] * 3, random(k, sum(widths))),
+        case([0] * 29 + [-1] * 230 + [2, 0], random(k, 261, sum(widths))),
+    ]
+
+
 def _whole_groups(size: int, shape: KernelShape, step: int = 1) -> int:
     step = math.lcm(step, (shape.weights and shape.weights.group) or 1)
     return math.ceil(size / step) * step
@@ -46,7 +68,9 @@ def logits(k: Kernels, shape: KernelShape) -> list[Tensor]:
 
 def gated_linear(k: Kernels, shape: KernelShape) -> list[Tensor]:
     """The last has rows enough for a GPU's fused form, and more than one band of its tiles."""
-    cases = (29, 96, None), (29, 64, random(k, 128)), (29, 41, random(k, 82)), (1100, 144, None)
+    cases: tuple[tuple[int, int, Tensor | None], ...]
+    cases = (29, 96, None), (29, 64, random(k, 128)), (29, 41, random(k, 82))
+    cases += (2, 64, random(k, 2, 128)), (1100, 144, None)
     return [
         k.gated_linear(
             random(k, rows, shape.hidden) / shape.hidden**0.5,

@@ -18,6 +18,7 @@ from volery.kernels.interface import (
     DeltaSizes,
     DeltaWeights,
     ExpertWeights,
+    Lora,
     PagedBatch,
     PenaltyRows,
     Routing,
@@ -71,6 +72,11 @@ class CpuKernels(Kernels):
         self, x: Tensor, weight: Weight, width: int, bias: Tensor | None, gated: bool, tanh: bool
     ) -> Tensor:
         return _ops.gelu_linear.default(x, weight, width, bias, gated, tanh)
+
+    def lora(self, x: Tensor, slots: Tensor, weights: Lora, add: Tensor | None) -> Tensor:
+        return _ops.lora.default(
+            x, slots, weights.down, weights.up, weights.ranks, [*weights.widths], add
+        )
 
     def experts(
         self, x: Tensor, scores: Tensor, weights: ExpertWeights, routing: Routing

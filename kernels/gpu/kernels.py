@@ -11,6 +11,7 @@ from volery.kernels.gpu import (
     triton_delta_net,
     triton_experts,
     triton_kernels,
+    triton_lora,
     triton_quantised,
     triton_sampling,
 )
@@ -21,6 +22,7 @@ from volery.kernels.interface import (
     DeltaWeights,
     ExpertWeights,
     Fp8,
+    Lora,
     PagedBatch,
     PenaltyRows,
     Routing,
@@ -110,6 +112,9 @@ class TritonKernels(Kernels):
             num_stages=4 if self.hopper else 3,
         )
         return out
+
+    def lora(self, x: Tensor, slots: Tensor, weights: Lora, add: Tensor | None) -> Tensor:
+        return triton_lora.lora(self.launch, x, slots, weights, add)
 
     def to_fp8(self, x: Tensor) -> Fp8:
         return self._quantise(triton_kernels.to_fp8, x.shape[1], x)

@@ -16,6 +16,7 @@ from volery.kernels.interface import (
     DeltaWeights,
     ExpertWeights,
     Fp8,
+    Lora,
     PagedBatch,
     PenaltyRows,
     Routing,
@@ -86,7 +87,10 @@ class Kernels:
         return self.linear(x, weight, width).float()
 
     def gated_linear(self, x: Tensor, weight: Weight, width: int, bias: Tensor | None) -> Tensor:
-        """The MLP's first half: [T, in] -> [T, width]. `weight` has the gate rows, then the up."""
+        """The MLP's first half: [T, in] -> [T, width]. `weight` has the gate rows, then the up.
+
+        `bias` may also have a row for each token.
+        """
         return self.silu_mul(self.linear(x, weight, 2 * width, bias))
 
     def gelu_linear(
@@ -94,6 +98,24 @@ class Kernels:
     ) -> Tensor:
         """`gated_linear` with GELU. If not `gated`, there are no up rows to multiply by."""
         return self.gelu(self.linear(x, weight, 2 * width if gated else width, bias), gated, tanh)
+
+    def lora(self, x: Tensor, slots: Tensor, weights: Lora, add: Tensor | None) -> Tensor:
+        """What each token's adapter adds to a product, plus `add` as in `linear`: [T, width].
+
+        `slots` is int32 [T], with -1 for a token that has none.
+        """
+        total = x.new_zeros(len(x), weights.up.shape[2], dtype=torch.float32)
+        places = torch.arange(weights.up.shape[1], device=x.device)[:, None]
+        for slot, (downs, ups, ranks) in enumerate(
+            zip(weights.down, weights.up, weights.ranks, strict=True)
+        ):
+            parts = zip(downs, ups.split(weights.widths, 1), ranks, strict=True)
+            deltas = [
+                x @ down.where(places < rank, 0).T @ up.where(places < rank, 0)
+                for down, up, rank in parts
+            ]
+            total += torch.cat(deltas, 1).where(slots[:, None] == slot, 0)
+        return (total if add is None else total + add).to(x.dtype)
 
     def experts(
         self, x: Tensor, scores: Tensor, weights: ExpertWeights, routing: Routing

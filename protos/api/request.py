@@ -1,9 +1,13 @@
 """A generation, as a router sends it and an engine takes it."""
 
+import re
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from volery.protos.api.errors import InvalidRequest
 from volery.protos.api.sampling import SamplingParams
+
+MAX_ADAPTERS = 10_000  # that a cluster has names for
 
 Reasoning = Literal["none", "allowed", "begun"]  # "begun" if the prompt has opened the block
 
@@ -16,6 +20,27 @@ class ReplyForm(NamedTuple):
     many_calls: bool = True
     prefill: str = ""  # the answer so far, which the prompt ends with; it has no reasoning in it
     reasoning_format: str = "think"
+
+
+class Adapter(NamedTuple):
+    """A LoRA adapter. Make one with `Engine.load_adapter`; its fields are internal."""
+
+    source: str  # a folder, or a hub name with its commit
+    digest: str  # of its contents
+
+
+def check_adapter_name(field: str, name: str) -> None:
+    """Internal."""
+    if not re.fullmatch(r"\w[\w.:/@+-]{0,254}", name):
+        rule = "1 to 255 letters, digits and _ . : / @ + -, and begin with a letter or digit"
+        raise InvalidRequest(field, f"must be {rule}")
+
+
+class Precedence(NamedTuple):
+    """Internal: how a request stands at a worker that several routers feed."""
+
+    router: str = ""
+    bid: int = 0  # the highest of those that it holds up in its round, its own among them
 
 
 class Request(NamedTuple):
@@ -31,6 +56,8 @@ class Request(NamedTuple):
     # Internal: whose share of the batch it counts in. With neither, it has a share of its own.
     tenant: str = ""
     batch: str = ""
+    precedence: Precedence = Precedence()  # internal
+    adapter: Adapter | None = None
 
     def unfinished(self) -> dict[int, Sequence[int]]:
         """Internal: the choices to run, each with the tokens that it has."""

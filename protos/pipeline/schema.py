@@ -106,6 +106,7 @@ def split_template(text: str) -> list[str | Placeholder]:
 class ModelNode:
     prompt: Ref
     model: str | None = None
+    adapter: str | None = None
     precision: Precision | None = None
 
 

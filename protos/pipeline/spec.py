@@ -179,10 +179,10 @@ def _node(
         names = parse_expression(node.where).names
         node = replace(node, where_refs=[x for x in names if x not in columns])
     if isinstance(node, schema.ModelNode):
-        model = node.model
-        if model and (model.startswith(".") or (file.parent / model).is_dir()):
-            model = str(file.parent / model)
-        return replace(node, model=model or None, precision=node.precision or top.precision)
+        model, adapter = (_folder_or_hub_name(x, file) for x in (node.model, node.adapter))
+        return replace(
+            node, model=model, adapter=adapter, precision=node.precision or top.precision
+        )
     return node
 
 
@@ -251,3 +251,9 @@ def _check_uses(spec: PipelineSpec) -> None:
         models = {getattr(reader, "model", None) for reader in spec.readers(name).values()}
         if isinstance(node, schema.Template) and len(models) > 1:
             raise Fault(f"nodes.{name}", "two models read it; give each its own template")
+
+
+def _folder_or_hub_name(name: str | None, file: Path) -> str | None:
+    if name and (name.startswith(".") or (file.parent / name).is_dir()):
+        return str(file.parent / name)
+    return name or None

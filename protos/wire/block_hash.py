@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 
 from xxhash import xxh3_64_intdigest
 
+from volery.protos.api.request import Adapter
+
 
 def cache_namespace(model: str, tenant: str = "", salt: str = "") -> bytes:
     """The first link of a chain: blocks are shared only within one namespace.
@@ -18,6 +20,11 @@ def cache_namespace(model: str, tenant: str = "", salt: str = "") -> bytes:
     """
     fields = {b"m": model.encode(), b"t": tenant.encode(), b"s": salt.encode()}
     return b"".join(b"%b%d:%b" % (tag, len(value), value) for tag, value in fields.items())
+
+
+def with_adapter(namespace: bytes, adapter: Adapter | None) -> bytes:
+    """An adapter's contents, and not its name, keep its blocks apart."""
+    return b"a%b:%b" % (adapter.digest.encode(), namespace) if adapter else namespace
 
 
 def root_hash(namespace: bytes) -> int:

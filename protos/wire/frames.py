@@ -1,11 +1,13 @@
 """The messages between a router and a worker, and their msgpack form.
 
 A router opens with Hello and the worker answers Welcome. Then Work goes one way and Step the other:
-one frame an engine step, whatever the number of requests. Empty ones are the heartbeat.
+one frame an engine step at most, whatever the number of requests. Empty ones are the heartbeat.
+
+A router opens to another router in the same way, and then sends it Presence.
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import NoneType
 from typing import Any, Literal, NamedTuple
 
@@ -21,18 +23,18 @@ from volery.protos.api.errors import (
     first_line,
 )
 from volery.protos.api.outputs import Output, pack_logprobs
-from volery.protos.api.request import ReplyForm, Request
+from volery.protos.api.request import Adapter, Precedence, ReplyForm, Request
 from volery.protos.api.sampling import ModelLimits, SamplingParams, check_params
 from volery.protos.pipeline.messages import PipelineState
 
-VERSION = 11
+VERSION = 12
 UPLOAD_PIECE_BYTES = 4 << 20
 
 
 class Endpoint(NamedTuple):
-    """How to reach a worker. It travels through Ray, whose own token guards it."""
+    """How to reach a worker or a router. It travels through Ray, whose own token guards it."""
 
-    worker_id: str
+    id: str
     host: str
     port: int
     secret: str
@@ -44,10 +46,11 @@ class Run(NamedTuple):
     id: str
     pipeline: str
     inputs: dict[str, Any]
-    ordered: bool = False  # as in Request
+    ordered: bool = False  # these two are as in Request
+    precedence: Precedence = Precedence()
 
 
-UpdateAction = Literal["upload", "stage", "commit", "discard"]
+UpdateAction = Literal["upload", "stage", "commit", "discard", "adapter"]
 
 
 class UpdateCall(NamedTuple):
@@ -57,6 +60,7 @@ class UpdateCall(NamedTuple):
     stage    a Patch. The worker makes all that the change needs, and uses none of it yet.
     commit   It swaps that in, and replies with the state of each of its pipelines.
     discard  It forgets what was uploaded or staged.
+    adapter  (source). Apart from the rest: it reads and checks that adapter, and gives an Adapter.
     """
 
     id: str
@@ -103,8 +107,17 @@ class Load(NamedTuple):
     tokens_per_s: float = 0  # in large steps; 0 until there have been some
     prefilled_tokens: int = 0  # computed so far, of the prompt that is part done
     contested_share: int = 0  # the most sequences of one owner, while others wait at a full batch
-    stalled_sequences: int = 0  # that have waited long for their grammars, outside the engine
+    stalled_sequences: int = 0  # that wait outside the engine, for grammars or adapters
     stalled_tokens: int = 0  # of their prompts
+    adapters: Sequence[str] = ()  # the digests of those on the device
+
+
+class Booked(NamedTuple):
+    """What routers have placed on a worker, and has not ended."""
+
+    tokens: int = 0  # the work that it still needs
+    in_flight: int = 0  # choices and pipeline requests
+    queued: int = 0  # requests that still wait in the routers
 
 
 class CacheChanges(NamedTuple):
@@ -141,7 +154,7 @@ class Work(NamedTuple):
     runs: Sequence[Run] = ()
     updates: Sequence[UpdateCall] = ()
     wants_snapshot: bool = False
-    backlog: int = 0  # requests that wait in the router for this worker
+    booked: Booked = Booked()  # by this router
 
 
 class Tokens(NamedTuple):
@@ -170,13 +183,32 @@ class Step(NamedTuple):
     outputs: Sequence[Output]
     load: Load
     replies: Sequence[Reply] = ()
-    cache: CacheChanges | None = None
+    cache: Sequence[CacheChanges] = ()
     tokens: Tokens = Tokens()
     state: WorkerState = "serving"
-    pipelines: dict[str, PipelineState] | None = None  # with each heartbeat
+    pipelines: dict[str, PipelineState] | None = None  # with each heartbeat, and each change
+    steps: int = 1  # that its tokens come from
+    others: Booked | None = None  # by the other routers, if there are any
 
 
-Frame = Hello | Welcome | Work | Step
+class TenantUse(NamedTuple):
+    running: int = 0
+    reserved: int = 0  # open bids and payments that are not yet committed, in micro-credits
+    tokens: int = 0  # counted towards its rate since the last Presence
+
+
+class Presence(NamedTuple):
+    """A router, as it tells the others."""
+
+    endpoint: Endpoint
+    pid: int
+    open_requests: dict[str, int]  # by model
+    moves: int
+    tenants: Mapping[str, TenantUse] = {}  # those with caps or bids, while they use it
+    changed: str = ""  # in place of `tenants`: the other reads this from the ledger, and replies
+
+
+Frame = Hello | Welcome | Work | Step | Presence | Reply
 
 
 class BadFrame(ConnectionError):
@@ -232,11 +264,20 @@ def _request(id: str, prompt_ids: list[int], params: list[Any], *rest: Any) -> R
     check_params(request.params, _ANY_VOCABULARY)  # the engine checks the ids against its own
     if len(request.resumed) not in (0, request.params.n) or not request.unfinished():
         raise ValueError("resumed")
-    return request._replace(form=None if request.form is None else ReplyForm(*request.form))
+    return request._replace(
+        form=None if request.form is None else ReplyForm(*request.form),
+        precedence=_precedence(*request.precedence),
+        adapter=request.adapter and Adapter(*(_expect(x, str) for x in request.adapter)),
+    )
 
 
-def _run(id: str, pipeline: str, inputs: dict[str, Any], ordered: bool) -> Run:
-    return Run(_expect(id, str), _expect(pipeline, str), _expect(inputs, dict), ordered)
+def _run(id: str, pipeline: str, inputs: dict[str, Any], ordered: bool, precedence: Any) -> Run:
+    named = _expect(id, str), _expect(pipeline, str), _expect(inputs, dict)
+    return Run(*named, ordered, _precedence(*precedence))
+
+
+def _precedence(router: str, bid: int) -> Precedence:
+    return Precedence(_expect(router, str), _expect(bid, int))
 
 
 def _expect(value: Any, *kinds: type) -> Any:
@@ -260,7 +301,7 @@ def _work(
     runs: list[Any],
     calls: list[Any],
     snapshot: bool,
-    backlog: int,
+    booked: list[int],
 ) -> Work:
     return Work(
         [_request(*fields) for fields in requests],
@@ -268,7 +309,7 @@ def _work(
         [_run(*fields) for fields in runs],
         list(map(UpdateCall._make, calls)),
         snapshot,
-        _expect(backlog, int),
+        Booked(*(_expect(x, int) for x in booked)),
     )
 
 
@@ -280,15 +321,25 @@ def _step(
     tokens: Any,
     state: Any,
     pipelines: Any,
+    steps: int,
+    others: Any,
 ) -> Step:
     lists = [Output(*fields) for fields in outputs], Load(*load), list(map(Reply._make, replies))
     return Step(
         *lists,
-        cache and CacheChanges(*cache),
+        list(map(CacheChanges._make, cache)),
         Tokens(*tokens),
         state,
         pipelines and _pipeline_states(pipelines),
+        steps,
+        others and Booked(*others),
     )
+
+
+def _presence(*fields: Any) -> Presence:
+    told = Presence(*fields)
+    tenants = {name: TenantUse(*x) for name, x in told.tenants.items()}
+    return told._replace(endpoint=Endpoint(*told.endpoint), tenants=tenants)
 
 
 _DECODERS: dict[str, Callable[..., Frame]] = {
@@ -296,4 +347,6 @@ _DECODERS: dict[str, Callable[..., Frame]] = {
     "Welcome": _welcome,
     "Work": _work,
     "Step": _step,
+    "Presence": _presence,
+    "Reply": Reply,
 }

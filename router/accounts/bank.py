@@ -11,13 +11,14 @@ import logging
 import operator
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from sqlalchemy import Connection
 
 from volery.protos.api.errors import Unauthenticated, Unavailable, first_line
+from volery.protos.wire.frames import TenantUse
 from volery.router.accounts import ledger
 from volery.router.accounts.account import Account
 from volery.router.accounts.database import Database
@@ -49,6 +50,9 @@ class Bank:
         self._writer, self._batch = secrets.token_hex(8), 0
         self._wake = asyncio.Event()
         self._refreshed_at = -REFRESH_S
+        self.use_changed = asyncio.Event()  # there may be news for `take_use`
+        self._in_use: set[Account] = set()
+        self._elsewhere: dict[Hashable, dict[str, TenantUse]] = {}  # by router
 
     async def start(self) -> None:
         """Returns after one attempt to read the tenants, whether or not it worked."""
@@ -78,11 +82,14 @@ class Bank:
             raise Unavailable("the router cannot read its tenants from the ledger")
         if self.open_to_all:
             return None
-        if not (account := self._by_key.get(key_digest(api_key))):
+        if not (account := self.find(api_key)):
             raise Unauthenticated(
                 "the API key is unknown or revoked" if api_key else "this cluster needs an API key"
             )
         return account
+
+    def find(self, api_key: str) -> Account | None:
+        return self._by_key.get(key_digest(api_key))
 
     def authenticate_admin(self, key: str) -> None:
         if not hmac.compare_digest(key_digest(key), self._admin_digest):
@@ -108,6 +115,31 @@ class Bank:
     def record(self, tenant: str, model: str, used: Usage) -> None:
         key = tenant, model, time.strftime("%Y-%m-%d", time.gmtime())
         self._usage[key] = Usage(*map(operator.add, self._usage.get(key, Usage()), used))
+
+    def touch(self, account: Account) -> None:
+        """Its use has changed."""
+        self._in_use.add(account)
+        self.use_changed.set()
+
+    def take_use(self) -> dict[str, TenantUse]:
+        uses = {account: use for account in self._in_use if any(use := account.take_use())}
+        self._in_use = set(uses)
+        return {account.tenant.name: use for account, use in uses.items()}
+
+    def note_use(self, router: Hashable, uses: Mapping[str, TenantUse], now: float) -> None:
+        """All that tenants now use of another router."""
+        before = self._elsewhere.pop(router, {})
+        known = {name: use for name, use in uses.items() if name in (self.accounts or ())}
+        for name in {*before, *known}:
+            self.account(name).note_use(
+                before.get(name, TenantUse()), known.get(name, TenantUse()), now
+            )
+        if known:
+            self._elsewhere[router] = known
+
+    async def follow_ledger(self) -> None:
+        with contextlib.suppress(Unavailable):
+            await self.administer(lambda _: None)
 
     async def administer(self, action: Callable[[Connection], T]) -> T:
         """Run it in a transaction. When this returns, the router acts on what it changed."""
@@ -224,7 +256,8 @@ class Bank:
         self._debits = []
 
     def _settle(self, debit: Debit, paid: Paid, amount: int | None) -> None:
-        self.account(debit.tenant).owed -= debit.amount
+        (account := self.account(debit.tenant)).owed -= debit.amount
+        self.touch(account)
         paid.set_result(amount)
 
     async def _run(self, blocking: Callable[[], T]) -> T:

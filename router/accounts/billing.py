@@ -28,6 +28,7 @@ class Caller(NamedTuple):
     value: float | None = None
     request_id: str = ""
     idempotency_key: str = ""
+    retry: bool = False  # an earlier attempt may have been charged
     number: int = 0  # in its batch
     batch: "Batch | None" = None
 
@@ -81,6 +82,7 @@ class RequestBilling:
         self.highest_bid = next(x for x in (self._bid, self._value, usual) if x is not None)
         self.cache_owner = account.tenant.name if account and account.tenant.terms.isolated else ""
         self.used = Usage()  # the router keeps it up to date
+        self.resumes = False
         self.failed = False  # for a failure that the client hung up before reading
         self._bank, self._caller, self._attempt, self._model = bank, caller, attempt, model
         self.ticket = Ticket(Demand(prompt_tokens=0))
@@ -93,6 +95,7 @@ class RequestBilling:
     def __enter__(self) -> Self:
         if self._account:
             self._account.running += 1
+            self._bank.touch(self._account)
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
@@ -110,6 +113,7 @@ class RequestBilling:
             self._unpriced, self._content = self._bank.away, content
             bid = 0 if self._unpriced else account.open_bid(self._bid, self._value, now)
             self._open_bid = bid
+            self._bank.touch(account)
         demand = demand._replace(tenant=self.tenant, batch=batch.name if batch else "")
         self.ticket = Ticket(demand, bid)
         return self.ticket
@@ -120,6 +124,7 @@ class RequestBilling:
         if self._account and self._open_bid is not None:
             self._account.close_bid(self._open_bid, self.ticket.round.payment)
             self._open_bid = None
+            self._bank.touch(self._account)
 
     async def settle(self) -> Charge:
         """The request has been served. Returns once any payment is committed, unless its batch pays
@@ -157,6 +162,7 @@ class RequestBilling:
         elif self._account and self._debit:
             self._account.owed -= self._debit.amount
             self._debit = None
+            self._bank.touch(self._account)
 
     def _close(self) -> None:
         closed, self._closed, ticket, used = self._closed, True, self.ticket, self.used
@@ -165,20 +171,36 @@ class RequestBilling:
         if self._open_bid is not None:
             self.leave_queue()
         account.running -= 1
+        self._bank.touch(account)
         # One that was sent and gave nothing keeps its count.
         if used.requests or not ticket.round.number:
             uncounted = used.prompt_tokens + used.output_tokens - ticket.demand.prompt_tokens
             account.count_tokens(uncounted, time.time())
         if used.requests:
             self._bank.record(account.tenant.name, self._model, used)
-        if ticket.round.payment:
+        if ticket.round.payment or (self._caller.retry and used.requests):
             label, once = self._caller.request_id or self._attempt, self._retry_digest()
             self._debit = Debit(
-                ticket.demand.tenant, ticket.round.payment, self._attempt, once, self._model, label
+                ticket.demand.tenant,
+                ticket.round.payment,
+                self._attempt,
+                once,
+                self._model,
+                label,
+                self.resumes,
+                time.monotonic() - self._placed_at,
             )
 
     def _retry_digest(self) -> str | None:
         if not (key := self._caller.idempotency_key):
             return None
-        same = self.tenant, key, self._caller.number, self._bid, self._value, self._content
+        same = (
+            self.tenant,
+            self._model,
+            key,
+            self._caller.number,
+            self._bid,
+            self._value,
+            self._content,
+        )
         return hashlib.sha256(repr(same).encode()).hexdigest()

@@ -29,6 +29,7 @@ from volery.router.accounts.records import (
 from volery.router.accounts.schema import entries, keys, tenants, usage
 
 RETRY_S = 600  # after so long, a request with a used idempotency key is a new one
+MOST_RESUMES = 4  # that one charge covers, since a client may resume with any tokens
 
 
 def read_tenants(db: Connection) -> list[Tenant]:
@@ -101,13 +102,17 @@ def debit(
     db: Connection, debits: Sequence[Debit], balances: dict[str, int], now: float
 ) -> list[int]:
     """What each has paid: no more than was left, and for a retry, what its first attempt paid."""
-    retried = entries.c.once.in_({each.once for each in debits if each.once})
-    db.execute(entries.update().where(retried, entries.c.at < now - RETRY_S).values(once=None))
-    before = {row.once: -row.amount for row in db.execute(entries.select().where(retried))}
+    retried = entries.c.once.in_([x for each in debits if each.once for x in _forms(each.once)])
+    expired = entries.c.at < now - max((each.age_s for each in debits), default=0) - RETRY_S
+    db.execute(entries.update().where(retried, expired).values(once=None))
+    earlier = db.execute(entries.select().where(retried))
+    before = {row.once.rstrip("+"): -row.amount for row in earlier}
     paid, new = [], defaultdict(list)
-    for name, amount, attempt, once, model, label in debits:
+    for name, amount, attempt, once, model, label, resumes, _ in debits:
         if once in before:
             amount = before[once]
+            if once and resumes:
+                _count_resumption(db, once)
         elif amount := min(amount, balances[name]):
             balances[name] -= amount
             new[name].append(
@@ -118,6 +123,16 @@ def debit(
     for name, rows in new.items():
         _post(db, name, rows)
     return paid
+
+
+def _forms(once: str) -> list[str]:
+    """A charge's `once` gains a + for each resumption, until it is found no more."""
+    return [once + "+" * count for count in range(MOST_RESUMES)]
+
+
+def _count_resumption(db: Connection, once: str) -> None:
+    spent = sql.case((entries.c.once == _forms(once)[-1], None), else_=entries.c.once + "+")
+    db.execute(entries.update().where(entries.c.once.in_(_forms(once))).values(once=spent))
 
 
 def refund(db: Connection, debits: Sequence[Debit], balances: dict[str, int], now: float) -> None:

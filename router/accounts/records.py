@@ -60,6 +60,8 @@ class Debit(NamedTuple):
     once: str | None  # equal for a request and its retries
     model: str
     label: str
+    resumes: bool = False
+    age_s: float = 0  # of the request
 
 
 class Usage(NamedTuple):

@@ -81,7 +81,7 @@ def _key(*names: str) -> list[Column[str]]:
     return [Column(name, Text, primary_key=True) for name in names]
 
 
-# What router/updates/store.py keeps. `cluster` is the cluster's name.
+# What router/updates/store.py keeps. `cluster` is the cluster's name, or CLUSTER/MODEL.
 pipelines = Table(
     "volery_pipelines",
     _TABLES,
@@ -113,6 +113,12 @@ blobs = Table(
     *_required(Double, "at"),
     *_required(LargeBinary, "content"),
 )
+adapters = Table(
+    "volery_adapters",
+    _TABLES,
+    *_key("cluster", "name"),
+    *_required(Text, "model", "source", "digest"),
+)
 
 
 def _add_pipelines(db: sql.Connection) -> None:
@@ -121,7 +127,7 @@ def _add_pipelines(db: sql.Connection) -> None:
 
 
 # The first takes version 1 to version 2.
-MIGRATIONS: list[Callable[[sql.Connection], None]] = [_add_pipelines]
+MIGRATIONS: list[Callable[[sql.Connection], None]] = [_add_pipelines, adapters.create]
 
 
 def migrate(db: sql.Connection) -> None:

@@ -16,16 +16,21 @@ from volery.router.scheduling.ticket import Stage, Ticket
 logger = logging.getLogger(__name__)
 
 Discover = Callable[[], Awaitable[list[Endpoint]]]
+Wake = Callable[[], Awaitable[object]]  # asks for a first worker, and returns when it runs
 Admit = Callable[[WorkerLink], Awaitable[None]]
 
 DISCOVERY_PERIOD_S = 1.0
+_ASKED_IN_A_PERIOD = 32  # workers: a listing asks each one
 ADMISSION_S = 15.0  # a long change to a pipeline keeps a new worker from generating no longer
 
 
 class Fleet:
     """Discovery only adds workers. One leaves when its link breaks, not when a listing omits it."""
 
-    def __init__(self, discover: Discover, dispatcher: Dispatcher) -> None:
+    def __init__(
+        self, discover: Discover, dispatcher: Dispatcher, wake: Wake | None = None
+    ) -> None:
+        """With `wake`, having no workers is normal while no request needs one."""
         self.dispatcher, self._options = dispatcher, dispatcher.options
         self.links: list[WorkerLink] = []
         self.admitting: set[WorkerLink] = set()
@@ -33,8 +38,15 @@ class Fleet:
         self._limits: ModelLimits | None = None
         self._most_links = 0
         self._changed = asyncio.Condition()
-        self._discover = discover
+        self._discover, self._wake = discover, wake
+        self._waking: asyncio.Task[None] | None = None
+        self._num_waiting = 0
+        self.on_change: Callable[[], object] = lambda: None  # a link has opened or broken
         self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    @property
+    def asleep(self) -> bool:
+        return bool(self._wake) and not (self.links or self._num_waiting)
 
     async def limits(self) -> ModelLimits:
         """Those of the roomiest worker: pools differ if devices do. Waits for the first worker."""
@@ -59,12 +71,21 @@ class Fleet:
 
     @asynccontextmanager
     async def patience(self) -> AsyncIterator[None]:
-        """Bounds a wait for workers."""
+        """Bounds a wait for workers, and has one started if need be."""
+        self._num_waiting += 1
         try:
             async with asyncio.timeout(self._options.worker_wait_s):
                 yield
         except TimeoutError:
             raise Unavailable("no worker is ready") from None
+        finally:
+            self._num_waiting -= 1
+
+    async def awake(self) -> None:
+        """If it has scaled to zero, until it has a worker again."""
+        if self._wake:
+            async with self.patience():
+                await self.linked()
 
     async def wait_for(self, ticket: Ticket, spare: bool = False) -> None:
         """Until a worker can take it; with `spare`, and another is left, if there ever were two."""
@@ -106,15 +127,27 @@ class Fleet:
                     logger.info("could not list the workers: %r", error)
                     endpoints = []
                 for endpoint in endpoints:
-                    if endpoint.worker_id not in self._tasks:
-                        self._tasks[endpoint.worker_id] = asyncio.create_task(
-                            self._keep(endpoint, admit)
-                        )
-                await asyncio.sleep(DISCOVERY_PERIOD_S / (1 if self.links else 5))
+                    if endpoint.id not in self._tasks:
+                        self._tasks[endpoint.id] = asyncio.create_task(self._keep(endpoint, admit))
+                if self._wake and self._num_waiting and not (self._tasks or self._waking):
+                    self._waking = asyncio.create_task(self._ask_for_worker(self._wake))
+                periods = max(len(self.links) / _ASKED_IN_A_PERIOD, 1)
+                hurry = not (self.links or self.asleep)
+                await asyncio.sleep(DISCOVERY_PERIOD_S * (0.2 if hurry else periods))
         finally:
+            if self._waking:
+                self._waking.cancel()
             for task in self._tasks.values():
                 task.cancel()
             await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+
+    async def _ask_for_worker(self, wake: Wake) -> None:
+        try:
+            await wake()
+        except Exception as error:  # it is asked again while requests wait
+            logger.warning("no worker was started: %r", error)
+        finally:
+            self._waking = None
 
     async def _keep(self, endpoint: Endpoint, admit: Admit | None) -> None:
         try:
@@ -130,9 +163,9 @@ class Fleet:
                     self._most_links -= link.view.draining  # it was meant to go
                     await self.note_change()
         except OSError as error:
-            logger.warning("no link to worker %s: %s", endpoint.worker_id, error)
+            logger.warning("no link to worker %s: %s", endpoint.id, error)
         finally:
-            del self._tasks[endpoint.worker_id]
+            del self._tasks[endpoint.id]
 
     async def _join(self, link: WorkerLink, admit: Admit | None) -> None:
         if admit:
@@ -159,5 +192,6 @@ class Fleet:
             self._limits = max((x.limits for x in abouts), key=lambda x: x.max_length)
             self.block_size = max(x.block_size for x in abouts)
             self._most_links = max(self._most_links, len(abouts))
+        self.on_change()
         async with self._changed:
             self._changed.notify_all()

@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 
 from volery.protos.api.errors import Unavailable
 from volery.protos.api.outputs import Output
-from volery.protos.api.request import Request
+from volery.protos.api.request import Precedence, Request
 from volery.protos.pipeline.messages import PipelineResult, PipelineState
 from volery.protos.wire.channel import HEARTBEAT_S, Channel
 from volery.protos.wire.frames import (
-    VERSION,
     BadFrame,
+    Booked,
     Endpoint,
-    Hello,
     Reply,
     Run,
     Step,
@@ -30,8 +29,9 @@ from volery.router.scheduling.ticket import Stage, Ticket
 from volery.router.scheduling.worker_view import WorkerView
 from volery.router.streams import Stream
 
-_CONNECT_TIMEOUT_S = 5
 _FRAME_BYTES = 4 << 20  # about: packing a frame holds up the event loop
+
+_NOTHING_BOOKED = Booked()
 
 Item = Request | Run | UpdateCall | str  # a string cancels the call with that id
 
@@ -70,16 +70,16 @@ class WorkerLink:
         self.output_tokens = 0
         self.token_gaps: deque[float] = deque(maxlen=1024)  # in seconds, one for each step
         self._tokens_at = 0.0
+        self._name = secrets.token_hex(4)  # by which the worker tells this router from others
+        self._send_is_due = False
+        self._told = Booked()
 
     @classmethod
     async def connect(cls, endpoint: Endpoint, dispatcher: Dispatcher) -> "WorkerLink":
         """Raises OSError if the worker cannot be reached, or turns the router away."""
-        async with asyncio.timeout(_CONNECT_TIMEOUT_S):
-            streams = await asyncio.open_connection(endpoint.host, endpoint.port)
-        channel = Channel(*streams, dispatcher.options.heartbeat_limit_s)
+        channel = await Channel.dial(endpoint, dispatcher.options.heartbeat_limit_s)
         try:
-            channel.send(Hello(VERSION, endpoint.secret))
-            return cls(endpoint.worker_id, channel, await channel.receive(Welcome), dispatcher)
+            return cls(endpoint.id, channel, await channel.receive(Welcome), dispatcher)
         except BaseException:
             channel.close()
             raise
@@ -87,6 +87,9 @@ class WorkerLink:
     @property
     def overdue(self) -> bool:
         return time.monotonic() - self._heard_at > 2 * HEARTBEAT_S
+
+    def precedence(self, ticket: Ticket) -> Precedence:
+        return Precedence(self._name, ticket.round.precedence)
 
     async def generate(self, request: Request, stream: Stream, ticket: Ticket) -> None:
         """Returns when the stream has ended. Raises WorkerLost."""
@@ -132,13 +135,14 @@ class WorkerLink:
                     waiter.set_exception(self._lost())
 
     def _take(self, step: Step) -> None:
-        if step.cache and not self.view.cache.apply(step.cache):
-            self._channel.send(Work(wants_snapshot=True))
+        for changes in step.cache:
+            if not self.view.cache.apply(changes):
+                self._channel.send(Work(wants_snapshot=True, booked=self._told))
         if count := len(step.tokens.token_ids) + len(step.outputs):
             self.output_tokens += count
             before, self._tokens_at = self._tokens_at, time.monotonic()
             if step.tokens.token_ids or any(map(self._goes_on, step.outputs)):
-                self.token_gaps.append(self._tokens_at - before)
+                self.token_gaps.append((self._tokens_at - before) / max(step.steps, 1))
         for request_id, token_id, text in zip(*step.tokens, strict=True):
             if entry := self._streams.get(request_id):
                 entry.stream.put_token(token_id, text)
@@ -161,8 +165,11 @@ class WorkerLink:
         self._state, self._heard_at = step.state, time.monotonic()
         if step.state == "draining" and self.view.open and not self.view.draining:
             self._dispatcher.drain(self.view)
+        self.view.note_others(step.others or _NOTHING_BOOKED)
         if step.state in ("serving", "draining"):
             self._dispatcher.report(self.view, step.load)
+        if step.others is not None and self.view.booked != self._told:
+            self._send_soon()  # the worker passes it on to its other routers
 
     def _note_pipelines(self, states: dict[str, PipelineState]) -> None:
         self.about.pipelines.clear()
@@ -199,11 +206,13 @@ class WorkerLink:
         if not (waiter := self._calls[request_id].waiter).done():
             waiter.set_result(Reply(request_id, None))
 
-    def _send_soon(self, item: Item, size: int = 0) -> None:
+    def _send_soon(self, item: Item | None = None, size: int = 0) -> None:
         """All that one turn of the event loop brings goes out as one frame, unless it is large."""
-        if not self._unsent:
+        if not self._send_is_due:
+            self._send_is_due = True
             asyncio.get_running_loop().call_soon(self._send)
-        self._unsent.append((item, size))
+        if item is not None:
+            self._unsent.append((item, size))
 
     def _send(self) -> None:
         unsent, room = [], _FRAME_BYTES
@@ -211,14 +220,15 @@ class WorkerLink:
             item, size = self._unsent.popleft()
             unsent.append(item)
             room -= size
+        self._send_is_due, self._told = False, self.view.booked
         if self._unsent:
-            asyncio.get_running_loop().call_soon(self._send)
+            self._send_soon()
         work = Work(
             requests=[x for x in unsent if isinstance(x, Request)],
             cancelled=[x for x in unsent if isinstance(x, str)],
             runs=[x for x in unsent if isinstance(x, Run)],
             updates=[x for x in unsent if isinstance(x, UpdateCall)],
-            backlog=self.view.num_queued,
+            booked=self._told,
         )
         self._channel.send(work)
 

@@ -12,7 +12,7 @@ MAX_UNTOKENISED_CHARACTERS = 128 << 20
 class Quota:
     def __init__(self, what: str, most: int, tenant_share: float) -> None:
         self.total = 0
-        self._what, self._most, self._share = what, most, tenant_share
+        self._what, self.most, self._share = what, most, tenant_share
         self._held: Counter[str] = Counter()
 
     def holding(self, tenant: str, amount: int) -> ExitStack:
@@ -22,10 +22,10 @@ class Quota:
 
     def check(self, tenant: str, amount: int) -> None:
         """Raises Exhausted. A tenant that holds nothing may go past its share."""
-        if self.total + amount > self._most:
-            raise Exhausted(f"the router is at its limit of {self._most:,} {self._what}")
+        if self.total + amount > self.most:
+            raise Exhausted(f"the router is at its limit of {self.most:,} {self._what}")
         held = self._held[tenant] if tenant else 0
-        if held and held + amount > self._most * self._share:
+        if held and held + amount > self.most * self._share:
             raise Exhausted(f"the tenant has its share of the router's {self._what} (tenant_share)")
 
     def keep(self, tenant: str, amount: int) -> ExitStack:

@@ -2,7 +2,8 @@
 is vLLM's.
 
 Labels come from the settings and the code, never from a request. `worker` is a slot, which a
-replacement inherits, and not a replica's id.
+replacement inherits, and not a replica's id. Each router counts its own requests, and gives the
+whole cluster's gauges.
 """
 
 from typing import Any
@@ -44,6 +45,7 @@ class Metrics:
         self.kv_use = gauge("kv_cache_usage_perc", "Share of the pool in use, 0 to 1", "worker")
 
         self.workers = gauge("workers", "Workers that the router is linked to")
+        self.asleep = gauge("asleep", "1 while it has scaled to zero, and no request waits")
         self.fallback = gauge("slow_fallback", "1 if kernels or a pipeline fell back", "worker")
         self.moves = count("moved_requests", "Requests that went on from a lost worker")
         self.placed = count("placed_requests", "Requests handed to a worker", "worker")

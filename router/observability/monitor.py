@@ -36,13 +36,18 @@ _REASONS: dict[type[BaseException], str] = {
 
 class Monitor:
     def __init__(
-        self, router: Router, metrics: Metrics, log: "logging.LoggerAdapter[Any] | None"
+        self,
+        router: Router,
+        make_metrics: Callable[[str], Metrics],
+        log: "logging.LoggerAdapter[Any] | None",
     ) -> None:
-        self._router, self._metrics, self._log = router, metrics, log
+        """`make_metrics` is given a model's name."""
+        self._router, self._make_metrics, self._log = router, make_metrics, log
+        self._metrics: dict[str, Metrics] = {}
         self._ended: deque[RequestRecord] = deque(maxlen=_MOST_UNREPORTED)
         self._totals: dict[Hashable, int] = {}  # as of the last report
-        for reason in set(_REASONS.values()) - {"abort"}:
-            _add(metrics.failures, 0, {"reason": reason})
+        for model in router.models:
+            self._metrics_of(model.name)
         router.on_end = self._ended.append
 
     @property
@@ -55,30 +60,41 @@ class Monitor:
             await self.report()
 
     async def report(self) -> None:
-        router, model, m = self._router, self._router.model(), self._metrics
-        before, self._totals = self._totals, {}
+        router, before, self._totals = self._router, self._totals, {}
+        speaks_for_workers = router.peers.everyone[0].endpoint == router.peers.endpoint
 
         def follow(counter: Any, source: Hashable, total: int, tags: dict[str, str]) -> None:
             self._totals[counter, source] = total
             _add(counter, total - before.get((counter, source), 0), tags)
 
-        m.workers.set(len(model.links))
-        m.ledger_away.set(int(router.bank.away))
-        follow(m.moves, None, model.num_moves, {})
-        for link in model.links:
-            tags = {"worker": str(link.view.slot)}
-            follow(m.output_tokens, link, link.output_tokens, tags)
-            before.setdefault((m.preemptions, link), link.view.load.preemptions)  # another's
-            follow(m.preemptions, link, link.view.load.preemptions, tags)
-            self._worker(link, tags)
-        for link in list(model.links):
-            await _drain(link.token_gaps, m.inter_token.observe)
+        for model in router.models:
+            m = self._metrics_of(model.name)
+            m.workers.set(len(model.links))
+            m.asleep.set(int(model.fleet.asleep))
+            m.ledger_away.set(int(router.bank.away))
+            follow(m.moves, model, model.num_moves, {})
+            for link in model.links:
+                tags = {"worker": str(link.view.slot)}
+                follow(m.output_tokens, link, link.output_tokens, tags)
+                if speaks_for_workers:
+                    before.setdefault((m.preemptions, link), link.view.load.preemptions)
+                    follow(m.preemptions, link, link.view.load.preemptions, tags)
+                self._worker(m, link, tags)
+            for link in list(model.links):
+                await _drain(link.token_gaps, m.inter_token.observe)
         await _drain(self._ended, self._count_request)
 
-    def _worker(self, link: WorkerLink, tags: dict[str, str]) -> None:
-        m, about, load = self._metrics, link.about, link.view.load
+    def _metrics_of(self, model: str) -> Metrics:
+        if model not in self._metrics:
+            self._metrics[model] = metrics = self._make_metrics(model)
+            for reason in set(_REASONS.values()) - {"abort"}:
+                _add(metrics.failures, 0, {"reason": reason})
+        return self._metrics[model]
+
+    def _worker(self, m: Metrics, link: WorkerLink, tags: dict[str, str]) -> None:
+        about, load = link.about, link.view.load
         m.running.set(load.running, tags)
-        m.waiting.set(load.waiting + link.view.num_queued, tags)
+        m.waiting.set(load.waiting + link.view.num_queued + link.view.others.queued, tags)
         m.kv_use.set(load.kv_blocks_in_use * about.block_size / (about.limits.kv_tokens or 1), tags)
         m.tip_tokens.set(load.tip_tokens, tags)
         m.stop_share.set(load.stop_share, tags)
@@ -86,7 +102,7 @@ class Monitor:
         m.fallback.set(int(failed or "torch" in about.kernels), tags)
 
     def _count_request(self, record: RequestRecord) -> None:
-        m, outcome = self._metrics, "ok"
+        m, outcome = self._metrics_of(record.model), "ok"
         if record.error:
             outcome = next(x for kind, x in _REASONS.items() if issubclass(record.error, kind))
         if outcome == "abort":
@@ -129,6 +145,7 @@ class Monitor:
             "request_id": record.label or record.id,
             "outcome": outcome,
             "tenant": record.tenant,
+            "model": record.model,
             "worker": record.worker,
             "pipeline": record.pipeline,
             "prompt_tokens": used.prompt_tokens,

@@ -1,6 +1,6 @@
 """Places each request on a worker, and hands each worker its queue a round at a time."""
 
-from itertools import count, islice
+from itertools import accumulate, count, islice
 
 from volery.protos.api.errors import Exhausted, Unavailable
 from volery.protos.wire.frames import Load
@@ -29,6 +29,7 @@ class Dispatcher:
         self._arrivals, self._rounds = count(), count(1)
         self._placed: dict[Ticket, WorkerView] = {}  # until they end
         self._freed: set[WorkerView] = set()  # those whose work has fallen since their last report
+        self._backlogged: dict[WorkerView, None] = {}  # those with a queue, and some that had one
 
     def join(self, worker: WorkerView) -> None:
         """A new worker starts level with the least used one, so that it is not flooded."""
@@ -43,6 +44,7 @@ class Dispatcher:
             self.workers.remove(worker)
         worker.open = False
         self._freed.discard(worker)
+        self._backlogged.pop(worker, None)
         for queue in (worker.generation, worker.pipelines):
             for ticket in list(queue.sent):
                 self._drop(ticket)
@@ -103,9 +105,11 @@ class Dispatcher:
 
     def report(self, worker: WorkerView, load: Load) -> None:
         worker.report(load)
-        if not worker.open:
+        if not (worker.open and self._backlogged):  # as with most reports
+            self._freed.discard(worker)
             return
-        may_take_over = not worker.draining and (worker in self._freed or not worker.num_in_flight)
+        has_room = worker in self._freed or not worker.all_in_flight
+        may_take_over = has_room and not worker.draining
         self._freed.discard(worker)
         for queue in (worker.generation, worker.pipelines):
             if may_take_over and not queue and worker.wants_round(queue):
@@ -158,20 +162,27 @@ class Dispatcher:
         while queue and worker.wants_round(queue):
             members = queue.close_round(self.options.round_size, self.options.admission != "fcfs")
             self._send_round(members, worker, queue)
+        if queue:
+            self._backlogged[worker] = None
+        elif not worker.num_queued:
+            self._backlogged.pop(worker, None)
 
     def _send_round(self, members: list[Ticket], worker: WorkerView, queue: WorkerQueue) -> None:
         number, ordered = next(self._rounds), any(ticket.bid for ticket in members)
         places = self.order(members, worker)
         queue.latest.extend(place.ticket for place in places)
+        highest = list(accumulate((place.ticket.bid for place in reversed(places)), max))
         for place, (ticket, payment, pinned_blocks) in enumerate(places, 1):
-            ticket.round = RoundResult(number, len(places), place, payment, ordered, pinned_blocks)
+            ticket.round = RoundResult(
+                number, len(places), place, payment, ordered, pinned_blocks, highest[-place]
+            )
             ticket.stage = Stage.SENT
             ticket.notify(ticket)
 
     def _take_over(self, idle: WorkerView, queue: WorkerQueue) -> None:
         """Look at the ends of the longest queues, a round's worth of each."""
         size, generates = self.options.round_size, queue is idle.generation
-        queues = {x: x.generation if generates else x.pipelines for x in self.workers}
+        queues = {x: x.generation if generates else x.pipelines for x in self._backlogged}
         backlogged = sorted(filter(queues.get, queues), key=lambda worker: -worker.open_tokens)
         moved: list[Ticket] = []
         for victim in backlogged[:_MOST_VICTIMS]:

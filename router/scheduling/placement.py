@@ -33,20 +33,26 @@ class LowestCost(Placement):
 
     A miss costs more than its own time: it delays all who come later, and pushes other prefixes out
     of the pool. So a hot prefix spreads only when its queue is several times its length. Recent
-    work evens the workers out when there are no queues to do it.
+    work evens the workers out when there are no queues to do it. A worker that would have to load
+    the request's adapter counts as having ADAPTER_TOKENS more work.
     """
 
     MISS_WEIGHT = 7
     RECENT_WEIGHT = 0.05
+    ADAPTER_TOKENS = 2048
 
     def place(self, ticket: Ticket, workers: Sequence[WorkerView]) -> WorkerView:
         """The best worker for a miss, then ever shorter matches for as long as one could win."""
         fastest, tokens, miss = _fastest(workers), ticket.demand.prompt_tokens, self.MISS_WEIGHT
         recent, index, hashes = self.RECENT_WEIGHT, self._index, ticket.demand.hashes
         best, lowest, least_work, by_slot = workers[0], math.inf, math.inf, {}
+        adapter = ticket.demand.adapter
         for worker in workers:
-            by_slot[worker.slot] = worker
-            if (work := worker.open_tokens + recent * worker.recent_tokens) < least_work:
+            work = worker.open_tokens + recent * worker.recent_tokens
+            if adapter and adapter not in worker.adapters:
+                work += self.ADAPTER_TOKENS
+            by_slot[worker.slot] = worker, work
+            if work < least_work:
                 least_work = work
             if (cost := (work + tokens) / (worker.speed or fastest)) < lowest:
                 best, lowest = worker, cost
@@ -56,11 +62,9 @@ class LowestCost(Placement):
                 missed = tokens - blocks * ticket.demand.block_size
                 if least_work + (1 + miss) * missed >= lowest:
                     break
-                for worker in filter(None, map(by_slot.get, slots)):
-                    work = worker.open_tokens + recent * worker.recent_tokens + missed
-                    if (
-                        cost := work * fastest / (worker.speed or fastest) + miss * missed
-                    ) < lowest:
+                for worker, work in filter(None, map(by_slot.get, slots)):
+                    slowness = fastest / (worker.speed or fastest)
+                    if (cost := (work + missed) * slowness + miss * missed) < lowest:
                         best, lowest = worker, cost
         return best
 
@@ -98,9 +102,9 @@ class LeastLoaded(RoundRobin):
     """The worker with the fewest choices in flight. Equals take turns."""
 
     def place(self, ticket: Ticket, workers: Sequence[WorkerView]) -> WorkerView:
-        least = min(worker.num_in_flight for worker in workers)
+        least = min(worker.all_in_flight for worker in workers)
         return super().place(
-            ticket, [worker for worker in workers if worker.num_in_flight == least]
+            ticket, [worker for worker in workers if worker.all_in_flight == least]
         )
 
 

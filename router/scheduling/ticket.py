@@ -27,6 +27,7 @@ class Demand(NamedTuple):
     pipeline: str = ""  # empty for generation
     tenant: str = ""
     batch: str = ""  # names the HTTP request that it is one prompt of
+    adapter: str = ""  # its digest
 
     @property
     def owner(self) -> str:
@@ -64,6 +65,7 @@ class RoundResult(NamedTuple):
     payment: int = 0
     ordered: bool = False  # the worker must keep the order
     pinned_blocks: int = 0
+    precedence: int = 0  # the highest bid from its place to the round's end
 
 
 def _do_nothing(*_: object) -> None:

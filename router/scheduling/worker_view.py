@@ -1,6 +1,6 @@
 """What the router knows of one worker: its cache, its speed, and the requests placed on it."""
 
-from volery.protos.wire.frames import Load, Welcome
+from volery.protos.wire.frames import Booked, Load, Welcome
 from volery.router.scheduling.index import PrefixIndex, WorkerIndex
 from volery.router.scheduling.ticket import Demand, Stage, Ticket
 from volery.router.scheduling.worker_queue import WorkerQueue
@@ -21,7 +21,9 @@ class WorkerView:
         self.generation, self.pipelines = WorkerQueue(), WorkerQueue()
         self.unfit: dict[str, str] = {}  # pipelines that it has not as they are stored, and why
         self.num_in_flight = 0  # choices and pipeline requests, from placement to their end
-        self.open_tokens = 0  # the work that they still need
+        self.open_tokens = 0  # the work that they still need, and that other routers' requests do
+        self.others = Booked()  # by the other routers
+        self.adapters: set[str] = set()  # that it has, or has been sent a request for
         self._begun_tokens = 0  # of a prompt that is part done, and already taken off
         self.recent_tokens = 0.0  # all the work placed here, fading
 
@@ -29,7 +31,22 @@ class WorkerView:
     def num_queued(self) -> int:
         return len(self.generation) + len(self.pipelines)
 
+    @property
+    def booked(self) -> Booked:
+        """By this router."""
+        return Booked(self.open_tokens - self.others.tokens, self.num_in_flight, self.num_queued)
+
+    @property
+    def all_in_flight(self) -> int:
+        return self.num_in_flight + self.others.in_flight
+
+    def note_others(self, others: Booked) -> None:
+        self.open_tokens += others.tokens - self.others.tokens
+        self.others = others
+
     def report(self, load: Load) -> None:
+        if load.adapters != self.load.adapters:
+            self.adapters = set(load.adapters)
         self.load, self.speed = load, load.tokens_per_s
         self._count_begun(load.prefilled_tokens)
 
@@ -56,6 +73,8 @@ class WorkerView:
     def take(self, ticket: Ticket) -> None:
         self.cache.expected.add(self.slot, ticket.demand.hashes)
         self.queue_for(ticket).add(ticket)
+        if ticket.demand.adapter:
+            self.adapters.add(ticket.demand.adapter)
         self.num_in_flight += ticket.demand.choices
         self.open_tokens += ticket.work_tokens
         self.recent_tokens += ticket.work_tokens

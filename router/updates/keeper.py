@@ -10,9 +10,10 @@ import contextlib
 import logging
 import math
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import starmap
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
@@ -50,15 +51,19 @@ class Keeper:
         """Runs until it is cancelled."""
         try:
             while True:
-                async with self._lock:
-                    with contextlib.suppress(Unavailable):
-                        await self._refresh()
-                        await asyncio.gather(*map(self._catch_up, self._fleet.links))
-                await self._fleet.note_change()
+                await self.follow_ledger()
                 await asyncio.sleep(REFRESH_S)
         finally:
             self._thread.submit(self._store.database.close)
             self._thread.shutdown(wait=False)
+
+    async def follow_ledger(self) -> None:
+        async with self._lock:
+            held = {link: dict(link.about.pipelines) for link in self._fleet.links}
+            with contextlib.suppress(Unavailable):
+                await self._refresh()
+                await asyncio.gather(*starmap(self._catch_up, held.items()))
+        await self._fleet.note_change()
 
     async def admit(self, link: WorkerLink) -> None:
         """The link must have joined the fleet as soon as this returns."""
@@ -66,9 +71,10 @@ class Keeper:
             dict.fromkeys(link.about.pipelines, "it is being brought up to date")
         )
         async with self._lock:
+            held = dict(link.about.pipelines)
             with contextlib.suppress(Unavailable):
                 await self._refresh()
-            await self._catch_up(link)
+            await self._catch_up(link, held)
             await self._follow_files(link)
 
     async def change(
@@ -78,6 +84,7 @@ class Keeper:
 
         It goes on to its end if the caller hangs up.
         """
+        await self._fleet.awake()
         return await asyncio.shield(self._change(name, edit, unstored))
 
     async def _change(
@@ -131,11 +138,11 @@ class Keeper:
             await link.commit()
         except (Unavailable, GenerationFailed) as error:
             link.view.unfit[target.name] = str(error)
-        else:
-            if not target.patch_for(link.about.pipelines.get(target.name)):
-                link.view.unfit.pop(target.name, None)
+        _clear_if_reached(link, target)
 
-    async def _catch_up(self, link: WorkerLink) -> None:
+    async def _catch_up(self, link: WorkerLink, held: Mapping[str, PipelineState]) -> None:
+        """`held` is from before the ledger was read. What the worker has got since may be another
+        router's later change, which must not be undone."""
         unfit, refused = link.view.unfit, self._refused.setdefault(link, {})
         if self._stored is None:
             unfit.update(dict.fromkeys(link.about.pipelines, "the ledger cannot be read"))
@@ -146,13 +153,17 @@ class Keeper:
             if last == target.stored and time.monotonic() < at + RETRY_S:
                 continue
             try:
-                await self._bring(link, target)
+                if target.patch_for(held.get(name)) == target.patch_for(
+                    link.about.pipelines.get(name)
+                ):
+                    await self._bring(link, target)
             except (InvalidRequest, GenerationFailed) as error:
                 unfit[name] = getattr(error, "problem", str(error))
                 refused[name] = target.stored, time.monotonic()
                 logger.error("worker %s cannot serve pipeline %s: %s", link.id, name, unfit[name])
             except Unavailable as error:
                 unfit[name] = str(error)
+                _clear_if_reached(link, target)
             else:
                 unfit.pop(name, None)
 
@@ -209,6 +220,12 @@ class Keeper:
 
     async def _run(self, blocking: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, blocking)
+
+
+def _clear_if_reached(link: WorkerLink, target: Target) -> None:
+    """It may be another router that has brought the worker there."""
+    if not (link.broken or target.patch_for(link.about.pipelines.get(target.name))):
+        link.view.unfit.pop(target.name, None)
 
 
 def _differing_files(pipeline: str, *links: WorkerLink) -> list[str]:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Literal, TypeVar
 
-from volery.common.hub import pin_model
+from volery.common.hub import find_adapter, pin_model
 from volery.common.pipelines.files import MAX_PIPELINE_BYTES, spec_of
 from volery.protos.api.errors import InvalidRequest, NotFound, SetupError, Unavailable
 from volery.protos.pipeline.messages import CatalogueFile, CatalogueState, Definition, Stamps
@@ -59,24 +59,32 @@ async def change_catalogue(
     return name, state.catalogues[name]
 
 
-async def deploy(keeper: Keeper, file_name: str, text: str, files: bytearray) -> PipelineSpec:
+async def read_definition(file_name: str, text: str) -> tuple[Definition, PipelineSpec]:
     def read() -> tuple[Definition, PipelineSpec]:
         if len(text.encode()) > MAX_PIPELINE_BYTES:
             raise SetupError(f"{file_name} is over the limit of {MAX_PIPELINE_BYTES:,} bytes")
         spec = spec_of(Definition(file_name, text, {}))
         on_the_hub = (x for x in spec.models() if x and not x.startswith(("/", "~")))
-        return Definition(file_name, text, {x: pin_model(x) for x in on_the_hub}), spec
+        pins = {x: pin_model(x) for x in on_the_hub}
+        adapters = {getattr(node, "adapter", None) for node in spec.nodes.values()}
+        pins |= {x: find_adapter(x)[1] for x in adapters if x and not x.startswith(("/", "~"))}
+        return Definition(file_name, text, pins), spec
 
     file_name = file_name[-1024:].replace("\0", "")
-    (definition, spec), blob = await _read(read), secrets.token_hex(16)
+    return await _read(read)
+
+
+async def deploy(
+    keeper: Keeper, definition: Definition, spec: PipelineSpec, files: bytearray
+) -> None:
+    blob = secrets.token_hex(16)
     if len({*keeper.specs, spec.name}) > MAX_PIPELINES:
-        raise InvalidRequest("name", f"a cluster has {MAX_PIPELINES} pipelines at most")
+        raise InvalidRequest("name", f"a model has {MAX_PIPELINES} pipelines at most")
 
     def edit(stored: Stored) -> Stored:
         return Stored(stored.catalogues, _stamp_after(stored.stamp), definition, blob)
 
     await keeper.change(spec.name, edit, Unstored(blobs={blob: files}))
-    return spec
 
 
 async def remove(keeper: Keeper, name: str) -> None:

@@ -65,9 +65,34 @@ def test_the_router_benchmark_has_both_fronts(tiny):
     assert [x["front"] for x in json.loads(result.stdout)["fronts"]] == ["gRPC", "HTTP"]
 
 
+def test_the_adapters_benchmark_has_a_row_for_each_mix(tiny):
+    report = json.loads(volery("bench", "adapters", tiny[1], "--scale", 0.1, "--json").stdout)
+    names = ["the base", "one adapter", "8 adapters and the base"]
+    assert [x["contender"] for x in report["rows"]] == names
+
+
+@pytest.mark.slow
+def test_the_routers_costs_are_all_found(tiny):
+    result = volery("bench", "router", tiny[1], "--costs", "--scale", 0.05, "--json")
+    names = {"frame", "cache_event", "request", "prompt_token", "token", "message"}
+    assert [x.keys() for x in json.loads(result.stdout)["microseconds"].values()] == [names] * 2
+
+
 @pytest.mark.slow
 def test_chaos_and_overload_lose_nothing():
-    result = volery("bench", "chaos", "--requests", 40, "--kills", 1, "--json")
+    result = volery(
+        "bench",
+        "chaos",
+        "--requests",
+        120,
+        "--kills",
+        1,
+        "--routers",
+        2,
+        "--router-kills",
+        1,
+        "--json",
+    )
     report = json.loads(result.stdout)
     assert (result.returncode, report["lost"], report["wrong"], report["moves"] > 0) == (
         0,
@@ -226,7 +251,8 @@ def test_a_library_in_its_own_python_is_given_the_same_work(name):
         pytest.skip("needs VOLERY_TEST_PEERS_PYTHON, a Python with OpenVINO GenAI and CTranslate2")
     engine = Engine.load(SMALL_MODEL, EngineOptions(kv_tokens=2048))
     with on_library.started(name, Path(python), find_model(SMALL_MODEL), int8=False) as library:
-        for kind in ("chat", "shared"):
+        # OpenVINO has no logits for `rank`, and its rounded KV may reorder beams.
+        for kind in ["chat", "shared", *["rank", "beam"] * (name == "ctranslate2")]:
             work = WORKLOADS[kind](Draws(49152, kind, scale=1 / 16))
             expected = on_engine.run(engine, work)
             assert all(run() == expected for run in library.modes(work).values())

@@ -116,6 +116,23 @@ def test_the_synthetic_mooncake_trace_gets_nearly_the_hits_of_one_pooled_cache()
     assert report["load_max_over_mean"] <= 1.15
 
 
+def test_eight_routers_with_stale_views_keep_the_hits_and_the_balance():
+    trace = read_trace(data_file("mooncake/synthetic_trace.jsonl"))
+    hardware = Hardware(speeds=[1] * 8, kv_tokens=614_400, block_size=512)
+    report, _ = simulate(trace, hardware, RouterOptions(), routers=8, stale_s=0.1)
+    assert report["hit_rate"] >= 0.95 * report["pooled_hit_rate"]
+    assert report["load_max_over_mean"] <= 1.1
+
+
+def test_routers_that_hear_nothing_of_each_other_miss_each_others_prefixes():
+    hardware = Hardware(speeds=[1] * 8, kv_tokens=6144, block_size=16)
+    fresh, deaf = (
+        simulate(few_shot(), hardware, RouterOptions(), routers=8, stale_s=x, concurrency=4)[0]
+        for x in (0, 1e5)
+    )
+    assert deaf["hit_rate"] < fresh["hit_rate"] - 0.1
+
+
 @pytest.fixture
 def trace_file(tmp_path):
     rows = [

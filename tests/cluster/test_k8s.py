@@ -87,14 +87,18 @@ def test_the_api_server_would_notice_a_misspelt_field(kubectl):
 
 def test_its_parts_agree_on_what_no_schema_checks(objects):
     spec = only(objects, "RayService")["spec"]
-    (application,) = yaml.safe_load(spec["serveConfigV2"])["applications"]
-    settings, pods = parse_settings(application["args"]), templates(objects)
+    application, *joined = yaml.safe_load(spec["serveConfigV2"])["applications"]
+    settings, pods = parse_settings(application["args"]).by_model()[0], templates(objects)
+    assert all(parse_settings(x["args"]).join == settings.name for x in joined)
     router, workers = spec["rayClusterConfig"]["workerGroupSpecs"]
     assert spec["upgradeStrategy"] == {"type": "NewCluster"}
     assert application["name"] == settings.name  # what `volery drain` looks for
     assert settings.drain_s < spec["rayClusterDeletionDelaySeconds"]
     assert all(settings.drain_s + 10 < x["spec"]["terminationGracePeriodSeconds"] for x in pods)
     assert dict([settings.router_label.split("=")]) == router["labels"]
+    assert router["minReplicas"] == router["maxReplicas"] == settings.routers == 2
+    budgets = [x["spec"] for x in objects if x["kind"] == "PodDisruptionBudget"]
+    assert pods[1]["metadata"]["labels"] in [x["selector"]["matchLabels"] for x in budgets]
     assert workers["minReplicas"] < settings.workers < settings.max_workers < workers["maxReplicas"]
     limits = workers["template"]["spec"]["containers"][0]["resources"]["limits"]
     if settings.device == "cuda":

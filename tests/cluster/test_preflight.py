@@ -48,7 +48,7 @@ def saved(kind, folder, **config):
 
 
 def built_in(folder, **more):
-    checked = preflight(Settings(model=str(folder), **SMALL, **more))
+    (checked,) = preflight(Settings(model=str(folder), **SMALL, **more))
     (spec,) = checked.pipelines
     assert checked.settings.pipelines_only
     return Pipeline(spec, ModelCache(str(folder), options()))

@@ -42,7 +42,7 @@ def hub(monkeypatch, tmp_path):
 
 
 def pins(**settings):
-    return preflight(Settings(ledger=":memory:", **settings), weights=True).pins
+    return preflight(Settings(ledger=":memory:", **settings), weights=True)[0].pins
 
 
 def test_a_branch_a_tag_and_a_commit_each_become_a_commit(hub, family):

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from volery.cluster.autoscaling import WorkerPolicy
-from volery.cluster.layout import Layout, RayNode, plan_layout
+from volery.cluster.layout import Layout, RayNode, plan_layouts
 from volery.cluster.settings import Settings, add_flags, settings_from_flags
 from volery.protos.api.errors import SetupError
 
@@ -115,12 +115,12 @@ def test_a_file_in_another_encoding_or_with_no_model_is_refused(parse):
     ],
 )
 def test_workers_get_a_gpu_or_a_share_of_the_cores(settings, nodes, layout):
-    assert plan_layout(Settings(model="m", **settings), nodes) == layout
+    assert plan_layouts([Settings(model="m", **settings)], nodes) == [layout]
 
 
 def test_more_workers_than_gpus_are_refused_instead_of_waiting_for_ever():
     with pytest.raises(SetupError, match=r"3 worker.* do not fit 2 GPU"):
-        plan_layout(Settings(model="m", workers=3), [RayNode(16, 2)])
+        plan_layouts([Settings(model="m", workers=3)], [RayNode(16, 2)])
 
 
 @settings(max_examples=500)
@@ -135,7 +135,7 @@ def test_any_values_give_settings_or_a_clear_error(tmp_path_factory, values):
 
 @pytest.mark.parametrize(
     ("requests", "kv_use", "workers"),
-    [([0, 0], [0, 0], 1), ([64, 65], [0.1, 0.1], 3), ([3, 2], [0.9, 0.8], 3), ([], [], 7)],
+    [([0, 0], [0, 0], 0), ([64, 65], [0.1, 0.1], 3), ([3, 2], [0.9, 0.8], 3), ([], [], 7)],
 )
 def test_autoscaling_goes_by_whichever_of_requests_and_kv_needs_more(requests, kv_use, workers):
     reports = {"open_requests": dict(enumerate(requests)), "kv_use": dict(enumerate(kv_use))}
@@ -161,3 +161,66 @@ def test_the_builder_refuses_with_the_cause(tiny, args, message):
 
     with pytest.raises(SetupError, match=message):
         build({"model": str(tiny[1]), "ledger": ":memory:"} | args)
+
+
+MODELS = """
+kv-tokens: 4096
+quantization: int8
+models:
+  - a
+  - {model: b, kv-tokens: 512, quantization: null, pipelines: p.yaml, lora: {x: tuned, y: org/y}}
+"""
+
+
+def test_each_model_takes_what_it_leaves_out_from_the_top(parse, tmp_path):
+    (tmp_path / "tuned").mkdir()
+    a, b = parse(MODELS, "--max-running", "3").by_model()
+    assert a == Settings(model="a", kv_tokens=4096, quantization="int8", max_running=3)
+    own = {"pipelines": (str(tmp_path / "p.yaml"),), "lora": (f"x={tmp_path / 'tuned'}", "y=org/y")}
+    assert b == Settings(model="b", kv_tokens=512, max_running=3, **own)
+
+
+def test_what_is_of_one_model_goes_to_the_first_on_the_command_line(parse):
+    a, b = parse("workers: 2", "a", "b", "--lora", "x=y", "--revision", "v1").by_model()
+    assert (a.adapters, a.revision, a.workers) == ({"x": "y"}, "v1", 2)
+    assert b == Settings(model="b", workers=2)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("models: [a, a]", r"models\[1\]: a is served twice"),
+        ("models: [a, {workers: 2}]", r"models\[1\]: no model is named"),
+        ("models: [{model: a, http_port: 1}]", "http_port is of the whole cluster"),
+        ("models: [{model: a, workers: x}]", r"models\[0\]: workers"),
+        ("models: [{model: a, wrkers: 1}]", "did you mean workers"),
+        ("models: a", "models"),
+        ("{models: [a], embedder: b}", "embedder is of one model"),
+        (f"models: {[*map(str, range(65))]}", "over 64"),
+        ("{model: a, workers: 0}", "workers must be at least 1"),
+        ("{model: a, routers: 0}", "routers must be from 1 to 64"),
+        ("{model: a, join: volery}", "another application"),
+        ("{model: a, lora: x}", "NAME=PATH"),
+        ("{model: a, lora: [x=y, x=z]}", "of different names"),
+        ("{model: a, lora: x y=z}", "lora 'x y': must be"),
+        ("{model: a, lora: x=y, tensor_parallel: 2}", "adapters are not split over devices"),
+    ],
+)
+def test_a_fault_in_a_fleets_settings_is_named(parse, text, cause):
+    with pytest.raises(SetupError, match=cause):
+        parse(text)
+
+
+def test_models_divide_the_cores_and_small_ones_share_a_gpu():
+    def layouts(node, *entries):
+        return plan_layouts([Settings(model=str(i), **x) for i, x in enumerate(entries)], [node])
+
+    asleep, half = {"workers": 0, "max_workers": 2}, {"gpus_per_worker": 0.5}
+    assert layouts(RayNode(6, 0), {}, asleep) == [
+        Layout(1, 0, 2, 2, 1 / 3),
+        Layout(0, 0, 2, 2, 1 / 3),
+    ]
+    found = layouts(RayNode(8, 2), half, {}, half, asleep)
+    assert [(x.workers, x.gpus) for x in found] == [(1, 0.5), (1, 1), (1, 0.5), (0, 1)]
+    with pytest.raises(SetupError, match=r"need 3 GPU.*gpus_per_worker"):
+        layouts(RayNode(8, 2), *[{"gpus_per_worker": 0.6}] * 3)

@@ -296,6 +296,30 @@ def test_two_models_joined_by_volery_serve_keep_apart_and_leave_ray_running(ray,
     assert not {"one", "two"} & ray.applications().keys()
 
 
+def test_a_joined_model_comes_changes_and_goes_and_nothing_else_restarts(ray, family):
+    def pids():
+        status = client.status()
+        return [x.pid for x in (*status.routers, *status.workers) if getattr(x, "model", "") != "b"]
+
+    def serves(name):
+        reply = client.generate(ids(9), model="b", max_tokens=6, **GREEDY)
+        return reply.token_ids == load(family(name)[1]).generate([ids(9)], greedy(6))[0].token_ids
+
+    host = settings(family("llama3")[1])
+    joined = settings(family("qwen2")[1], served_model_name="b", join="host", surge_percent=100)
+    ray.deploy(host=host, guest=joined)
+    with connect(host) as client:
+        before = pids()
+        eventually(lambda: len(client.status().models) == 2, PATIENCE_S)
+        assert serves("qwen2")
+        ray.deploy(host=host, guest=joined | {"model": str(family("qwen3")[1])})
+        client = Client(f"127.0.0.1:{host['grpc_port']}")
+        eventually(lambda: time.sleep(1) or serves("qwen3"), PATIENCE_S)
+        ray.deploy(host=host)
+        eventually(lambda: len(client.status().models) == 1, PATIENCE_S)
+        assert pids() == before
+
+
 def test_nothing_has_tried_to_reach_beyond_loopback(ray, fence):
     assert fence.attempts() == {"loopback"}
 

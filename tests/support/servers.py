@@ -9,15 +9,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from http.client import HTTPConnection
-from pathlib import Path
 
 import openai
 import orjson
 
 from volery.common.pipelines.files import read_pipelines
-from volery.common.text.tokenizer import load_tokenizer
 from volery.router.accounts.records import key_digest
 from volery.router.options import ApiOptions, RouterOptions
+from volery.router.served_model import ModelPlan
 from volery.router.service import RouterService
 from volery.workers.serving.replica import load_replica
 from volery.workers.serving.server import WorkerServer
@@ -53,6 +52,7 @@ class LocalCluster:
         api_options=None,
         ledger=":memory:",
         compile="off",
+        adapters=None,
         **settings,
     ):
         if LocalCluster._loop is None:
@@ -65,6 +65,7 @@ class LocalCluster:
         self.api_options = ApiOptions(grpc_port=0, http_port=0, **api_options or {})
         self.options = RouterOptions(**router or {})
         self.workers, self.endpoints, self.engines = [], [], []
+        self.service, self.routers, self.adapters = None, [], adapters or {}
         self.run(self.start_router())
         for _ in range(workers):
             self.add_worker(**settings)
@@ -99,7 +100,7 @@ class LocalCluster:
         endpoint = self.run(worker.start(lambda: replica))
         self.workers.append(worker)
         self.endpoints.append(endpoint)
-        eventually(lambda: endpoint.worker_id in self._linked)
+        eventually(lambda: endpoint.id in self._linked)
 
     def kill(self, number):
         """As when its process dies: it hangs up without a word."""
@@ -138,30 +139,48 @@ class LocalCluster:
         return futures
 
     async def start_router(self):
+        self.service = await self._routed(self.api_options)
+        self.fleet, self._linked = self.service.models.find().fleet, set()
+        self._noting = asyncio.create_task(self.fleet.until(self._note_links))
+        ports = {name: getattr(self.service, name) for name in ("grpc_port", "http_port")}
+        self.api_options = replace(self.api_options, **ports)
+        self.address = f"127.0.0.1:{self.service.grpc_port}"
+        self.url = f"http://127.0.0.1:{self.service.http_port}"
+
+    def add_router(self, **ports):
+        """By default on ports of its own, so that a test can choose between the routers."""
+        api_options = replace(self.api_options, **{"grpc_port": 0, "http_port": 0} | ports)
+        self.routers.append(service := self.run(self._routed(api_options)))
+        eventually(lambda: len(service.models.find().links) == len(self.fleet.links))
+        eventually(lambda: len(service.peers.everyone) == len(self.routers) + 1)
+        eventually(lambda: len(self.service.peers.everyone) == len(self.routers) + 1)
+        return service
+
+    def stop_router(self, service):
+        self.routers.remove(service)
+        self.run(service.stop(0))
+
+    async def _routed(self, api_options):
         async def discover():
             return [
                 e for e, w in zip(self.endpoints, self.workers, strict=False) if e and w.healthy
             ]
 
-        accounts = self.ledger, key_digest(ADMIN_KEY)
-        tokenizer = load_tokenizer(self.folder)
-        self.service = RouterService(
-            "tiny",
-            tokenizer,
-            discover,
-            self.options,
-            *accounts,
-            self.specs,
-            store=self._store,
-            folder=Path(self.folder),
+        async def find_peers():
+            return [x.peers.endpoint for x in (self.service, *self.routers) if x]
+
+        service = RouterService(self.options, self.ledger, key_digest(ADMIN_KEY), store=self._store)
+        plan = ModelPlan(
+            name="tiny",
+            source=str(self.folder),
+            options=self.options,
+            pipelines=self.specs,
+            adapters=self.adapters,
         )
-        self.fleet, self._linked = self.service.model.fleet, set()
-        self._noting = asyncio.create_task(self.fleet.until(self._note_links))
-        await self.service.start(self.api_options)
-        ports = {name: getattr(self.service, name) for name in ("grpc_port", "http_port")}
-        self.api_options = replace(self.api_options, **ports)
-        self.address = f"127.0.0.1:{self.service.grpc_port}"
-        self.url = f"http://127.0.0.1:{self.service.http_port}"
+        service.models.offer(await service.link(plan, discover))
+        await service.peers.start("127.0.0.1", find_peers)
+        await service.start(api_options)
+        return service
 
     def _note_links(self):
         """Even those that break at once."""
@@ -177,7 +196,8 @@ class LocalCluster:
 
     async def _stop(self):
         self._noting.cancel()
-        await self.service.stop(0)
+        for service in (self.service, *self.routers):
+            await service.stop(0)
         for worker in self.workers:
             await worker.stop()
 

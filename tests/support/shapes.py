@@ -66,12 +66,14 @@ PUBLISHED = {
         expert_width=512,
         delta=DeltaSizes(16, 32, 128, 128, 4),
     ),
+    "adapters": KernelShape(4096, 14336, 32, 8, 128, False, 128256, 16, lora_rank=64),
     "MiniLM": KernelShape(384, 1536, 12, 12, 32, False, 30522, 16, two_way=True),
     "ModernBERT-large": KernelShape(1024, 2624, 16, 16, 64, False, 50368, 16, two_way=True),
     "Qwen3-0.6B, two-way": KernelShape(1024, 3072, 16, 8, 128, True, 151936, 16, two_way=True),
 }
 AWKWARD = {
     "nothing aligned": KernelShape(36, 50, 7, 1, 8, True, 301, 4),
+    "adapters, nothing aligned": KernelShape(37, 50, 7, 1, 8, True, 301, 4, lora_rank=20),
     "no groups": KernelShape(100, 1100, 2, 2, 80, False, 2500, 32),
     "a large group": KernelShape(64, 64, 20, 1, 32, True, 64, 256),
     "a window, and experts": KernelShape(

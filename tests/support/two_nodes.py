@@ -52,7 +52,8 @@ def main():
         serve.start(proxy_location="Disabled")
         for command in sys.stdin:
             if command.strip() == "deploy":
-                serve.run(build_application(preflight(settings), layout, head), route_prefix=None)
+                application = build_application(settings, preflight(settings), [layout], head)
+                serve.run(application, route_prefix=None)
             else:
                 second.kill_all_processes(check_alive=False, wait=True)
             print(json.dumps(f"127.0.0.1:{settings.grpc_port}"), file=answers, flush=True)

@@ -21,9 +21,9 @@ import torch
 from torch import Tensor
 
 from volery.common.text.vocabulary import Vocabulary
-from volery.protos.api.errors import InvalidRequest, failure
+from volery.protos.api.errors import InvalidRequest, SetupError, failure
 from volery.protos.api.outputs import Logprob, Output, extend_output
-from volery.protos.api.request import Request
+from volery.protos.api.request import Adapter, Request
 from volery.protos.api.sampling import ModelLimits, SamplingParams, check_request, check_token_ids
 from volery.protos.wire.frames import CacheChanges, Load
 from volery.workers.devices import DeviceEvent, upload
@@ -37,9 +37,14 @@ from volery.workers.engine.scheduling.output import Chunk, SchedulerOutput
 from volery.workers.engine.scheduling.scheduler import Scheduler
 from volery.workers.engine.scheduling.shares import FairShares
 from volery.workers.kv.sequence import Sequence
+from volery.workers.models.adapters.cache import AdapterCache
+from volery.workers.models.adapters.files import AdapterWeights
 from volery.workers.models.decoder import Decoder
 from volery.workers.models.loader import check_generates, load_model
 from volery.workers.options import EngineOptions
+
+_NOT_SPLIT = "adapters are not split over devices, and this model has tensor_parallel"
+_NO_SLOTS = "there is no room for adapters on the device: start with max_loras, or with --lora"
 
 
 class _Queued(NamedTuple):
@@ -57,7 +62,7 @@ class Engine:
     """Serves many requests at once from one model on one device. Use it from one thread.
 
     Make one with `Engine.load`. The constructor and the attributes `options`, `runner`,
-    `scheduler` and `grammars` are internal.
+    `scheduler`, `grammars` and `adapters` are internal.
     """
 
     def __init__(
@@ -77,7 +82,7 @@ class Engine:
         queue = make_queue(options, blocks, time.monotonic, device.type == "cuda")
         shares = FairShares(time.monotonic, options.share_wait_s)
         self.scheduler = Scheduler(
-            blocks, queue, runner.max_running, runner.max_step_tokens, shares
+            blocks, queue, runner.max_running, runner.max_step_tokens, shares, runner.adapter_slots
         )
         self._overlap = device.type == "cuda" if options.overlap is None else options.overlap
         self._queued: _Queued | None = None
@@ -87,6 +92,11 @@ class Engine:
             decoder.config.vocab_size, decoder.max_context, kv_tokens, longest
         )
         self.grammars = Grammars(vocabulary, decoder.config.eos_ids)
+        refusal = _NOT_SPLIT if decoder.tp_group else _NO_SLOTS * (not runner.adapter_slots)
+        self.adapters = AdapterCache(
+            decoder.config, options.max_lora_rank, decoder.kernels.dtype, refusal
+        )
+        self._adapter_of: dict[str, AdapterWeights] = {}  # by unfinished request
         self._decoder = decoder
         self._vocabulary = vocabulary
         self._sampler = Sampler(decoder.kernels, vocabulary, options.max_running)
@@ -104,6 +114,10 @@ class Engine:
         options = options or EngineOptions()
         loaded = load_model(fspath(model), options)
         return cls(loaded.decoder, loaded.vocabulary, options, share)
+
+    def load_adapter(self, source: str | PathLike[str]) -> Adapter:
+        """Read a LoRA adapter from a folder or the hub, for requests to name. Raises SetupError."""
+        return self.adapters.read(fspath(source))[0]
 
     @property
     def busy(self) -> bool:
@@ -142,9 +156,12 @@ class Engine:
             choice.sampling.matcher = matcher.deep_copy() if matcher else None
             check_token_ids("resumed", done, self.limits.vocab_size)
             choice.resume(done)
-            if len(choice.sequence.token_ids) >= choice.sequence.max_length:
-                raise InvalidRequest("resumed", "leaves no room for output")
             choices.append(choice)
+        if request.adapter:
+            try:
+                self._adapter_of[request.id] = self.adapters.get(request.adapter)
+            except SetupError as error:
+                raise InvalidRequest("adapter", str(error)) from error
         for choice in choices:
             self._requests.setdefault(request.id, set()).add(choice)
             self._choices[choice.sequence] = choice
@@ -163,6 +180,10 @@ class Engine:
         """
         if not (work := self.scheduler.schedule()).chunks:
             return self._update()
+        for slot, digest in self.scheduler.adapters.take_unloaded().items():
+            weights = self.adapters.find(digest)
+            assert weights, "its requests hold it"
+            self.runner.load_adapter(slot, weights)
         start = DeviceEvent(self._device)
         hidden = self.runner.run(work)
         outputs = self._update()
@@ -173,21 +194,25 @@ class Engine:
         self,
         prompts: Items[Items[int]],
         params: SamplingParams | Items[SamplingParams] | None = None,
+        adapter: Adapter | Items[Adapter | None] | None = None,
     ) -> list[Output]:
         """Run prompts of token ids to their end, on an idle engine.
 
-        Returns a joined output for each choice of each prompt, in order. `params` is one for all,
-        or one for each.
+        Returns a joined output for each choice of each prompt, in order. `params` and `adapter`
+        are each one for all, or one for each.
         """
         if self.busy:
             raise RuntimeError("generate() would swallow the outputs of the unfinished requests")
         if params is None or isinstance(params, SamplingParams):
             params = [params or SamplingParams()] * len(prompts)
+        adapters = [adapter] * len(prompts) if isinstance(adapter, Adapter | None) else adapter
         # Joined as they come: an object kept for each token sets off full garbage collections.
         wholes: dict[str, dict[int, Output]] = {str(i): {} for i in range(len(prompts))}
         try:
-            for request_id, prompt, own in zip(wholes, prompts, params, strict=True):
-                self.add(Request(request_id, prompt, own, batch="generate"))
+            for request_id, prompt, own, lora in zip(
+                wholes, prompts, params, adapters, strict=True
+            ):
+                self.add(Request(request_id, prompt, own, batch="generate", adapter=lora))
             while self.busy:
                 for output in self.step():
                     if output.error:
@@ -270,5 +295,6 @@ class Engine:
         siblings.remove(choice)
         if not siblings:
             del self._requests[choice.request_id]
+            self._adapter_of.pop(choice.request_id, None)
         if not self._requests:
             self._queued = None

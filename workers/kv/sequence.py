@@ -3,6 +3,8 @@
 from array import array
 from collections.abc import Iterable
 
+from volery.protos.api.request import Precedence
+
 
 class Sequence:
     """Tokens, and how many of them have KV. There is no prefill or decode phase:
@@ -14,6 +16,8 @@ class Sequence:
     """
 
     __slots__ = (
+        "adapter",
+        "adapter_slot",
         "block_hashes",
         "block_ids",
         "first_window_block",
@@ -29,6 +33,7 @@ class Sequence:
         "ordered",
         "owner",
         "pinned_blocks",
+        "precedence",
         "reply_start",
         "state_slot",
         "token_ids",
@@ -46,6 +51,7 @@ class Sequence:
         self.num_prompt_tokens = len(self.token_ids)
         self.max_length = self.num_prompt_tokens + max_tokens
         self.namespace = namespace
+        self.adapter, self.adapter_slot = "", -1  # its digest; its place on the device
         self.num_computed = 0  # counts the steps that are scheduled, run yet or not
         self.num_pending = 0
         # Prompt positions whose logits need no more attention. A cache hit may not go past them,
@@ -55,6 +61,7 @@ class Sequence:
 
         self.owner, self.has_tenant = "", False  # see shares.py
         self.ordered = False  # it must start in its order of arrival
+        self.precedence = Precedence()
         self.pinned_blocks = 0  # of its cached prefix, to be kept for it while it waits
 
         self.block_ids = array("i")

@@ -39,7 +39,8 @@ class Checkpoint:
         refuse_unless(
             allow_unsupported,
             [
-                f"{folder} has an adapter ({name}), which is not applied: merge it into the weights"
+                f"{folder} has an adapter ({name}), which is not applied: merge it into the "
+                "weights, or give it with --lora from a folder of its own"
                 for name in adapters[:1]
             ],
         )

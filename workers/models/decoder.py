@@ -1,6 +1,6 @@
 """A causal model, and its forward pass. T is the number of tokens in a batch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,11 +9,12 @@ from torch import Tensor
 
 from volery.kernels.cpu.kernels import CpuKernels
 from volery.kernels.cpu.operator_list import OperatorList
-from volery.kernels.interface import PagedBatch
+from volery.kernels.interface import Lora, PagedBatch
 from volery.kernels.quantised import Weight, as_tensors
 from volery.workers.distributed.group import TensorParallelGroup
 from volery.workers.models.layers.attention import PagedAttention, Recurrence
 from volery.workers.models.layers.ends import embed, lm_logits
+from volery.workers.models.layers.linear import MixedDelta
 from volery.workers.models.layers.token_inputs import TokenInputs
 from volery.workers.models.network import Network
 
@@ -28,6 +29,7 @@ class Decoder(Network):
     ropes: tuple[Tensor, ...]  # each layer's table
     token_inputs: TokenInputs | None = None
     tp_group: TensorParallelGroup | None = None
+    loras: Sequence[Mapping[str, Lora]] = ()  # an AdapterBank's layers
 
     @property
     def max_context(self) -> int:
@@ -42,11 +44,16 @@ class Decoder(Network):
         return sum({id(x): x.nbytes for x in tensors}.values())
 
     def forward(
-        self, token_ids: Tensor, batches: Sequence[PagedBatch], caches: list[Tensor]
+        self,
+        token_ids: Tensor,
+        batches: Sequence[PagedBatch],
+        caches: list[Tensor],
+        adapter_slots: Tensor | None = None,
     ) -> Tensor:
         """[T] -> [T, hidden], before the final norm.
 
         There is a batch for each of paging.py's tables, and a cache or the states for each layer.
+        With `loras`, each token has one of their slots, or -1.
         """
         k, layer, inputs = self.kernels, self.config.layer, None
         if self.tp_group and self.tp_group.rank:
@@ -63,8 +70,8 @@ class Decoder(Network):
         own = () if inputs is None else inputs.unbind()
         if run := self._layers_in_one_call:
             fields: list[Any] = [field for batch in batches for field in batch]
-            return run([x, *fields, *caches, *own])
-        return self._run_layers(x, batches, caches, own)
+            return run([x, *fields, *caches, *own, adapter_slots])
+        return self._run_layers(x, batches, caches, own, adapter_slots)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[R, hidden] -> float32 [R, vocab]. Pass only the rows that are needed."""
@@ -77,6 +84,7 @@ class Decoder(Network):
         batches: Sequence[PagedBatch],
         caches: list[Tensor],
         inputs: Sequence[Tensor],
+        adapter_slots: Any,
     ) -> Tensor:
         k, planned = self.kernels, {}
         for i, (layer, place) in enumerate(zip(self.layers, self.config.pages.places, strict=True)):
@@ -92,6 +100,11 @@ class Decoder(Network):
                     caches[i], batch._replace(plan=planned[bool(spec.window)]), self.ropes[i]
                 )
             )
+            if self.loras:
+                deltas = {
+                    name: MixedDelta(own, adapter_slots) for name, own in self.loras[i].items()
+                }
+                layer = layer.with_deltas(deltas)
             x = layer(
                 k, x, mixer, tp_group=self.tp_group, token_input=inputs[i] if inputs else None
             )
@@ -106,5 +119,5 @@ class Decoder(Network):
         batch, each = PagedBatch._make([None] * len(PagedBatch._fields)), [None] * len(self.layers)
         batches = [batch] * (1 + self.config.pages.num_window_tables)
         return OperatorList(
-            self._run_layers, None, batches, each, each if self.token_inputs else []
+            self._run_layers, None, batches, each, each if self.token_inputs else [], None
         )

@@ -1,6 +1,6 @@
 """A whole model on its device: what decoders and encoders have in common, and the encoder."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 from torch import Tensor
@@ -15,6 +15,7 @@ class Network:
     config: ModelConfig
     kernels: Kernels
     layers: list[Layer]
+    adapter: str = field(default="", kw_only=True)  # the digest of one that its layers have
 
     @property
     def on_gpu(self) -> bool:

@@ -26,13 +26,14 @@ _WRAPPERS = re.compile(
     r"^(?:(?:model|language_model|module|base_model|_orig_mod)\.)+"
     r"|(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module|base_layer)\."
 )
+OTHER_MEDIA = r"(visual|(vision|audio)_\w+|multi_modal_projector|embed_(vision|audio))\..*"
 _HARMLESS = (
     r"(.*\.)?(rotary_emb\.(inv_freq|cos_cached|sin_cached)|position_ids)"  # computed at load
     r"|.*\.(_extra_state|k_scale|v_scale|kv_scale)"  # for FP8 training, or an FP8 KV cache
     r"|.*[._](input_(global_scale|scale|zero_point)|activation_scale)"  # found at run time
     r"|.*\.([qkv]_zero_point|q_scale|prob_scale|[qkv]_proj\.output_scale)"
     r"|(v_head|mtp)\..*"  # a value head for reinforcement learning; layers that draft tokens
-    r"|(visual|(vision|audio)_\w+|multi_modal_projector|embed_(vision|audio))\..*"  # other media
+    rf"|{OTHER_MEDIA}"
     r"|lm_head\.weight"  # beside a classifier or an embedder
 )
 

@@ -53,7 +53,7 @@ class ItemEmbedder:
             nodes={"prompt": self._template, "vector": self._embed},
             types={"text": Type("text"), "prompt": Type("prompt"), "vector": Type("vector")},
         )
-        arithmetic = network.kernels.dtype, network.layers[0].has_fp8
+        arithmetic = network.kernels.dtype, network.layers[0].has_fp8, network.adapter
         self._purpose = model.fingerprint, arithmetic, self._template, self._embed
 
     @property

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from volery.protos.api.request import Precedence
 from volery.workers.pipelines.catalogues.catalogue import Catalogue
 
 
@@ -17,6 +18,7 @@ class Job:
     seconds: dict[str, float] = field(default_factory=dict)  # by node
     tokens: int = 0  # that its models have taken in
     ordered: bool = False  # no later job may start before it
+    precedence: Precedence = field(default_factory=Precedence)
     error: Exception | None = None
 
     def entries(self, ref: str, is_list: bool) -> list[Any]:

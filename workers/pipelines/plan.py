@@ -13,14 +13,18 @@ from volery.common.userfiles import blaming
 from volery.kernels.checks import check_fp8_kernels
 from volery.kernels.reference import has_fp8
 from volery.protos.api.errors import SetupError
+from volery.protos.api.request import Adapter
 from volery.protos.pipeline import schema
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.protos.pipeline.types import reads, source_of
+from volery.workers.models.adapters.bank import with_adapter
+from volery.workers.models.adapters.files import AdapterWeights, read_adapter
 from volery.workers.models.cache import ModelCache
 from volery.workers.models.config import ModelConfig
 from volery.workers.models.decoder import Decoder
 from volery.workers.models.loader import Model, choose_device
 from volery.workers.models.network import Network
+from volery.workers.options import MOST_LORA_RANK
 from volery.workers.pipelines.catalogues.catalogue import Indexer
 from volery.workers.pipelines.item_embedder import ItemEmbedder
 from volery.workers.pipelines.nodes.base import Node, Stage, TensorNode
@@ -144,6 +148,9 @@ class Planner:
         return self._models[name]
 
     def _network(self, name: str, node: schema.ModelNode, model: Model) -> Network:
+        if node.adapter:
+            source = self._model_cache.pins.get(node.adapter, node.adapter)
+            return with_adapter(model.network, node_adapter(source, model.config)[1])
         if node.precision == "full":
             return model.network
         if model.quantization:
@@ -165,6 +172,8 @@ def check_model_fits(spec: PipelineSpec, node: schema.ModelNode, config: ModelCo
             f"prompt: the bounds allow {length} tokens, and the model's context is "
             f"{config.usual_context}"
         )
+    if node.adapter and node.precision != "full":
+        raise SetupError(f"adapter: cannot be combined with precision {node.precision}")
     if isinstance(node, schema.Beam) and not config.generates:
         raise SetupError(f"model: a {config.architecture} cannot generate")
     if isinstance(node, schema.Beam) and config.suppressed_ids and not node.catalogue:
@@ -184,6 +193,11 @@ def check_model_fits(spec: PipelineSpec, node: schema.ModelNode, config: ModelCo
             f"prompt: the bounds allow {length} tokens, and in a pipeline they must fit "
             f"the model's sliding_window of {config.window}"
         )
+
+
+def node_adapter(source: str, config: ModelConfig) -> tuple[Adapter, AdapterWeights]:
+    with blaming("adapter: "):
+        return read_adapter(source, config, MOST_LORA_RANK)
 
 
 def _lack_of_fp8(network: Network) -> str | None:

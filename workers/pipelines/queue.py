@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import islice, takewhile
 
 from volery.protos.api.errors import GenerationFailed, first_line
+from volery.workers.arrivals import Arrivals
 from volery.workers.devices import check_usable
 from volery.workers.pipelines.job import Job
 from volery.workers.pipelines.pipeline import Pipeline, Progress
@@ -29,7 +30,7 @@ class PipelineQueue:
     def __init__(self, pipelines: Mapping[str, Pipeline], alone: bool = False) -> None:
         """Another thread may change `pipelines`. `alone` says that no engine needs the device."""
         self.pipelines, self._alone = pipelines, alone
-        self._waiting: dict[str, Job] = {}  # oldest first
+        self._waiting: Arrivals[Job] = Arrivals()
         self._batches: list[_Batch] = []  # at most two
         self._deadline = 0.0
         self._chore_was_last = False
@@ -43,11 +44,12 @@ class PipelineQueue:
         return bool(self._waiting or self._batches or self._with_chore())
 
     def add(self, job: Job) -> None:
-        self._waiting[job.id] = job
+        self._waiting.add(job, job.precedence)
 
     def cancel(self, job_id: str) -> None:
         """A run that has begun goes on for the sake of its other requests, if there are any."""
-        self._waiting.pop(job_id, None)
+        for job in [x for x in self._waiting if x.id == job_id]:
+            self._waiting.remove(job)
         for batch in self._batches:
             for job in batch.jobs:
                 if job.id == job_id:  # so that the batch's later runs leave it out
@@ -88,14 +90,12 @@ class PipelineQueue:
         return next((x for x in list(self.pipelines.values()) if x.forms.has_chore()), None)
 
     def _begin(self) -> _Batch:
-        pipeline: Pipeline = next(iter(self._waiting.values())).pipeline
-        reach = takewhile(
-            lambda job: job.pipeline is pipeline or not job.ordered, self._waiting.values()
-        )
+        pipeline: Pipeline = next(iter(self._waiting)).pipeline
+        reach = takewhile(lambda job: job.pipeline is pipeline or not job.ordered, self._waiting)
         alike = (job for job in reach if job.pipeline is pipeline)
         jobs = pipeline.first_batch(list(islice(alike, pipeline.spec.max_batch)))
         for job in jobs:
-            del self._waiting[job.id]
+            self._waiting.remove(job)
         run = pipeline.execute(jobs, lambda: self._deadline - time.perf_counter(), self._alone)
         self._batches.append(_Batch(pipeline, jobs, run))
         return self._batches[-1]

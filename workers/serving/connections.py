@@ -1,50 +1,76 @@
-"""The routers that a worker serves, and which of them each open call belongs to."""
+"""The routers that a worker serves, which of them each open call belongs to, and when each is told.
 
+A lone router gets a frame for each step. With several, that would cost every router every worker's
+steps. So what is not urgent gathers for a while, which grows with the number of routers.
+"""
+
+import asyncio
+import operator
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from volery.protos.api.outputs import Output
 from volery.protos.wire.channel import Channel
-from volery.protos.wire.frames import Reply, Run, Step, Tokens, UpdateCall, Work
+from volery.protos.wire.frames import (
+    Booked,
+    CacheChanges,
+    Load,
+    Reply,
+    Run,
+    Step,
+    Tokens,
+    UpdateCall,
+    Work,
+)
+
+GATHER_S, MOST_GATHER_S = 0.005, 0.1  # for each further router, and for any number
+
+
+@dataclass(slots=True)
+class _Unsent:
+    outputs: list[Output] = field(default_factory=list)
+    plain_tokens: list[Output] = field(default_factory=list)
+    replies: list[Reply] = field(default_factory=list)
+    cache: list[CacheChanges] = field(default_factory=list)
+    steps: int = 0  # that had tokens for this router
+
+
+@dataclass(slots=True, eq=False)
+class _Router:
+    booked: Booked = field(default_factory=Booked)
+    unsent: _Unsent = field(default_factory=_Unsent)
 
 
 @dataclass(slots=True)
 class _OpenCall:
-    router: Channel
+    router: _Router
     choices_left: int = 1
     started: bool = False  # its first choice has had a token
 
 
-@dataclass(slots=True)
-class _Outgoing:
-    """One router's part of a step."""
-
-    outputs: list[Output] = field(default_factory=list)
-    plain_tokens: list[Output] = field(default_factory=list)
-    replies: list[Reply] = field(default_factory=list)
-
-
 class Connections:
-    """There may be any number, as two routers overlap in an upgrade."""
-
     def __init__(self) -> None:
-        self._backlogs: dict[Channel, int] = {}  # what waits in each router for this worker
+        self.booked = Booked()  # by all the routers together
+        self._routers: dict[Channel, _Router] = {}
         self._calls: dict[str, _OpenCall] = {}
+        self._latest = Step((), Load())
+        self._timer: asyncio.TimerHandle | None = None
 
     @property
     def routers(self) -> list[Channel]:
-        return list(self._backlogs)
+        return list(self._routers)
 
     @property
     def open_calls(self) -> Collection[str]:
         return self._calls.keys()
 
-    @property
-    def backlog(self) -> int:
-        return sum(self._backlogs.values())
+    def send_snapshot(self, channel: Channel, snapshot: CacheChanges) -> None:
+        router = self._routers.setdefault(channel, _Router())
+        router.unsent.cache = [snapshot]
+        self._send(channel, router)
 
-    def note(self, router: Channel, work: Work) -> None:
-        self._backlogs[router] = work.backlog
+    def note(self, channel: Channel, work: Work) -> None:
+        self._book(router := self._routers[channel], work.booked)
         calls: list[Run | UpdateCall] = [*work.runs, *work.updates]
         for call in calls:
             self._calls[call.id] = _OpenCall(router)
@@ -53,9 +79,10 @@ class Connections:
         for call_id in work.cancelled:
             self._calls.pop(call_id, None)
 
-    def remove(self, router: Channel) -> list[str]:
+    def remove(self, channel: Channel) -> list[str]:
         """Returns the calls that it had open."""
-        self._backlogs.pop(router, None)
+        if router := self._routers.pop(channel, None):
+            self._book(router, Booked())
         orphans = [call_id for call_id, call in self._calls.items() if call.router is router]
         for call_id in orphans:
             del self._calls[call_id]
@@ -63,20 +90,57 @@ class Connections:
 
     def send(self, step: Step) -> None:
         """Each router gets its own outputs and replies, and all the rest."""
-        outgoing = {router: _Outgoing() for router in self._backlogs}
+        is_news = step.pipelines is not None or step.state != self._latest.state
+        self._latest, served = step, set()
         for output in step.outputs:
             if call := self._calls.get(output.request_id):
+                served.add(call.router)
+                unsent = call.router.unsent
                 if call.started and Tokens.can_hold(output):
-                    outgoing[call.router].plain_tokens.append(output)
+                    unsent.plain_tokens.append(output)
                     continue
-                outgoing[call.router].outputs.append(output)
+                unsent.outputs.append(output)
                 call.started |= not output.index
                 call.choices_left -= output.finish_reason is not None
                 if output.error or not call.choices_left:
                     del self._calls[output.request_id]
         for reply in step.replies:
             if call := self._calls.pop(reply.id, None):
-                outgoing[call.router].replies.append(reply)
-        for router, own in outgoing.items():
-            tokens = Tokens.of(own.plain_tokens)
-            router.send(step._replace(outputs=own.outputs, replies=own.replies, tokens=tokens))
+                call.router.unsent.replies.append(reply)
+        for channel, router in self._routers.items():
+            router.unsent.cache += step.cache
+            router.unsent.steps += router in served
+            if len(self._routers) == 1 or is_news or router.unsent.outputs or router.unsent.replies:
+                self._send(channel, router)
+        self._latest = step._replace(pipelines=None)
+        self._send_all_soon()
+
+    def _book(self, router: _Router, booked: Booked) -> None:
+        if booked != router.booked:
+            others = map(operator.sub, self.booked, router.booked)
+            self.booked, router.booked = Booked(*map(operator.add, others, booked)), booked
+            self._send_all_soon()
+
+    def _send_all_soon(self) -> None:
+        if len(self._routers) > 1 and not self._timer:
+            delay_s = min(GATHER_S * (len(self._routers) - 1), MOST_GATHER_S)
+            self._timer = asyncio.get_running_loop().call_later(delay_s, self._send_all)
+
+    def _send_all(self) -> None:
+        self._timer = None
+        for channel, router in self._routers.items():
+            self._send(channel, router)
+
+    def _send(self, channel: Channel, router: _Router) -> None:
+        own, router.unsent = router.unsent, _Unsent()
+        others = Booked(*map(operator.sub, self.booked, router.booked))
+        channel.send(
+            self._latest._replace(
+                outputs=own.outputs,
+                replies=own.replies,
+                cache=own.cache,
+                tokens=Tokens.of(own.plain_tokens),
+                steps=own.steps,
+                others=others if len(self._routers) > 1 else None,
+            )
+        )

@@ -105,7 +105,7 @@ class WorkerLoop:
                 outputs += engine.step()
                 turn_s = max(MIN_TURN_S, time.perf_counter() - start)
             load = (engine.usage() if engine else Load())._replace(pipeline_requests=len(queue))
-            cache = engine.take_cache_changes() if engine else None
+            cache = [changes] if (changes := engine and engine.take_cache_changes()) else []
             self._report(Step(outputs, load, list(map(self._reply, ended)), cache))
 
     def _take(self, work: Work | Job | list[Ready]) -> list[Output]:

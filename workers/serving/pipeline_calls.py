@@ -5,6 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable
 
 from volery.protos.api.errors import GenerationFailed, InvalidRequest, Unavailable
+from volery.protos.api.request import Adapter
 from volery.protos.wire.frames import Reply, Run, UpdateCall, Work
 from volery.workers.pipelines.job import Job
 from volery.workers.serving.replica import Replica
@@ -19,7 +20,9 @@ class PipelineCalls:
         replica: Replica,
         submit: Callable[[Job], None],
         reply: Callable[[Reply], None],
+        check_adapter: Callable[[str], Awaitable[Adapter]],
     ) -> None:
+        self._check_adapter = check_adapter
         self._pipelines, self._submit, self._reply = replica.pipelines, submit, reply
         self._updates = Updates(replica)
         self._tasks: set[asyncio.Task[None]] = set()
@@ -56,8 +59,11 @@ class PipelineCalls:
         finally:
             if before:
                 await asyncio.wait([before])
-        job.ordered = run.ordered
+        job.ordered, job.precedence = run.ordered, run.precedence
         self._submit(job)
 
     async def _answer(self, call: UpdateCall) -> None:
-        self._reply(Reply(call.id, await self._updates.answer(call)))
+        if call.action == "adapter":
+            self._reply(Reply(call.id, await self._check_adapter(*call.arguments)))
+        else:
+            self._reply(Reply(call.id, await self._updates.answer(call)))

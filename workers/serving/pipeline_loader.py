@@ -53,12 +53,14 @@ class PipelineLoader:
 
     def _pinned(self, spec: PipelineSpec, pins: Mapping[str, str]) -> PipelineSpec:
         """A name that the settings have too keeps their commit, and so shares their weights."""
+
+        def pin(name: str | None) -> str | None:
+            return name if name in self.model_cache.pins else pins.get(name or "", name)
+
         pinned = {
-            name: replace(node, model=pins[str(node.model)])
+            name: replace(node, model=pin(node.model), adapter=pin(node.adapter))
             for name, node in spec.nodes.items()
             if isinstance(node, schema.ModelNode)
-            and node.model in pins
-            and node.model not in self.model_cache.pins
         }
         return replace(spec, nodes=spec.nodes | pinned)
 

@@ -1,20 +1,18 @@
 """A worker's end of the channel, from its start to its drain or its crash."""
 
 import asyncio
-import hmac
 import logging
 import math
 import secrets
 import time
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from volery.protos.api.request import Request
 from volery.protos.wire.channel import HEARTBEAT_S, Channel
 from volery.protos.wire.frames import (
-    VERSION,
     BadFrame,
     Endpoint,
-    Hello,
     Load,
     Reply,
     Step,
@@ -22,6 +20,7 @@ from volery.protos.wire.frames import (
     WorkerState,
 )
 from volery.workers.pipelines.job import Job
+from volery.workers.serving.adapter_queue import AdapterQueue
 from volery.workers.serving.cache_mirror import CacheMirror
 from volery.workers.serving.connections import Connections
 from volery.workers.serving.grammar_queue import GrammarQueue
@@ -32,21 +31,21 @@ from volery.workers.serving.replica import Replica
 logger = logging.getLogger(__name__)
 
 _QUIET_S = 0.3  # a draining worker that is idle for so long has nothing on its way
-_MAX_HELLO_BYTES = 1024  # all that a stranger can make the worker read
+_BUSY_S = 2  # a request counts for so long, or autoscaling would miss short ones
 
 
 class WorkerServer:
     def __init__(self, worker_id: str, host: str, stall_limit_s: float = math.inf) -> None:
         self._stall_limit_s = stall_limit_s
         self._state: WorkerState = "serving"
-        self._last_work = 0.0  # when a router last had any here
+        self._last_work = -math.inf  # when a router last had any here
         self._id = worker_id
         self._host = host
         self._secret = secrets.token_hex(32)
         self.connections = Connections()
         self._cache = CacheMirror()
         self._load = Load()
-        self._stalled: dict[str, int] = {}  # Load's fields, as of the last heartbeat
+        self._stalled: dict[str, Any] = {}  # Load's fields, as of the last heartbeat
 
     async def start(self, load: Callable[[], Replica]) -> Endpoint:
         """Load the replica, then listen on a free port."""
@@ -56,6 +55,8 @@ class WorkerServer:
         grammars = self._replica.engine.grammars if self._replica.engine else None
         self._grammar_queue = GrammarQueue(grammars, self._loop.submit, self._refuse)
         await self._grammar_queue.start()
+        adapters = self._replica.engine.adapters if self._replica.engine else None
+        self._adapter_queue = AdapterQueue(adapters, self._grammar_queue.accept, self._refuse)
         self._listener = await asyncio.start_server(self._serve_router, self._host, 0)
         self._lifetime = asyncio.create_task(self._beat_while_alive())
         port = self._listener.sockets[0].getsockname()[1]
@@ -69,8 +70,9 @@ class WorkerServer:
         """What autoscaling goes by. Each choice counts as a request, once it is here."""
         load = self._load
         here = load.running + load.waiting + load.pipeline_requests
+        was_busy = time.monotonic() < self._last_work + _BUSY_S
         return {
-            "open_requests": here + self.connections.backlog,
+            "open_requests": max(here + self.connections.booked.queued, was_busy),
             "kv_use": self._replica.kv_use(load),
         }
 
@@ -96,7 +98,8 @@ class WorkerServer:
             if time.monotonic() - self._loop.turn_began > self._stall_limit_s:
                 logger.error("the engine has been in one step for over %g s", self._stall_limit_s)
                 break
-            stalled = self._grammar_queue.stalled()
+            self._adapter_queue.forget_all_but(self.connections.open_calls)
+            stalled = self._grammar_queue.stalled() + self._adapter_queue.held
             self._stalled = {
                 "stalled_sequences": sum(len(x.unfinished()) for x in stalled),
                 "stalled_tokens": sum(len(x.prompt_ids) for x in stalled),
@@ -115,13 +118,11 @@ class WorkerServer:
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         router = Channel(reader, writer)
-        pipeline_calls = PipelineCalls(self._replica, self._submit, self._reply)
+        pipeline_calls = PipelineCalls(
+            self._replica, self._submit, self._reply, self._adapter_queue.check
+        )
         try:
-            hello = await router.receive(Hello, _MAX_HELLO_BYTES)
-            if not hmac.compare_digest(str(hello.secret).encode(), self._secret.encode()):
-                raise BadFrame("wrong secret")
-            if hello.version != VERSION:
-                raise BadFrame(f"channel version {hello.version}; this worker has {VERSION}")
+            await router.accept(self._secret)
             router.send(self._replica.describe())
             work = Work(wants_snapshot=True)
             while True:
@@ -139,12 +140,12 @@ class WorkerServer:
 
     def _accept(self, router: Channel, work: Work) -> None:
         if work.wants_snapshot:
-            router.send(Step((), self._load, cache=self._cache.snapshot()))
+            self.connections.send_snapshot(router, self._cache.snapshot())
         self.connections.note(router, work)
         self._hand_over(work.requests, work.cancelled)
 
     def _hand_over(self, requests: Sequence[Request], cancelled: Sequence[str]) -> None:
-        self._grammar_queue.accept(requests, cancelled)
+        self._adapter_queue.accept(requests, cancelled)
         if cancelled:
             self._loop.submit(Work(cancelled=cancelled))
 
@@ -153,7 +154,9 @@ class WorkerServer:
             self._loop.submit(job)
 
     def _reply(self, reply: Reply) -> None:
-        self._relay(Step((), self._load, replies=[reply]))
+        """It may be that of a change, which the other routers must hear of."""
+        states = self._replica.pipeline_states()
+        self._relay(Step((), self._load, replies=[reply], pipelines=states))
 
     def _refuse(self, request_id: str, error: Exception) -> None:
         self._relay(Step([Reply.failure(request_id, error).as_output()], self._load))
@@ -162,6 +165,6 @@ class WorkerServer:
         self._load = step.load._replace(**self._stalled)
         if self.connections.open_calls:
             self._last_work = time.monotonic()
-        if step.cache:
-            self._cache.apply(step.cache)
+        for changes in step.cache:
+            self._cache.apply(changes)
         self.connections.send(step._replace(load=self._load, state=self._state))

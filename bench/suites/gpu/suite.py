@@ -34,6 +34,7 @@ _UNTIMED = dict.fromkeys(
         "kernels",
         "family_kernels",
         "quantised_kernels",
+        "adapter_kernels",
         "accuracy",
         "pipeline_accuracy",
         *(f"build_{name}" for name in _BUILDS),
@@ -48,6 +49,7 @@ _GENERATION = (
     "hybrid",
     "windowed",
     "graphs",
+    "adapters",
     "chat",
     "single",
     "feather",
@@ -151,9 +153,9 @@ def _child(name: str, tiny: bool) -> int:
     faulthandler.register(signal.SIGTERM, chain=True)
     logging.basicConfig()
     logging.getLogger("volery").setLevel(logging.INFO)
-    from volery.bench.suites.gpu import families, generation, pipelines, quantised, search
+    from volery.bench.suites.gpu import adapters, families, generation, pipelines, quantised, search
 
-    for module in (generation, families, search, pipelines, quantised):
+    for module in (generation, families, search, pipelines, quantised, adapters):
         if part := getattr(module, name, None):
             print(f"\n{json.dumps(part(tiny))}")
             return 0

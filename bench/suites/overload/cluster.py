@@ -7,13 +7,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from volery.client.connection import open_channel
-from volery.client.requests import metadata
 from volery.common.hub import find_model
 from volery.common.text.tokenizer import load_tokenizer
-from volery.protos.admin_pb2 import AddTenantRequest
-from volery.protos.admin_pb2_grpc import AdminStub
-from volery.protos.api.money import MICRO
 
 CONTEXT = 32_768
 MAX_ITEMS = 2048
@@ -55,16 +50,6 @@ def small_cluster(model: str, folder: Path) -> dict[str, Any]:
         "max_queue": 1 << 17,  # or one worker's queue would be full before the router is
         "dashboard": False,
     }
-
-
-def add_tenants(address: str, admin_key: str) -> list[str]:
-    """Their keys. The first is for the stream, and the crowds have the others."""
-    with open_channel(address) as channel:
-        add = AdminStub(channel).AddTenant
-        requests = (
-            AddTenantRequest(name=f"t{i}", balance=10**6 * MICRO) for i in range(1 + TENANTS)
-        )
-        return [add(request, metadata=metadata(admin_key)).new_key for request in requests]
 
 
 def _save_model(model: str, folder: Path) -> None:

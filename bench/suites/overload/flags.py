@@ -12,6 +12,7 @@ from rich.console import Console
 
 from volery.bench.flags import within
 from volery.bench.harness.child import add_cluster_flags, served, settings_of
+from volery.bench.harness.tenants import add_tenants
 from volery.bench.suites.overload import flood
 from volery.common.options import Commands
 
@@ -74,7 +75,7 @@ def _flood(args: argparse.Namespace) -> Report:
 
 
 def _on_a_small_model(args: argparse.Namespace, parts: set[str]) -> Report:
-    from volery.bench.suites.overload.cluster import add_tenants, small_cluster
+    from volery.bench.suites.overload.cluster import TENANTS, small_cluster
     from volery.bench.suites.overload.limits import run_limits
     from volery.bench.suites.overload.memory import run_memory
     from volery.bench.suites.overload.raw_client import RawClient
@@ -84,7 +85,7 @@ def _on_a_small_model(args: argparse.Namespace, parts: set[str]) -> Report:
         tempfile.TemporaryDirectory() as folder,
         served(small_cluster(args.model, Path(folder))) as child,
     ):
-        stream_key, *keys = add_tenants(child.address, child.admin_key)
+        stream_key, *keys = add_tenants(child, 1 + TENANTS).values()
         client = RawClient(child.address, child.http_port, [*keys, child.admin_key])
         if "memory" in parts:  # first, since the other part leaves the heap with room to spare
             report["memory"] = run_memory(client, child.process, args.requests)

@@ -8,6 +8,7 @@ from typing import Any
 
 from volery.bench.flags import progress, show, within
 from volery.bench.harness.child import served
+from volery.bench.harness.routers import one_for_each
 from volery.bench.suites.replay.suite import Replay, as_table
 from volery.bench.workloads.traces import BUILT_IN, Trace, read_trace
 from volery.client import AsyncClient
@@ -86,8 +87,10 @@ def _pairs(text: str) -> dict[str, str]:
 
 def _replay(name: str, address: str, trace: Trace, concurrency: int | None) -> dict[str, Any]:
     async def run() -> dict[str, Any]:
-        async with AsyncClient(address, os.environ.get("VOLERY_API_KEY"), retry_s=0) as client:
-            return await Replay(client, trace, concurrency).run(progress(name, len(trace.rows)))
+        key = os.environ.get("VOLERY_API_KEY")
+        async with one_for_each(lambda: AsyncClient(address, key, retry_s=0)) as clients:
+            replay = Replay([*clients.values()], trace, concurrency)
+            return await replay.run(progress(name, len(trace.rows)))
 
     with reaching(address):
         return {"cluster": name} | asyncio.run(run())

@@ -1,6 +1,7 @@
 """`volery bench replay`: a trace on a live cluster, beside what the simulator makes of it."""
 
 import asyncio
+import random
 import secrets
 import time
 from collections.abc import Callable
@@ -24,15 +25,18 @@ Report = dict[str, Any]
 class Replay:
     """Each replay has a cache salt of its own, so it starts cold on a cluster that is not."""
 
-    def __init__(self, client: AsyncClient, trace: Trace, concurrency: int | None) -> None:
-        """With no `concurrency`, requests are sent at the trace's times."""
-        self._client, self._trace, self._concurrency = client, trace, concurrency
+    def __init__(self, clients: list[AsyncClient], trace: Trace, concurrency: int | None) -> None:
+        """Each request takes one of the `clients` at random. With no `concurrency`, they are sent
+        at the trace's times."""
+        self._draws = random.Random(0)
+        self._clients, self._trace, self._concurrency = clients, trace, concurrency
         self._salt = secrets.token_hex(8)
         self._start = time.perf_counter()
 
     async def run(self, progress: Callable[[int], object] = lambda count: None) -> Report:
-        status = await self._client.status()
-        if not (workers := [worker for worker in status.workers if worker.kv_blocks_total]):
+        status = await self._clients[0].status()
+        workers = [x for x in status.workers if x.kv_blocks_total and x.model in ("", status.model)]
+        if not workers:
             raise SetupError("the cluster has no worker that generates")
         room, trace = min(worker.max_context for worker in workers), self._trace
         if not (rows := [x for x in trace.rows if x.input_length + x.output_length <= room]):
@@ -48,7 +52,9 @@ class Replay:
         live = summarise(await self._send_all(rows, progress), [worker.id for worker in workers])
 
         options = {name: getattr(status, name) for name in ("placement", "round_size", "admission")}
-        simulation = Simulation(hardware, Dispatcher(RouterOptions(**options)))
+        simulation = Simulation(
+            hardware, *(Dispatcher(RouterOptions(**options)) for _ in self._clients)
+        )
         outcomes = simulation.run(Trace(rows, trace.block_size), self._concurrency)
         simulated = summarise(outcomes, simulation.workers)
         return live | {"refused": len(trace.rows) - len(rows), "simulated": simulated}
@@ -81,7 +87,7 @@ class Replay:
     async def _send(self, row: Row) -> Outcome:
         prompt = token_ids(row, self._trace.block_size)
         outcome = Outcome(row, self._now())
-        async for piece in self._client.stream(
+        async for piece in self._draws.choice(self._clients).stream(
             prompt,
             max_tokens=row.output_length,
             temperature=0,

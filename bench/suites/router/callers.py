@@ -14,7 +14,9 @@ from volery.protos.api.request import Request
 from volery.protos.api.sampling import SamplingParams
 from volery.protos.volery_pb2_grpc import VoleryStub
 from volery.protos.wire.channel import Channel
-from volery.protos.wire.frames import VERSION, Endpoint, Hello, Step, Welcome, Work
+from volery.protos.wire.frames import Endpoint, Step, Welcome, Work
+
+PROMPT = "Where do puffins nest, and how many eggs do they lay in a year?"
 
 
 class GrpcCaller:
@@ -62,8 +64,7 @@ class DirectCaller:
 
     async def call(self, prompt: str) -> None:
         if not self._channel:
-            self._channel = Channel(*await asyncio.open_connection(*self._worker[1:3]))
-            self._channel.send(Hello(VERSION, self._worker.secret))
+            self._channel = await Channel.dial(self._worker)
             await self._channel.receive(Welcome)
         self._channel.send(Work([Request("", [*prompt.encode()], SamplingParams(max_tokens=1))]))
         while not (await self._channel.receive(Step)).outputs:

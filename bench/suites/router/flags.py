@@ -14,11 +14,16 @@ def register(kinds: Commands) -> None:
     )
     parser.add_argument("--scale", type=within(float, 1), default=1, help="shrinks every count")
     parser.add_argument("--step-ms", type=within(float, 1000), default=20, help="between tokens")
+    text = "its CPU time for each request, token and cache event, among 256 fake workers"
+    parser.add_argument("--costs", action="store_true", help=text)
     parser.add_argument("--json", action="store_true")
     parser.set_defaults(run=_run)
 
 
 def _run(args: argparse.Namespace) -> None:
-    from volery.bench.suites.router.suite import as_table, run_benchmark
+    from volery.bench.suites.router import suite
 
-    show(args, run_benchmark(args.model, args.scale, args.step_ms / 1e3), as_table)
+    if args.costs:
+        show(args, suite.measure_costs(args.model, args.scale), suite.costs_as_table)
+    else:
+        show(args, suite.run_benchmark(args.model, args.scale, args.step_ms / 1e3), suite.as_table)

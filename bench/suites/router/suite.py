@@ -12,32 +12,59 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from itertools import pairwise
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import uvloop
 from rich.table import Table
 
-from volery.bench.suites.router.callers import DirectCaller, GrpcCaller, HttpCaller
-from volery.bench.suites.router.fake_worker import FakeWorker
+from volery.bench.suites.router import costs
+from volery.bench.suites.router.callers import PROMPT, DirectCaller, GrpcCaller, HttpCaller
+from volery.bench.suites.router.fake_worker import FakeWorker, Pace
 from volery.common.hub import find_model
 from volery.common.text.tokenizer import load_tokenizer
+from volery.protos.wire.channel import HEARTBEAT_S
 from volery.protos.wire.frames import Endpoint
 
 Report = dict[str, Any]
 Streamer = Callable[[str, int], AsyncIterator[int]]
 
-PROMPT = "Where do puffins nest, and how many eggs do they lay in a year?"
 STREAMS, SECONDS, CALLS = 1000, 8, 2000
 
 
 def run_benchmark(model: str, scale: float = 1, step_s: float = 0.02) -> Report:
     """Each stream is offered a token every `step_s`."""
     with (
-        _process(_work, step_s) as (_, endpoint),
-        _process(_route, model, endpoint) as (router, ports),
+        _process(_work, 1, Pace(step_s)) as (_, (endpoint,)),
+        _process(_route, model, [endpoint]) as (router, ports),
     ):
-        return uvloop.run(_measure(endpoint, ports, router, scale, step_s))
+        return uvloop.run(_measure(endpoint, ports, psutil.Process(router.pid), scale, step_s))
+
+
+def measure_costs(model: str, scale: float = 1) -> Report:
+    count, tokenizer = (
+        max(round(costs.WORKERS * scale), 1),
+        load_tokenizer(find_model(model, weights=False)),
+    )
+
+    async def measure() -> Report:
+        async def set_pace(pace: Pace) -> None:
+            workers.pipe.send(pace)
+            await asyncio.sleep(HEARTBEAT_S)
+
+        fronts: dict[str, Any] = {"gRPC": GrpcCaller(ports[0]), "HTTP": HttpCaller(ports[1])}
+        process = psutil.Process(router.pid)
+        return await costs.measure(
+            process, fronts, set_pace, count, lambda x: len(tokenizer.encode(x)), scale
+        )
+
+    with (
+        _process(_work, count, Pace(1)) as (workers, endpoints),
+        _process(_route, model, endpoints) as (router, ports),
+    ):
+        found = uvloop.run(measure())
+    estimates = {front: costs.estimate(own) for front, own in found.items()}
+    return {"workers": count, "microseconds": found, "estimate": estimates}
 
 
 async def _measure(
@@ -81,52 +108,56 @@ async def _relay(stream: Streamer, count: int, tokens: int, router: psutil.Proce
     }
 
 
+class _Child(NamedTuple):
+    pid: int | None
+    pipe: Connection
+
+
 @contextlib.contextmanager
-def _process(
-    main: Callable[..., Awaitable[object]], *args: object
-) -> Iterator[tuple[psutil.Process, Any]]:
-    """`main` starts something and returns its address. It lives until the pipe closes."""
+def _process(main: Callable[..., Awaitable[None]], *args: object) -> Iterator[tuple[_Child, Any]]:
+    """`main` starts something, sends its address down the pipe, and lives until that closes."""
     ours, theirs = multiprocessing.Pipe()
-    child = multiprocessing.get_context("spawn").Process(target=_child, args=(theirs, main, args))
+    child = multiprocessing.get_context("spawn").Process(target=_child, args=(main, theirs, *args))
     child.start()
     try:
         theirs.close()
-        yield psutil.Process(child.pid), ours.recv()
+        yield _Child(child.pid, ours), ours.recv()
     finally:
         child.terminate()
         child.join()
 
 
-def _child(pipe: Connection, main: Callable[..., Awaitable[object]], args: tuple[object]) -> None:
-    async def live() -> None:
-        async with contextlib.AsyncExitStack() as kept:
-            pipe.send(await main(kept, *args))
-            await asyncio.to_thread(pipe.poll, None)
-
-    uvloop.run(live())
+def _child(main: Callable[..., Any], *args: object) -> None:
+    with contextlib.suppress(EOFError):
+        uvloop.run(main(*args))
 
 
-async def _work(_: contextlib.AsyncExitStack, step_s: float) -> Endpoint:
-    return await FakeWorker(step_s).start()
+async def _work(pipe: Connection, count: int, pace: Pace) -> None:
+    workers = [FakeWorker(f"fake-{number}", pace) for number in range(count)]
+    pipe.send([await worker.start() for worker in workers])
+    while pace := await asyncio.to_thread(pipe.recv):
+        for worker in workers:
+            worker.pace = pace
 
 
-async def _route(
-    kept: contextlib.AsyncExitStack, model: str, endpoint: Endpoint
-) -> tuple[int, int]:
+async def _route(pipe: Connection, model: str, endpoints: list[Endpoint]) -> None:
     from volery.router.limits.process import tune_process
     from volery.router.options import ApiOptions, RouterOptions
+    from volery.router.served_model import ModelPlan
     from volery.router.service import RouterService
 
     async def discover() -> list[Endpoint]:
-        return [endpoint]
+        return endpoints
 
-    tokenizer = load_tokenizer(find_model(model, weights=False))
-    service = RouterService(model, tokenizer, discover, RouterOptions(), ":memory:", "")
+    service = RouterService(RouterOptions(), ":memory:", "")
+    service.models.offer(
+        served := await service.link(ModelPlan(name=model, source=model), discover)
+    )
     await service.start(ApiOptions(grpc_port=0, http_port=0))
+    await served.fleet.until(lambda: len(served.links) == len(endpoints))
     tune_process()
-    kept.push_async_callback(service.stop, 0)
-    await service.model.limits()
-    return service.grpc_port, service.http_port
+    pipe.send((service.grpc_port, service.http_port))
+    await asyncio.to_thread(pipe.recv)
 
 
 def as_table(report: Report) -> Table:
@@ -141,4 +172,14 @@ def as_table(report: Report) -> Table:
     table.caption = "{streams:,} streams, offered {offered_tokens_per_s:,.0f} tokens/s.".format(
         **report
     )
+    return table
+
+
+def costs_as_table(report: Report) -> Table:
+    found = report["microseconds"]
+    table = Table("us of CPU for each", *found, box=None, caption_justify="left", pad_edge=False)
+    for name in found["gRPC"]:
+        table.add_row(name.replace("_", " "), *(f"{own[name]:,.2f}" for own in found.values()))
+    table.add_row("estimated routers", *(str(x["routers"]) for x in report["estimate"].values()))
+    table.caption = f"The estimate is for {costs.WORKERS} GPUs and a million tokens a second."
     return table

@@ -23,5 +23,6 @@ patches:
                 target_requests: 16
                 host: 0.0.0.0
                 require_keys: true
+                routers: 2
                 router_label: volery-role=router
                 drain_s: 150

@@ -20,6 +20,7 @@ patches:
                 max_workers: 8
                 host: 0.0.0.0
                 require_keys: true
+                routers: 2
                 router_label: volery-role=router
                 drain_s: 150
       - op: replace

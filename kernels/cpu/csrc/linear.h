@@ -81,7 +81,7 @@ void product_panel(const Product& p, int64_t first, int height, int64_t column, 
   for_row_tiles(height, [&](int row, auto rows) {
     for (int64_t r = first + row; r < first + row + rows(); ++r) {
       __builtin_prefetch(p.out + r * p.width + column, 1, 2);
-      if (p.add_stride) __builtin_prefetch(p.add + r * p.width + column, 0, 2);
+      if (p.add_stride) __builtin_prefetch(p.add + r * p.add_stride + column, 0, 2);
     }
     const float* x = p.x + (first + row) * p.depth;
     if (tiles == 1) {
@@ -150,13 +150,14 @@ template <Activation Kind, bool Whole>
 void finish(const Product& p, int64_t first, int height, int64_t column, Floats<> PanelRow::* half,
             const PanelRow* sums, const PanelRow* ups) {
   const int64_t room = Whole ? kLanes : p.width - column, width = p.width;
-  const float* residual = p.add_stride ? p.add + first * width + column : nullptr;
+  const float* residual = p.add_stride ? p.add + first * p.add_stride + column : nullptr;
   const bool gated = p.gated, biased = p.add && !residual;
   const Floats<> bias = biased ? load_some(p.add + column, room) : Floats<>{};
   const Floats<> up_bias = biased && gated ? load<Floats<>>(p.add + width + column) : Floats<>{};
   float* out = p.out + first * width + column;
   for (int r = 0; r < height; ++r) {
-    Floats<> sum = sums[r].*half + (residual ? load_some(residual + r * width, room) : bias);
+    const float* own = residual + r * p.add_stride;
+    Floats<> sum = sums[r].*half + (residual ? load_some(own, room) : bias);
     if constexpr (Kind == Activation::kSilu) sum = silu(sum);
     if constexpr (Kind == Activation::kGelu) sum = gelu(sum);
     if constexpr (Kind == Activation::kGeluTanh) sum = gelu_tanh(sum);
@@ -165,7 +166,7 @@ void finish(const Product& p, int64_t first, int height, int64_t column, Floats<
       const Floats<> up = max(least, -max(least, -(ups[r].*half + up_bias)));
       sum = times_sigmoid(gate, p.slope * gate) * (up + 1);
     } else if (Kind != Activation::kNone && gated) {
-      sum *= ups[r].*half + up_bias;
+      sum *= ups[r].*half + (residual ? load<Floats<>>(own + width) : up_bias);
     }
     store_some(out + r * width, sum, room);
   }
@@ -242,13 +243,14 @@ inline Tensor project(Activation activation, const Tensor& x, const Tensor& weig
       x.dim() == 2 && is_packed(weight, weight_rows, x.size(1)) && !(gated && width % kPanel),
       "volery::linear: x ", x.sizes(), " does not fit the packed weight ", weight.sizes());
   const int64_t rows = x.size(0);
-  const bool residual = add && add->dim() == 2 && !gated;
+  const bool residual = add && add->dim() == 2;
   TORCH_CHECK(!add || add->numel() == (residual ? rows : 1) * weight_rows,
               "volery::linear: `add` is neither a bias nor a residual");
   Tensor out = new_result({rows, width});
   if (rows == 0) return out;
-  const Product product{data(x), data_if(add),         data(out), x.size(1),
-                        width,   residual ? width : 0, gated,     activation};
+  const Product product{data(x),   data_if(add), data(out),
+                        x.size(1), width,        residual ? weight_rows : 0,
+                        gated,     activation};
   const int64_t height = block_height(rows, x.size(1)), panels = ceil_div(width, kPanel);
   with_weight(product, rows, weight, [&](const Product& p, const auto* elements) {
     if (rows <= kFewRows && !gated && panels >= 8 * Team::own().size()) {

@@ -6,6 +6,7 @@
 #include "delta_net.h"
 #include "experts.h"
 #include "linear.h"
+#include "lora.h"
 #include "operator_list.h"
 #include "rowwise.h"
 #include "sampling.h"
@@ -25,6 +26,9 @@ TORCH_LIBRARY(volery, m) {
   m.def(
       "gelu_linear(Tensor x, Tensor weight, int width, Tensor? bias, bool gated, bool tanh) -> "
       "Tensor");
+  m.def(
+      "lora(Tensor x, Tensor slots, Tensor down, Tensor up, Tensor ranks, int[] widths, "
+      "Tensor? add) -> Tensor");
   m.def(
       "experts(Tensor x, Tensor scores, Tensor gate_up, Tensor down, Tensor? gate_up_bias, "
       "Tensor? down_bias, Tensor? scales, int top_k, bool renormalise, int activation, "
@@ -57,6 +61,7 @@ TORCH_LIBRARY_IMPL(volery, CPU, m) {
   m.impl("linear", volery::linear);
   m.impl("gated_linear", volery::gated_linear);
   m.impl("gelu_linear", volery::gelu_linear);
+  m.impl("lora", volery::lora);
   m.impl("experts", volery::experts);
   m.impl("delta_net", volery::delta_net);
   m.impl("layer_norm", volery::layer_norm);

@@ -18,14 +18,15 @@ from volery.router.accounts.bank import Bank
 from volery.router.accounts.billing import MAX_LABEL_CHARACTERS
 from volery.router.accounts.records import Tenant, Terms, new_key
 from volery.router.api.grpc.calls import Context, as_status, bearer_key
+from volery.router.peers import Peers
 
 PAGE_ENTRIES = 1000
 _DAY_S = 86_400
 
 
 class AdminService:
-    def __init__(self, bank: Bank) -> None:
-        self._bank = bank
+    def __init__(self, bank: Bank, peers: Peers) -> None:
+        self._bank, self._peers = bank, peers
 
     async def AddTenant(self, request: pb.AddTenantRequest, context: Context) -> pb.Tenant:
         secret, key = new_key()
@@ -96,6 +97,7 @@ class AdminService:
     ) -> pb.Tenant:
         async with self._as_admin(context):
             await self._bank.administer(action)
+        await self._peers.announce("tenants")
         return _tenant(self._bank.account(name).tenant, secret)
 
     @asynccontextmanager

@@ -28,7 +28,7 @@ ADMIN_SERVICE = admin_pb2.DESCRIPTOR.services_by_name["Admin"].full_name
 
 class GrpcServer:
     def __init__(self, router: Router, options: ApiOptions) -> None:
-        self._model, self._health = router.model(), health.aio.HealthServicer()
+        self._models, self._health = router.models, health.aio.HealthServicer()
         self._server = server = grpc.aio.server(
             interceptors=[GuardedReading(router)],
             options=[
@@ -37,7 +37,7 @@ class GrpcServer:
             ],
         )
         add_VoleryServicer_to_server(VoleryService(router), server)
-        add_AdminServicer_to_server(AdminService(router.bank), server)
+        add_AdminServicer_to_server(AdminService(router.bank, router.peers), server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         reflection.enable_server_reflection(
             [SERVICE, ADMIN_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server
@@ -60,10 +60,10 @@ class GrpcServer:
         self._reporting.cancel()
 
     async def _report_health(self) -> None:
-        """It is SERVING while at least one worker is linked."""
-        model, states = self._model, health_pb2.HealthCheckResponse
+        models, states = self._models, health_pb2.HealthCheckResponse
         while True:
-            ready = bool(model.links)
+            models.changed.clear()
+            ready = models.ready
             for name in ("", SERVICE):
                 await self._health.set(name, states.SERVING if ready else states.NOT_SERVING)
-            await model.until_ready_is(not ready)
+            await models.changed.wait()

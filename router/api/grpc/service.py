@@ -1,12 +1,13 @@
 """The volery.v1.Volery service: a thin translation onto the router."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 
 from volery.common.text.chats import Chat, check_messages
 from volery.protos import volery_pb2 as pb
 from volery.protos.api.convert import add_choice, add_logprobs, params_from_proto
+from volery.protos.api.errors import NotFound
 from volery.protos.api.money import Charge
 from volery.protos.api.outputs import Output
 from volery.protos.api.sampling import SamplingParams
@@ -50,7 +51,9 @@ class VoleryService(UpdateMethods):
         async with as_status(context):
             size, caller = request.ByteSize(), _caller(request, context)
             inputs = await self._buffers.offload.run(size, partial(_inputs, request))
-            result = await self._router.run(request.pipeline, inputs, caller, size)
+            with self._names_need_a_key(context):
+                model, spec = self._router.models.pipeline(request.pipeline)
+            result = await self._router.run(model, spec, inputs, caller, size)
         return pb.RunResponse(
             outputs=[pb.Output(name=name, value=value_to_proto(x)) for name, x in result.items()],
             timings=[pb.Timing(node=node, seconds=x) for node, x in result.timings.items()],
@@ -65,21 +68,32 @@ class VoleryService(UpdateMethods):
         self, request: pb.GenerateRequest, context: Context, streaming: bool
     ) -> AsyncIterator[Generation]:
         async with as_status(context):
-            model = self._router.model(request.model)
-            prompt, params = await self._buffers.offload.run(
+            with self._names_need_a_key(context):
+                model = self._router.models.find(request.model)
+            prompt, params, resumed = await self._buffers.offload.run(
                 request.ByteSize(), partial(_asked, request, model)
             )
             if params.logprobs is not None or params.prompt_logprobs is not None:
                 self._buffers.held.check(self._router.tenant(bearer_key(context)), SMALL_BYTES)
             async with self._router.generate(
-                model,
+                request.model,
                 prompt,
                 params,
                 _caller(request, context),
                 streaming=streaming,
                 cache_salt=request.cache_salt,
+                resumed=resumed,
             ) as generation:
                 yield generation
+
+    @contextmanager
+    def _names_need_a_key(self, context: Context) -> Iterator[None]:
+        """An unknown name's error lists the known ones."""
+        try:
+            yield
+        except NotFound:
+            self._router.tenant(bearer_key(context))
+            raise
 
     async def _reply(
         self,
@@ -90,11 +104,12 @@ class VoleryService(UpdateMethods):
     ) -> bytes:
         reply = pb.GenerateResponse(
             request_id=request.request_id or generation.id,
-            model=self._router.model(request.model).name,
+            model=generation.model,
             worker=generation.worker,
             prompt_tokens=len(generation.prompt_ids),
             cached_tokens=generation.outputs.cached_tokens,
             charge=vars(charge) if charge else None,
+            resumable=True,
         )
         size = sum(x.size for x in outputs)
         return await self._buffers.offload.run(size, partial(_with_outputs, reply, outputs))
@@ -111,14 +126,18 @@ def _inputs(request: pb.RunRequest) -> dict[str, object]:
     return {name: value_from_proto(value) for name, value in request.inputs.items()}
 
 
-def _asked(request: pb.GenerateRequest, model: ServedModel) -> tuple[Prompt, SamplingParams]:
-    return _prompt(request), params_from_proto(request.params, **model.sampling_defaults)
+def _asked(
+    request: pb.GenerateRequest, model: ServedModel
+) -> tuple[Prompt, SamplingParams, list[list[int] | None]]:
+    resumed = [None if x.ended else list(x.token_ids) for x in request.resumed]
+    return _prompt(request), params_from_proto(request.params, **model.sampling_defaults), resumed
 
 
 def _caller(request: pb.GenerateRequest | pb.RunRequest, context: Context) -> Caller:
     bid = request.bid if request.HasField("bid") else None
     value = request.value if request.HasField("value") else None
-    return Caller(bearer_key(context), bid, value, request.request_id, request.idempotency_key)
+    labels = request.request_id, request.idempotency_key
+    return Caller(bearer_key(context), bid, value, *labels, retry=request.retry)
 
 
 def _prompt(request: pb.GenerateRequest) -> Prompt:

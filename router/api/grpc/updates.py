@@ -15,6 +15,7 @@ from volery.router.api.grpc.calls import Context, as_status, bearer_key
 from volery.router.core import Router
 from volery.router.limits.buffers import SMALL_BYTES, WHOLE_REQUEST_S
 from volery.router.observability.status import catalogue_status, pipeline_status
+from volery.router.served_model import ServedModel
 from volery.router.updates import operations
 
 _KINDS: dict[int, operations.ChangeKind] = {
@@ -45,25 +46,34 @@ class UpdateMethods:
     async def Deploy(self, parts: AsyncIterator[pb.DeployRequest], context: Context) -> pb.Pipeline:
         """A pipeline can run code on the workers, so no cluster is open to this."""
         async with self._upload(parts, context, is_open=False) as (first, content):
-            keeper = self._router.model().keeper
-            return pipeline_status(
-                await operations.deploy(keeper, first.file_name, first.text, content)
-            )
+            definition, spec = await operations.read_definition(first.file_name, first.text)
+            model = self._holder_for(spec.name, first.model)
+            await operations.deploy(model.keeper, definition, spec, content)
+            await self._router.peers.announce("models")
+            return pipeline_status(model, spec)
 
     async def Undeploy(self, request: pb.UndeployRequest, context: Context) -> pb.UndeployResponse:
         async with as_status(context):
             self._router.bank.authenticate_admin(bearer_key(context))
-            await operations.remove(self._router.model().keeper, request.pipeline)
+            await operations.remove(self._holder_for(request.pipeline).keeper, request.pipeline)
+            await self._router.peers.announce("models")
         return pb.UndeployResponse()
+
+    def _holder_for(self, pipeline: str, name: str = "") -> ServedModel:
+        """The model that is named, or else the one that has the pipeline, or else the first."""
+        holder = self._router.models.holder_of(pipeline)
+        chosen = holder if holder and not name else self._router.models.find(name)
+        if holder and holder is not chosen:
+            raise InvalidRequest("model", f"{pipeline} is on the workers of {holder.name}")
+        return chosen
 
     async def _change(
         self, first: Any, kind: operations.ChangeKind, content: bytearray
     ) -> pb.Catalogue:
-        model, file = self._router.model(), CatalogueFile(first.file_name, content)
-        spec = model.pipeline(first.pipeline)
-        return catalogue_status(
-            *await operations.change_catalogue(model.keeper, spec, first.catalogue, kind, file)
-        )
+        model, spec = self._router.models.pipeline(first.pipeline)
+        file = CatalogueFile(first.file_name, content)
+        changed = await operations.change_catalogue(model.keeper, spec, first.catalogue, kind, file)
+        return catalogue_status(*changed)
 
     @asynccontextmanager
     async def _upload(

@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 
 from volery.protos.api.errors import NotFound
 from volery.router.api.http import bodies, tokens
+from volery.router.api.http.adapters import adapter_routes
 from volery.router.api.http.answers import Answer, json_response
 from volery.router.api.http.chat import ChatWriter
 from volery.router.api.http.completions import CompletionWriter
@@ -23,7 +24,6 @@ _ERRORS: dict[int | str, Json] = {"4XX": {"description": "An error, in OpenAI's 
 def build_app(router: Router) -> FastAPI:
     app = FastAPI(title="Volery", version=version("volery"), redoc_url=None)
     app.state.router, offload = router, router.buffers.offload
-    served = router.model()
     app.add_exception_handler(HTTPException, lambda _, error: error_response(error))
     api, started = APIRouter(route_class=GuardedRoute, responses=_ERRORS), int(time.time())
 
@@ -41,14 +41,20 @@ def build_app(router: Router) -> FastAPI:
 
     async def cards() -> dict[str, Json]:
         card = {"object": "model", "created": started, "owned_by": "volery"}
-        found = {name: card | {"id": name} for name in (served.name, *served.pipelines)}
-        if served.links:
-            found[served.name]["max_model_len"] = (await served.limits()).max_length or None
+        found: dict[str, Json] = {}
+        for served in router.models:
+            found[served.name] = card | {"id": served.name}
+            if served.links:
+                found[served.name]["max_model_len"] = (await served.limits()).max_length or None
+        for name, named in router.models.adapters().items():
+            found.setdefault(name, found[named.model] | {"id": name, "parent": named.model})
+        for _, spec in router.models.pipelines():
+            found.setdefault(spec.name, card | {"id": spec.name})
         return found
 
     @api.get("/v1/models")
     async def models() -> Response:
-        """The served model, and then the pipelines."""
+        """The models, their adapters, and then the pipelines."""
         return json_response({"object": "list", "data": list((await cards()).values())})
 
     @api.get("/v1/models/{name:path}")
@@ -69,11 +75,12 @@ def build_app(router: Router) -> FastAPI:
 
     @app.get("/health", responses={503: {"description": "No worker is ready"}})
     async def health() -> Response:
-        """200 while at least one worker is linked. It needs no key."""
-        ready = bool(served.links)
+        """200 while some model has a worker, or starts one on demand. It needs no key."""
+        ready = router.models.ready
         return json_response({"ready": ready}, 200 if ready else 503)
 
     app.include_router(api)
+    app.include_router(adapter_routes(router))
     schema = app.openapi()  # kept, so that the page offers a field for the key
     schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     schema["security"] = [{}, {"key": []}]

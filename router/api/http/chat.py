@@ -28,11 +28,11 @@ class ChatWriter(Writer):
         newer = body.max_completion_tokens
         params = sampling_params(
             body,
-            router.model(body.model).sampling_defaults,
+            router.models.find(body.model).sampling_defaults,
             max_tokens=body.max_tokens if newer is None else newer,
             logprobs=body.top_logprobs if body.logprobs else None,
         )
-        template = router.model(body.model).encoder.template
+        template = router.models.find(body.model).encoder.template
         self._call_format = template.call_format
         chat = chat_of(body, template, constrained=bool(params.constraint))
         super().__init__(router, body, [chat], params)

@@ -20,7 +20,7 @@ class CompletionWriter(Writer):
         self._echo_only = body.echo and body.max_tokens == 0  # one token is drawn, and dropped
         params = sampling_params(
             body,
-            router.model(body.model).sampling_defaults,
+            router.models.find(body.model).sampling_defaults,
             max_tokens=1 if self._echo_only else body.max_tokens,
             logprobs=body.logprobs,
             prompt_logprobs=body.logprobs if body.echo else None,

@@ -67,13 +67,13 @@ class Writer(ABC):
     def __init__(
         self, router: Router, body: Generate, prompts: Sequence[Prompt], params: SamplingParams
     ) -> None:
-        self._model = router.model(body.model)
+        self._model = router.models.find(body.model)
         self._router, self._body, self._prompts, self._params = router, body, prompts, params
         self._head = {
             "id": f"{self.ID_PREFIX}-{secrets.token_hex(12)}",
             "object": self.CHUNK_OBJECT if body.stream else self.OBJECT,
             "created": int(time.time()),
-            "model": self._model.name,
+            "model": body.model or self._model.name,
         }
         self._charges: list[Charge | None] = [None] * len(prompts)
         self._counted: set[int] = set()
@@ -169,7 +169,7 @@ class Writer(ABC):
     ) -> AsyncGenerator[Piece, None]:
         body = self._body
         async with self._router.generate(
-            self._model,
+            body.model,
             prompt,
             self._params,
             caller,

@@ -57,6 +57,10 @@ class GuardedRoute(APIRoute):
         with ExitStack() as scope["state"]["lifetime"]:  # it outlasts the answer
             await super().handle(scope, receive, send)
 
+    def admit(self, router: Router, key: str) -> str:
+        """Returns the tenant."""
+        return router.tenant(key)
+
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
         model: Any = self.body_field and self.body_field.field_info.annotation
@@ -64,7 +68,7 @@ class GuardedRoute(APIRoute):
         async def guarded(request: Request) -> Response:
             router: Router = request.app.state.router
             try:
-                tenant = router.tenant(api_key(request))
+                tenant = self.admit(router, api_key(request))
                 if model:
                     request._json = await _body(request, model, router, tenant)
                     request._body = b"{}"  # FastAPI looks at it only to see that there is one

@@ -15,7 +15,7 @@ _BYTES_PER_TOKEN = 32  # for Offload: a token costs about as much to spell as so
 
 
 async def tokenize(router: Router, body: TokenizeBody, tenant: str, size: int) -> Parts:
-    model = router.model(body.model)
+    model = router.models.find(body.model)
     if (body.prompt is None) != bool(body.messages):
         raise InvalidRequest("prompt", "give either a prompt or messages")
     if body.messages and body.add_special_tokens and "add_special_tokens" in body.model_fields_set:
@@ -44,7 +44,7 @@ async def tokenize(router: Router, body: TokenizeBody, tenant: str, size: int) -
 
 
 async def detokenize(router: Router, body: DetokenizeBody) -> Parts:
-    model = router.model(body.model)
+    model = router.models.find(body.model)
     encoder, limits = model.encoder, await model.limits()
 
     def reply() -> Parts:

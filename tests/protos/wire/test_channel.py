@@ -68,7 +68,7 @@ PUT = UpdateCall("d", "upload", ["books/file", b"\xff", 1])
             [Output("a", 1, "🦉", [1], "stop", 4)],
             Load(1, 2),
             [Reply("c", None, "bad", "q")],
-            CacheChanges(3, bytes(8), b"", True),
+            [CacheChanges(3, bytes(8), b"", True)],
             Tokens(["a"], [5], ["é"]),
             "draining",
         ),

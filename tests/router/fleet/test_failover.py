@@ -277,7 +277,7 @@ def test_a_new_router_takes_over_the_ports_while_the_old_one_drains(start):
         with Brake(cluster.engines, 5):
             calls = [threads.submit(client.generate, [1], **LONG)]
             calls.append(threads.submit(cluster.post, "/v1/completions", {"prompt": [1]} | LONG))
-            eventually(lambda: old.router.open.total == 2)
+            eventually(lambda: old.models.find().open.total == 2)
             cluster.run(cluster.start_router())
             stopping = threads.submit(cluster.run, old.stop(60))
             eventually(lambda: cluster.fleet.links)

@@ -44,7 +44,7 @@ def test_no_request_waits_for_a_collection(tiny, monkeypatch):
     monkeypatch.setattr(buffers, "SILENCE_S", 0.5)
     options = {"max_queue": 2, "max_moves": 0, "worker_wait_s": 0.1}
     with LocalCluster(tiny[1], router=options) as cluster:
-        held = cluster.service.router.open
+        held = cluster.service.models.find().open
 
         def status(prompt, **more):
             return cluster.post("/v1/completions", {"prompt": prompt, "max_tokens": 1} | more)[0]

@@ -39,7 +39,7 @@ def cluster(tiny):
 def test_tokens_hits_and_outcomes_are_counted_once(cluster):
     kind = partial(Recorder, seen := defaultdict(list))
     metrics = Metrics(SimpleNamespace(Counter=kind, Gauge=kind, Histogram=kind), "tiny")
-    monitor = Monitor(cluster.service.router, metrics, None)
+    monitor = Monitor(cluster.service.router, lambda _: metrics, None)
     with Client(cluster.address) as client:
         options = {"max_tokens": 10, "ignore_eos": True, "logprobs": 1}
         replies = [client.generate(ids(40), n=n, **options) for n in (1, 3)]

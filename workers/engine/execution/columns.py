@@ -44,6 +44,7 @@ def step_columns(
     columns = Columns(
         token_ids=token_ids,
         sources=sources,
+        adapter_slots=_adapter_slots(chunks),
         positions=positions,
         slots=slots,
         query_starts=query_starts,
@@ -56,6 +57,14 @@ def step_columns(
         **windows,
     )
     return columns, table
+
+
+def _adapter_slots(chunks: tuple[Chunk, ...]) -> "array[int]":
+    slots = array("i")
+    if any(chunk.sequence.adapter for chunk in chunks):
+        for chunk in chunks:
+            slots += array("i", [chunk.sequence.adapter_slot]) * (chunk.end - chunk.start)
+    return slots
 
 
 def _window_columns(

@@ -22,6 +22,7 @@ class Columns(NamedTuple, Generic[T]):
 
     token_ids: T
     sources: T  # for a token that the host has not seen yet, its row in the last draw; else -1
+    adapter_slots: T  # empty in a step with no adapter
     positions: T
     slots: T
     query_starts: T
@@ -44,6 +45,7 @@ class StepShape(NamedTuple):
     tokens: int
     sequences: int
     groups: int
+    adapted: int = 0  # 1 if some token has an adapter
 
     def lengths(self) -> Columns[int]:
         by_token = dict.fromkeys(
@@ -55,6 +57,7 @@ class StepShape(NamedTuple):
             query_starts=self.sequences + 1,
             group_starts=self.groups + 1,
             window_stride=1,
+            adapter_slots=self.tokens * self.adapted,
         )
 
     def padded(self, most: "StepShape") -> "StepShape":
@@ -68,13 +71,15 @@ class StepShape(NamedTuple):
         else:
             sequences = min(most.sequences, tokens - 1)
         groups = _FEW_GROUPS if self.groups <= _FEW_GROUPS else sequences
-        return StepShape(tokens, sequences, min(groups, sequences // 2) if self.groups else 0)
+        groups = min(groups, sequences // 2) if self.groups else 0
+        return StepShape(tokens, sequences, groups, self.adapted)
 
 
 def padded_shapes(most: StepShape, tokens: int, grouped: bool) -> list[StepShape]:
     """Every padded shape of a step of up to so many tokens, the largest first."""
     steps = (
-        StepShape(count, sequences, groups)
+        StepShape(count, sequences, groups, adapted)
+        for adapted in {0, most.adapted}
         for count in range(1, tokens + 1)
         for sequences in {min(count, most.sequences), min(count - 1, most.sequences)} - {0}
         for groups in ((0, 1, _FEW_GROUPS + 1) if grouped else (0,))
@@ -106,6 +111,7 @@ class StepBuffer:
         """Returns how much of the buffer is in use."""
         fillers = _ZEROS._replace(
             sources=-1,
+            adapter_slots=-1,
             slots=self._spare_slot,
             query_starts=columns.query_starts[-1],
             group_starts=columns.group_starts[-1],
@@ -129,8 +135,8 @@ class StepBuffer:
             self._device[:used].copy_(self._host[:used], non_blocking=True)
             self._copied = DeviceEvent(self._device.device)
 
-    def read(self, shape: StepShape) -> tuple[Tensor, Tensor, list[PagedBatch]]:
-        """The token ids, their sources and each table's batch, as views on the device."""
+    def read(self, shape: StepShape) -> tuple[Columns[Tensor], list[PagedBatch]]:
+        """The columns and each table's batch, as views on the device."""
         spans = zip(self._starts, shape.lengths(), strict=True)
         c: Columns[Tensor] = Columns._make(self._device[at : at + length] for at, length in spans)
         batch = PagedBatch(
@@ -147,7 +153,7 @@ class StepBuffer:
             batch = batch._replace(
                 members=c.members, group_starts=c.group_starts, shared_lens=c.shared_lens
             )
-        return c.token_ids, c.sources, [batch, *windows]
+        return c, [batch, *windows]
 
     def _window_batches(self, c: Columns[Tensor], batch: PagedBatch) -> list[PagedBatch]:
         shifts, size = self._window_numbers * c.window_stride, self._block_size

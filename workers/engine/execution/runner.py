@@ -8,11 +8,14 @@ the start, so no request waits for one.
 import logging
 from array import array
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import cached_property
 from typing import NoReturn
 
 import torch
 from torch import Tensor
 
+from volery.kernels.select import verify_lora
 from volery.workers.devices import CudaGraph, Recorder, cuda_recorder, relative_error
 from volery.workers.engine.execution.columns import step_columns
 from volery.workers.engine.execution.inputs import Columns, StepBuffer, StepShape, padded_shapes
@@ -22,6 +25,8 @@ from volery.workers.engine.scheduling.output import Chunk, SchedulerOutput
 from volery.workers.kv.pool import PagePool
 from volery.workers.kv.sequence import Sequence
 from volery.workers.kv.sizing import allocate_cache
+from volery.workers.models.adapters.bank import AdapterBank
+from volery.workers.models.adapters.files import AdapterWeights
 from volery.workers.models.decoder import Decoder
 from volery.workers.models.layers.contents import active_parameters
 from volery.workers.options import EngineOptions
@@ -46,13 +51,18 @@ class ModelRunner:
         device, block_size = decoder.kernels.device, options.block_size
         self.decoder, self._tp_group = decoder, decoder.tp_group
         self.max_step_tokens = tokens = options.step_tokens(device.type == "cuda")
+        self.adapter_slots = 0 if self._tp_group else options.lora_slots(decoder.on_gpu)
+        self._max_lora_rank = options.max_lora_rank
+        if self.adapter_slots and options.max_loras:  # before the pool takes what is left
+            shape = decoder.config.kernel_shapes(block_size)[0]
+            verify_lora(decoder.kernels, shape, self._bank.rank)
         reserve_bytes = step_bytes(decoder, options.max_running, tokens) + spare_bytes
         cache, self.max_running = allocate_cache(decoder, options, share, reserve_bytes)
         self.cache, self._window_tables = cache, decoder.config.pages.num_window_tables
         self._shared_attention = options.shared_attention and decoder.config.pages.has_full_layers
         self._finder = GroupFinder(block_size, cache.layout.blocks_for(LEAST_SHARED_TOKENS))
         sequences = min(self.max_running, tokens)
-        self._most = StepShape(tokens, sequences, sequences // 2)
+        self._most = StepShape(tokens, sequences, sequences // 2, int(self.adapter_slots > 0))
         table = sequences * cache.table_entries(decoder.max_context)
         self._buffer = StepBuffer(self._most, table, cache, self._window_tables)
         self._drawn = torch.zeros(sequences, dtype=torch.int32, device=device)
@@ -85,7 +95,8 @@ class ModelRunner:
         """The hidden states of the step's tokens, which the next step may overwrite."""
         columns, table = self._columns(step.chunks)
         tokens = step.num_tokens
-        shape = StepShape(tokens, len(step.chunks), len(columns.group_starts) - 1)
+        adapted = int(len(columns.adapter_slots) > 0)
+        shape = StepShape(tokens, len(step.chunks), len(columns.group_starts) - 1, adapted)
         if tokens <= self._most_recorded:
             shape = shape.padded(self._most)
         copies = (
@@ -100,6 +111,17 @@ class ModelRunner:
         """Run the steps of tensor-parallel rank 0."""
         while True:
             self._execute(self._most, 0)
+
+    def load_adapter(self, slot: int, weights: AdapterWeights) -> None:
+        self._bank.load(slot, weights)
+
+    @cached_property
+    def _bank(self) -> AdapterBank:
+        return AdapterBank(self.decoder, self.adapter_slots, self._max_lora_rank)
+
+    @cached_property
+    def _adapted_decoder(self) -> Decoder:
+        return replace(self.decoder, loras=self._bank.layers)
 
     @property
     def num_graphs(self) -> int:
@@ -129,9 +151,10 @@ class ModelRunner:
         )
 
     def _forward(self, shape: StepShape) -> Tensor:
-        token_ids, sources, batches = self._buffer.read(shape)
-        token_ids = torch.where(sources < 0, token_ids, self._drawn[sources])
-        return self.decoder.forward(token_ids, batches, self.cache.layers)
+        c, batches = self._buffer.read(shape)
+        token_ids = torch.where(c.sources < 0, c.token_ids, self._drawn[c.sources])
+        decoder = self._adapted_decoder if shape.adapted else self.decoder
+        return decoder.forward(token_ids, batches, self.cache.layers, c.adapter_slots)
 
     def _execute(self, shape: StepShape, used: int, copies: Tensor = _NO_COPIES) -> Tensor:
         """Run what is in the buffer. Among ranks, rank 0's arguments and buffer are the ones."""

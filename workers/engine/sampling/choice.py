@@ -5,8 +5,10 @@ from collections.abc import Iterable
 
 from volery.common.text.formats import reply_markers, splitter_for
 from volery.common.text.vocabulary import Vocabulary
+from volery.protos.api.errors import InvalidRequest
 from volery.protos.api.outputs import Logprob, Output
 from volery.protos.api.request import Request
+from volery.protos.wire.block_hash import with_adapter
 from volery.workers.engine.sampling.sampler import NO_TOKEN, Draw, SamplingState
 from volery.workers.engine.sampling.text import TextStream
 from volery.workers.kv.sequence import Sequence
@@ -33,7 +35,10 @@ class Choice:
         self.index = index
         self.made = time.perf_counter()
         self.waited_s: float | None = None  # from then to its first step
-        self.sequence = Sequence(prompt, max_tokens, request.namespace, scores_prompt)
+        namespace = with_adapter(request.namespace, request.adapter)
+        self.sequence = Sequence(prompt, max_tokens, namespace, scores_prompt)
+        self.sequence.adapter = request.adapter.digest if request.adapter else ""
+        self.sequence.precedence = request.precedence
         self.sequence.ordered, self.sequence.pinned_blocks = request.ordered, request.pinned_blocks
         self.sequence.owner = request.tenant or request.batch or request.id
         self.sequence.has_tenant = bool(request.tenant)
@@ -58,7 +63,10 @@ class Choice:
         """Take on tokens that another worker drew. All of a choice's state follows from them."""
         for token in token_ids:
             self.sequence.token_ids.append(token)
-            self.emit(Draw(token, None))
+            if self.emit(Draw(token, None)).finish_reason:
+                raise InvalidRequest("resumed", f"choice {self.index} has ended within its tokens")
+        if (matcher := self.sampling.matcher) and matcher.is_error():
+            raise InvalidRequest("resumed", f"choice {self.index} does not obey the grammar")
 
     def failure(self, draw: Draw) -> Output | None:
         """Why the draw cannot be used."""

@@ -1,8 +1,8 @@
 """The waiting queue, which tells the scheduler who starts next."""
 
 from abc import ABC, abstractmethod
-from collections import OrderedDict
 
+from volery.workers.arrivals import Arrivals
 from volery.workers.kv.sequence import Sequence
 
 
@@ -46,23 +46,22 @@ class FcfsQueue(Queue):
     """First come, first served."""
 
     def __init__(self) -> None:
-        self._waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self._waiting: Arrivals[Sequence] = Arrivals()
 
     def __len__(self) -> int:
         return len(self._waiting)
 
     def add(self, sequence: Sequence) -> None:
-        self._waiting[sequence] = None
+        self._waiting.add(sequence, sequence.precedence)
 
     def put_back(self, sequence: Sequence) -> None:
-        self._waiting[sequence] = None
-        self._waiting.move_to_end(sequence, last=False)
+        self._waiting.add_first(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        self._waiting.pop(sequence, None)
+        self._waiting.remove(sequence)
 
     def next(self) -> Sequence | None:
         return next(iter(self._waiting))
 
     def start(self, sequence: Sequence) -> None:
-        del self._waiting[sequence]
+        self._waiting.remove(sequence)

@@ -17,6 +17,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from volery.protos.wire.frames import Load
+from volery.workers.engine.scheduling.adapters import AdapterSlots
 from volery.workers.engine.scheduling.output import Chunk, SchedulerOutput
 from volery.workers.engine.scheduling.queue import Queue
 from volery.workers.engine.scheduling.shares import FairShares
@@ -41,9 +42,11 @@ class Scheduler:
         max_running: int,
         max_step_tokens: int,
         shares: FairShares | None = None,
+        adapter_slots: int = 0,
     ) -> None:
         self.blocks = blocks
         self.queue = queue
+        self.adapters = AdapterSlots(adapter_slots)
         self._max_running = min(max_running, max_step_tokens)
         self.max_step_tokens = max_step_tokens
         self._speed = Speedometer(max_step_tokens)
@@ -63,7 +66,7 @@ class Scheduler:
 
     @property
     def num_waiting(self) -> int:
-        return len(self.queue)
+        return len(self.queue) + self.adapters.num_waiting
 
     def usage(self) -> Load:
         youngest = next(reversed(self._running), None)
@@ -78,11 +81,16 @@ class Scheduler:
             tokens_per_s=self._speed.tokens_per_s,
             prefilled_tokens=_prefilled(youngest) if youngest else 0,
             contested_share=self._shares.contested_share() if self._full else 0,
+            adapters=self.adapters.digests,
         )
 
     def add(self, sequence: Sequence) -> None:
         if sequence.max_length > self.blocks.max_length:
             raise ValueError("the sequence can never fit the pool")
+        if self.adapters.acquire(sequence):
+            self._enqueue(sequence)
+
+    def _enqueue(self, sequence: Sequence) -> None:
         self.queue.add(sequence)
         self._shares.wait(sequence)
         self.blocks.expect(sequence)
@@ -91,6 +99,11 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         """End a sequence in any state. Its full blocks stay in the cache."""
+        has_no_slot = sequence.adapter and sequence.adapter_slot < 0
+        for other in self.adapters.release(sequence):
+            self._enqueue(other)
+        if has_no_slot:
+            return
         self.queue.remove(sequence)
         self._shares.remove(sequence)
         if sequence is self._claimant:

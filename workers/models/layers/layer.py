@@ -18,7 +18,7 @@ from volery.workers.distributed.group import TensorParallelGroup
 from volery.workers.distributed.shards import Shard
 from volery.workers.models.layers import contents, experts
 from volery.workers.models.layers.attention import Mixer, Recurrence
-from volery.workers.models.layers.linear import Fp8Linear, Linear
+from volery.workers.models.layers.linear import Delta, Fp8Linear, Linear
 from volery.workers.models.layers.spec import LayerSpec
 from volery.workers.models.layers.stored import WeightSource
 
@@ -159,6 +159,10 @@ class Layer:
     @property
     def has_fp8(self) -> bool:
         return any(isinstance(linear, Fp8Linear) for linear in self.linears.values())
+
+    def with_deltas(self, deltas: Mapping[str, Delta]) -> Self:
+        linears = {name: replace(x, delta=deltas.get(name)) for name, x in self.linears.items()}
+        return replace(self, linears=linears)
 
     def with_fp8(self, k: Kernels, *names: str) -> Self:
         return replace(

@@ -6,12 +6,12 @@ T is the number of tokens in a packed batch.
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from volery.kernels.interface import Fp8
+from volery.kernels.interface import Fp8, Lora
 from volery.kernels.quantised import (
     Format,
     Weight,
@@ -30,11 +30,35 @@ from volery.workers.models.layers.stored import LinearSpec, WeightSource, own_co
 logger = logging.getLogger(__name__)
 
 
+class MixedDelta(NamedTuple):
+    """What adapters add to a product, where each token has its own."""
+
+    lora: Lora
+    slots: Tensor
+
+    def __call__(self, k: Kernels, x: Tensor, width: int, add: Tensor | None) -> Tensor:
+        return k.lora(x, self.slots, self.lora, add)
+
+
+class FixedDelta(NamedTuple):
+    """What one adapter adds for all tokens: two more products, which a graph can compile."""
+
+    down: Tensor  # both are packed, with the rank as the second dimension of `up`
+    up: Tensor
+
+    def __call__(self, k: Kernels, x: Tensor, width: int, add: Tensor | None) -> Tensor:
+        return k.linear(k.linear(x, self.down, self.up.shape[1]), self.up, width, add)
+
+
+Delta = MixedDelta | FixedDelta
+
+
 @dataclass(frozen=True, eq=False)
 class Linear:
     weight: Weight  # in the kernels' packed form
     width: int  # of its result
     bias: Tensor | None = None
+    delta: Delta | None = None
 
     @staticmethod
     def load(
@@ -75,11 +99,16 @@ class Linear:
         weight, bias = from_tensors(f"{name}_weight", tensors), tensors.get(f"{name}_bias")
         if (scales := tensors.get(f"{name}_scales")) is not None:
             return Fp8Linear(weight, width, bias, scales=scales)
-        return Linear(weight, width, bias)
+        factors = [
+            tensors[key] for x in FixedDelta._fields if (key := f"{name}_lora_{x}") in tensors
+        ]
+        return Linear(weight, width, bias, FixedDelta(*factors) if factors else None)
 
     def tensors(self, name: str) -> dict[str, Tensor]:
         """A compiled graph takes its weights as plain tensors."""
         own = {f"{name}_{key}": x for key, x in vars(self).items() if isinstance(x, Tensor)}
+        if isinstance(self.delta, FixedDelta):
+            own |= {f"{name}_lora_{key}": x for key, x in self.delta._asdict().items()}
         return as_tensors(f"{name}_weight", self.weight) | own
 
     def to_fp8(self, k: Kernels) -> "Fp8Linear":
@@ -98,12 +127,16 @@ class Linear:
 
     def gated(self, k: Kernels, x: Tensor | Fp8) -> Tensor | Fp8:
         """[T, columns] -> [T, width / 2], for a matrix of gate rows and then up rows."""
-        return k.gated_linear(cast(Tensor, x), self.weight, self.width // 2, self.bias)
+        return k.gated_linear(
+            cast(Tensor, x), self.weight, self.width // 2, self._with_delta(k, x, self.bias)
+        )
 
     def gelu(self, k: Kernels, x: Tensor | Fp8, gated: bool, tanh: bool) -> Tensor:
         """`gated` with GELU, or else GELU of the whole result."""
         width = self.width // 2 if gated else self.width
-        return k.gelu_linear(cast(Tensor, x), self.weight, width, self.bias, gated, tanh)
+        return k.gelu_linear(
+            cast(Tensor, x), self.weight, width, self._with_delta(k, x, self.bias), gated, tanh
+        )
 
     def partial_sum(
         self, k: Kernels, x: Tensor | Fp8, tp_group: TensorParallelGroup | None
@@ -134,7 +167,11 @@ class Linear:
         return result if scale == 1 else residual + result * scale
 
     def _product(self, k: Kernels, x: Tensor | Fp8, add: Tensor | None) -> Tensor:
-        return k.linear(cast(Tensor, x), self.weight, self.width, add)
+        return k.linear(cast(Tensor, x), self.weight, self.width, self._with_delta(k, x, add))
+
+    def _with_delta(self, k: Kernels, x: Tensor | Fp8, add: Tensor | None) -> Tensor | None:
+        """The product's kernel adds it, so it comes before any activation."""
+        return self.delta(k, cast(Tensor, x), self.width, add) if self.delta else add
 
 
 @dataclass(frozen=True, eq=False)

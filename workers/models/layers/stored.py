@@ -1,6 +1,7 @@
 """Where a layer's tensors are in a checkpoint, and which of their rows a rank holds."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Literal, NamedTuple
 
 import torch
@@ -35,12 +36,13 @@ class Part(NamedTuple):
         return sum(self.sections) * self.repeats
 
     def read(self, read: WeightSource, suffix: str, columns: Shape, cut: Cut | None) -> Weight:
-        def own_rows(stored: Tensor) -> Tensor:
-            own = stored.unflatten(0, (self.repeats, -1)).split(self.sections, 1)[self.section]
-            heads = own.flatten(0, 1).unflatten(0, (-1, self.head_rows))
-            return (heads[cut(len(heads))] if cut else heads).flatten(0, 1)
+        stored = read(self.name + suffix, (self.stored_rows, *columns))
+        return map_rows(stored, partial(self.own_rows, cut=cut))
 
-        return map_rows(read(self.name + suffix, (self.stored_rows, *columns)), own_rows)
+    def own_rows(self, stored: Tensor, cut: Cut | None = None) -> Tensor:
+        own = stored.unflatten(0, (self.repeats, -1)).split(self.sections, 1)[self.section]
+        heads = own.flatten(0, 1).unflatten(0, (-1, self.head_rows))
+        return (heads[cut(len(heads))] if cut else heads).flatten(0, 1)
 
 
 def own_columns(name: str, weight: Weight, own: slice, padding: int = 0) -> Weight:

@@ -25,6 +25,7 @@ from volery.router.api.http.errors import Json
 from volery.router.api.http.generation import as_batch, charges_json
 from volery.router.api.http.pipelines.bodies import Truncating
 from volery.router.core import Router
+from volery.router.models import Models
 from volery.router.served_model import ServedModel
 
 
@@ -45,11 +46,16 @@ class Shape(NamedTuple):
         ref = spec.outputs.get(output)
         return bool(ref and spec.types[ref].axis == spec.types[self.entries].axis)
 
-    def find(self, served: ServedModel, model: str) -> PipelineSpec | None:
-        """`model` names a pipeline, or a model in it. With none, it is the first that fits."""
-        fitting = [spec for spec in served.pipelines.values() if self.fits(spec)]
-        using = [x for x in fitting if model in ["", *(name or served.name for name in x.models())]]
-        return next(iter([spec for spec in fitting if spec.name == model] or using), None)
+    def find(self, models: Models, name: str) -> tuple[ServedModel, PipelineSpec] | None:
+        """`name` is a pipeline's, or a model's in it. With none, it is the first that fits."""
+        fitting = [(model, spec) for model, spec in models.pipelines() if self.fits(spec)]
+        named = [(model, spec) for model, spec in fitting if spec.name == name]
+        using = [
+            (model, spec)
+            for model, spec in fitting
+            if name in ["", *(x or model.name for x in spec.models())]
+        ]
+        return next(iter(named or using), None)
 
 
 @dataclass
@@ -65,14 +71,14 @@ class Call:
     _keys: dict[str, str] = field(default_factory=dict)  # the body's name for an input
 
     def __post_init__(self) -> None:
-        served, setting = self.router.model(), self.shape.setting
-        if not (spec := self.shape.find(served, self.model)):
-            names = ", ".join(x.name for x in served.pipelines.values() if self.shape.fits(x))
+        models, setting = self.router.models, self.shape.setting
+        if not (found := self.shape.find(models, self.model)):
+            names = ", ".join(x.name for _, x in models.pipelines() if self.shape.fits(x))
             names = names or f"none; serve with --{setting} MODEL"
             raise NotFound(
                 f"model: no {setting} is called {self.model[:100]!r}; the cluster has {names}"
             )
-        self.spec = spec
+        self._holder, self.spec = found
 
     def set(self, name: str, value: object, key: str = "", required: bool = True) -> None:
         """Gives an input the value of a key of the body, unless that is None."""
@@ -113,7 +119,8 @@ class Call:
         ) -> AsyncGenerator[tuple[int, PipelineResult], None]:
             start = starts[number]
             try:
-                yield start, await self.router.run(self.spec.name, parts[number], own, self.size)
+                run = self.router.run(self._holder, self.spec, parts[number], own, self.size)
+                yield start, await run
             except InvalidRequest as error:
                 entry = re.fullmatch(rf"{self.shape.entries}\[(\d+)\]", error.field)
                 key = label(start + int(entry[1])) if entry else self._keys.get(error.field)

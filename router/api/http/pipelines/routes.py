@@ -51,7 +51,8 @@ def add_routes(api: APIRouter, router: Router) -> None:
 async def _run(
     name: str, router: Router, body: bodies.PipelineBody, caller: Caller, size: int
 ) -> Parts:
-    if misplaced := router.model().pipeline(name).inputs.keys() & (body.model_extra or {}).keys():
+    model, spec = router.models.pipeline(name)
+    if misplaced := spec.inputs.keys() & (body.model_extra or {}).keys():
         raise InvalidRequest(min(misplaced), "belongs inside `inputs`")
-    result = await router.run(name, body.inputs, caller, size)
+    result = await router.run(model, spec, body.inputs, caller, size)
     return [orjson.dumps({"outputs": dict(result), **vars(result)})]

@@ -73,8 +73,8 @@ async def score(router: Router, body: ScoreBody, caller: Caller, size: int) -> P
     )
     if len(queries) not in (1, len(texts)):
         raise InvalidRequest(first, f"must be one text, or one for each of {second}")
-    served = router.model()
-    embeds = not _RERANKER.find(served, body.model) and EMBEDDER.find(served, body.model)
+    models = router.models
+    embeds = not _RERANKER.find(models, body.model) and EMBEDDER.find(models, body.model)
     call = Call(router, caller, size, EMBEDDER if embeds else _RERANKER, body.model)
     call.set_truncation(body)
     call.set("instruction", body.instruction)

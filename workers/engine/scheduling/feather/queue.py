@@ -14,6 +14,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable
 
+from volery.workers.arrivals import Arrivals
 from volery.workers.engine.scheduling.feather.stopping import State, StepFacts, StopPolicy
 from volery.workers.engine.scheduling.feather.tree import ChunkedHashTree
 from volery.workers.engine.scheduling.queue import Queue
@@ -49,7 +50,7 @@ class FeatherQueue(Queue):
         self._turn: Line = OrderedDict()
         self._preempted: Line = OrderedDict()
         self._lines = self._loners, self._overdue, self._turn, self._preempted
-        self._arrivals: Line = OrderedDict()  # all five but the preempted
+        self._arrivals: Arrivals[Sequence] = Arrivals()  # all five but the preempted
         self._num_ordered = 0  # of the arrivals
         self._turn_ends = math.inf  # until its first member starts
         self._last_line: Line | None = None  # of the latest start; None if it was not overdue
@@ -70,7 +71,7 @@ class FeatherQueue(Queue):
         keys = self._blocks.prompt_hashes(sequence)[CHUNK_BLOCKS - 1 :: CHUNK_BLOCKS]
         self._tree.insert(sequence, keys)
         self._recent[sequence] = self._clock() + self._half_wait
-        self._arrivals[sequence] = None
+        self._arrivals.add(sequence, sequence.precedence)
         self._num_ordered += sequence.ordered
 
     def put_back(self, sequence: Sequence) -> None:
@@ -159,8 +160,7 @@ class FeatherQueue(Queue):
 
     def _stop_waiting(self, sequence: Sequence) -> None:
         self._leave_line(sequence)
-        if sequence in self._arrivals:
-            del self._arrivals[sequence]
+        if self._arrivals.remove(sequence):
             self._num_ordered -= sequence.ordered
 
     def _leave_line(self, sequence: Sequence) -> None:

@@ -1,0 +1,1 @@
+"""LoRA adapters: their files, and their places on the device."""
