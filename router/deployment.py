@@ -126,14 +126,18 @@ async def _offers(cluster: str) -> dict[str, list[Offer] | None]:
     applications = (await asyncio.to_thread(serve.status)).applications
     offers: dict[str, list[Offer] | None] = {}
     for name, application in applications.items():
-        if joining(cluster) in application.deployments and application.status != "DELETING":
-            offers[name] = None
-            with contextlib.suppress(
-                RayServeException, TimeoutError, KeyError
-            ):  # it has no replica just now
-                answers = await _ask_all(_handle(joining(cluster), name), "models")
-                for version, models in sorted(answers, key=itemgetter(0))[-1:]:
-                    offers[name] = [Offer(version, x[0], *_reaching(*x)) for x in models]
+        listed = application.deployments  # none are, while it is being built anew
+        if application.status == "DELETING" or (listed and joining(cluster) not in listed):
+            continue
+        try:
+            answers = await _ask_all(_handle(joining(cluster), name), "models")
+        except KeyError:  # it has no such deployment
+            continue
+        except (RayServeException, TimeoutError):
+            answers = []
+        offers[name] = None
+        for version, models in sorted(answers, key=itemgetter(0))[-1:]:
+            offers[name] = [Offer(version, x[0], *_reaching(*x)) for x in models]
     return offers
 
 

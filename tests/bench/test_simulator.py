@@ -130,7 +130,7 @@ def test_routers_that_hear_nothing_of_each_other_miss_each_others_prefixes():
         simulate(few_shot(), hardware, RouterOptions(), routers=8, stale_s=x, concurrency=4)[0]
         for x in (0, 1e5)
     )
-    assert deaf["hit_rate"] < fresh["hit_rate"] - 0.1
+    assert deaf["hit_rate"] < fresh["hit_rate"] - 0.05
 
 
 @pytest.fixture

@@ -104,9 +104,9 @@ class TestOneFleet:
         worker.suspend()
         try:
             router.kill()
-            eventually(lambda: not router.is_running() or router.status() == psutil.STATUS_ZOMBIE)
-            with Client(served.address, retry_s=0) as newcomer:
+            with Client(served.address) as newcomer:
                 assert newcomer.generate([1], model="qwen2", max_tokens=1).token_ids
+                assert newcomer.status().router in {x.id for x in before.routers} - {before.router}
         finally:
             worker.resume()
         pieces += stream

@@ -84,12 +84,14 @@ def under_load(ask, threads, pause_s=0.0):
     assert [each.exception() for each in running] == [None] * threads
 
 
-def test_the_cpu_overlays_config_answers_grpc_to_those_with_a_key(ray, real, tmp_path):
+def test_the_cpu_overlays_config_answers_grpc_to_those_with_a_key(ray, real, postgres, tmp_path):
+    """This Ray has one node, so the second router waits for its own."""
     overlay = yaml.safe_load((ROOT / "k8s/overlays/cpu/kustomization.yaml").read_text())
     config = yaml.safe_load(yaml.safe_load(overlay["patches"][0]["patch"])[0]["value"])
     args = config["applications"][0]["args"]
     args |= dict(zip(("grpc_port", "http_port"), free_ports(2), strict=True), host="127.0.0.1")
     args["kv_tokens"] = 4096  # the memory of 4 of this Ray's CPUs is less than a pod's
+    args["ledger"] = postgres.new_database()
     (tmp_path / "serve.yaml").write_text(yaml.safe_dump(config))
     command = [SERVE, "deploy", tmp_path / "serve.yaml", "--address", ray.dashboard]
     subprocess.run(command, env=ray.env, check=True)

@@ -82,7 +82,7 @@ def cases(shape):
 
 
 def _is_plain(shape):
-    return not (shape.routing or shape.weights or shape.int8_kv)
+    return not (shape.routing or shape.weights or shape.int8_kv or shape.lora_rank)
 
 
 def interpret(name, dtype):

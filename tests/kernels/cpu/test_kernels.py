@@ -123,7 +123,7 @@ def test_a_library_is_built_once_and_again_when_a_header_changes(tmp_path, monke
     "name",
     [
         "SmolLM2-135M",
-        *(k for k, x in AWKWARD.items() if not (x.two_way or x.delta or x.weights or x.int8_kv)),
+        *(k for k, x in AWKWARD.items() if "rope_store" in checks.cases_of(x) and not x.int8_kv),
     ],
 )
 def test_a_float16_cache_changes_nothing_but_what_it_rounds(name):

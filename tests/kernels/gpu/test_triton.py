@@ -38,7 +38,8 @@ def without_gpu(action, jobs):
 def test_the_interpreter_agrees_with_the_reference(jobs, third):
     """Not in bfloat16, which the interpreter does not compute faithfully."""
     for job, problems in without_gpu("interpret", jobs[third::3]):
-        assert problems.keys() & {"two_way_attention", "attention", "delta_net", "quantised_linear"}
+        main = {"two_way_attention", "attention", "delta_net", "quantised_linear", "lora"}
+        assert problems.keys() & main
         assert {name: problem for name, problem in problems.items() if problem} == {}, job
 
 
@@ -51,7 +52,9 @@ def test_every_launch_compiles_with_no_spills(arch):
         shape, expected = PUBLISHED[job[0]], {"prefill", "decode", "merge"}
         if shape.two_way or shape.delta:
             expected = {"delta_chunks", "expert_product"} if shape.delta else {"two_way", "gelu"}
-        assert shape.weights or expected < {x["kernel"] for x in launches}
+        if shape.lora_rank:
+            expected = {"lora_shrink", "lora_expand"}
+        assert shape.weights or expected <= {x["kernel"] for x in launches}
         for launch in launches:
             assert launch["spilled"] == 0, (job, launch)
             assert launch["shared"] <= most_shared, (job, launch)

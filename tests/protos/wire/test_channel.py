@@ -66,11 +66,12 @@ PUT = UpdateCall("d", "upload", ["books/file", b"\xff", 1])
         ),
         Step(
             [Output("a", 1, "🦉", [1], "stop", 4)],
-            Load(1, 2),
+            Load(1, 2, adapters=["digest"]),
             [Reply("c", None, "bad", "q")],
             [CacheChanges(3, bytes(8), b"", True)],
             Tokens(["a"], [5], ["é"]),
             "draining",
+            others=frames.Booked(1, 2, 3),
         ),
     ],
 )
