@@ -286,12 +286,12 @@ def test_a_new_router_takes_over_the_ports_while_the_old_one_drains(start):
     assert Client(cluster.address).generate([1], max_tokens=1).token_ids
 
 
-def test_the_client_tries_again_unless_it_has_delivered_something(start):
+def test_the_client_tries_again_unless_it_is_told_not_to(start):
     cluster, _ = start(1)
     client = Client(cluster.address)
     with ThreadPoolExecutor(1) as threads:
         with Brake(cluster.engines, 5):
-            next(stream := client.stream(ids(41), **LONG))
+            next(stream := Client(cluster.address, retry_s=0).stream(ids(41), **LONG))
             call = threads.submit(client.generate, ids(41), **LONG)
             eventually(lambda: client.status().open_requests == 2)
             cluster.restart_router()

@@ -155,7 +155,7 @@ def test_a_failed_draw_feeds_no_bad_id_to_the_next_step(tmp_path):
 
 @pytest.mark.parametrize("most", [StepShape(99, 13, 6), StepShape(50, 50, 25), StepShape(1, 1, 0)])
 def test_a_padded_shape_holds_the_step_and_fits_the_buffer(most):
-    for tokens, sequences, groups in product(*(range(n + 1) for n in most)):
+    for tokens, sequences, groups, _ in product(*(range(n + 1) for n in most)):
         if 0 < sequences <= tokens and 2 * groups <= sequences:
             padded = (shape := StepShape(tokens, sequences, groups)).padded(most)
             assert all(a <= b <= c for a, b, c in zip(shape, padded, most, strict=True))
