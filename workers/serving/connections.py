@@ -23,7 +23,9 @@ from volery.protos.wire.frames import (
     Work,
 )
 
-GATHER_S, MOST_GATHER_S = 0.005, 0.1  # for each further router, and for any number
+
+def gather_s(routers: int) -> float:
+    return min(0.005 * (routers - 1), 0.2)
 
 
 @dataclass(slots=True)
@@ -123,7 +125,7 @@ class Connections:
 
     def _send_all_soon(self) -> None:
         if len(self._routers) > 1 and not self._timer:
-            delay_s = min(GATHER_S * (len(self._routers) - 1), MOST_GATHER_S)
+            delay_s = gather_s(len(self._routers))
             self._timer = asyncio.get_running_loop().call_later(delay_s, self._send_all)
 
     def _send_all(self) -> None:

@@ -5,7 +5,6 @@ placement and the index cost more then.
 """
 
 import asyncio
-import math
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
@@ -14,7 +13,7 @@ import psutil
 
 from volery.bench.suites.router.callers import PROMPT, GrpcCaller, HttpCaller
 from volery.bench.suites.router.fake_worker import Pace
-from volery.workers.serving.connections import MOST_GATHER_S
+from volery.workers.serving.connections import gather_s
 
 Report = dict[str, Any]
 SetPace = Callable[[Pace], Awaitable[None]]
@@ -102,13 +101,20 @@ async def measure(
 def estimate(costs: Mapping[str, float]) -> Report:
     """For WORKERS GPUs that write a million tokens a second. It is arithmetic, not a measurement.
 
-    Every router pays for every worker's gathered frames and cache events. The rest divides.
+    Every router's event loop pays for every worker's frames and cache events, and the rest divides.
+    Tokenising is on other threads.
     """
-    requests = _OUTPUT_TOKENS / _ANSWER
+    requests, streams = _OUTPUT_TOKENS / _ANSWER, _OUTPUT_TOKENS / _STREAM_TOKENS
     events = 2 * (requests * _PROMPT * _MISSES + _OUTPUT_TOKENS) / _BLOCK
-    each = (WORKERS / MOST_GATHER_S * costs["frame"] + events * costs["cache_event"]) / 1e6
-    messages = _OUTPUT_TOKENS / _STREAM_TOKENS / MOST_GATHER_S
-    divided = _OUTPUT_TOKENS * costs["token"] + messages * costs["message"]
-    divided += requests * (costs["request"] + _PROMPT * costs["prompt_token"])
-    routers = math.ceil(divided / 1e6 / (_MOST_BUSY - each)) if each < _MOST_BUSY else None
-    return {"cores_at_each_router": each, "cores_divided": divided / 1e6, "routers": routers}
+
+    def busy(routers: int) -> float:
+        period_s = gather_s(routers)
+        divided = _OUTPUT_TOKENS * costs["token"] + requests * costs["request"]
+        divided += streams / period_s * costs["message"]
+        own = WORKERS / period_s * costs["frame"] + events * costs["cache_event"]
+        return (own + divided / routers) / 1e6
+
+    return {
+        "routers": next((count for count in range(2, 1024) if busy(count) <= _MOST_BUSY), None),
+        "tokenising_cores": requests * _PROMPT * costs["prompt_token"] / 1e6,
+    }
