@@ -298,6 +298,21 @@ def test_two_models_joined_by_volery_serve_keep_apart_and_leave_ray_running(ray,
     assert not {"one", "two"} & ray.applications().keys()
 
 
+@pytest.mark.slow
+def test_volery_serve_joins_a_model_to_a_running_cluster(ray, family):
+    flags = "--ray-address", ray.address, "--cpus-per-worker", 1, "--kv-tokens", 1024, "--name"
+    own = "guest", "--join", "host", "--served-model-name", "b"
+    with (
+        Served(family("llama3")[1], *flags, "host", "--ledger", ":memory:", env=ray.env) as host,
+        Served(family("qwen2")[1], *flags, *own, env=ray.env) as guest,
+    ):
+        assert guest.address == host.address
+        reply = Client(host.address).generate(ids(9), model="b", max_tokens=6, **GREEDY)
+        assert_greedy(family("qwen2")[0], ids(9), reply.token_ids, TOKENS)
+        assert guest.press_ctrl_c() == 0
+        eventually(lambda: len(Client(host.address).status().models) == 1)
+
+
 def test_a_joined_model_comes_changes_and_goes_and_nothing_else_restarts(ray, family):
     def pids():
         status = client.status()
