@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from volery.common.text.chats import Chat
-from volery.protos.api.errors import Exhausted, InvalidRequest, Unavailable
+from volery.protos.api.errors import Exhausted, InvalidRequest, NotFound, Unavailable
 from volery.protos.api.money import Charge
 from volery.protos.api.outputs import Output
 from volery.protos.api.request import Request
@@ -202,6 +202,18 @@ class Router:
         model.encoder.check_size(len(prompt), limits)
         with model.untokenised.holding(tenant, len(prompt)):
             return await model.tokenising.run(len(prompt), work)
+
+    def pipeline(self, name: str, caller: Caller) -> tuple[ServedModel, PipelineSpec]:
+        """An unknown name is counted as a failed request of the first model.
+
+        Its error lists the known names, so the key is checked first.
+        """
+        try:
+            return self.models.pipeline(name)
+        except NotFound:
+            first = self.models.find()
+            with self._opened(first, first.name, caller):
+                raise
 
     async def run(
         self,

@@ -51,8 +51,7 @@ class VoleryService(UpdateMethods):
         async with as_status(context):
             size, caller = request.ByteSize(), _caller(request, context)
             inputs = await self._buffers.offload.run(size, partial(_inputs, request))
-            with self._names_need_a_key(context):
-                model, spec = self._router.models.pipeline(request.pipeline)
+            model, spec = self._router.pipeline(request.pipeline, caller)
             result = await self._router.run(model, spec, inputs, caller, size)
         return pb.RunResponse(
             outputs=[pb.Output(name=name, value=value_to_proto(x)) for name, x in result.items()],

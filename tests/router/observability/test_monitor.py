@@ -64,6 +64,11 @@ def test_tokens_hits_and_outcomes_are_counted_once(cluster):
         cluster.run(monitor.report())
         assert seen["request_success abort"] == [1]
 
+        with pytest.raises(VoleryError, match="NOT_FOUND"):
+            client.run("unknown")
+        cluster.run(monitor.report())
+        assert sum(seen["request_failure invalid"]) == 2
+
 
 def test_a_request_that_ends_by_itself_is_not_cancelled_too(cluster, monkeypatch):
     cancelled = []
