@@ -58,6 +58,11 @@ class EngineOptions(Options):
         None, "LoRA adapters on the device at once (default: 8; on a GPU, 0 unless --lora is given)"
     )
     max_lora_rank: int = setting(64, "the highest rank of an adapter")
+    speculate: str | None = setting(
+        None,
+        "off, suffix, or a draft model with the same tokenizer; the text is the same with any "
+        "(default: suffix on a CPU, off on a GPU)",
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -65,6 +70,7 @@ class EngineOptions(Options):
         self._require("block_size", self.block_size in sizes, "a power of two from 4 to 256")
         self._at_least(max_context=2, kv_tokens=self.block_size, max_running=1, max_step_tokens=1)
         self._fraction("memory_fraction")
+        self._require("speculate", self.speculate != "", "off, suffix or a model")
         self._at_least(max_wait_s=0, share_wait_s=0)
         self._require("max_loras", 0 <= (self.max_loras or 0) <= 256, "from 0 to 256")
         self._require(
@@ -76,6 +82,15 @@ class EngineOptions(Options):
     def lora_slots(self, on_gpu: bool) -> int:
         """Internal: on a GPU they take memory from the start, and on a CPU as they fill."""
         return USUAL_LORAS * (not on_gpu) if self.max_loras is None else self.max_loras
+
+    def drafter(self, on_gpu: bool) -> str:
+        """Internal: `speculate`, with its default."""
+        return self.speculate or ("off" if on_gpu else "suffix")
+
+    @property
+    def draft_model(self) -> str | None:
+        """Internal."""
+        return None if self.speculate in ("off", "suffix") else self.speculate
 
     def step_tokens(self, on_gpu: bool) -> int:
         """Internal: the most tokens in a step, and in a run that packs pipeline requests."""

@@ -27,7 +27,7 @@ from volery.protos.api.request import Adapter, Precedence, ReplyForm, Request
 from volery.protos.api.sampling import ModelLimits, SamplingParams, check_params
 from volery.protos.pipeline.messages import PipelineState
 
-VERSION = 12
+VERSION = 13
 UPLOAD_PIECE_BYTES = 4 << 20
 
 
@@ -110,6 +110,8 @@ class Load(NamedTuple):
     stalled_sequences: int = 0  # that wait outside the engine, for grammars or adapters
     stalled_tokens: int = 0  # of their prompts
     adapters: Sequence[str] = ()  # the digests of those on the device
+    draft_tokens: int = 0  # this and the next are since the start
+    accepted_draft_tokens: int = 0
 
 
 class Booked(NamedTuple):

@@ -10,6 +10,7 @@ TOKENS = 300  # the ids that the tokenizer has
 
 def options(**settings):
     usual = {"device": DEVICE, "dtype": "float32", "block_size": BLOCK, "kv_tokens": 1024}
+    usual["speculate"] = "off"  # or the number of steps would depend on their times
     return EngineOptions(**usual | settings)
 
 

@@ -8,11 +8,13 @@ the device does:
 
 Model 2 takes its tokens from draw 1 on the device. Draw 2 is queued after update 1, so grammars and
 penalties see every token. A sequence that stops early has one more token computed, and not drawn.
+
+A step with drafts is read at once, since the next one depends on how much of them was right.
 """
 
 import secrets
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from collections.abc import Sequence as Items
 from os import PathLike, fspath
 from typing import NamedTuple
@@ -31,11 +33,13 @@ from volery.workers.engine.execution.memory import LOGPROB_ROWS
 from volery.workers.engine.execution.runner import ModelRunner
 from volery.workers.engine.grammar import Grammars, Matcher, is_constrained
 from volery.workers.engine.sampling.choice import Choice
-from volery.workers.engine.sampling.sampler import NO_TOKEN, Draw, Sampler
+from volery.workers.engine.sampling.drawing import Drawing
+from volery.workers.engine.sampling.sampler import Draw, Sampler
 from volery.workers.engine.scheduling.batching import make_queue
 from volery.workers.engine.scheduling.output import Chunk, SchedulerOutput
 from volery.workers.engine.scheduling.scheduler import Scheduler
 from volery.workers.engine.scheduling.shares import FairShares
+from volery.workers.engine.speculation.speculator import Speculator
 from volery.workers.kv.sequence import Sequence
 from volery.workers.models.adapters.cache import AdapterCache
 from volery.workers.models.adapters.files import AdapterWeights
@@ -50,8 +54,7 @@ _NO_SLOTS = "there is no room for adapters on the device: start with max_loras, 
 class _Queued(NamedTuple):
     """A step whose results the host has not read."""
 
-    choices: list[Choice]
-    draws: Callable[[], list[Draw]]
+    draws: Iterable[tuple[Choice, Draw]]
     prompt_logprobs: list[tuple[Choice, Callable[[], list[Logprob]]]]
     work: SchedulerOutput
     start: DeviceEvent
@@ -62,7 +65,7 @@ class Engine:
     """Serves many requests at once from one model on one device. Use it from one thread.
 
     Make one with `Engine.load`. The constructor and the attributes `options`, `runner`,
-    `scheduler`, `grammars` and `adapters` are internal.
+    `scheduler`, `speculator`, `grammars` and `adapters` are internal.
     """
 
     def __init__(
@@ -77,6 +80,8 @@ class Engine:
         check_generates(decoder.config)
         self._device = device = decoder.kernels.device
         self.options = options
+        self.speculator = speculator = Speculator.of(decoder, vocabulary, options, share)
+        spare_bytes += speculator.spare_bytes if speculator else 0
         self.runner = runner = ModelRunner(decoder, options, share, spare_bytes)
         self._blocks = blocks = runner.cache.blocks
         queue = make_queue(options, blocks, time.monotonic, device.type == "cuda")
@@ -86,6 +91,7 @@ class Engine:
         )
         self._overlap = device.type == "cuda" if options.overlap is None else options.overlap
         self._queued: _Queued | None = None
+        self._step_began = 0.0
         kv_tokens = runner.cache.num_tokens
         longest = blocks.max_length if blocks.max_length > kv_tokens else 0
         self.limits = ModelLimits(
@@ -174,12 +180,18 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> list[Output]:
-        """Run the model once, and return an output for each choice that gained a token.
+        """Run the model once, and return an output for each token that a choice has gained.
 
         With `overlap`, the outputs are those of the step before.
         """
+        if not self._queued:
+            self._step_began = time.perf_counter()
         if not (work := self.scheduler.schedule()).chunks:
             return self._update()
+        drafts = self.speculator and self.speculator.plan(work, self._choices, bool(self._queued))
+        if drafts:
+            work = self.scheduler.add_drafts(work, drafts)
+        overlaps = self._overlap and drafts is None
         for slot, digest in self.scheduler.adapters.take_unloaded().items():
             weights = self.adapters.find(digest)
             assert weights, "its requests hold it"
@@ -187,8 +199,8 @@ class Engine:
         start = DeviceEvent(self._device)
         hidden = self.runner.run(work)
         outputs = self._update()
-        self._queued = self._draw(work, hidden, start)
-        return outputs if self._overlap else self._update()
+        self._queued = self._draw(work, hidden, start, overlaps)
+        return outputs if overlaps else outputs + self._update()
 
     def generate(
         self,
@@ -225,8 +237,12 @@ class Engine:
                 self.cancel(request_id)
         return [choices[index] for choices in wholes.values() for index in sorted(choices)]
 
-    def _draw(self, work: SchedulerOutput, hidden: Tensor, start: DeviceEvent) -> _Queued:
-        choices, rows, scored, row = [], [], [], 0
+    def _draw(
+        self, work: SchedulerOutput, hidden: Tensor, start: DeviceEvent, overlaps: bool
+    ) -> _Queued:
+        drafts: dict[Choice, Items[int]] = {}
+        rows: list[int] = []
+        scored, row = [], 0
         for chunk in work.chunks:
             first, row = row, row + chunk.end - chunk.start
             if not (choice := self._choices.get(chunk.sequence)):
@@ -236,16 +252,15 @@ class Engine:
             if chunk.scored:
                 scored += [(choice, x) for x in self._score(choice, chunk, hidden[first:row])]
             if chunk.samples:
-                choices.append(choice)
-                rows.append(row - 1)
-        draws: Callable[[], list[Draw]] = list
-        if choices:
+                drafts[choice] = chunk.draft
+                rows += range(row - 1 - len(chunk.draft), row)
+        draws: Iterable[tuple[Choice, Draw]] = ()
+        if drafts:
             last = hidden if len(rows) == row else hidden[upload(rows, torch.long, self._device)]
-            states = [choice.sampling for choice in choices]
-            token_ids, draws = self._sampler.sample(self._decoder.logits(last), states)
-            if self._overlap:
-                self.runner.expect([choice.sequence for choice in choices], token_ids)
-        return _Queued(choices, draws, scored, work, start, DeviceEvent(self._device))
+            draws = Drawing(self._sampler, self._decoder.logits(last), drafts)
+            if overlaps:
+                self.runner.expect([choice.sequence for choice in drafts], draws.token_ids)
+        return _Queued(draws, scored, work, start, DeviceEvent(self._device))
 
     def _score(
         self, choice: Choice, chunk: Chunk, hidden: Tensor
@@ -266,30 +281,35 @@ class Engine:
         if not step:
             return []
         step.end.wait()
-        draws = list(zip(step.choices, step.draws(), strict=True))
-        accepted = {
-            choice.sequence: [draw.token_id]
-            for choice, draw in draws
-            if draw.token_id != NO_TOKEN and choice.sequence in self._choices
-        }
-        self.scheduler.update(step.work, accepted, step.end.seconds_since(step.start))
         for choice, logprobs in step.prompt_logprobs:
             choice.prompt_logprobs += logprobs()
-        outputs = []
-        for choice, draw in draws:
-            if choice.sequence not in self._choices:
-                continue  # it was cancelled, or another choice of its request has just failed
+        outputs: list[Output] = []
+        accepted: dict[Sequence, list[int]] = {}
+        ended: list[Choice] = []
+        for choice, draw in step.draws:
             if failed := choice.failure(draw):
-                self.cancel(choice.request_id)
                 outputs.append(failed)
+                for sibling in self._requests[choice.request_id]:
+                    ended += [sibling] * (not sibling.ended)
+                    sibling.ended = True
                 continue
             outputs.append(choice.emit(draw))
-            if outputs[-1].finish_reason:
-                self._end(choice)
+            accepted.setdefault(choice.sequence, []).append(draw.token_id)
+            if choice.ended:
+                ended.append(choice)
+        self.scheduler.update(step.work, accepted, step.end.seconds_since(step.start))
+        if self.speculator:
+            began, self._step_began = self._step_began, time.perf_counter()
+            self.speculator.observe(step.work, len(outputs), self._step_began - began)
+        for choice in ended:
+            self._end(choice)
         return outputs
 
     def _end(self, choice: Choice) -> None:
+        choice.ended = True
         self.scheduler.remove(choice.sequence)
+        if self.speculator:
+            self.speculator.forget(choice)
         del self._choices[choice.sequence]
         siblings = self._requests[choice.request_id]
         siblings.remove(choice)

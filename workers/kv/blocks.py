@@ -130,6 +130,17 @@ class BlockManager:
             sequence.block_ids.extend(self._pages.take(1))
         return True
 
+    def reserve_draft(self, sequence: Sequence, start: int, end: int) -> int:
+        """Make what room is free for guesses up to `end`, and return how far that reaches. They
+        follow the step that begins at `start`, and `settle_draft` must follow them."""
+        while len(sequence.block_ids) * self.block_size < end and self._pages.num_free:
+            sequence.block_ids.extend(self._pages.take(1))
+        return min(end, len(sequence.block_ids) * self.block_size)
+
+    def settle_draft(self, sequence: Sequence, start: int, right_end: int) -> None:
+        """What it has computed beyond `right_end` was for wrong guesses."""
+        sequence.num_computed = right_end
+
     def publish(self, sequence: Sequence) -> None:
         """Let others find the blocks that the sequence has filled, or is scheduled to fill.
 

@@ -4,6 +4,9 @@ A running sequence has its state in a slot outside the pool. A state exists only
 so a prompt is cut at each of its stops, and the state is copied into pages of the pool: a snapshot.
 Nobody knows where an answer will end, so a sequence takes one at each block, in place of its last.
 It does without those if the pool is crowded, since they would push out the ones at the stops.
+
+A state cannot forget a wrong guess. So it is copied before a draft, and if any of the draft is
+wrong, the sequence goes back to that copy, and its next step computes the right tokens again.
 """
 
 from array import array
@@ -36,6 +39,7 @@ class SnapshotBlocks(HybridBlocks):
         self._free_slots = list(reversed(range(num_slots)))
         self._copies: list[StateCopy] = []
         self._latest: dict[Sequence, Extra] = {}  # of an answer so far
+        self._before_draft: dict[Sequence, list[int]] = {}
 
     def take_copies(self) -> tuple[StateCopy, ...]:
         copies, self._copies = self._copies, []
@@ -55,12 +59,34 @@ class SnapshotBlocks(HybridBlocks):
         self._pass(sequence)
         return True
 
+    def reserve_draft(self, sequence: Sequence, start: int, end: int) -> int:
+        """A draft stops at its block's end, where a snapshot is due."""
+        end = min(end, (start // self.block_size + 1) * self.block_size)
+        if end <= sequence.num_computed or self._crowded:
+            return sequence.num_computed
+        if self._pages.num_free <= self._snapshot_pages:
+            return sequence.num_computed
+        self._before_draft[sequence] = pages = self._pages.take(self._snapshot_pages)
+        self._copies.append(StateCopy(True, sequence.state_slot, pages))
+        return super().reserve_draft(sequence, start, end)
+
+    def settle_draft(self, sequence: Sequence, start: int, right_end: int) -> None:
+        if pages := self._before_draft.pop(sequence, None):
+            if right_end < sequence.num_computed:
+                self._copies.append(StateCopy(False, sequence.state_slot, pages))
+                sequence.num_computed = start
+            self._let_go_of_run(pages)
+
     def release(self, sequence: Sequence) -> None:
         if sequence in self._stops:
             self._snapshot(sequence)
             self._latest.pop(sequence, None)
             self._free_slots.append(sequence.state_slot)
         super().release(sequence)
+
+    @property
+    def _crowded(self) -> bool:
+        return len(self._stops) * _SNAPSHOTS_EACH * self._snapshot_pages > self.num_blocks
 
     def _start(self, sequence: Sequence) -> None:
         super()._start(sequence)
@@ -85,8 +111,7 @@ class SnapshotBlocks(HybridBlocks):
         latest = self._latest.pop(sequence, None)
         if latest and not latest.wanted and self._extras.get(latest.prefix) is latest:
             self._evict_extra(latest.pages[0])
-        crowded = len(self._stops) * _SNAPSHOTS_EACH * self._snapshot_pages > self.num_blocks
-        if self._pages.num_free < self._snapshot_pages or (crowded and not is_stop):
+        if self._pages.num_free < self._snapshot_pages or (self._crowded and not is_stop):
             return
         extra = self._attach(prefix, self._pages.take(self._snapshot_pages))
         self._copies.append(StateCopy(True, sequence.state_slot, extra.pages))

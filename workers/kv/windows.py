@@ -70,6 +70,13 @@ class WindowBlocks(HybridBlocks):
             sequence.window_pages.extend(self._extra_pages.take(self._tables))
         return super().grow(sequence)
 
+    def reserve_draft(self, sequence: Sequence, start: int, end: int) -> int:
+        end = super().reserve_draft(sequence, start, end)
+        last = min(self._blocks_for(end), sequence.first_window_block + self.most_window_blocks)
+        while self._window_end(sequence) < last and self._has_room(0, 1):
+            sequence.window_pages.extend(self._extra_pages.take(self._tables))
+        return self.chunk_end(sequence, end)
+
     def publish(self, sequence: Sequence) -> None:
         before = sequence.num_published
         super().publish(sequence)

@@ -93,14 +93,15 @@ class Connections:
     def send(self, step: Step) -> None:
         """Each router gets its own outputs and replies, and all the rest."""
         is_news = step.pipelines is not None or step.state != self._latest.state
-        self._latest, served = step, set()
+        self._latest, served, in_full = step, set(), set()
         for output in step.outputs:
             if call := self._calls.get(output.request_id):
                 served.add(call.router)
                 unsent = call.router.unsent
-                if call.started and Tokens.can_hold(output):
+                if call.started and Tokens.can_hold(output) and output.request_id not in in_full:
                     unsent.plain_tokens.append(output)
                     continue
+                in_full.add(output.request_id)  # a router reads a frame's plain tokens first
                 unsent.outputs.append(output)
                 call.started |= not output.index
                 call.choices_left -= output.finish_reason is not None

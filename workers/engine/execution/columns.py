@@ -28,12 +28,16 @@ def step_columns(
         blocks, last = sequence.block_ids, end - 1
         if start < last:
             token_ids += sequence.token_ids[start:last]
+            token_ids.extend(chunk.draft[:-1])
             sources += array("i", [-1]) * (last - start)
             positions.extend(range(start, last))
             slots.extend([blocks[i // size] * size + i % size for i in range(start, last)])
-        known = last < len(sequence.token_ids)
-        token_ids.append(sequence.token_ids[last] if known else 0)
-        sources.append(-1 if known else drawn_rows[sequence])
+        if chunk.draft or last < len(sequence.token_ids):
+            token_ids.append(chunk.draft[-1] if chunk.draft else sequence.token_ids[last])
+            sources.append(-1)
+        else:
+            token_ids.append(0)
+            sources.append(drawn_rows[sequence])
         positions.append(last)
         slots.append(blocks[last // size] * size + last % size)
         query_starts.append(len(token_ids))

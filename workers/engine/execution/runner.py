@@ -56,7 +56,8 @@ class ModelRunner:
         if self.adapter_slots and options.max_loras:  # before the pool takes what is left
             shape = decoder.config.kernel_shapes(block_size)[0]
             verify_lora(decoder.kernels, shape, self._bank.rank)
-        reserve_bytes = step_bytes(decoder, options.max_running, tokens) + spare_bytes
+        drafts = options.drafter(decoder.on_gpu) != "off"
+        reserve_bytes = step_bytes(decoder, options.max_running, tokens, drafts) + spare_bytes
         cache, self.max_running = allocate_cache(decoder, options, share, reserve_bytes)
         self.cache, self._window_tables = cache, decoder.config.pages.num_window_tables
         self._shared_attention = options.shared_attention and decoder.config.pages.has_full_layers

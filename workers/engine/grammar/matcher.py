@@ -155,6 +155,15 @@ class Matcher:
             return b"\xff" * self.grammar.mask_bytes
         return (self._at_start and self.grammar.first_mask) or state.compute_bitmask()
 
+    def _forced(self) -> list[int]:
+        state = self._state()
+        return state.compute_ff_tokens() if state and not state.is_error() else []
+
+
+def compute_forced(matchers: Sequence[Matcher]) -> list[list[int]]:
+    """For each, the tokens of the text that must come next."""
+    return _metered(matchers, Matcher._forced) if matchers else []
+
 
 def compute_masks(matchers: Sequence[Matcher]) -> list[bytes]:
     """For each, a bit for each token: whether it may come next."""

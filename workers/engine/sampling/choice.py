@@ -33,6 +33,8 @@ class Choice:
         max_tokens = params.max_tokens or max_length - len(prompt)
         self.request_id = request.id
         self.index = index
+        self.ended = False
+        self._tokens_left = max_tokens
         self.made = time.perf_counter()
         self.waited_s: float | None = None  # from then to its first step
         namespace = with_adapter(request.namespace, request.adapter)
@@ -81,15 +83,17 @@ class Choice:
         return None
 
     def emit(self, draw: Draw) -> Output:
-        """The output for the token that was just added to the sequence."""
+        """The output for its next token."""
         token, sequence = draw.token_id, self.sequence
         self.sampling.record(token)
         stop_id = token in self._stop_ids
-        full = len(sequence.token_ids) == sequence.max_length
+        self._tokens_left -= 1
+        full = not self._tokens_left
         piece = b"" if stop_id else self._pieces[token] or self._shown.get(token, b"")
         text, reasoning = self._text.push(piece, last=stop_id or full), ""
+        self.ended = stop_id or full or self._text.stopped
         if self._splitter:
-            reasoning, text = self._splitter.push(text, stop_id or full or self._text.stopped)
+            reasoning, text = self._splitter.push(text, self.ended)
         prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, []
         return Output(
             self.request_id,

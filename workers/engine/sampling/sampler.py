@@ -7,9 +7,11 @@ cannot change a draw.
 Nothing here waits for the device. Results are queued for the host, and read when they are due.
 """
 
+import copy
 import math
 import struct
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -46,6 +48,23 @@ class SamplingState:
             params.top_k if params.top_k > 0 else math.inf,
             max(params.top_p, 1e-30),  # 0 keeps the best token
         )
+
+    @property
+    def is_sampled(self) -> bool:
+        return self.params.temperature >= GREEDY_BELOW
+
+    @property
+    def has_history(self) -> bool:
+        """Whether a draw depends on the tokens before it other than through the logits."""
+        return bool(self.matcher or self.penalties)
+
+    def ahead(self, tokens: int, logprobs: int | None = None) -> "SamplingState":
+        """For a draw so many tokens on, with that position's noise and with no history."""
+        state = copy.copy(self)
+        state.matcher, state.penalties, state._position = None, None, self._position + tokens
+        if logprobs is not None:
+            state.params = replace(self.params, logprobs=logprobs)
+        return state
 
     def record(self, token_id: int) -> None:
         self._position += 1
@@ -86,7 +105,7 @@ class Sampler:
         if len(self._spare_ids):
             logits.index_fill_(1, self._spare_ids, -torch.inf)
         best, tokens = logits.max(dim=1)
-        if rows := [i for i, s in enumerate(states) if s.params.temperature >= GREEDY_BELOW]:
+        if rows := [i for i, s in enumerate(states) if s.is_sampled]:
             some = self._tensor(rows, torch.long) if len(rows) < len(states) else slice(None)
             scores = logits[some].sub_(best[some, None])
             tokens[some] = self._draw(scores, [states[i] for i in rows])

@@ -15,6 +15,7 @@ class Chunk(NamedTuple):
     samples: bool = False  # it reaches the sequence's end, so the step draws a token
     admission: int = 0  # new each time that a sequence starts, when it may get other blocks
     scored: range = range(0)  # the positions whose logits are wanted for prompt logprobs
+    draft: tuple[int, ...] = ()  # its last tokens, if they are guesses and not the sequence's own
 
 
 class SchedulerOutput(NamedTuple):

@@ -8,7 +8,8 @@ never preempted, so every sequence that fits the pool finishes.
 While the batch is full, shares.py may overrule both the queue and the choice of whom to preempt.
 
 A step counts as done once it is scheduled. The next one may therefore be scheduled before its
-sampled tokens are known. The caller must run every step that it is given, in order.
+sampled tokens are known. The caller must run every step that it is given, in order. Only a step
+with drafts must be updated before the next is scheduled.
 """
 
 import itertools
@@ -24,6 +25,8 @@ from volery.workers.engine.scheduling.shares import FairShares
 from volery.workers.engine.scheduling.speed import Speedometer
 from volery.workers.kv.blocks import BlockManager
 from volery.workers.kv.sequence import Sequence
+
+MOST_DRAFTED_IN_A_STEP = 128  # each has a row of logits
 
 
 @dataclass(slots=True)
@@ -58,7 +61,7 @@ class Scheduler:
         self._shares = shares or FairShares()
         self._full = False  # the last step had no place or no blocks for one more sequence
         self._claimant: Sequence | None = None  # it starts before anyone in the queue
-        self.num_preemptions = 0
+        self.num_preemptions = self._num_drafted = self._num_accepted = 0
 
     @property
     def num_running(self) -> int:
@@ -82,6 +85,8 @@ class Scheduler:
             prefilled_tokens=_prefilled(youngest) if youngest else 0,
             contested_share=self._shares.contested_share() if self._full else 0,
             adapters=self.adapters.digests,
+            draft_tokens=self._num_drafted,
+            accepted_draft_tokens=self._num_accepted,
         )
 
     def add(self, sequence: Sequence) -> None:
@@ -118,7 +123,7 @@ class Scheduler:
     ) -> None:
         """The oldest scheduled step has run, and gave these tokens. Remove ended sequences after.
 
-        A sequence may accept several tokens, unless a later step of it has been scheduled.
+        A sequence gets one token, and one more for each of its draft's that was right.
         """
         self._speed.observe(step.num_tokens, seconds)
         # If the next step is scheduled and has more sequences, this one says nothing of that batch.
@@ -127,8 +132,12 @@ class Scheduler:
         for sequence, token_ids in accepted.items():
             sequence.token_ids.extend(token_ids)
             sequence.num_pending -= 1
-            if len(token_ids) > 1 and sequence in self._running:
-                self._running[sequence].plain_until = 0
+        for chunk in step.chunks if step.num_tokens > len(step.chunks) else ():
+            if chunk.draft:
+                drawn = len(accepted.get(chunk.sequence, ()))
+                self.blocks.settle_draft(chunk.sequence, chunk.start, chunk.start + drawn)
+                self._num_drafted += len(chunk.draft)
+                self._num_accepted += max(drawn - 1, 0)
 
     def schedule(self) -> SchedulerOutput:
         preemptions = self.num_preemptions
@@ -163,6 +172,22 @@ class Scheduler:
         self._full = no_blocks or len(self._running) == self._max_running
         copies = self.blocks.take_copies() if chunks else ()
         return SchedulerOutput(tuple(chunks), self.max_step_tokens - budget, copies)
+
+    def add_drafts(
+        self, step: SchedulerOutput, drafts: Mapping[Sequence, list[int]]
+    ) -> SchedulerOutput:
+        """To the step just scheduled, in which each of these computes only its last token, which
+        is known. A draft takes what is left of the budget and the pool, and preempts nobody."""
+        chunks, tokens = list(step.chunks), step.num_tokens
+        most = min(self.max_step_tokens, len(chunks) + MOST_DRAFTED_IN_A_STEP)
+        for i, chunk in enumerate(chunks):
+            if draft := drafts.get(sequence := chunk.sequence):
+                end = min(chunk.end + min(len(draft), most - tokens), sequence.max_length - 1)
+                if (end := self.blocks.reserve_draft(sequence, chunk.start, end)) > chunk.end:
+                    chunks[i] = chunk._replace(end=end, draft=tuple(draft[: end - chunk.end]))
+                    sequence.num_computed, tokens = end, tokens + end - chunk.end
+                    self._running[sequence].plain_until = 0
+        return SchedulerOutput(tuple(chunks), tokens, step.copies + self.blocks.take_copies())
 
     def _grow_running(self) -> None:
         """Give each sequence the block that its next token needs, preempting if there is none."""

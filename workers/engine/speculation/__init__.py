@@ -1,0 +1,1 @@
+"""Speculative decoding: guesses at a choice's next tokens, which one step checks together."""
