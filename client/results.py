@@ -97,6 +97,13 @@ class WorkerStatus:
     pipeline_requests: int
     pipelines: list[PipelineReplica]
     model: str = ""
+    host_kv_tokens: int = 0
+    disk_kv_tokens: int = 0
+    tokens_from_host: int = 0
+    tokens_from_disk: int = 0
+    tokens_from_peers: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,6 +14,7 @@ from volery.protos.api.errors import SetupError
 from volery.protos.api.request import Adapter
 from volery.protos.pipeline import schema
 from volery.protos.pipeline.spec import PipelineSpec
+from volery.workers.engine.speculation.draft_model import check_same_tokens
 from volery.workers.models.adapters.files import read_adapter
 from volery.workers.models.checkpoint import Checkpoint
 from volery.workers.models.config import ModelConfig
@@ -41,6 +42,11 @@ class ClusterModels:
         self._culprits: dict[str, str] = {}
         for name in (settings.model, *settings.roles.values()):
             self._open(name, settings.flag_of(name))
+        if drafter := settings.draft_model:
+            self._open(drafter, culprit := f"--speculate {drafter}: ")
+            with blaming(culprit):
+                check_generates((draft := self.checkpoint(drafter)).config)
+                check_same_tokens(self.checkpoint(settings.model).vocabulary, draft.vocabulary)
         self.chat_template = None
         if file := settings.chat_template:
             with blaming("--chat-template: "):

@@ -3,14 +3,17 @@
 import contextlib
 import ipaddress
 import logging
+import os
+import tempfile
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from volery.cluster.home import admin_key, ledger_location
 from volery.cluster.layout import RayNode, plan_layouts
 from volery.cluster.settings import Settings
 from volery.common.userfiles import blaming
-from volery.protos.api.errors import SetupError, Unavailable
+from volery.protos.api.errors import SetupError, Unavailable, first_line
 from volery.protos.api.request import Adapter
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.workers.options import USUAL_LORAS
@@ -59,7 +62,24 @@ def _check_model(settings: Settings, weights: bool) -> Checked:
             logger.info("%s is at commit %s", name, pin.partition("@")[2])
     if settings.lora and settings.max_loras is None:
         settings = replace(settings, max_loras=USUAL_LORAS)
+    if drafter := settings.draft_model:
+        settings = replace(settings, speculate=models.pins[drafter])
+    if settings.disk_kv:
+        settings = replace(settings, disk_kv=_checked_folder(settings))
     return Checked(settings, pipelines, models.pins, models.chat_template, models.read_adapters())
+
+
+def _checked_folder(settings: Settings) -> str:
+    """Of the disk tier. In another Ray it is on the workers' nodes, which will check it."""
+    assert settings.disk_kv
+    folder = Path(os.path.expanduser(settings.disk_kv)).absolute()  # noqa: PTH111
+    if not settings.ray_address:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except (OSError, ValueError) as error:
+            raise SetupError(f"--disk-kv: cannot write in {folder}: {first_line(error)}") from error
+    return str(folder)
 
 
 def _check_names(models: list[Checked]) -> None:

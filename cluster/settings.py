@@ -24,6 +24,7 @@ RerankPrompt = Literal["auto", "template", "qwen3", "pair", "question"]
 
 TLS_FILES = "tls_cert", "tls_key", "tls_client_ca"
 MAX_MODELS = MAX_ROUTERS = 64
+_NOUNS = {"chat_template": "FILE", "disk_kv": "FOLDER", "speculate": "off|suffix|MODEL"}
 
 # An entry of `models` takes every setting that it leaves out from the top, but for these.
 _OF_ONE_MODEL = {
@@ -122,6 +123,7 @@ class Settings(ApiOptions, RouterOptions, EngineOptions):
             self._require(name, 0 <= (getattr(self, name) or 0) < 65536, "from 0 to 65535")
             if getattr(self, name) is not None and (self.ray_address or not self.dashboard):
                 raise SetupError(f"{name} is for a private Ray with its dashboard")
+        self.check_ranks(self.tensor_parallel)
         if self.tensor_parallel > 1:
             self._require("gpus_per_worker", self.gpus_per_worker == 1, "1 with tensor_parallel")
             if self.pipelines or self.roles:
@@ -248,8 +250,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         else:
             literal = typing.get_origin(field.type) is typing.Literal
             choices = "|".join(typing.get_args(field.type) * literal)
-            noun = "file" if field.name == "chat_template" else field.name.split("_")[-1]
-            parser.add_argument(flag, metavar=choices or noun.upper(), help=text)
+            noun = _NOUNS.get(field.name, field.name.split("_")[-1].upper())
+            parser.add_argument(flag, metavar=choices or noun, help=text)
 
 
 def settings_from_flags(args: argparse.Namespace) -> Settings:
@@ -279,6 +281,6 @@ def _beside(folder: Path, written: Mapping[Any, Any]) -> dict[str, Any]:
                 stored[name] = [_beside(folder, x) if isinstance(x, dict) else x for x in value]
             case "ledger", str() if value and is_file(value):
                 stored[name] = path(value)
-            case _, str() if value and name in (*TLS_FILES, "chat_template"):
+            case _, str() if value and name in (*TLS_FILES, "chat_template", "disk_kv"):
                 stored[name] = path(value)
     return stored

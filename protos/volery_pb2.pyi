@@ -479,7 +479,7 @@ class Build(_message.Message):
     def __init__(self, phase: _Optional[str] = ..., built: _Optional[int] = ..., total: _Optional[int] = ..., problem: _Optional[str] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("id", "pid", "running", "waiting", "kv_blocks_in_use", "kv_blocks_cached", "kv_blocks_total", "block_size", "max_context", "preemptions", "device", "kernels", "pipeline_requests", "pipelines", "batching", "tip_tokens", "stop_share", "queued", "kv_blocks_indexed", "tokens_per_s", "max_step_tokens", "draining", "model")
+    __slots__ = ("id", "pid", "running", "waiting", "kv_blocks_in_use", "kv_blocks_cached", "kv_blocks_total", "block_size", "max_context", "preemptions", "device", "kernels", "pipeline_requests", "pipelines", "batching", "tip_tokens", "stop_share", "queued", "kv_blocks_indexed", "tokens_per_s", "max_step_tokens", "draining", "model", "host_kv_tokens", "disk_kv_tokens", "tokens_from_host", "tokens_from_disk", "tokens_from_peers", "draft_tokens", "accepted_draft_tokens")
     ID_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
@@ -503,6 +503,13 @@ class WorkerStatus(_message.Message):
     MAX_STEP_TOKENS_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    HOST_KV_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    DISK_KV_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FROM_HOST_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FROM_DISK_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FROM_PEERS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_DRAFT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     id: str
     pid: int
     running: int
@@ -526,4 +533,11 @@ class WorkerStatus(_message.Message):
     max_step_tokens: int
     draining: bool
     model: str
-    def __init__(self, id: _Optional[str] = ..., pid: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_blocks_in_use: _Optional[int] = ..., kv_blocks_cached: _Optional[int] = ..., kv_blocks_total: _Optional[int] = ..., block_size: _Optional[int] = ..., max_context: _Optional[int] = ..., preemptions: _Optional[int] = ..., device: _Optional[str] = ..., kernels: _Optional[str] = ..., pipeline_requests: _Optional[int] = ..., pipelines: _Optional[_Iterable[_Union[PipelineReplica, _Mapping]]] = ..., batching: _Optional[str] = ..., tip_tokens: _Optional[int] = ..., stop_share: _Optional[float] = ..., queued: _Optional[int] = ..., kv_blocks_indexed: _Optional[int] = ..., tokens_per_s: _Optional[float] = ..., max_step_tokens: _Optional[int] = ..., draining: _Optional[bool] = ..., model: _Optional[str] = ...) -> None: ...
+    host_kv_tokens: int
+    disk_kv_tokens: int
+    tokens_from_host: int
+    tokens_from_disk: int
+    tokens_from_peers: int
+    draft_tokens: int
+    accepted_draft_tokens: int
+    def __init__(self, id: _Optional[str] = ..., pid: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_blocks_in_use: _Optional[int] = ..., kv_blocks_cached: _Optional[int] = ..., kv_blocks_total: _Optional[int] = ..., block_size: _Optional[int] = ..., max_context: _Optional[int] = ..., preemptions: _Optional[int] = ..., device: _Optional[str] = ..., kernels: _Optional[str] = ..., pipeline_requests: _Optional[int] = ..., pipelines: _Optional[_Iterable[_Union[PipelineReplica, _Mapping]]] = ..., batching: _Optional[str] = ..., tip_tokens: _Optional[int] = ..., stop_share: _Optional[float] = ..., queued: _Optional[int] = ..., kv_blocks_indexed: _Optional[int] = ..., tokens_per_s: _Optional[float] = ..., max_step_tokens: _Optional[int] = ..., draining: _Optional[bool] = ..., model: _Optional[str] = ..., host_kv_tokens: _Optional[int] = ..., disk_kv_tokens: _Optional[int] = ..., tokens_from_host: _Optional[int] = ..., tokens_from_disk: _Optional[int] = ..., tokens_from_peers: _Optional[int] = ..., draft_tokens: _Optional[int] = ..., accepted_draft_tokens: _Optional[int] = ...) -> None: ...

@@ -125,6 +125,7 @@ class ServedModel:
                 pinned_blocks=ticket.round.pinned_blocks,
                 resumed=stream.so_far(),
                 precedence=link.precedence(ticket),
+                peer=ticket.assignment.peer,
             )
             await link.generate(placed, stream, ticket)
 

@@ -99,6 +99,15 @@ def on_free_cores() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def beside_the_steps(device: torch.device) -> Iterator[None]:
+    """For a thread that only copies. It gets a stream of its own, and no team of threads."""
+    is_gpu = device.type == "cuda"
+    stream = torch.cuda.stream(torch.cuda.Stream(device)) if is_gpu else contextlib.nullcontext()
+    with stream, torch_on_kernel_threads(1), torch.inference_mode():
+        yield
+
+
 class DeviceEvent:
     """The present end of a device's queue."""
 

@@ -7,6 +7,7 @@ from volery.common.options import Options, setting
 from volery.protos.api.errors import SetupError
 
 USUAL_LORAS, MOST_LORA_RANK = 8, 512
+MOST_TIER_TOKENS = 10**10
 
 CompileMode = Literal["background", "wait", "off"]
 
@@ -33,6 +34,11 @@ class EngineOptions(Options):
     )
     kv_tokens: int | None = setting(
         None, "size of each worker's KV pool (default: what memory_fraction leaves)"
+    )
+    host_kv_tokens: int = setting(0, "size of each worker's KV tier in host memory")
+    disk_kv: str | None = setting(None, "a folder for a KV tier that outlives a restart")
+    disk_kv_tokens: int | None = setting(
+        None, "its size for each worker (default: 16 pools, within half of the free disk)"
     )
     memory_fraction: float | None = setting(
         None, "share of a device's memory for its workers (default: 0.9 of a GPU, 0.5 of RAM)"
@@ -70,6 +76,12 @@ class EngineOptions(Options):
         self._require("block_size", self.block_size in sizes, "a power of two from 4 to 256")
         self._at_least(max_context=2, kv_tokens=self.block_size, max_running=1, max_step_tokens=1)
         self._fraction("memory_fraction")
+        for name, none in (("host_kv_tokens", 0), ("disk_kv_tokens", None)):
+            holds = (x := getattr(self, name)) == none or self.block_size <= x <= MOST_TIER_TOKENS
+            self._require(name, holds, f"from one block to {MOST_TIER_TOKENS:,}")
+        self._require("disk_kv", self.disk_kv != "", "a folder")
+        if self.disk_kv_tokens and not self.disk_kv:
+            raise SetupError("disk_kv_tokens needs disk_kv, the folder")
         self._require("speculate", self.speculate != "", "off, suffix or a model")
         self._at_least(max_wait_s=0, share_wait_s=0)
         self._require("max_loras", 0 <= (self.max_loras or 0) <= 256, "from 0 to 256")
@@ -91,6 +103,19 @@ class EngineOptions(Options):
     def draft_model(self) -> str | None:
         """Internal."""
         return None if self.speculate in ("off", "suffix") else self.speculate
+
+    @property
+    def has_tiers(self) -> bool:
+        """Internal."""
+        return bool(self.host_kv_tokens or self.disk_kv)
+
+    def check_ranks(self, ranks: int) -> None:
+        """Internal."""
+        if self.has_tiers and ranks > 1:
+            raise SetupError(
+                "KV tiers are not split over devices: host_kv_tokens and disk_kv need no "
+                "tensor_parallel"
+            )
 
     def step_tokens(self, on_gpu: bool) -> int:
         """Internal: the most tokens in a step, and in a run that packs pipeline requests."""

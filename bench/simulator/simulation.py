@@ -195,7 +195,7 @@ class Simulation:
                 outcome.ended = self.now
                 self._dispatchers[router].end(ticket)
                 concerned.add(router)
-        changes, load = scheduler.blocks.take_changes(), scheduler.usage()
+        changes, load = scheduler.blocks.changes.take(), scheduler.usage()
         self._begin_step(worker)
         self._news.note_step(worker.name, changes, load, concerned, self.now)
         self._wake()

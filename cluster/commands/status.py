@@ -56,7 +56,9 @@ def _view(status: Status | None) -> RenderableType:
         return "The router does not answer."
     headers = "worker", "pid", "kernels", "waiting", "KV in use", "cached", "blocks"
     table = Table(*headers, title=Text(status.model) if len(status.models) < 2 else None, box=None)
-    batches = Table("worker", "batching", "batch size", "tip tokens", "STOP share", box=None)
+    batches = Table(
+        "worker", "batching", "batch size", "tip tokens", "STOP share", "drafts right", box=None
+    )
     routing = Table("worker", "placement", "in the router", "blocks indexed", "tokens/s", box=None)
     placements = {x.name: x.placement for x in status.models}
     for w in status.workers:
@@ -67,7 +69,14 @@ def _view(status: Status | None) -> RenderableType:
             f"{w.kernels}, {w.device}",
             *map(str, counts),
         )
-        batches.add_row(w.id, w.batching, str(w.running), str(w.tip_tokens), f"{w.stop_share:.0%}")
+        batches.add_row(
+            w.id,
+            w.batching,
+            str(w.running),
+            str(w.tip_tokens),
+            f"{w.stop_share:.0%}",
+            f"{w.accepted_draft_tokens:,} of {w.draft_tokens:,}",
+        )
         speed = f"{w.tokens_per_s:,.0f}" if w.tokens_per_s else "-"
         routing.add_row(
             w.id,
@@ -78,6 +87,8 @@ def _view(status: Status | None) -> RenderableType:
         )
     totals = f"{status.open_requests:,} open requests, {status.moves:,} moved from lost workers"
     parts: list[RenderableType] = [table, "", batches, "", routing, "", totals]
+    if any(w.host_kv_tokens or w.disk_kv_tokens for w in status.workers):
+        parts += ["", _tiers(status)]
     if len(status.models) > 1 or any(x.adapters or x.asleep for x in status.models):
         parts = [_models(status), "", *parts]
     if len(status.routers) > 1:
@@ -97,6 +108,17 @@ def _view(status: Status | None) -> RenderableType:
         for worker, x in ((w.id, x) for w in status.workers for x in w.pipelines if x.problem):
             parts.append(Text(f"Worker {worker} cannot serve {x.name}: {x.problem}"))
     return Group(*parts)
+
+
+def _tiers(status: Status) -> Table:
+    """All in tokens."""
+    table = Table(
+        "worker", "host tier", "disk tier", "from host", "from disk", "from peers", box=None
+    )
+    for w in status.workers:
+        loaded = w.tokens_from_host, w.tokens_from_disk, w.tokens_from_peers
+        table.add_row(w.id, *(f"{x:,}" for x in (w.host_kv_tokens, w.disk_kv_tokens, *loaded)))
+    return table
 
 
 def _models(status: Status) -> Table:

@@ -41,6 +41,16 @@ class Precedence(NamedTuple):
 
     router: str = ""
     bid: int = 0  # the highest of those that it holds up in its round, its own among them
+    round: int = 0
+
+
+class KvPeer(NamedTuple):
+    """Internal: where a worker lets others read its KV tiers."""
+
+    host: str
+    port: int
+    secret: str
+    blocks: int = 0  # in a request: how much of the prompt it is known to have
 
 
 class Request(NamedTuple):
@@ -58,6 +68,7 @@ class Request(NamedTuple):
     batch: str = ""
     precedence: Precedence = Precedence()  # internal
     adapter: Adapter | None = None
+    peer: KvPeer | None = None  # internal
 
     def unfinished(self) -> dict[int, Sequence[int]]:
         """Internal: the choices to run, each with the tokens that it has."""

@@ -1,8 +1,10 @@
 """Names for full KV blocks. A block's hash covers every token up to its end.
 
-xxHash is fast but not collision-proof, so whoever reuses KV also compares the contents.
+xxHash is fast but not collision-proof, so a pool also compares the tokens. The tiers keep no
+tokens, and go by a *key*, which is chained in the same way but cannot be made to collide.
 """
 
+import hashlib
 import struct
 from array import array
 from bisect import bisect_left
@@ -11,6 +13,8 @@ from collections.abc import Callable, Sequence
 from xxhash import xxh3_64_intdigest
 
 from volery.protos.api.request import Adapter
+
+KEY_BYTES = 16
 
 
 def cache_namespace(model: str, tenant: str = "", salt: str = "") -> bytes:
@@ -34,6 +38,16 @@ def root_hash(namespace: bytes) -> int:
 def block_hash(parent: int, token_ids: Sequence[int]) -> int:
     """`parent` is the hash of the block before, or the root hash."""
     return xxh3_64_intdigest(array("i", token_ids), parent)
+
+
+def block_key(parent: bytes, contents: "array[int] | bytes") -> bytes:
+    """A chain starts with a model's fingerprint, and then the namespace."""
+    (digest := hashlib.sha256(parent)).update(contents)
+    return digest.digest()[:KEY_BYTES]
+
+
+def extra_key(block: bytes) -> bytes:
+    return block_key(block, b"extra")
 
 
 def reusable_hashes(namespace: bytes, prompt_ids: Sequence[int], block_size: int) -> list[int]:

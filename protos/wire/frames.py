@@ -8,6 +8,7 @@ A router opens to another router in the same way, and then sends it Presence.
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from enum import IntEnum
 from types import NoneType
 from typing import Any, Literal, NamedTuple
 
@@ -23,7 +24,7 @@ from volery.protos.api.errors import (
     first_line,
 )
 from volery.protos.api.outputs import Output, pack_logprobs
-from volery.protos.api.request import Adapter, Precedence, ReplyForm, Request
+from volery.protos.api.request import Adapter, KvPeer, Precedence, ReplyForm, Request
 from volery.protos.api.sampling import ModelLimits, SamplingParams, check_params
 from volery.protos.pipeline.messages import PipelineState
 
@@ -38,6 +39,27 @@ class Endpoint(NamedTuple):
     host: str
     port: int
     secret: str
+
+
+class Place(IntEnum):
+    """Where KV may be, the nearest first."""
+
+    DEVICE = 0
+    HOST = 1
+    DISK = 2
+    PEER = 3
+
+
+CACHES = Place.DEVICE, Place.HOST, Place.DISK  # a worker's own
+SOURCES = Place.HOST, Place.DISK, Place.PEER  # of a load
+
+
+class Bequest(NamedTuple):
+    """A worker leaves, and each of so many `heirs` takes over a share of its tiers."""
+
+    peer: KvPeer
+    heir: int
+    heirs: int
 
 
 class Run(NamedTuple):
@@ -112,6 +134,9 @@ class Load(NamedTuple):
     adapters: Sequence[str] = ()  # the digests of those on the device
     draft_tokens: int = 0  # this and the next are since the start
     accepted_draft_tokens: int = 0
+    # With tiers, these have an entry for each of SOURCES.
+    loaded_tokens: Sequence[int] = ()  # since the start
+    source_costs: Sequence[float] = ()  # the time to load a token, over the time to compute it
 
 
 class Booked(NamedTuple):
@@ -128,7 +153,8 @@ class CacheChanges(NamedTuple):
     serial: int  # counts a worker's changes, so that a gap shows
     stored: bytes
     evicted: bytes = b""
-    whole: bool = False  # a snapshot: `stored` is all that the worker has
+    whole: bool = False  # a snapshot: `stored` is all that the worker has there
+    place: int = Place.DEVICE
 
 
 class Hello(NamedTuple):
@@ -142,10 +168,13 @@ class Welcome(NamedTuple):
     block_size: int
     step_tokens: int
     resume_blocks: int = 0  # see block_hash.resumable_depth
+    peer: KvPeer | None = None  # if it has tiers
     batching: str = ""  # this and the rest are only shown
     pid: int = 0
     device: str = ""
     kernels: str = ""
+    host_kv_tokens: int = 0
+    disk_kv_tokens: int = 0
 
 
 class Work(NamedTuple):
@@ -157,6 +186,7 @@ class Work(NamedTuple):
     updates: Sequence[UpdateCall] = ()
     wants_snapshot: bool = False
     booked: Booked = Booked()  # by this router
+    bequests: Sequence[Bequest] = ()
 
 
 class Tokens(NamedTuple):
@@ -270,6 +300,7 @@ def _request(id: str, prompt_ids: list[int], params: list[Any], *rest: Any) -> R
         form=None if request.form is None else ReplyForm(*request.form),
         precedence=_precedence(*request.precedence),
         adapter=request.adapter and Adapter(*(_expect(x, str) for x in request.adapter)),
+        peer=request.peer and _peer(*request.peer),
     )
 
 
@@ -278,8 +309,14 @@ def _run(id: str, pipeline: str, inputs: dict[str, Any], ordered: bool, preceden
     return Run(*named, ordered, _precedence(*precedence))
 
 
-def _precedence(router: str, bid: int) -> Precedence:
-    return Precedence(_expect(router, str), _expect(bid, int))
+def _precedence(router: str, bid: int, round: int) -> Precedence:
+    return Precedence(_expect(router, str), _expect(bid, int), _expect(round, int))
+
+
+def _peer(host: str, port: int, secret: str, blocks: int) -> KvPeer:
+    return KvPeer(
+        _expect(host, str), _expect(port, int), _expect(secret, str), _expect(blocks, int)
+    )
 
 
 def _expect(value: Any, *kinds: type) -> Any:
@@ -290,7 +327,8 @@ def _expect(value: Any, *kinds: type) -> Any:
 
 
 def _welcome(limits: list[int], pipelines: dict[str, Any], *rest: Any) -> Welcome:
-    return Welcome(ModelLimits(*limits), _pipeline_states(pipelines), *rest)
+    welcome = Welcome(ModelLimits(*limits), _pipeline_states(pipelines), *rest)
+    return welcome._replace(peer=welcome.peer and _peer(*welcome.peer))
 
 
 def _pipeline_states(pipelines: dict[str, Any]) -> dict[str, PipelineState]:
@@ -304,6 +342,7 @@ def _work(
     calls: list[Any],
     snapshot: bool,
     booked: list[int],
+    bequests: list[Any],
 ) -> Work:
     return Work(
         [_request(*fields) for fields in requests],
@@ -312,6 +351,7 @@ def _work(
         list(map(UpdateCall._make, calls)),
         snapshot,
         Booked(*(_expect(x, int) for x in booked)),
+        [Bequest(_peer(*peer), _expect(i, int), _expect(n, int)) for peer, i, n in bequests],
     )
 
 

@@ -89,7 +89,7 @@ class WorkerLink:
         return time.monotonic() - self._heard_at > 2 * HEARTBEAT_S
 
     def precedence(self, ticket: Ticket) -> Precedence:
-        return Precedence(self._name, ticket.round.precedence)
+        return Precedence(self._name, ticket.round.precedence, ticket.round.number)
 
     async def generate(self, request: Request, stream: Stream, ticket: Ticket) -> None:
         """Returns when the stream has ended. Raises WorkerLost."""
@@ -136,7 +136,7 @@ class WorkerLink:
 
     def _take(self, step: Step) -> None:
         for changes in step.cache:
-            if not self.view.cache.apply(changes):
+            if not self.view.caches[changes.place].apply(changes):
                 self._channel.send(Work(wants_snapshot=True, booked=self._told))
         if count := len(step.tokens.token_ids) + len(step.outputs):
             self.output_tokens += count
@@ -229,7 +229,9 @@ class WorkerLink:
             runs=[x for x in unsent if isinstance(x, Run)],
             updates=[x for x in unsent if isinstance(x, UpdateCall)],
             booked=self._told,
+            bequests=self.view.bequests,
         )
+        self.view.bequests = []
         self._channel.send(work)
 
     async def _beat(self) -> None:

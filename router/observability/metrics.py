@@ -40,6 +40,8 @@ class Metrics:
         self.cache_queries = count("prefix_cache_queries", "Prompt tokens that were looked up")
         self.cache_hits = count("prefix_cache_hits", "Prompt tokens found in the cache")
         self.preemptions = count("num_preemptions", "Sequences put back for lack of KV", "worker")
+        self.drafted = count("spec_decode_num_draft_tokens", "Guesses that steps checked", "worker")
+        self.accepted = count("spec_decode_num_accepted_tokens", "Those that were right", "worker")
         self.running = gauge("num_requests_running", "Sequences in the batch", "worker")
         self.waiting = gauge("num_requests_waiting", "In the router or the worker", "worker")
         self.kv_use = gauge("kv_cache_usage_perc", "Share of the pool in use, 0 to 1", "worker")
@@ -50,6 +52,7 @@ class Metrics:
         self.moves = count("moved_requests", "Requests that went on from a lost worker")
         self.placed = count("placed_requests", "Requests handed to a worker", "worker")
         self.expected_hits = count("placement_expected_hits", "Tokens that placement counted on")
+        self.loaded = count("kv_loaded_tokens", "From a tier or a peer", "worker", "source")
         self.tip_tokens = gauge("feather_tip_tokens", "Prefix that the batch shares", "worker")
         self.stop_share = gauge("feather_stop_share", "Of Feather's decisions, STOPs", "worker")
         self.round_size = make(

@@ -5,11 +5,12 @@ import json
 import logging
 import sys
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 from volery.protos.api import errors
 from volery.protos.api.money import MICRO
+from volery.protos.wire.frames import SOURCES, Load
 from volery.router.accounts.records import Usage
 from volery.router.core import Router
 from volery.router.fleet.link import WorkerLink
@@ -76,9 +77,11 @@ class Monitor:
             for link in model.links:
                 tags = {"worker": str(link.view.slot)}
                 follow(m.output_tokens, link, link.output_tokens, tags)
-                if speaks_for_workers:
-                    before.setdefault((m.preemptions, link), link.view.load.preemptions)
-                    follow(m.preemptions, link, link.view.load.preemptions, tags)
+                for counter, total, more in (
+                    _totals(m, link.view.load) if speaks_for_workers else ()
+                ):
+                    before.setdefault((counter, source := (link, *more.values())), total)
+                    follow(counter, source, total, tags | more)
                 self._worker(m, link, tags)
             for link in list(model.links):
                 await _drain(link.token_gaps, m.inter_token.observe)
@@ -155,6 +158,15 @@ class Monitor:
             "seconds": round(record.ended - record.began, 4),
         }
         self._log.info("%s", json.dumps({name: x for name, x in fields.items() if x}))
+
+
+def _totals(m: Metrics, load: Load) -> Iterator[tuple[Any, int, dict[str, str]]]:
+    """What a worker has counted since its start, each with its metric and further labels."""
+    yield m.preemptions, load.preemptions, {}
+    yield m.drafted, load.draft_tokens, {}
+    yield m.accepted, load.accepted_draft_tokens, {}
+    for source, tokens in zip(SOURCES, load.loaded_tokens, strict=False):
+        yield m.loaded, tokens, {"source": source.name.lower()}
 
 
 async def _drain(waiting: deque[T], report: Callable[[T], object]) -> None:

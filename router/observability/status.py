@@ -10,6 +10,7 @@ from volery.router.fleet.link import WorkerLink
 from volery.router.served_model import ServedModel
 
 _NOT_LOADED = PipelineState("", 0, {})
+_LOADED = "tokens_from_host", "tokens_from_disk", "tokens_from_peers"
 
 
 def status_of(router: Router) -> pb.StatusResponse:
@@ -89,5 +90,8 @@ def _worker_status(model: ServedModel, link: WorkerLink) -> pb.WorkerStatus:
         queued=view.num_queued + view.others.queued,
         kv_blocks_indexed=len(view.cache.held),
         draining=view.draining,
+        host_kv_tokens=about.host_kv_tokens,
+        disk_kv_tokens=about.disk_kv_tokens,
+        **dict(zip(_LOADED, view.load.loaded_tokens, strict=False)),
         **load,
     )

@@ -3,11 +3,12 @@
 from itertools import accumulate, count, islice
 
 from volery.protos.api.errors import Exhausted, Unavailable
-from volery.protos.wire.frames import Load
+from volery.protos.wire.frames import Bequest, Load
 from volery.router.options import RouterOptions
 from volery.router.scheduling.index import PrefixIndex
 from volery.router.scheduling.ordering import Place, order_round
 from volery.router.scheduling.placement import PLACEMENTS
+from volery.router.scheduling.supply import Holdings
 from volery.router.scheduling.ticket import Assignment, RoundResult, Stage, Ticket
 from volery.router.scheduling.worker_queue import WorkerQueue
 from volery.router.scheduling.worker_view import WorkerView
@@ -49,7 +50,8 @@ class Dispatcher:
             for ticket in list(queue.sent):
                 self._drop(ticket)
             self._place_anew(worker, queue)
-        worker.cache.close()
+        for cache in worker.caches:
+            cache.close()
 
     def submit(self, ticket: Ticket) -> None:
         """The ticket is notified once, perhaps before this returns, unless it is ended first."""
@@ -58,7 +60,9 @@ class Dispatcher:
             return
         if self.options.admission != "auction":
             ticket.bid = 0
-        self._assign(ticket, worker := self._place(ticket, fitting), next(self._arrivals))
+        holdings = self._holdings(ticket)
+        worker = self._place(ticket, fitting, holdings)
+        self._assign(ticket, worker, holdings, next(self._arrivals))
         if worker.recent_tokens > max(worker.about.limits.kv_tokens, 64 * worker.about.step_tokens):
             for other in self.workers:
                 other.recent_tokens /= 2
@@ -81,8 +85,14 @@ class Dispatcher:
             raise Exhausted(_FULL)
 
     def drain(self, worker: WorkerView) -> None:
-        """Its queue is placed anew. It keeps what it has been sent."""
+        """Its queue is placed anew. It keeps what it has been sent, and others get its tiers."""
         worker.draining = True
+        heirs = sorted(
+            (x for x in self.workers if x.about.peer and not x.draining), key=lambda x: x.id
+        )
+        for number, heir in enumerate(heirs):
+            if worker.about.peer:
+                heir.bequests.append(Bequest(worker.about.peer, number, len(heirs)))
         for queue in (worker.generation, worker.pipelines):
             self._place_anew(worker, queue)
 
@@ -123,22 +133,27 @@ class Dispatcher:
         """Benchmarks override it."""
         return order_round(members, worker, self.options)
 
-    def _place(self, ticket: Ticket, fitting: list[WorkerView]) -> WorkerView:
+    def _holdings(self, ticket: Ticket) -> Holdings:
+        return Holdings(self.index, self.workers, ticket.demand)
+
+    def _place(self, ticket: Ticket, fitting: list[WorkerView], holdings: Holdings) -> WorkerView:
         """A worker that drains, or whose queue is full, is the last resort."""
 
         def full(worker: WorkerView) -> bool:
             queue, demand = worker.queue_for(ticket), ticket.demand
             return bool(queue.excess(self.options, demand.tenant, demand.prompt_tokens))
 
-        if (worker := self._placement.place(ticket, fitting)).draining or full(worker):
+        if (worker := self._placement.place(ticket, fitting, holdings)).draining or full(worker):
             staying = [other for other in fitting if not other.draining] or fitting
             roomy = [other for other in staying if not full(other)]
-            return self._placement.place(ticket, roomy or staying)
+            return self._placement.place(ticket, roomy or staying, holdings)
         return worker
 
-    def _assign(self, ticket: Ticket, worker: WorkerView, arrival: int) -> None:
-        uncached_tokens = worker.uncached_tokens(ticket.demand)
-        ticket.assignment = Assignment(worker.id, worker.slot, uncached_tokens, arrival)
+    def _assign(self, ticket: Ticket, worker: WorkerView, holdings: Holdings, arrival: int) -> None:
+        supply = holdings.supply(worker)
+        ticket.assignment = Assignment(
+            worker.id, worker.slot, supply.uncached_tokens, arrival, supply.peer
+        )
         ticket.stage, ticket.refusal, self._placed[ticket] = Stage.QUEUED, None, worker
         worker.take(ticket)
 
@@ -188,11 +203,12 @@ class Dispatcher:
         for victim in backlogged[:_MOST_VICTIMS]:
             behind_tokens = 0
             for ticket in list(islice(queues[victim].newest_first(), size - len(moved))):
+                holdings = self._holdings(ticket)
                 if idle.fits(ticket.demand) and self._placement.should_move(
-                    ticket, behind_tokens, victim, idle
+                    ticket, behind_tokens, victim, idle, holdings.supply(idle)
                 ):
                     self._drop(ticket)
-                    self._assign(ticket, idle, ticket.assignment.arrival)
+                    self._assign(ticket, idle, holdings, ticket.assignment.arrival)
                     moved.append(ticket)
                 else:
                     behind_tokens += ticket.work_tokens

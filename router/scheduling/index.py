@@ -8,19 +8,24 @@ then cut back to where the worker can really go on from.
 import itertools
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from volery.protos.wire.block_hash import extra_hash, resumable_depth
-from volery.protos.wire.frames import CacheChanges
+from volery.protos.wire.frames import CACHES, CacheChanges
 from volery.router.scheduling.expected import ExpectedPrompts
 
 _SHARDS = 256  # so that no table is large enough to stall the router when it grows
 
 
 class PrefixIndex:
-    """Who holds each block, by their reports, and who is about to. A worker is a slot number."""
+    """Who holds each block, by their reports, and who is about to. A worker is a slot number.
 
-    def __init__(self) -> None:
+    It is of the workers' pools. `tiers` are the same for their host and disk tiers.
+    """
+
+    def __init__(self, num_tiers: int = len(CACHES) - 1) -> None:
+        self.tiers = [PrefixIndex(0) for _ in range(num_tiers)]
+        self.is_used = False  # it has had a block
         self.expected = ExpectedPrompts()
         self._holders: list[dict[int, int]] = [{} for _ in range(_SHARDS)]  # a bit for each slot
         self._slots: set[int] = set()
@@ -74,9 +79,9 @@ class PrefixIndex:
         self._slots.remove(slot)
         self._resume_blocks.pop(slot, None)
 
-    def flip(self, slot: int, blocks: Iterable[int]) -> None:
+    def flip(self, slot: int, blocks: Collection[int]) -> None:
         """Each block was held by the slot and no longer is, or the reverse."""
-        bit = 1 << slot
+        bit, self.is_used = 1 << slot, self.is_used or bool(blocks)
         for block in blocks:
             shard = self._holders[block % _SHARDS]
             if (holders := shard.setdefault(block, 0)) == bit:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from volery.router.options import PlacementName
 from volery.router.scheduling.index import PrefixIndex
+from volery.router.scheduling.supply import Holdings, Supply
 from volery.router.scheduling.ticket import Ticket
 from volery.router.scheduling.worker_view import WorkerView
 
@@ -15,11 +16,18 @@ class Placement(ABC):
         self._index = index
 
     @abstractmethod
-    def place(self, ticket: Ticket, workers: Sequence[WorkerView]) -> WorkerView:
+    def place(
+        self, ticket: Ticket, workers: Sequence[WorkerView], holdings: Holdings
+    ) -> WorkerView:
         """The ticket fits each of `workers`."""
 
     def should_move(
-        self, ticket: Ticket, behind_tokens: int, busy: WorkerView, idle: WorkerView
+        self,
+        ticket: Ticket,
+        behind_tokens: int,
+        busy: WorkerView,
+        idle: WorkerView,
+        at_idle: Supply,
     ) -> bool:
         """Whether a ticket that still waits in the router is better off with an idle worker."""
         return False
@@ -35,16 +43,24 @@ class LowestCost(Placement):
     of the pool. So a hot prefix spreads only when its queue is several times its length. Recent
     work evens the workers out when there are no queues to do it. A worker that would have to load
     the request's adapter counts as having ADAPTER_TOKENS more work.
+
+    With tiers, a load adds its time and no more. A fetch also adds FETCH_WEIGHT for each token, as
+    the fleet then holds those twice.
     """
 
     MISS_WEIGHT = 7
     RECENT_WEIGHT = 0.05
     ADAPTER_TOKENS = 2048
+    FETCH_WEIGHT = 0.5
 
-    def place(self, ticket: Ticket, workers: Sequence[WorkerView]) -> WorkerView:
+    def place(
+        self, ticket: Ticket, workers: Sequence[WorkerView], holdings: Holdings
+    ) -> WorkerView:
         """The best worker for a miss, then ever shorter matches for as long as one could win."""
         fastest, tokens, miss = _fastest(workers), ticket.demand.prompt_tokens, self.MISS_WEIGHT
         recent, index, hashes = self.RECENT_WEIGHT, self._index, ticket.demand.hashes
+        if holdings:
+            return min(workers, key=lambda x: self._cost(ticket, x, holdings.supply(x), fastest))
         best, lowest, least_work, by_slot = workers[0], math.inf, math.inf, {}
         adapter = ticket.demand.adapter
         for worker in workers:
@@ -69,20 +85,26 @@ class LowestCost(Placement):
         return best
 
     def should_move(
-        self, ticket: Ticket, behind_tokens: int, busy: WorkerView, idle: WorkerView
+        self,
+        ticket: Ticket,
+        behind_tokens: int,
+        busy: WorkerView,
+        idle: WorkerView,
+        at_idle: Supply,
     ) -> bool:
-        fastest = _fastest((busy, idle))
+        fastest, here = _fastest((busy, idle)), Supply(ticket.assignment.uncached_tokens)
+        staying = self._cost(ticket, busy, here, fastest, ticket.work_tokens + behind_tokens)
+        return self._cost(ticket, idle, at_idle, fastest) < staying
 
-        def cost(worker: WorkerView, missed: int, not_ahead: int) -> float:
-            work = (
-                worker.open_tokens
-                - not_ahead
-                + self.RECENT_WEIGHT * (worker.recent_tokens - not_ahead)
-            )
-            return (work + missed) * fastest / (worker.speed or fastest) + self.MISS_WEIGHT * missed
-
-        staying = cost(busy, ticket.assignment.uncached_tokens, ticket.work_tokens + behind_tokens)
-        return cost(idle, idle.uncached_tokens(ticket.demand), 0) < staying
+    def _cost(
+        self, ticket: Ticket, worker: WorkerView, supply: Supply, fastest: float, not_ahead: int = 0
+    ) -> float:
+        work = worker.open_tokens - not_ahead + supply.uncached_tokens + supply.loading
+        work += self.RECENT_WEIGHT * (worker.recent_tokens - not_ahead)
+        if (adapter := ticket.demand.adapter) and adapter not in worker.adapters:
+            work += self.ADAPTER_TOKENS
+        harm = self.MISS_WEIGHT * supply.uncached_tokens + self.FETCH_WEIGHT * supply.fetched_tokens
+        return work * fastest / (worker.speed or fastest) + harm
 
 
 def _fastest(workers: Sequence[WorkerView]) -> float:
@@ -93,7 +115,9 @@ def _fastest(workers: Sequence[WorkerView]) -> float:
 class RoundRobin(Placement):
     _turn = -1
 
-    def place(self, ticket: Ticket, workers: Sequence[WorkerView]) -> WorkerView:
+    def place(
+        self, ticket: Ticket, workers: Sequence[WorkerView], holdings: Holdings
+    ) -> WorkerView:
         self._turn += 1
         return workers[self._turn % len(workers)]
 
@@ -101,10 +125,12 @@ class RoundRobin(Placement):
 class LeastLoaded(RoundRobin):
     """The worker with the fewest choices in flight. Equals take turns."""
 
-    def place(self, ticket: Ticket, workers: Sequence[WorkerView]) -> WorkerView:
+    def place(
+        self, ticket: Ticket, workers: Sequence[WorkerView], holdings: Holdings
+    ) -> WorkerView:
         least = min(worker.all_in_flight for worker in workers)
         return super().place(
-            ticket, [worker for worker in workers if worker.all_in_flight == least]
+            ticket, [worker for worker in workers if worker.all_in_flight == least], holdings
         )
 
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
+from volery.protos.api.request import KvPeer
+
 # Most answers end well before `max_tokens`, so no more than this is expected of one.
 USUAL_OUTPUT_TOKENS = 256
 
@@ -54,6 +56,7 @@ class Assignment(NamedTuple):
     slot: int = 0  # the worker's number in the prefix index
     uncached_tokens: int = 0  # as expected at the time
     arrival: int = 0  # counts the requests that the dispatcher has been given
+    peer: KvPeer | None = None  # that the worker should fetch the prefix from
 
 
 class RoundResult(NamedTuple):

@@ -1,6 +1,6 @@
 """What the router knows of one worker: its cache, its speed, and the requests placed on it."""
 
-from volery.protos.wire.frames import Booked, Load, Welcome
+from volery.protos.wire.frames import Bequest, Booked, Load, Place, Welcome
 from volery.router.scheduling.index import PrefixIndex, WorkerIndex
 from volery.router.scheduling.ticket import Demand, Stage, Ticket
 from volery.router.scheduling.worker_queue import WorkerQueue
@@ -16,8 +16,9 @@ class WorkerView:
         self.draining = False  # it gets work only if no other worker can take it
         self.load = Load()  # as the worker last reported it
         self.speed = 0.0
-        self.cache = WorkerIndex(index, about.resume_blocks)
-        self.slot = self.cache.slot
+        self.caches = [WorkerIndex(x, about.resume_blocks) for x in (index, *index.tiers)]
+        self.cache = self.caches[Place.DEVICE]
+        self.slot = self.cache.slot  # in each of them
         self.generation, self.pipelines = WorkerQueue(), WorkerQueue()
         self.unfit: dict[str, str] = {}  # pipelines that it has not as they are stored, and why
         self.num_in_flight = 0  # choices and pipeline requests, from placement to their end
@@ -26,6 +27,7 @@ class WorkerView:
         self.adapters: set[str] = set()  # that it has, or has been sent a request for
         self._begun_tokens = 0  # of a prompt that is part done, and already taken off
         self.recent_tokens = 0.0  # all the work placed here, fading
+        self.bequests: list[Bequest] = []  # that it has yet to be told of
 
     @property
     def num_queued(self) -> int:

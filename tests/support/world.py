@@ -1,6 +1,7 @@
 """A scheduler whose steps run against a model of the pool's memory."""
 
 import math
+import random
 from collections import deque
 from itertools import pairwise
 
@@ -8,9 +9,7 @@ import pytest
 
 from volery.protos.wire.block_hash import block_hash
 from volery.workers.engine.execution.shared_prefixes import GroupFinder
-from volery.workers.engine.scheduling.batching import make_queue
-from volery.workers.engine.scheduling.scheduler import Scheduler
-from volery.workers.engine.scheduling.shares import FairShares
+from volery.workers.engine.scheduling.batching import make_scheduler
 from volery.workers.kv.blocks import BlockManager
 from volery.workers.kv.sequence import Sequence
 from volery.workers.options import EngineOptions
@@ -36,17 +35,26 @@ class World:
         size=B,
         share_wait=math.inf,
         manager=BlockManager,
+        drafts=0,
+        tiers=None,
     ):
+        """`drafts` is the chance that a guess is right. `tiers` makes a support.tiers.Movers."""
         self.blocks, self.now = manager(blocks, size, hash_block), 0
-        queue = make_queue(EngineOptions(batching=batching), self.blocks, lambda: self.now)
-        shares = FairShares(lambda: self.now, share_wait)
-        self.scheduler = Scheduler(self.blocks, queue, running, budget, shares)
+        self.movers = tiers and tiers(self)
+        self.scheduler = make_scheduler(
+            EngineOptions(batching=batching, share_wait_s=share_wait),
+            self.blocks,
+            lambda: self.now,
+            max_running=running,
+            max_step_tokens=budget,
+            tiers=tiers and self.movers.tiers,
+        )
         self.limits = running, budget
         self.lag = lag  # steps that are scheduled before an earlier one's tokens are recorded
         self.live, self.finished = [], []
         self.truth, self.scored, self.memory = {}, {}, {}
         self.in_flight = deque()
-        self.computed, self.tokens_per_step = 0, 1
+        self.computed, self.drafts, self.guessed, self._draws = 0, drafts, {}, random.Random(0)
         self.finder = GroupFinder(size, least_blocks=1)
 
     def add(
@@ -66,14 +74,20 @@ class World:
         self.live.remove(sequence)
 
     def step(self):
-        chunks, num_tokens, copies = step = self.scheduler.schedule()
+        step = self.scheduler.schedule()
+        if self.movers:
+            step = self.movers.start_loads(step)
+        waits = self.drafts and self._draws.random() < 0.7
+        if waits and not self.in_flight:
+            step = self.scheduler.batch.add_drafts(step, self._guess(step.chunks))
+        chunks, num_tokens, copies = step
         assert len(chunks) <= self.limits[0]
         assert sum(chunk.end - chunk.start for chunk in chunks) == num_tokens <= self.limits[1]
         self._check_groups(chunks)
         self.now += 1
         self._copy(copies)
         self.in_flight.append((step, self._run(chunks)))
-        while len(self.in_flight) > self.lag:
+        while len(self.in_flight) > self.lag * (not waits):
             step, drawn = self.in_flight.popleft()
             accepted = {sequence: tokens for sequence, tokens in drawn if sequence in self.live}
             self.scheduler.update(step, accepted, 1)
@@ -81,7 +95,19 @@ class World:
                 if len(sequence.token_ids) == sequence.max_length:
                     self.cancel(sequence)
                     self.finished.append(sequence)
+        if self.movers:
+            self.movers.start_saves()
         return chunks
+
+    def _guess(self, chunks):
+        drafts = {}
+        for chunk in chunks:
+            if chunk.samples and chunk.end == chunk.start + 1 > chunk.sequence.num_prompt_tokens:
+                text = self.truth[chunk.sequence].copy()
+                for _ in range(self._draws.randrange(6)):
+                    text.append(next_token(text) ^ (self._draws.random() > self.drafts))
+                drafts[chunk.sequence] = text[chunk.end :]
+        return drafts
 
     def _check_groups(self, chunks):
         members, starts, lens = self.finder.columns(chunks)
@@ -99,7 +125,7 @@ class World:
         assert not copies
 
     def _history(self, sequence, i):
-        return sequence.namespace, self.truth[sequence][: i + 1]
+        return sequence.namespace, [*self.truth[sequence], *self.guessed.get(sequence, ())][: i + 1]
 
     def _slots(self, sequence, i):
         """Where token i has its KV."""
@@ -112,6 +138,7 @@ class World:
             )
 
     def _run(self, chunks):
+        self.guessed = {x.sequence: x.draft for x in chunks}
         tokens = [(x.sequence, i) for x in chunks for i in range(x.start, x.end)]
         writes = [(slot, self._history(*x)) for x in tokens for slot in self._slots(*x)]
         assert len(dict(writes)) == len(writes)
@@ -125,22 +152,24 @@ class World:
             assert set(chunk.scored) <= set(range(start, end))
             self.scored[sequence] += chunk.scored
             if chunk.samples:
-                assert end == len(self.truth[sequence])
-                truth = self.truth[sequence]
-                while len(truth) < min(end + self.tokens_per_step, sequence.max_length):
+                truth, known = self.truth[sequence], end - len(chunk.draft)
+                assert known == len(truth)
+                for guess in (*chunk.draft, None):
                     truth.append(next_token(truth))
-                drawn.append((sequence, truth[end:]))
+                    if truth[-1] != guess:
+                        break
+                drawn.append((sequence, truth[known:]))
         return drawn
 
     def check_accounts(self):
         held = len({b for s in self.live for b in s.block_ids})
         pinned = sum(s.pinned_blocks for s in self.live if not s.block_ids)
-        assert held <= self.blocks.num_in_use <= held + pinned
+        assert held <= self.blocks.num_in_use <= (math.inf if self.movers else held + pinned)
         assert self.scheduler.num_running + self.scheduler.num_waiting == len(self.live)
 
     def drain(self):
         for _ in range(2000):
-            if not self.live:
+            if not (self.live or (self.movers and self.movers.under_way)):
                 return
             self.step()
             self.check_accounts()

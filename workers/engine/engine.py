@@ -27,18 +27,17 @@ from volery.protos.api.errors import InvalidRequest, SetupError, failure
 from volery.protos.api.outputs import Logprob, Output, extend_output
 from volery.protos.api.request import Adapter, Request
 from volery.protos.api.sampling import ModelLimits, SamplingParams, check_request, check_token_ids
-from volery.protos.wire.frames import CacheChanges, Load
+from volery.protos.wire.frames import Load
 from volery.workers.devices import DeviceEvent, upload
 from volery.workers.engine.execution.memory import LOGPROB_ROWS
 from volery.workers.engine.execution.runner import ModelRunner
+from volery.workers.engine.execution.transfers import Transfers, tier_bytes
 from volery.workers.engine.grammar import Grammars, Matcher, is_constrained
 from volery.workers.engine.sampling.choice import Choice
 from volery.workers.engine.sampling.drawing import Drawing
 from volery.workers.engine.sampling.sampler import Draw, Sampler
-from volery.workers.engine.scheduling.batching import make_queue
+from volery.workers.engine.scheduling.batching import make_scheduler
 from volery.workers.engine.scheduling.output import Chunk, SchedulerOutput
-from volery.workers.engine.scheduling.scheduler import Scheduler
-from volery.workers.engine.scheduling.shares import FairShares
 from volery.workers.engine.speculation.speculator import Speculator
 from volery.workers.kv.sequence import Sequence
 from volery.workers.models.adapters.cache import AdapterCache
@@ -65,7 +64,7 @@ class Engine:
     """Serves many requests at once from one model on one device. Use it from one thread.
 
     Make one with `Engine.load`. The constructor and the attributes `options`, `runner`,
-    `scheduler`, `speculator`, `grammars` and `adapters` are internal.
+    `scheduler`, `speculator`, `transfers`, `grammars` and `adapters` are internal.
     """
 
     def __init__(
@@ -82,12 +81,18 @@ class Engine:
         self.options = options
         self.speculator = speculator = Speculator.of(decoder, vocabulary, options, share)
         spare_bytes += speculator.spare_bytes if speculator else 0
+        spare_bytes += tier_bytes(decoder, options)
         self.runner = runner = ModelRunner(decoder, options, share, spare_bytes)
-        self._blocks = blocks = runner.cache.blocks
-        queue = make_queue(options, blocks, time.monotonic, device.type == "cuda")
-        shares = FairShares(time.monotonic, options.share_wait_s)
-        self.scheduler = Scheduler(
-            blocks, queue, runner.max_running, runner.max_step_tokens, shares, runner.adapter_slots
+        self.transfers = transfers = Transfers.of(runner, options)
+        self.scheduler = make_scheduler(
+            options,
+            blocks := runner.cache.blocks,
+            time.monotonic,
+            max_running=runner.max_running,
+            max_step_tokens=runner.max_step_tokens,
+            on_gpu=decoder.on_gpu,
+            adapter_slots=runner.adapter_slots,
+            tiers=transfers.tiers if transfers else None,
         )
         self._overlap = device.type == "cuda" if options.overlap is None else options.overlap
         self._queued: _Queued | None = None
@@ -130,9 +135,16 @@ class Engine:
         """Whether any request is unfinished."""
         return bool(self._requests)
 
-    def take_cache_changes(self) -> CacheChanges | None:
-        """Internal: how the prefix cache has changed since the last call."""
-        return self._blocks.take_changes()
+    @property
+    def has_work(self) -> bool:
+        """Internal: whether a step would do anything, if only to look after copies."""
+        return self.busy or bool(self.transfers and self.transfers.busy)
+
+    def close(self) -> None:
+        """Finish writing the disk tier, and leave its folder to the next engine."""
+        if transfers := self.transfers:
+            transfers.start_saves()
+            transfers.mover.close()
 
     def usage(self) -> Load:
         return self.scheduler.usage()
@@ -186,21 +198,13 @@ class Engine:
         """
         if not self._queued:
             self._step_began = time.perf_counter()
-        if not (work := self.scheduler.schedule()).chunks:
-            return self._update()
-        drafts = self.speculator and self.speculator.plan(work, self._choices, bool(self._queued))
-        if drafts:
-            work = self.scheduler.add_drafts(work, drafts)
-        overlaps = self._overlap and drafts is None
-        for slot, digest in self.scheduler.adapters.take_unloaded().items():
-            weights = self.adapters.find(digest)
-            assert weights, "its requests hold it"
-            self.runner.load_adapter(slot, weights)
-        start = DeviceEvent(self._device)
-        hidden = self.runner.run(work)
-        outputs = self._update()
-        self._queued = self._draw(work, hidden, start, overlaps)
-        return outputs if overlaps else outputs + self._update()
+        if not (transfers := self.transfers):
+            return self._run(self.scheduler.schedule())
+        transfers.collect()
+        outputs = self._run(work := transfers.start_loads(self.scheduler.schedule()))
+        transfers.start_saves()
+        transfers.collect(wait=not (work.chunks or outputs))
+        return outputs
 
     def generate(
         self,
@@ -236,6 +240,23 @@ class Engine:
             for request_id in wholes:
                 self.cancel(request_id)
         return [choices[index] for choices in wholes.values() for index in sorted(choices)]
+
+    def _run(self, work: SchedulerOutput) -> list[Output]:
+        if not work.chunks:
+            return self._update()
+        drafts = self.speculator and self.speculator.plan(work, self._choices, bool(self._queued))
+        if drafts:
+            work = self.scheduler.batch.add_drafts(work, drafts)
+        overlaps = self._overlap and drafts is None
+        for slot, digest in self.scheduler.adapters.take_unloaded().items():
+            weights = self.adapters.find(digest)
+            assert weights, "its requests hold it"
+            self.runner.load_adapter(slot, weights)
+        start = DeviceEvent(self._device)
+        hidden = self.runner.run(work)
+        outputs = self._update()
+        self._queued = self._draw(work, hidden, start, overlaps)
+        return outputs if overlaps else outputs + self._update()
 
     def _draw(
         self, work: SchedulerOutput, hidden: Tensor, start: DeviceEvent, overlaps: bool

@@ -4,13 +4,21 @@ A sequence lets go of its blocks last first, so a prefix outlives whatever exten
 """
 
 from array import array
-from collections.abc import Callable, Reversible
-from dataclasses import dataclass
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Reversible
+from collections.abc import Sequence as Items
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
-from volery.protos.wire.block_hash import block_hash, root_hash
-from volery.protos.wire.frames import CacheChanges
+from volery.protos.wire.block_hash import (
+    block_hash,
+    block_key,
+    extra_hash,
+    resumable_depth,
+    root_hash,
+)
+from volery.workers.kv.changes import ChangeLog
 from volery.workers.kv.pages import Pages
 from volery.workers.kv.sequence import Sequence
 
@@ -23,6 +31,26 @@ class Prefix:
     parent: "Prefix | bytes"  # the namespace, for a first block
     token_ids: "array[int]"
     block_ids: list[int]  # more than one if running sequences computed the same thing
+    key: bytes = b""  # if there are tiers
+
+
+@dataclass(eq=False, slots=True)
+class Extra:
+    """See hybrid.py."""
+
+    pages: list[int]
+    prefix: Prefix
+    wanted: bool = False
+
+
+@dataclass(slots=True)
+class Landing:
+    """The pages that are set aside for a sequence while its prefix is loaded."""
+
+    block_ids: list[int]  # for all of its tokens
+    num_hits: int  # those that it had at the start
+    extras: dict[int, list[int]] = field(default_factory=dict)  # to be filled, by block
+    held_extras: list[Extra] = field(default_factory=list)
 
 
 class StateCopy(NamedTuple):
@@ -37,6 +65,7 @@ class BlockManager:
     """For a model whose layers all keep every token's KV. hybrid.py has the others'."""
 
     resume_blocks = 0  # see block_hash.resumable_depth
+    block_pages, extra_pages = 1, 0  # that hold a block's KV, and an extra's
 
     def __init__(
         self,
@@ -50,10 +79,9 @@ class BlockManager:
         self._pages = Pages(num_blocks)
         self._contents: list[Prefix | None] = [None] * num_blocks
         self._index: dict[int, Prefix] = {}
-        # What the index has gained and lost since `take_changes`. Neither outgrows the pool.
-        self._stored: set[int] = set()
-        self._evicted: set[int] = set()
-        self._serial = 0
+        self.changes = ChangeLog()  # of the blocks and extras that can be found
+        self._fingerprint = b""
+        self._used: list[Prefix | Extra] = []
 
     @property
     def num_cached(self) -> int:
@@ -83,14 +111,6 @@ class BlockManager:
         """Those to make, in order, after the last step that was scheduled and before the next."""
         return ()
 
-    def take_changes(self) -> CacheChanges | None:
-        """How the set of blocks that can be found has changed since the last call."""
-        if not self._stored and not self._evicted:
-            return None
-        stored, evicted = (array("Q", hashes).tobytes() for hashes in (self._stored, self._evicted))
-        self._stored, self._evicted, self._serial = set(), set(), self._serial + 1
-        return CacheChanges(self._serial, stored, evicted)
-
     def prompt_hashes(self, sequence: Sequence) -> list[int]:
         """The hash of each full block of the prompt."""
         count = sequence.num_prompt_tokens // self.block_size
@@ -100,6 +120,33 @@ class BlockManager:
     def num_cached_tokens(self, sequence: Sequence) -> int:
         """What `admit` would find now."""
         return len(self._find_prefix(sequence)) * self.block_size
+
+    def likely_depth(
+        self, sequence: Sequence, tiers: Items[ChangeLog] = (), raw: bool = False
+    ) -> int:
+        """Its hit in blocks, here or in these. It goes by names alone, so it is quick and may err.
+        If `raw`, a hit needs no extras."""
+        self._hash_up_to(sequence, most := sequence.num_skippable // self.block_size)
+        hashes, held = sequence.block_hashes, [x.held for x in (self.changes, *tiers)]
+
+        def lacks(name: int) -> bool:
+            return not any(name in names for names in held)
+
+        depth, needed = (
+            bisect_left(hashes, True, 0, most, key=lacks),
+            self.resume_blocks * (not raw),
+        )
+        return resumable_depth(depth, needed, lambda i: not lacks(extra_hash(hashes[i])))
+
+    def cached_chain(self, sequence: Sequence) -> list[Prefix]:
+        """Its leading blocks that are here, with their extras or not."""
+        chain = []
+        parent: Prefix | bytes = sequence.namespace
+        for i in range(sequence.num_skippable // self.block_size):
+            if (prefix := self._look_up(sequence, i, parent)) is None:
+                break
+            chain.append(parent := prefix)
+        return chain
 
     def can_admit(self, sequence: Sequence) -> bool:
         return self._fits(sequence, self._find_prefix(sequence))
@@ -149,28 +196,89 @@ class BlockManager:
         """
         full = min(sequence.num_computed, len(sequence.token_ids)) // self.block_size
         for i in range(sequence.num_published, full):
-            parent = self._contents[sequence.block_ids[i - 1]] if i else sequence.namespace
-            assert parent is not None
-            prefix = self._look_up(sequence, i, parent)
-            if prefix is None:
-                prefix = Prefix(sequence.block_hashes[i], parent, self._tokens(sequence, i), [])
-                if self._index.setdefault(prefix.hash, prefix) is prefix:  # else a collision
-                    self._report(prefix.hash, stored=True)
-            block = sequence.block_ids[i]
-            self._contents[block] = prefix
-            prefix.block_ids.append(block)
-            if not self._pages.holders[older := prefix.block_ids[0]]:  # this copy takes its place
-                self._free(older)
+            self._enter(sequence, sequence.block_ids, i)
             sequence.num_published = i + 1
 
     def release(self, sequence: Sequence) -> None:
         self.publish(sequence)  # a decoding sequence publishes a block only as it opens the next
+        if sequence.num_published:
+            self._note_use(self._contents[sequence.block_ids[sequence.num_published - 1]])
         self._let_go(sequence.block_ids)
         del sequence.block_ids[:]
         sequence.num_computed = sequence.num_published = 0
 
+    def keep_keys(self, fingerprint: bytes) -> None:
+        """For tiers: from now on blocks have keys, and their use is noted."""
+        self._fingerprint = fingerprint
+
+    def root_key(self, sequence: Sequence) -> bytes:
+        return block_key(self._fingerprint, sequence.namespace)
+
+    @property
+    def has_used(self) -> bool:
+        return bool(self._used)
+
+    def take_used(self) -> list[Prefix | Extra]:
+        """What was computed, loaded or let go of since the last call."""
+        used, self._used = self._used, []
+        return used
+
+    def pages_of(self, own: Prefix | Extra) -> list[int] | None:
+        """None if it has been evicted."""
+        assert isinstance(own, Prefix)
+        return own.block_ids[: self.block_pages] if own.block_ids else None
+
+    def times_taken(self, pages: Iterable[int]) -> int:
+        """For any thread. It grows before one of these pages is given other contents."""
+        return sum(map(self._pages.times_taken.__getitem__, pages))
+
+    def begin_load(self, sequence: Sequence, depth: int, extras: list[int]) -> Landing | None:
+        """Room for a waiting sequence that will have a hit of `depth` blocks, and for the extras
+        of these blocks. `end_load` must follow."""
+        hits = [prefix.block_ids[0] for prefix in self.cached_chain(sequence)[:depth]]
+        if self._blocks_needed(sequence, hits) > self._pages.num_free:
+            return None
+        return self._set_aside(sequence, hits)
+
+    def end_load(self, sequence: Sequence, landing: Landing, depth: int, extras: list[int]) -> None:
+        """So many blocks are whole, and the extras of these. They join the cache."""
+        for i in range(landing.num_hits, depth):
+            self._enter(sequence, landing.block_ids, i)
+        self._land_extras(landing, [i for i in extras if i < depth])
+        self._let_go(landing.block_ids)
+
+    def _set_aside(self, sequence: Sequence, hits: list[int]) -> Landing:
+        self._hold(hits)
+        missing = self._blocks_for(sequence.num_tokens) - len(hits)
+        return Landing(hits + [self._pages.take(1)[0] for _ in range(missing)], len(hits))
+
+    def _land_extras(self, landing: Landing, arrived: list[int]) -> None:
+        """Its blocks have entered the cache."""
+
     def _start(self, sequence: Sequence) -> None:
         """It has been given its hit."""
+
+    def _enter(self, sequence: Sequence, block_ids: Items[int], i: int) -> None:
+        """The i-th of these holds the sequence's i-th block."""
+        parent = self._contents[block_ids[i - 1]] if i else sequence.namespace
+        assert parent is not None
+        prefix = self._look_up(sequence, i, parent)
+        if prefix is None:
+            prefix = Prefix(sequence.block_hashes[i], parent, self._tokens(sequence, i), [])
+            if self._index.setdefault(prefix.hash, prefix) is prefix:  # else a collision
+                self.changes.add(prefix.hash)
+            if self._fingerprint:
+                before = parent.key if isinstance(parent, Prefix) else self.root_key(sequence)
+                prefix.key = block_key(before, prefix.token_ids)
+                self._used.append(prefix)
+        self._contents[block_ids[i]] = prefix
+        prefix.block_ids.append(block_ids[i])
+        if not self._pages.holders[older := prefix.block_ids[0]]:  # this copy takes its place
+            self._free(older)
+
+    def _note_use(self, own: Prefix | Extra | None) -> None:
+        if own and self._fingerprint:
+            self._used.append(own)
 
     def _let_go(self, blocks: Reversible[int]) -> None:
         for block in filter(self._pages.let_go, reversed(blocks)):
@@ -192,15 +300,7 @@ class BlockManager:
             self._pages.hold(block)
 
     def _find_prefix(self, sequence: Sequence) -> list[int]:
-        hits = []
-        parent: Prefix | bytes = sequence.namespace
-        for i in range(sequence.num_skippable // self.block_size):
-            prefix = self._look_up(sequence, i, parent)
-            if prefix is None:
-                break
-            hits.append(prefix.block_ids[0])
-            parent = prefix
-        return hits
+        return [prefix.block_ids[0] for prefix in self.cached_chain(sequence)]
 
     def _look_up(self, sequence: Sequence, i: int, parent: Prefix | bytes) -> Prefix | None:
         """The hash finds a candidate; its parent and its tokens decide."""
@@ -227,16 +327,7 @@ class BlockManager:
 
     def _forget(self, prefix: Prefix) -> None:
         del self._index[prefix.hash]
-        self._report(prefix.hash, stored=False)
-
-    def _report(self, name: int, stored: bool) -> None:
-        changes, opposite = (
-            (self._stored, self._evicted) if stored else (self._evicted, self._stored)
-        )
-        if name in opposite:
-            opposite.remove(name)
-        else:
-            changes.add(name)
+        self.changes.remove(prefix.hash)
 
     def _tokens(self, sequence: Sequence, i: int) -> "array[int]":
         return sequence.token_ids[i * self.block_size : (i + 1) * self.block_size]

@@ -43,6 +43,11 @@ class KVCache:
     def nbytes(self) -> int:
         return sum(layer.nbytes for layer in set(self.layers))
 
+    @property
+    def paged_tensors(self) -> list[Tensor]:
+        """Between them, all of each page: [2, pages, ...]."""
+        return list(dict.fromkeys(self.layers))
+
     def table_entries(self, length: int) -> int:
         """The most that a sequence of this length has in a step's tables."""
         return min(self.num_blocks, self.layout.blocks_for(length))

@@ -17,19 +17,11 @@ from array import array
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 
 from volery.protos.wire.block_hash import block_hash, extra_hash, resumable_depth, shared_depth
-from volery.workers.kv.blocks import BlockManager, Prefix
+from volery.workers.kv.blocks import BlockManager, Extra, Landing, Prefix
 from volery.workers.kv.pages import Pages
 from volery.workers.kv.sequence import Sequence
-
-
-@dataclass(eq=False, slots=True)
-class Extra:
-    pages: list[int]
-    prefix: Prefix
-    wanted: bool = False
 
 
 class HybridBlocks(BlockManager):
@@ -80,6 +72,41 @@ class HybridBlocks(BlockManager):
         self._prefilling.pop(sequence, None)
         super().release(sequence)
 
+    def pages_of(self, own: Prefix | Extra) -> list[int] | None:
+        if isinstance(own, Prefix):
+            return super().pages_of(own)
+        return own.pages if self._extras.get(own.prefix) is own else None
+
+    def times_taken(self, pages: Iterable[int]) -> int:
+        """All pages that hold anything are the extras' kind."""
+        return sum(map(self._extra_pages.times_taken.__getitem__, pages))
+
+    def begin_load(self, sequence: Sequence, depth: int, extras: list[int]) -> Landing | None:
+        chain = self.cached_chain(sequence)[:depth]
+        hits = [prefix.block_ids[0] for prefix in chain]
+        last = chain[max(depth - self.resume_blocks, 0) :]
+        kept = [self._extras[prefix] for prefix in last if prefix in self._extras]
+        revived = sum(not self._extra_pages.holders[extra.pages[0]] for extra in kept)
+        if not self._has_room(self._blocks_needed(sequence, hits), revived + len(extras)):
+            return None
+        for extra in kept:
+            self._extra_pages.hold(extra.pages[0])
+        landing = self._set_aside(sequence, hits)
+        landing.held_extras = kept
+        landing.extras = {i: self._extra_pages.take(self.extra_pages) for i in extras}
+        return landing
+
+    def _land_extras(self, landing: Landing, arrived: list[int]) -> None:
+        for i in arrived:
+            if prefix := self._bare_prefix(landing.block_ids[i]):
+                self._attach(prefix, landing.extras[i]).wanted = True
+        for run in [*landing.extras.values(), *(extra.pages for extra in landing.held_extras)]:
+            self._let_go_of_run(run)
+
+    def _has_room(self, blocks: int, extras: int) -> bool:
+        pages = extras * self.extra_pages + blocks * (self._pages is self._extra_pages)
+        return blocks <= self._pages.num_free and pages <= self._extra_pages.num_free
+
     def _start(self, sequence: Sequence) -> None:
         self._stop_expecting(sequence)
         size = self.block_size
@@ -129,16 +156,16 @@ class HybridBlocks(BlockManager):
             extra.wanted = True
         return extras
 
-    def _bare_prefix(self, sequence: Sequence, i: int) -> Prefix | None:
-        """That of its i-th block, if others can find it and it has no extra yet."""
-        prefix = self._contents[sequence.block_ids[i]]
+    def _bare_prefix(self, block: int) -> Prefix | None:
+        """What it holds, if others can find that and it has no extra yet."""
+        prefix = self._contents[block]
         found = prefix and self._index.get(prefix.hash) is prefix
         return prefix if found and prefix not in self._extras else None
 
     def _attach(self, prefix: Prefix, pages: Iterable[int]) -> Extra:
         extra = Extra(list(pages), prefix)
         self._extras[prefix] = self._by_page[extra.pages[0]] = extra
-        self._report(extra_hash(prefix.hash), stored=True)
+        self.changes.add(extra_hash(prefix.hash))
         return extra
 
     def _want(self, sequence: Sequence, i: int) -> None:
@@ -151,8 +178,10 @@ class HybridBlocks(BlockManager):
             self._let_go_of_run(extra.pages)
 
     def _let_go_of_run(self, run: "list[int] | array[int]") -> None:
+        if (extra := self._by_page.get(run[0])) and extra.wanted:
+            self._note_use(extra)
         if self._extra_pages.let_go(run[0]):
-            if extra := self._by_page.get(run[0]):
+            if extra:
                 self._extra_pages.cache(run[0], len(run), self._evict_extra, extra.wanted)
             else:
                 self._extra_pages.free(run)
@@ -161,7 +190,7 @@ class HybridBlocks(BlockManager):
         extra = self._by_page.pop(first)
         del self._extras[extra.prefix]
         self._extra_pages.free(extra.pages)
-        self._report(extra_hash(extra.prefix.hash), stored=False)
+        self.changes.remove(extra_hash(extra.prefix.hash))
 
     def _forget(self, prefix: Prefix) -> None:
         if extra := self._extras.get(prefix):  # whoever held it would hold the block too

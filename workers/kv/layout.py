@@ -9,6 +9,7 @@ from torch import Tensor
 from volery.kernels.int8_kv import SCALE_BYTES
 from volery.workers.models.decoder import Decoder
 from volery.workers.models.layers.spec import LayerSpec
+from volery.workers.options import EngineOptions
 
 
 class KVLayout(NamedTuple):
@@ -21,6 +22,11 @@ class KVLayout(NamedTuple):
     def of(cls, decoder: Decoder, block_size: int, dtype: torch.dtype | None = None) -> "KVLayout":
         kernels = decoder.kernels
         return cls(decoder.config.layers, block_size, dtype or kernels.dtype, kernels.device)
+
+    @classmethod
+    def of_engine(cls, decoder: Decoder, options: EngineOptions) -> "KVLayout":
+        dtype = None if options.kv_dtype == "auto" else getattr(torch, options.kv_dtype)
+        return cls.of(decoder, options.block_size, dtype)
 
     @property
     def bytes_per_token(self) -> int:

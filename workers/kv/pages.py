@@ -14,6 +14,7 @@ class Pages:
     def __init__(self, count: int) -> None:
         self.count, self.num_cached = count, 0
         self.holders = [0] * count
+        self.times_taken = [0] * count  # while it stays the same, so does a page's published KV
         self._blank = list(reversed(range(count)))
         self._cached: OrderedDict[int, tuple[int, Callable[[int], None]]] = OrderedDict()
 
@@ -31,6 +32,8 @@ class Pages:
             first, (_, evict) = next(iter(self._cached.items()))
             evict(first)
         run = [self._blank.pop() for _ in range(size)]
+        for page in run:
+            self.times_taken[page] += 1
         self.holders[run[0]] = 1
         return run
 

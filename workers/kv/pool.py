@@ -73,6 +73,10 @@ class PagePool(KVCache):
     def nbytes(self) -> int:
         return self._pages.nbytes + self._slots.nbytes
 
+    @property
+    def paged_tensors(self) -> list[Tensor]:
+        return [self._pages]
+
     def table_entries(self, length: int) -> int:
         return self.layout.blocks_for(min(length, self.blocks.max_length)) + self._window_entries
 

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Iterable
 
-from volery.protos.api.request import Precedence
+from volery.protos.api.request import KvPeer, Precedence
 
 
 class Sequence:
@@ -32,6 +32,7 @@ class Sequence:
         "num_scored",
         "ordered",
         "owner",
+        "peer",
         "pinned_blocks",
         "precedence",
         "reply_start",
@@ -63,6 +64,7 @@ class Sequence:
         self.ordered = False  # it must start in its order of arrival
         self.precedence = Precedence()
         self.pinned_blocks = 0  # of its cached prefix, to be kept for it while it waits
+        self.peer: KvPeer | None = None  # that has more of its prefix; it is asked once
 
         self.block_ids = array("i")
         self.block_hashes: list[int] = []  # of its full blocks, as far as they were needed

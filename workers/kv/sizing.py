@@ -2,8 +2,6 @@
 
 import logging
 
-import torch
-
 from volery.protos.api.errors import SetupError
 from volery.workers.devices import device_memory
 from volery.workers.kv.cache import KVCache
@@ -28,8 +26,7 @@ def allocate_cache(
     `reserve_bytes` of that stay free. Tensor-parallel ranks get equal caches.
     """
     options.check_device(on_gpu=decoder.on_gpu)
-    dtype = None if options.kv_dtype == "auto" else getattr(torch, options.kv_dtype)
-    layout = KVLayout.of(decoder, options.block_size, dtype)
+    layout = KVLayout.of_engine(decoder, options)
     plan = decoder.config.pages
     sizes = _sizes(decoder, layout, options, share, reserve_bytes)
     num_blocks, running = map(decoder.tp_group.min, sizes) if decoder.tp_group else sizes

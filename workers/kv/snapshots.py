@@ -13,8 +13,8 @@ from array import array
 from collections.abc import Callable
 
 from volery.protos.wire.block_hash import block_hash
-from volery.workers.kv.blocks import StateCopy
-from volery.workers.kv.hybrid import Extra, HybridBlocks
+from volery.workers.kv.blocks import Extra, StateCopy
+from volery.workers.kv.hybrid import HybridBlocks
 from volery.workers.kv.sequence import Sequence
 
 _SNAPSHOTS_EACH = 4  # a turn's: the one that it goes on from, two for its reply, and its answer's
@@ -35,7 +35,7 @@ class SnapshotBlocks(HybridBlocks):
         num_slots: int,
     ) -> None:
         super().__init__(num_blocks, block_size, hash_block)
-        self._snapshot_pages = snapshot_pages
+        self.extra_pages = snapshot_pages
         self._free_slots = list(reversed(range(num_slots)))
         self._copies: list[StateCopy] = []
         self._latest: dict[Sequence, Extra] = {}  # of an answer so far
@@ -64,9 +64,9 @@ class SnapshotBlocks(HybridBlocks):
         end = min(end, (start // self.block_size + 1) * self.block_size)
         if end <= sequence.num_computed or self._crowded:
             return sequence.num_computed
-        if self._pages.num_free <= self._snapshot_pages:
+        if self._pages.num_free <= self.extra_pages:
             return sequence.num_computed
-        self._before_draft[sequence] = pages = self._pages.take(self._snapshot_pages)
+        self._before_draft[sequence] = pages = self._pages.take(self.extra_pages)
         self._copies.append(StateCopy(True, sequence.state_slot, pages))
         return super().reserve_draft(sequence, start, end)
 
@@ -80,13 +80,13 @@ class SnapshotBlocks(HybridBlocks):
     def release(self, sequence: Sequence) -> None:
         if sequence in self._stops:
             self._snapshot(sequence)
-            self._latest.pop(sequence, None)
+            self._note_use(self._latest.pop(sequence, None))
             self._free_slots.append(sequence.state_slot)
         super().release(sequence)
 
     @property
     def _crowded(self) -> bool:
-        return len(self._stops) * _SNAPSHOTS_EACH * self._snapshot_pages > self.num_blocks
+        return len(self._stops) * _SNAPSHOTS_EACH * self.extra_pages > self.num_blocks
 
     def _start(self, sequence: Sequence) -> None:
         super()._start(sequence)
@@ -104,18 +104,23 @@ class SnapshotBlocks(HybridBlocks):
             return
         answering = sequence.num_computed >= sequence.num_prompt_tokens
         is_stop = depth in self._stops[sequence]
-        if not (prefix := self._bare_prefix(sequence, depth - 1)):
+        if not (prefix := self._bare_prefix(sequence.block_ids[depth - 1])):
             if is_stop:
                 self._want(sequence, depth - 1)
             return
         latest = self._latest.pop(sequence, None)
         if latest and not latest.wanted and self._extras.get(latest.prefix) is latest:
             self._evict_extra(latest.pages[0])
-        if self._pages.num_free < self._snapshot_pages or (self._crowded and not is_stop):
+        if self._pages.num_free < self.extra_pages or (self._crowded and not is_stop):
             return
-        extra = self._attach(prefix, self._pages.take(self._snapshot_pages))
+        extra = self._attach(prefix, self._pages.take(self.extra_pages))
         self._copies.append(StateCopy(True, sequence.state_slot, extra.pages))
-        extra.wanted = is_stop or answering
-        self._let_go_of_run(extra.pages)
-        if answering and not is_stop:
-            self._latest[sequence], extra.wanted = extra, False  # until another sequence uses it
+        extra.wanted = is_stop
+        if (
+            answering and not is_stop
+        ):  # it is kept as if wanted, but goes to the tiers only if it is the last
+            self._latest[sequence] = extra
+            self._pages.let_go(extra.pages[0])
+            self._pages.cache(extra.pages[0], self.extra_pages, self._evict_extra)
+        else:
+            self._let_go_of_run(extra.pages)

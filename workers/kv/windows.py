@@ -29,8 +29,9 @@ class WindowBlocks(HybridBlocks):
         has_full_layers: bool,
         step_tokens: int,
     ) -> None:
-        self._tables, self._block_pages = num_tables, num_tables + has_full_layers
-        pages = num_blocks * self._block_pages
+        self.block_pages, self.extra_pages = int(has_full_layers), num_tables
+        self._all_pages = num_tables + has_full_layers  # of a block
+        pages = num_blocks * self._all_pages
         super().__init__(
             pages if has_full_layers else _NAMES_FOR_A_BLOCK * num_blocks, block_size, hash_block
         )
@@ -43,17 +44,17 @@ class WindowBlocks(HybridBlocks):
 
     @property
     def num_cached(self) -> int:
-        return self._extra_pages.num_cached // self._block_pages
+        return self._extra_pages.num_cached // self._all_pages
 
     @property
     def num_in_use(self) -> int:
-        return -(-self._extra_pages.num_in_use // self._block_pages)
+        return -(-self._extra_pages.num_in_use // self._all_pages)
 
     @property
     def max_length(self) -> int:
         if self.most_window_blocks > self.num_blocks:
             return self.num_blocks * self.block_size
-        windows = self.most_window_blocks * self._tables * (self._pages is self._extra_pages)
+        windows = self.most_window_blocks * self.extra_pages * (self._pages is self._extra_pages)
         return (self._pages.count - windows) * self.block_size
 
     def chunk_end(self, sequence: Sequence, end: int) -> int:
@@ -67,14 +68,14 @@ class WindowBlocks(HybridBlocks):
         if not self._has_room(blocks, missing):
             return False
         for _ in range(missing):
-            sequence.window_pages.extend(self._extra_pages.take(self._tables))
+            sequence.window_pages.extend(self._extra_pages.take(self.extra_pages))
         return super().grow(sequence)
 
     def reserve_draft(self, sequence: Sequence, start: int, end: int) -> int:
         end = super().reserve_draft(sequence, start, end)
         last = min(self._blocks_for(end), sequence.first_window_block + self.most_window_blocks)
         while self._window_end(sequence) < last and self._has_room(0, 1):
-            sequence.window_pages.extend(self._extra_pages.take(self._tables))
+            sequence.window_pages.extend(self._extra_pages.take(self.extra_pages))
         return self.chunk_end(sequence, end)
 
     def publish(self, sequence: Sequence) -> None:
@@ -104,23 +105,19 @@ class WindowBlocks(HybridBlocks):
         missing = self._wanted_end(sequence, len(hits) * self.block_size) - len(hits)
         return self._has_room(self._blocks_needed(sequence, hits), revived + missing)
 
-    def _has_room(self, blocks: int, window_blocks: int) -> bool:
-        pages = window_blocks * self._tables + blocks * (self._pages is self._extra_pages)
-        return blocks <= self._pages.num_free and pages <= self._extra_pages.num_free
-
     def _window_end(self, sequence: Sequence) -> int:
-        return sequence.first_window_block + len(sequence.window_pages) // self._tables
+        return sequence.first_window_block + len(sequence.window_pages) // self.extra_pages
 
     def _wanted_end(self, sequence: Sequence, computed: int) -> int:
         most = computed + self._chunk_blocks * self.block_size
         return self._blocks_for(min(sequence.num_tokens, most))
 
     def _run(self, sequence: Sequence, i: int) -> "array[int]":
-        at = (i - sequence.first_window_block) * self._tables
-        return sequence.window_pages[at : at + self._tables]
+        at = (i - sequence.first_window_block) * self.extra_pages
+        return sequence.window_pages[at : at + self.extra_pages]
 
     def _offer(self, sequence: Sequence, i: int) -> None:
-        if prefix := self._bare_prefix(sequence, i):
+        if prefix := self._bare_prefix(sequence.block_ids[i]):
             self._attach(prefix, self._run(sequence, i))
 
     def _move_window(self, sequence: Sequence, first: int) -> None:
@@ -134,5 +131,5 @@ class WindowBlocks(HybridBlocks):
             if any(i < stop <= i + reach for stop in stops):
                 self._want(sequence, i)
             self._let_go_of_run(self._run(sequence, i))
-        del sequence.window_pages[: len(passed) * self._tables]
+        del sequence.window_pages[: len(passed) * self.extra_pages]
         sequence.first_window_block = first

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -30,6 +31,7 @@ class Decoder(Network):
     token_inputs: TokenInputs | None = None
     tp_group: TensorParallelGroup | None = None
     loras: Sequence[Mapping[str, Lora]] = ()  # an AdapterBank's layers
+    folder: Path | None = None  # of its checkpoint
 
     @property
     def max_context(self) -> int:

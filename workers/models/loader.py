@@ -90,8 +90,9 @@ def load_model(
             "%s is published in %s, so it is not quantised again", name, config.scheme.method
         )
         options = replace(options, quantization=None)
+    network = load_network(config, tensors.read, options, tp_group)
     return Model(
-        load_network(config, tensors.read, options, tp_group),
+        replace(network, folder=checkpoint.folder) if isinstance(network, Decoder) else network,
         tensors.read,
         checkpoint.vocabulary,
         checkpoint.tokenizer,

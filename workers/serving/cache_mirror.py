@@ -1,19 +1,22 @@
-"""The engine's prefix cache as of the last step sent, so that a snapshot need not wait for one."""
+"""The engine's caches as of the last step sent, so that a snapshot need not wait for one."""
 
 from array import array
 
-from volery.protos.wire.frames import CacheChanges
+from volery.protos.wire.frames import CACHES, CacheChanges
 
 
 class CacheMirror:
     def __init__(self) -> None:
-        self._hashes: set[int] = set()
-        self._serial = 0
+        self._hashes: list[set[int]] = [set() for _ in CACHES]
+        self._serials = [0 for _ in CACHES]
 
     def apply(self, changes: CacheChanges) -> None:
-        self._serial = changes.serial
-        self._hashes.difference_update(array("Q", changes.evicted))
-        self._hashes.update(array("Q", changes.stored))
+        self._serials[changes.place] = changes.serial
+        self._hashes[changes.place].difference_update(array("Q", changes.evicted))
+        self._hashes[changes.place].update(array("Q", changes.stored))
 
-    def snapshot(self) -> CacheChanges:
-        return CacheChanges(self._serial, array("Q", self._hashes).tobytes(), whole=True)
+    def snapshot(self) -> list[CacheChanges]:
+        return [
+            CacheChanges(serial, array("Q", hashes).tobytes(), whole=True, place=place)
+            for place, serial, hashes in zip(CACHES, self._serials, self._hashes, strict=True)
+        ]

@@ -66,9 +66,9 @@ class Connections:
     def open_calls(self) -> Collection[str]:
         return self._calls.keys()
 
-    def send_snapshot(self, channel: Channel, snapshot: CacheChanges) -> None:
+    def send_snapshot(self, channel: Channel, snapshot: list[CacheChanges]) -> None:
         router = self._routers.setdefault(channel, _Router())
-        router.unsent.cache = [snapshot]
+        router.unsent.cache = snapshot
         self._send(channel, router)
 
     def note(self, channel: Channel, work: Work) -> None:

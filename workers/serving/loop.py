@@ -68,6 +68,8 @@ class WorkerLoop:
             finally:
                 for pipeline in list(replica.pipelines.values()):
                     pipeline.forms.stop_build()
+                if replica.engine:
+                    replica.engine.close()
         except Exception as error:
             if self.loaded.done():
                 logger.exception("the engine crashed")
@@ -78,11 +80,13 @@ class WorkerLoop:
 
     def _serve(self) -> None:
         engine, queue = self._engine, self._queue
+        if engine and (restored := engine.scheduler.take_changes()):  # by a disk tier
+            self._report(Step([], engine.usage(), cache=restored))
         turn_s = MIN_TURN_S  # what is left of the pipelines' turn
         while True:
             self.turn_began = math.inf
             arrived = []
-            if not (queue.busy or (engine and engine.busy)):
+            if not (queue.busy or (engine and engine.has_work)):
                 try:
                     arrived = [self._inbox.get(timeout=_CHORE_POLL_S)]
                 except Empty:
@@ -105,7 +109,7 @@ class WorkerLoop:
                 outputs += engine.step()
                 turn_s = max(MIN_TURN_S, time.perf_counter() - start)
             load = (engine.usage() if engine else Load())._replace(pipeline_requests=len(queue))
-            cache = [changes] if (changes := engine and engine.take_cache_changes()) else []
+            cache = engine.scheduler.take_changes() if engine else []
             self._report(Step(outputs, load, list(map(self._reply, ended)), cache))
 
     def _take(self, work: Work | Job | list[Ready]) -> list[Output]:

@@ -4,12 +4,14 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from volery.protos.api.request import KvPeer
 from volery.protos.api.sampling import ModelLimits
 from volery.protos.pipeline.messages import PipelineState
 from volery.protos.pipeline.spec import PipelineSpec
-from volery.protos.wire.frames import Load, Welcome
+from volery.protos.wire.frames import Load, Place, Welcome
 from volery.workers.distributed.group import TensorParallelGroup
 from volery.workers.engine.engine import Engine
+from volery.workers.engine.execution.transfers import Transfers
 from volery.workers.models.cache import ModelCache
 from volery.workers.models.loader import load_model
 from volery.workers.models.network import Network
@@ -27,9 +29,16 @@ class Replica:
     pipelines: dict[str, Pipeline] = field(default_factory=dict)  # updates change it
     loader: PipelineLoader | None = None  # a rank has none
 
-    def describe(self) -> Welcome:
-        engine, kernels = self.engine, self.network.kernels
+    @property
+    def transfers(self) -> Transfers | None:
+        return self.engine.transfers if self.engine else None
+
+    def describe(self, peer: KvPeer | None = None) -> Welcome:
+        engine, kernels, transfers = self.engine, self.network.kernels, self.transfers
         return Welcome(
+            peer=peer,
+            host_kv_tokens=transfers.tokens(Place.HOST) if transfers else 0,
+            disk_kv_tokens=transfers.tokens(Place.DISK) if transfers else 0,
             resume_blocks=engine.scheduler.blocks.resume_blocks if engine else 0,
             pid=os.getpid(),
             device=kernels.device.type,

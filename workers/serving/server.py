@@ -31,6 +31,7 @@ from volery.workers.serving.replica import Replica
 logger = logging.getLogger(__name__)
 
 _QUIET_S = 0.3  # a draining worker that is idle for so long has nothing on its way
+_HEIRS_S = 2 * HEARTBEAT_S  # the same for one with tiers: its heirs are told with their heartbeats
 _BUSY_S = 2  # a request counts for so long, or autoscaling would miss short ones
 
 
@@ -57,6 +58,8 @@ class WorkerServer:
         await self._grammar_queue.start()
         adapters = self._replica.engine.adapters if self._replica.engine else None
         self._adapter_queue = AdapterQueue(adapters, self._grammar_queue.accept, self._refuse)
+        transfers = self._replica.transfers
+        self._kv_server = transfers.serve(self._host) if transfers else None
         self._listener = await asyncio.start_server(self._serve_router, self._host, 0)
         self._lifetime = asyncio.create_task(self._beat_while_alive())
         port = self._listener.sockets[0].getsockname()[1]
@@ -78,13 +81,16 @@ class WorkerServer:
 
     async def stop(self, drain_s: float = 0) -> None:
         """The routers send nothing more, unless they have no other worker. What is unfinished
-        after `drain_s` moves to another."""
+        after `drain_s` moves to another. Other workers may read its tiers until then."""
         if self.healthy:
             self._state, deadline = "draining", time.monotonic() + drain_s
             self._last_work = time.monotonic()
+            if self._kv_server and self.connections.routers:
+                self._kv_server.needed_until = time.monotonic() + _HEIRS_S
             self._relay(Step((), self._load))
             while self.healthy and (now := time.monotonic()) < deadline:
-                if not self.connections.open_calls and now > self._last_work + _QUIET_S:
+                is_read = self._kv_server and now < self._kv_server.needed_until
+                if not (self.connections.open_calls or is_read or now < self._last_work + _QUIET_S):
                     break
                 await asyncio.sleep(0.05)
             self._state = "drained"
@@ -113,6 +119,8 @@ class WorkerServer:
         self._grammar_queue.close()
         for router in self.connections.routers:
             router.close()
+        if self._kv_server:
+            await asyncio.to_thread(self._kv_server.close)
 
     async def _serve_router(
         self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
@@ -123,7 +131,7 @@ class WorkerServer:
         )
         try:
             await router.accept(self._secret)
-            router.send(self._replica.describe())
+            router.send(self._replica.describe(self._kv_server.peer if self._kv_server else None))
             work = Work(wants_snapshot=True)
             while True:
                 self._accept(router, work)
@@ -143,6 +151,9 @@ class WorkerServer:
             self.connections.send_snapshot(router, self._cache.snapshot())
         self.connections.note(router, work)
         self._hand_over(work.requests, work.cancelled)
+        if transfers := self._replica.transfers:
+            for bequest in work.bequests:
+                asyncio.get_running_loop().run_in_executor(None, transfers.inherit, bequest)
 
     def _hand_over(self, requests: Sequence[Request], cancelled: Sequence[str]) -> None:
         self._adapter_queue.accept(requests, cancelled)

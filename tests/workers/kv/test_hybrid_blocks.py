@@ -2,7 +2,6 @@
 
 import random
 from array import array
-from functools import partial
 
 import pytest
 
@@ -10,64 +9,10 @@ from volery.protos.wire.block_hash import block_hash, reusable_hashes
 from volery.protos.wire.frames import CacheChanges
 from volery.router.scheduling.index import PrefixIndex, WorkerIndex
 from volery.workers.kv.sequence import Sequence
-from volery.workers.kv.snapshots import SnapshotBlocks
-from volery.workers.kv.windows import WindowBlocks
 
+from support.hybrid_worlds import KINDS, Recurrent, Windowed
 from support.world import B, World
 
-TABLES = 2
-
-
-class Windowed(World):
-    def __init__(self, window=5, full=True, **settings):
-        self.window, self.full = window, full
-        shape = {"window": window, "num_tables": TABLES, "has_full_layers": full}
-        super().__init__(manager=partial(WindowBlocks, **shape, step_tokens=16), **settings)
-
-    def _slots(self, sequence, i):
-        at = (i // B - sequence.first_window_block) * TABLES
-        assert 0 <= at < len(sequence.window_pages)
-        own = [(page, i % B) for page in sequence.window_pages[at : at + TABLES]]
-        return own + super()._slots(sequence, i) * self.full
-
-    def _check_reads(self, chunk):
-        sequence = chunk.sequence
-        for i in range(chunk.end):
-            slots = super()._slots(sequence, i) * self.full
-            if i > chunk.start - self.window:
-                slots = self._slots(sequence, i)
-            assert all(self.memory[slot] == self._history(sequence, i) for slot in slots)
-
-    def check_accounts(self):
-        assert self.scheduler.num_running + self.scheduler.num_waiting == len(self.live)
-
-
-class Recurrent(World):
-    def __init__(self, running=4, snapshot_pages=3, **settings):
-        manager = partial(SnapshotBlocks, snapshot_pages=snapshot_pages, num_slots=running)
-        super().__init__(manager=manager, running=running, **settings)
-        self.states = {}
-
-    def _copy(self, copies):
-        for saves, slot, pages in copies:
-            places = [(page, i) for page in pages for i in range(B)]
-            if saves:
-                self.memory |= dict.fromkeys(places, ("state", self.states[slot]))
-            else:
-                (kind, self.states[slot]), *others = map(self.memory.get, places)
-                assert others == [("state", self.states[slot])] * len(others) != [] != kind
-
-    def _check_reads(self, chunk):
-        super()._check_reads(chunk)
-        sequence = chunk.sequence
-        if chunk.start:
-            assert self.states[sequence.state_slot] == self._history(sequence, chunk.start - 1)
-        self.states[sequence.state_slot] = self._history(sequence, chunk.end - 1)
-
-    check_accounts = Windowed.check_accounts
-
-
-KINDS = {"windows": Windowed, "windows alone": partial(Windowed, full=False), "states": Recurrent}
 each_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 
 
@@ -84,6 +29,7 @@ def test_no_order_of_events_leaks_a_page_or_resumes_wrongly_or_misleads_the_rout
             blocks=rng.choice([10, 14, 40]),
             budget=rng.choice([4, 7, 16]),
             lag=rng.choice([0, 1]),
+            drafts=0.8 * (seed % 2),
             batching=rng.choice(["fcfs", "rule"]),
             hash_block=(lambda *x: block_hash(*x) % 7) if collides else block_hash,
             **{} if kind is Recurrent else {"window": rng.choice([1, 2, 5, 6])},
@@ -107,7 +53,7 @@ def test_no_order_of_events_leaks_a_page_or_resumes_wrongly_or_misleads_the_rout
                 world.cancel(rng.choice(world.live))
             else:
                 world.step()
-            if changes := blocks.take_changes():
+            if changes := blocks.changes.take():
                 assert view.apply(changes)
             if not collides:
                 hashes = reusable_hashes(b"", array("i", prompt), B)

@@ -2,7 +2,7 @@
 
 from volery.kernels.reference.attention import QUERY_SLICE
 from volery.protos.api.sampling import MAX_LISTED_IDS
-from volery.workers.engine.scheduling.scheduler import MOST_DRAFTED_IN_A_STEP
+from volery.workers.engine.scheduling.batch import MOST_DRAFTED_IN_A_STEP
 from volery.workers.models.decoder import Decoder
 
 # Prompt logprobs go through the head this many rows at a time: a step's worth would take gigabytes.

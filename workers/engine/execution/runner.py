@@ -22,6 +22,7 @@ from volery.workers.engine.execution.inputs import Columns, StepBuffer, StepShap
 from volery.workers.engine.execution.memory import step_bytes
 from volery.workers.engine.execution.shared_prefixes import GroupFinder
 from volery.workers.engine.scheduling.output import Chunk, SchedulerOutput
+from volery.workers.kv.blocks import StateCopy
 from volery.workers.kv.pool import PagePool
 from volery.workers.kv.sequence import Sequence
 from volery.workers.kv.sizing import allocate_cache
@@ -100,12 +101,14 @@ class ModelRunner:
         shape = StepShape(tokens, len(step.chunks), len(columns.group_starts) - 1, adapted)
         if tokens <= self._most_recorded:
             shape = shape.padded(self._most)
-        copies = (
-            torch.tensor([[x.saves, x.slot, *x.pages] for x in step.copies])
-            if step.copies
-            else _NO_COPIES
-        )
+        copies = _as_rows(step.copies)
         return self._execute(shape, self._buffer.write(columns, table, shape), copies)[:tokens]
+
+    def copy_states(self, copies: tuple[StateCopy, ...]) -> None:
+        """Ahead of the step that they were due with. There must be no other ranks."""
+        if copies:
+            assert isinstance(self.cache, PagePool)
+            self.cache.copy_states(_as_rows(copies))
 
     @torch.inference_mode()
     def follow(self) -> NoReturn:
@@ -188,3 +191,7 @@ class ModelRunner:
             self._most_recorded, self._graphs = 0, {}
             return self._forward(shape)
         return self._hidden
+
+
+def _as_rows(copies: tuple[StateCopy, ...]) -> Tensor:
+    return torch.tensor([[x.saves, x.slot, *x.pages] for x in copies]) if copies else _NO_COPIES

@@ -40,7 +40,7 @@ class Choice:
         namespace = with_adapter(request.namespace, request.adapter)
         self.sequence = Sequence(prompt, max_tokens, namespace, scores_prompt)
         self.sequence.adapter = request.adapter.digest if request.adapter else ""
-        self.sequence.precedence = request.precedence
+        self.sequence.precedence, self.sequence.peer = request.precedence, request.peer
         self.sequence.ordered, self.sequence.pinned_blocks = request.ordered, request.pinned_blocks
         self.sequence.owner = request.tenant or request.batch or request.id
         self.sequence.has_tenant = bool(request.tenant)

@@ -1,4 +1,4 @@
-"""Makes the waiting queue that the `batching` setting names."""
+"""Makes the scheduler that the settings describe."""
 
 import math
 from collections.abc import Callable
@@ -10,9 +10,37 @@ from volery.workers.engine.scheduling.feather.stopping import (
     QLearning,
     StopPolicy,
 )
+from volery.workers.engine.scheduling.overtaking import Overtaking
 from volery.workers.engine.scheduling.queue import FcfsQueue, Queue
+from volery.workers.engine.scheduling.scheduler import Scheduler
+from volery.workers.engine.scheduling.shares import FairShares
 from volery.workers.kv.blocks import BlockManager
+from volery.workers.kv.tiers.planner import Tiers
 from volery.workers.options import EngineOptions
+
+
+def make_scheduler(
+    options: EngineOptions,
+    blocks: BlockManager,
+    clock: Callable[[], float],
+    *,
+    max_running: int,
+    max_step_tokens: int,
+    on_gpu: bool = False,
+    adapter_slots: int = 0,
+    tiers: Tiers | None = None,
+) -> Scheduler:
+    in_order, max_wait_s = options.batching == "fcfs", options.max_wait_s or math.inf
+    return Scheduler(
+        blocks,
+        make_queue(options, blocks, clock, on_gpu),
+        max_running,
+        max_step_tokens,
+        FairShares(clock, options.share_wait_s),
+        adapter_slots,
+        None if in_order else Overtaking(clock, max_wait_s),
+        tiers,
+    )
 
 
 def make_queue(

@@ -6,35 +6,27 @@ goes back to the head of the queue, and later recomputes what the cache has not 
 never preempted, so every sequence that fits the pool finishes.
 
 While the batch is full, shares.py may overrule both the queue and the choice of whom to preempt.
+overtaking.py lets quick sequences past a slow one. A sequence whose prefix is worth loading from a
+tier leaves the queue when the load begins, and joins the batch when it ends.
 
 A step counts as done once it is scheduled. The next one may therefore be scheduled before its
 sampled tokens are known. The caller must run every step that it is given, in order. Only a step
 with drafts must be updated before the next is scheduled.
 """
 
-import itertools
-import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 
-from volery.protos.wire.frames import Load
+from volery.protos.wire.frames import CacheChanges, Load
 from volery.workers.engine.scheduling.adapters import AdapterSlots
-from volery.workers.engine.scheduling.output import Chunk, SchedulerOutput
+from volery.workers.engine.scheduling.batch import Batch, StepPlan
+from volery.workers.engine.scheduling.output import SchedulerOutput
+from volery.workers.engine.scheduling.overtaking import LEAST_RATIO, Overtaking
 from volery.workers.engine.scheduling.queue import Queue
 from volery.workers.engine.scheduling.shares import FairShares
 from volery.workers.engine.scheduling.speed import Speedometer
 from volery.workers.kv.blocks import BlockManager
 from volery.workers.kv.sequence import Sequence
-
-MOST_DRAFTED_IN_A_STEP = 128  # each has a row of logits
-
-
-@dataclass(slots=True)
-class _Running:
-    admission: int
-    # While fewer tokens than this are computed, a step is one more token in a block that the
-    # sequence has, and needs no bookkeeping.
-    plain_until: int = 0
+from volery.workers.kv.tiers.planner import PrefixLoad, Tiers
 
 
 class Scheduler:
@@ -46,33 +38,45 @@ class Scheduler:
         max_step_tokens: int,
         shares: FairShares | None = None,
         adapter_slots: int = 0,
+        overtaking: Overtaking | None = None,
+        tiers: Tiers | None = None,
     ) -> None:
         self.blocks = blocks
         self.queue = queue
+        self.tiers, self._overtaking = tiers, overtaking
         self.adapters = AdapterSlots(adapter_slots)
         self._max_running = min(max_running, max_step_tokens)
         self.max_step_tokens = max_step_tokens
         self._speed = Speedometer(max_step_tokens)
-        self._running: dict[Sequence, _Running] = {}  # oldest first
-        self._admissions = itertools.count()
+        self.batch = Batch(blocks, max_step_tokens)
+        self._loading: dict[Sequence, PrefixLoad] = {}
         self._no_room_for: Sequence | None = None  # not worth trying until the batch changes,
         self._in_use_then = 0  # or windows have given up blocks
         self._pins: dict[Sequence, Callable[[], None]] = {}  # each lets go of what is held for one
         self._shares = shares or FairShares()
         self._full = False  # the last step had no place or no blocks for one more sequence
         self._claimant: Sequence | None = None  # it starts before anyone in the queue
-        self.num_preemptions = self._num_drafted = self._num_accepted = 0
+        self.num_preemptions = 0
 
     @property
     def num_running(self) -> int:
-        return len(self._running)
+        return len(self.batch)
 
     @property
     def num_waiting(self) -> int:
-        return len(self.queue) + self.adapters.num_waiting
+        return len(self.queue) + self.adapters.num_waiting + len(self._loading)
+
+    @property
+    def _has_a_place(self) -> bool:
+        return len(self.batch) + len(self._loading) < self._max_running
+
+    def take_changes(self) -> list[CacheChanges]:
+        """How the pool and the tiers have changed since the last call."""
+        own = self.blocks.changes.take()
+        return [*filter(None, [own]), *(self.tiers.take_changes() if self.tiers else ())]
 
     def usage(self) -> Load:
-        youngest = next(reversed(self._running), None)
+        tiers, speed = self.tiers, self._speed.tokens_per_s
         return Load(
             running=self.num_running,
             waiting=self.num_waiting,
@@ -81,12 +85,14 @@ class Scheduler:
             preemptions=self.num_preemptions,
             tip_tokens=self.queue.tip_tokens,
             stop_share=self.queue.stop_share,
-            tokens_per_s=self._speed.tokens_per_s,
-            prefilled_tokens=_prefilled(youngest) if youngest else 0,
+            tokens_per_s=speed,
+            prefilled_tokens=self.batch.prefilled_tokens,
             contested_share=self._shares.contested_share() if self._full else 0,
             adapters=self.adapters.digests,
-            draft_tokens=self._num_drafted,
-            accepted_draft_tokens=self._num_accepted,
+            draft_tokens=self.batch.num_drafted,
+            accepted_draft_tokens=self.batch.num_accepted,
+            loaded_tokens=tiers.loaded_tokens if tiers else (),
+            source_costs=tiers.source_costs(speed) if tiers else (),
         )
 
     def add(self, sequence: Sequence) -> None:
@@ -99,6 +105,8 @@ class Scheduler:
         self.queue.add(sequence)
         self._shares.wait(sequence)
         self.blocks.expect(sequence)
+        if self._overtaking:
+            self._overtaking.wait(sequence, self._tokens_to_compute(sequence))
         if sequence.pinned_blocks:
             self._pins[sequence] = self.blocks.pin(sequence)
 
@@ -114,7 +122,11 @@ class Scheduler:
         if sequence is self._claimant:
             self._claimant = None
         self._no_room_for = None
-        self._running.pop(sequence, None)
+        self.batch.remove(sequence)
+        if self._overtaking:
+            self._overtaking.remove(sequence)
+        if self.tiers and (load := self._loading.pop(sequence, None)):
+            self.tiers.finish(load)
         self.blocks.release(sequence)
         self._unpin(sequence)
 
@@ -127,79 +139,36 @@ class Scheduler:
         """
         self._speed.observe(step.num_tokens, seconds)
         # If the next step is scheduled and has more sequences, this one says nothing of that batch.
-        decoding = step.num_tokens == len(step.chunks) >= len(self._running)
+        decoding = step.num_tokens == len(step.chunks) >= len(self.batch)
         self.queue.observe(seconds, decoding)
-        for sequence, token_ids in accepted.items():
-            sequence.token_ids.extend(token_ids)
-            sequence.num_pending -= 1
-        for chunk in step.chunks if step.num_tokens > len(step.chunks) else ():
-            if chunk.draft:
-                drawn = len(accepted.get(chunk.sequence, ()))
-                self.blocks.settle_draft(chunk.sequence, chunk.start, chunk.start + drawn)
-                self._num_drafted += len(chunk.draft)
-                self._num_accepted += max(drawn - 1, 0)
+        self.batch.accept(step, accepted)
 
     def schedule(self) -> SchedulerOutput:
         preemptions = self.num_preemptions
+        self._end_loads()
         self._grow_running()
         pool_ran_out = self.num_preemptions > preemptions
         if self._no_room_for and self.blocks.num_in_use < self._in_use_then:
             self._no_room_for = None
         if self._full:
             self._make_way()
-        chunks: list[Chunk] = []
-        # Each running sequence is owed one token, so decoding never waits for a prefill.
-        budget = self.max_step_tokens - len(self._running)
-        for sequence, state in self._running.items():
-            if (start := sequence.num_computed) < state.plain_until:
-                sequence.num_computed = start + 1
-                sequence.num_pending += 1
-                chunks.append(Chunk(sequence, start, start + 1, True, state.admission))
-            elif sequence.num_tokens < sequence.max_length:
-                chunks.append(chunk := self._advance(sequence, budget + 1))
-                budget -= chunk.end - chunk.start - 1
-            else:
-                budget += 1
-
-        while budget and len(self._running) < self._max_running and self.queue:
-            candidate = self._claimant or (None if pool_ran_out else self.queue.next())
-            if not candidate or not self._admit(candidate):
-                break
-            self._start(candidate)
-            chunks.append(chunk := self._advance(candidate, budget))
-            budget -= chunk.end - chunk.start
-        no_blocks = pool_ran_out or self._no_room_for is not None
-        self._full = no_blocks or len(self._running) == self._max_running
-        copies = self.blocks.take_copies() if chunks else ()
-        return SchedulerOutput(tuple(chunks), self.max_step_tokens - budget, copies)
-
-    def add_drafts(
-        self, step: SchedulerOutput, drafts: Mapping[Sequence, list[int]]
-    ) -> SchedulerOutput:
-        """To the step just scheduled, in which each of these computes only its last token, which
-        is known. A draft takes what is left of the budget and the pool, and preempts nobody."""
-        chunks, tokens = list(step.chunks), step.num_tokens
-        most = min(self.max_step_tokens, len(chunks) + MOST_DRAFTED_IN_A_STEP)
-        for i, chunk in enumerate(chunks):
-            if draft := drafts.get(sequence := chunk.sequence):
-                end = min(chunk.end + min(len(draft), most - tokens), sequence.max_length - 1)
-                if (end := self.blocks.reserve_draft(sequence, chunk.start, end)) > chunk.end:
-                    chunks[i] = chunk._replace(end=end, draft=tuple(draft[: end - chunk.end]))
-                    sequence.num_computed, tokens = end, tokens + end - chunk.end
-                    self._running[sequence].plain_until = 0
-        return SchedulerOutput(tuple(chunks), tokens, step.copies + self.blocks.take_copies())
+        step, behind = self.batch.begin_step()
+        self._catch_up(step, behind, may_admit=not (pool_ran_out or self._claimant))
+        self._admit_in_order(step, pool_ran_out)
+        self._full = pool_ran_out or self._no_room_for is not None or not self._has_a_place
+        copies = self.blocks.take_copies() if step.chunks else ()
+        return SchedulerOutput(tuple(step.chunks), self.max_step_tokens - step.budget, copies)
 
     def _grow_running(self) -> None:
         """Give each sequence the block that its next token needs, preempting if there is none."""
-        growing = [x for x, state in self._running.items() if x.num_computed >= state.plain_until]
-        for sequence in growing:
+        for sequence in self.batch.growing():
             while (
-                sequence in self._running
+                sequence in self.batch
                 and sequence.num_tokens < sequence.max_length
                 and not self.blocks.grow(sequence)
             ):
                 if not self._drop_pins():
-                    youngest = next(reversed(self._running))
+                    youngest = next(reversed(self.batch))
                     self._preempt(self._shares.gives_way_to(youngest) or youngest)
 
     def _make_way(self) -> None:
@@ -213,41 +182,119 @@ class Scheduler:
             self._preempt(victim)
 
     def _has_room_for(self, sequence: Sequence) -> bool:
-        if len(self._running) == self._max_running or sequence is self._no_room_for:
+        if not self._has_a_place or sequence is self._no_room_for:
             return False
         return self.blocks.can_admit(sequence)
 
-    def _start(self, sequence: Sequence) -> None:
-        self._claimant = None
+    def _catch_up(self, step: StepPlan, behind: list[Sequence], may_admit: bool) -> None:
+        """The oldest that cannot end in this step keeps half of it, and gets what others leave."""
+        slow = self._overtaking and next((x for x in behind if _left(x) > step.budget + 1), None)
+        if not slow:
+            for sequence in behind:
+                self.batch.advance(step, sequence, owed=1)
+            return
+        step.budget -= (kept := step.budget - step.budget // 2)
+        for sequence in sorted((x for x in behind if x is not slow), key=_left):
+            self.batch.advance(step, sequence, owed=1)
+        if may_admit:
+            self._admit_past(step, slow, _left(slow), [slow])
+        step.budget += kept
+        self.batch.advance(step, slow, owed=1)
+
+    def _admit_in_order(self, step: StepPlan, pool_ran_out: bool) -> None:
+        while step.budget and self._has_a_place and self.queue:
+            first = self._claimant or (None if pool_ran_out else self.queue.next())
+            if not first or not self._is_free_to_start(first):
+                return
+            if first is self._no_room_for or not self._start_first(step, first):
+                self._pass_blocked(step, first)
+                self._no_room_for, self._in_use_then = first, self.blocks.num_in_use
+                return
+            self._no_room_for = None
+
+    def _start_first(self, step: StepPlan, first: Sequence) -> bool:
+        if self._start(step, first):
+            return True
+        return not self.batch and self._drop_pins() and self._start(step, first)
+
+    def _pass_blocked(self, step: StepPlan, blocked: Sequence) -> None:
+        if self._overtaking and blocked is not self._claimant:
+            tokens = self._tokens_to_compute(blocked)
+            if tokens > self.max_step_tokens and self._overtaking.may_pass(blocked):
+                self._admit_past(step, blocked, tokens, [])
+
+    def _admit_past(
+        self, step: StepPlan, slow: Sequence, tokens: int, ahead: list[Sequence]
+    ) -> None:
+        """One whose next block another is about to compute does better to wait for that."""
+        assert self._overtaking
+        for quick in self._overtaking.past(slow, tokens, self.blocks.num_in_use):
+            if not (step.budget and self._has_a_place):
+                return
+            own = self._tokens_to_compute(quick)
+            depth = (quick.num_tokens - own) // self.blocks.block_size
+            following = quick.block_hashes[depth : depth + 1]
+            follows = following and any(
+                x.block_hashes[depth : depth + 1] == following for x in ahead + self.batch.part_done
+            )
+            may_start = own * LEAST_RATIO <= tokens and not follows
+            if may_start and self._is_free_to_start(quick) and not self._start(step, quick):
+                self._overtaking.note_no_room(quick, self.blocks.num_in_use)
+
+    def _tokens_to_compute(self, sequence: Sequence) -> int:
+        depth = (self.tiers or self.blocks).likely_depth(sequence)
+        return sequence.num_tokens - depth * self.blocks.block_size
+
+    def _is_free_to_start(self, sequence: Sequence) -> bool:
+        is_coming = self.tiers and self.tiers.is_coming(sequence)
+        return not (sequence.num_pending or is_coming or self.blocks.should_wait(sequence))
+
+    def _start(self, step: StepPlan, sequence: Sequence) -> bool:
+        """Into the batch, or into a load. False if the pool has no room for it."""
+        tiers = self.tiers
+        load = tiers.plan(sequence, self._speed.tokens_per_s) if tiers else None
+        if tiers and load and tiers.begin(load):
+            self._loading[sequence] = load
+            self._shares.remove(sequence)
+        elif (not load or not self.blocks.num_in_use) and self.blocks.admit(sequence):
+            self._join(sequence)
+            self.batch.advance(step, sequence)
+        else:
+            return False
+        if sequence is self._claimant:
+            self._claimant = None
+        if self._overtaking:
+            self._overtaking.remove(sequence)
         self.queue.start(sequence)
-        self._shares.start(sequence)
         self._unpin(sequence)
+        return True
+
+    def _end_loads(self) -> None:
+        if not (tiers := self.tiers):
+            return
+        for sequence in [x for x, load in self._loading.items() if tiers.is_over(load)]:
+            tiers.finish(self._loading.pop(sequence))
+            self._shares.wait(sequence)
+            self._no_room_for = None
+            if self.blocks.admit(sequence):
+                self._join(sequence)
+            else:
+                self.queue.put_back(sequence)
+
+    def _join(self, sequence: Sequence) -> None:
+        self._shares.start(sequence)
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.num_computed
-        self._running[sequence] = _Running(next(self._admissions))
+        self.batch.add(sequence)
 
     def _preempt(self, sequence: Sequence) -> None:
-        del self._running[sequence]
+        self.batch.remove(sequence)
         self.blocks.release(sequence)
         self.queue.put_back(sequence)
         self._shares.wait(sequence)
         self.blocks.expect(sequence)
         self._no_room_for = None
         self.num_preemptions += 1
-
-    def _admit(self, sequence: Sequence) -> bool:
-        if (
-            sequence.num_pending
-            or sequence is self._no_room_for
-            or self.blocks.should_wait(sequence)
-        ):
-            return False
-        admitted = self.blocks.admit(sequence)
-        if not admitted and not self._running and self._drop_pins():
-            admitted = self.blocks.admit(sequence)
-        self._no_room_for = None if admitted else sequence
-        self._in_use_then = self.blocks.num_in_use
-        return admitted
 
     def _unpin(self, sequence: Sequence) -> None:
         if let_go := self._pins.pop(sequence, None):
@@ -260,24 +307,6 @@ class Scheduler:
             let_go()
         return bool(pins)
 
-    def _advance(self, sequence: Sequence, budget: int) -> Chunk:
-        state, size = self._running[sequence], self.blocks.block_size
-        start, length = sequence.num_computed, sequence.num_tokens
-        end = sequence.num_computed = self.blocks.chunk_end(sequence, min(length, start + budget))
-        scored = range(sequence.num_scored, min(end, sequence.num_prompt_tokens - 1))
-        sequence.num_scored += len(scored)
-        if samples := end == length:
-            sequence.num_pending += 1
-        if samples and end == start + 1:  # after a longer chunk, a window has pages to give up
-            end_of_block = math.ceil(end / size) * size
-            state.plain_until = min(end_of_block, sequence.max_length - 1)
-        self.blocks.publish(sequence)
-        return Chunk(sequence, start, end, samples, state.admission, scored)
 
-
-def _prefilled(sequence: Sequence) -> int:
-    """Of a prompt that is part done. One that is recomputing after a preemption has 0, as the
-    router no longer counts its prompt."""
-    if sequence.num_tokens > sequence.num_prompt_tokens:
-        return 0
-    return max(sequence.num_computed - (sequence.num_cached_tokens or 0), 0)
+def _left(sequence: Sequence) -> int:
+    return sequence.num_tokens - sequence.num_computed

@@ -66,7 +66,7 @@ class DraftModel:
         check_generates(model.config)
         check_same_tokens(target, model.vocabulary)
         self._decoder = decoder = model.decoder
-        layout = KVLayout.of(decoder, options.block_size)
+        layout = KVLayout.of_engine(decoder, options)
         room = device_memory(layout.device).free_bytes * share * _MEMORY_SHARE
         tokens = min(
             int(room / layout.bytes_per_token), options.kv_tokens or 8 * decoder.max_context
@@ -166,6 +166,7 @@ class DraftModel:
                     end = self._blocks.chunk_end(sequence, min(sequence.num_tokens, start + budget))
                     sequence.num_computed, budget = end, budget - (end - start)
                     chunks[choice] = Chunk(sequence, start, end, end == sequence.num_tokens)
+                    self._blocks.publish(sequence)
             if chunks:
                 hidden = self._run([*chunks.values()])
                 ends = accumulate(x.end - x.start for x in chunks.values())

@@ -75,7 +75,7 @@ class Speculator:
         """None if no draft would pay. While a step is `in_flight` there are none either, as its
         tokens are unknown; but an empty result says that it is worth waiting for them."""
         start = time.perf_counter()
-        if start < self._rest_until or not all(map(_decodes, work.chunks)):
+        if self._rests() or not all(map(_decodes, work.chunks)):
             return None
         if not (prices := self.costs.prices(len(work.chunks))):
             return None
@@ -112,6 +112,9 @@ class Speculator:
         sequence = choice.sequence
         if len(answer := sequence.token_ids[sequence.num_prompt_tokens :]) > 2:
             self._answers.add(_owner(sequence), answer)
+
+    def _rests(self) -> bool:
+        return time.perf_counter() < self._rest_until
 
     def _guess_freely(self, choices: list[Choice]) -> dict[Choice, list[Guess]]:
         """What a grammar forces, or else what a suffix suggests."""

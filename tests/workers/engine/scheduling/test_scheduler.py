@@ -40,12 +40,15 @@ policies = st.sampled_from(["fcfs", "rule", "bandit", "q-learning"])
     policies,
     st.integers(2, 4),
     st.sampled_from([0, 1, 3, math.inf]),
+    st.sampled_from([0, 0.8]),
 )
 def test_no_history_leaks_frees_twice_or_reads_the_wrong_kv(
-    history, blocks, running, budget, lag, hash_block, batching, size, share_wait
+    history, blocks, running, budget, lag, hash_block, batching, size, share_wait, drafts
 ):
     blocks = -(-blocks * 2 // size)
-    world = World(blocks, running, budget, lag, hash_block, batching, size, share_wait)
+    world = World(
+        blocks, running, budget, lag, hash_block, batching, size, share_wait, drafts=drafts
+    )
     for event in history:
         if event is None:
             world.step()
@@ -167,13 +170,71 @@ def test_attention_groups_follow_the_sequences_that_come_and_go():
     assert groups() == ([20], {0, 12})
 
 
-@pytest.mark.parametrize("budget", [3, 16])
-def test_a_step_may_accept_several_tokens(budget):
-    def run(tokens_per_step):
-        world = World(blocks=12, budget=budget)
-        world.tokens_per_step = tokens_per_step
-        sequences = [world.add([1, 0, first], max_tokens=10) for first in range(3)]
+def test_right_drafts_save_steps_and_wrong_ones_change_no_token():
+    def run(drafts):
+        world = World(blocks=60, drafts=drafts)
+        sequences = [world.add([1, 0, first], max_tokens=30) for first in range(3)]
         world.drain()
-        return [sequence.token_ids for sequence in sequences]
+        return world.now, [sequence.token_ids for sequence in sequences]
 
-    assert run(3) == run(1)
+    (plain_steps, expected), (steps, right), (_, wrong) = map(run, (0, 1, 0.01))
+    assert right == wrong == expected
+    assert steps < 0.6 * plain_steps
+
+
+def first_token_steps(world, *sequences):
+    steps = {}
+    while world.live:
+        world.step()
+        for x in sequences:
+            if len(x.token_ids) > x.num_prompt_tokens:
+                steps.setdefault(x, world.now)
+    return [steps[x] for x in sequences]
+
+
+def test_a_cached_turn_is_not_held_behind_a_long_cold_prompt():
+    world = World(blocks=400, budget=16, batching="bandit")
+    world.hit(history := [*range(100)])
+    cold = world.add(range(200, 520))
+    world.step()
+    start, turn = world.now, world.add([*history, 7, 8, 9])
+    assert [x - start for x in first_token_steps(world, turn, cold)] == [1, 20]
+
+
+def test_a_stream_of_short_prompts_at_most_doubles_a_long_ones_time():
+    world = World(blocks=400, budget=16, running=8, batching="bandit")
+    cold = world.add(range(200, 360))
+    while cold in world.live:
+        world.step()
+        world.add([1000 + world.now] * 4), world.add([2000 + world.now] * 4)
+    assert 15 < world.now <= 20
+
+
+def test_short_prompts_pass_one_that_waits_for_room_but_not_for_ever():
+    world = World(blocks=50, budget=16, running=8, batching="bandit")
+    world.add([1] * 8, max_tokens=8)
+    world.step()
+    cold = world.add(range(200, 296))
+    for _ in range(6):  # it is overdue, and so first in line
+        world.add([1000 + world.now] * 6, max_tokens=4)
+        world.step()
+    passed = 0
+    while not cold.block_ids:
+        world.add([1000 + world.now] * 6, max_tokens=4)
+        passed += sum(not x.start and x.sequence is not cold for x in world.step())
+    assert passed > 2
+    assert world.now < 25
+
+
+def test_nobody_passes_a_long_prompt_of_its_own_auctioned_round():
+    world = World(blocks=400, budget=16, batching="bandit")
+    cold, short = world.add(range(200, 360), ordered=True), world.add([1, 2], ordered=True)
+    first, second = first_token_steps(world, cold, short)
+    assert first <= second
+
+
+def test_a_prompt_that_extends_a_long_one_waits_for_it_and_computes_none_of_it_again():
+    world = World(blocks=400, budget=16, batching="bandit")
+    world.hit([*range(60), 0])
+    world.add(range(300)), world.add([*range(80), 0]), world.drain()
+    assert world.computed == 61 + 240 + 1
