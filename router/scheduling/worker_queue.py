@@ -4,6 +4,8 @@ The backlog waits here and not at the worker, so that it can still be put in ord
 another worker. On a quiet cluster every round is one request, sent at once.
 
 Who is in a round never depends on bids. That keeps the auction truthful, and bounds every wait.
+It does depend on prefixes: the worker must keep the order of an auction, so a group that is split
+between rounds may have its prefix computed for each.
 
 Rounds are measured in sequences, so a request counts `n` times. If one owner fills the worker's
 batch, its queue stands still; an *extra round* then takes those with less past it, so that the
@@ -11,11 +13,14 @@ worker can give them their share.
 """
 
 import heapq
-from collections import Counter, OrderedDict, deque
+from collections import Counter, deque
 from collections.abc import Iterator
+from functools import partial
 
 from volery.router.options import RouterOptions
+from volery.router.scheduling.groups import PrefixGroups
 from volery.router.scheduling.ticket import Ticket
+from volery.router.scheduling.turns import Turns
 
 # A round closes when the worker has less than both of these left to start. The second holds back
 # short prompts from a worker whose batch or pool is full.
@@ -28,7 +33,7 @@ _REMEMBERED = 256
 class WorkerQueue:
     def __init__(self) -> None:
         self._queued: dict[int, Ticket] = {}  # by arrival, oldest first
-        self._by_owner: OrderedDict[str, OrderedDict[Ticket, None]] = OrderedDict()  # in turn
+        self._turns, self._groups = Turns(), PrefixGroups()
         self._tokens = 0
         self._owner_tokens: dict[str, int] = {}
         self._lowest: list[tuple[int, int]] = []  # a heap of bid and minus arrival; some are stale
@@ -58,7 +63,7 @@ class WorkerQueue:
             full = requests > options.max_queue * share or tokens > options.max_queue_tokens * share
             return full and requests > 1
 
-        own = self._by_owner.get(tenant) if tenant else None
+        own = self._turns.line(tenant) if tenant else None
         if own and over(len(own), self._owner_tokens[tenant], options.tenant_share):
             return min(reversed(own), key=lambda ticket: ticket.bid)
         if not over(len(self), self._tokens, 1):
@@ -71,7 +76,8 @@ class WorkerQueue:
         if len(self._lowest) > 2 * len(self._queued):
             self._lowest = sorted((x.bid, -x.assignment.arrival) for x in self._queued.values())
         self._queued[ticket.assignment.arrival] = ticket
-        self._by_owner.setdefault(ticket.demand.owner, OrderedDict())[ticket] = None
+        self._turns.add(ticket)
+        self._groups.add(ticket)
         self._count(ticket.demand.owner, ticket.demand.prompt_tokens)
         heapq.heappush(self._lowest, (ticket.bid, -ticket.assignment.arrival))
 
@@ -81,10 +87,12 @@ class WorkerQueue:
             self.sent_tokens -= ticket.assignment.uncached_tokens
             self._sent_sequences -= ticket.demand.choices
             return
-        del self._queued[ticket.assignment.arrival], self._by_owner[ticket.demand.owner][ticket]
+        del self._queued[ticket.assignment.arrival]
+        self._turns.remove(ticket)
+        self._groups.remove(ticket)
         self._count(ticket.demand.owner, -ticket.demand.prompt_tokens)
-        if not self._by_owner[ticket.demand.owner]:
-            del self._by_owner[ticket.demand.owner], self._owner_tokens[ticket.demand.owner]
+        if not self._turns.line(ticket.demand.owner):
+            del self._owner_tokens[ticket.demand.owner]
 
     def hand_over(self, ticket: Ticket) -> None:
         self.remove(ticket)
@@ -109,11 +117,7 @@ class WorkerQueue:
 
         If it is `fair`, owners take places in turn, and the next round goes on where this stopped.
         """
-        members: list[Ticket] = []
-        while size > 0 and self._queued:
-            line = next(iter(self._by_owner.values())) if fair else self._queued.values()
-            members.append(ticket := self._take(next(iter(line))))
-            size -= ticket.demand.choices
+        members = self._take_by_prefix(size) if fair else self._take_oldest(size)
         return sorted(members, key=lambda ticket: ticket.assignment.arrival)
 
     def close_extra_round(self, largest_share: int) -> list[Ticket]:
@@ -124,18 +128,39 @@ class WorkerQueue:
         if any(ticket in self.sent for ticket in self._extra_round):
             return []
         members, size = [], largest_share // 2
-        owners = deque(self._by_owner)
+        owners = deque(self._turns)
         while size > 0 and owners:
             owner = owners.popleft()
-            if owner in self._by_owner and self._at_worker[owner] + 1 < largest_share:
-                members.append(ticket := self._take(next(iter(self._by_owner[owner]))))
+            if (line := self._turns.line(owner)) and self._at_worker[owner] + 1 < largest_share:
+                members.append(ticket := self._take(next(iter(line))))
                 size -= ticket.demand.choices
                 owners.append(owner)
         self._extra_round = sorted(members, key=lambda ticket: ticket.assignment.arrival)
         return self._extra_round
 
+    def _take_oldest(self, size: int) -> Iterator[Ticket]:
+        while size > 0 and self._queued:
+            yield (ticket := self._take(next(iter(self._queued.values()))))
+            size -= ticket.demand.choices
+
+    def _take_by_prefix(self, size: int) -> Iterator[Ticket]:
+        """Each request whose turn it is brings its group. The round ends short rather than split
+        a group of up to half its size. A larger one repays the cost of being split."""
+        room, searched = size, set[int]()
+        may_join = partial(self._turns.may_go_early, round_size=size)
+        while self._queued:
+            first = self._turns.next()
+            if any(room < n <= size / 2 for n in self._groups.sizes(first)):
+                return
+            for ticket in self._groups.gather(first, may_join, searched):
+                self._turns.charge(ticket.demand.owner)
+                self.hand_over(ticket)
+                yield ticket
+                if (room := room - ticket.demand.choices) <= 0:
+                    return
+
     def _take(self, ticket: Ticket) -> Ticket:
-        self._by_owner.move_to_end(ticket.demand.owner)
+        self._turns.move_to_end(ticket.demand.owner)
         self.hand_over(ticket)
         return ticket
 

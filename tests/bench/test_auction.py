@@ -14,12 +14,19 @@ SHAPE = auction.SIMULATED._replace(waves=2)
 
 
 @pytest.mark.parametrize(
-    ("cache", "other", "least"), [("tight", BLIND, 1.12), ("resident", SORTED, 0.95)]
+    ("cache", "other", "least"),
+    [
+        ("tight", BLIND, 1.12),
+        ("resident", SORTED, 0.95),
+        ("recurring", BLIND, 1.12),
+        ("scattered", BLIND, 1.12),
+    ],
 )
 def test_bids_add_welfare_and_keep_the_cache(cache, other, least):
     runs = {name: auction.contend(name, SHAPE, cache) for name in {"auction", BLIND, other}}
     ours, blind = runs["auction"], runs[BLIND]
     assert ours["welfare_per_value"] >= least * runs[other]["welfare_per_value"]
+    assert ours["hit_rate"] > 0.89  # 0.91 if each group of a wave computes its prefix once
     assert ours["hit_rate"] == pytest.approx(blind["hit_rate"], abs=0.01)
     for figure in ("requests_per_s", "ttft_mean_s"):
         assert ours[figure] == pytest.approx(blind[figure], rel=0.05)

@@ -18,8 +18,8 @@ from volery.router.scheduling.worker_view import WorkerView
 from volery.workers.options import EngineOptions
 
 GROUPS, MEMBERS = 8, 16
-# "tight" has new prefixes in each round, and "resident" the same ones in a roomy pool. The others
-# have the tight pool: with the same prefixes, and with new ones whose groups straddle the rounds.
+# "tight" has new prefixes in each wave, and "resident" the same ones in a roomy pool. The others
+# have the tight pool: with the same prefixes, and with new ones that tenants' turns cut across.
 CACHES = "tight", "resident", "recurring", "scattered"
 BLIND, SORTED = "bid-blind", "sort by bid"
 CONTENDERS = {
@@ -53,8 +53,8 @@ class Shape(NamedTuple):
     def traces(self, cache: str) -> tuple[Trace, Trace]:
         """One request of each group to warm up, and the waves, whose groups are those or new ones.
 
-        All come at once, with values that are exponential with a mean of one credit. A round is
-        one wave if each tenant has a request in each group, and two steps of other work go ahead.
+        All come at once, with values that are exponential with a mean of one credit. Two steps of
+        other work go ahead, so that the waves are queued when the first round closes.
         """
         draws, groups, own = random.Random(0), range(GROUPS * self.workers), count(-1, -1)
 

@@ -174,8 +174,8 @@ def test_a_quiet_cluster_sends_at_once_and_a_backlog_goes_out_in_rounds_by_prefi
     workers.dispatcher.report(
         workers.worker_of(first), Load(prefilled_tokens=STEP)
     )  # under two steps are left
-    assert workers.sent[1:] == [*tickets[0:6:2], *tickets[1:6:2]]
-    assert workers.finish(*workers.sent) == tickets[6:]
+    assert workers.sent[1:] == [*tickets[0::2], *tickets[1:4:2]]
+    assert workers.finish(*workers.sent) == tickets[5::2]
 
 
 def test_short_prompts_wait_in_the_router_while_the_worker_starts_none():
