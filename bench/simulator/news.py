@@ -4,6 +4,7 @@ As in a real cluster, a router hears of a step at once if it is alone, or if one
 has started or ended in it. All else is `stale_s` late: other steps, and the other routers' load.
 """
 
+import math
 import operator
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -41,7 +42,7 @@ class News:
 
     @property
     def next_due(self) -> float:
-        return self._late[0][0]
+        return self._late[0][0] if self._late else math.inf
 
     def deliver(self, now: float) -> None:
         while self._late and self._late[0][0] <= now:

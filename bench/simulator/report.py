@@ -32,12 +32,16 @@ def simulate(
     stale_s: float = 0,
     progress: Callable[[int], object] = lambda count: None,
 ) -> tuple[Report, list[Outcome]]:
-    """`load` is a share of the capacity with no cache hits. `concurrency` overrides it."""
+    """`load` is a share of the capacity with no cache hits. `concurrency` overrides it.
+
+    It sets when conversations start. Their later turns come when the cluster has answered.
+    """
     if not (seconds := hardware.uncached_seconds(trace)):
         raise SetupError(f"no request of the trace fits a pool of {hardware.kv_tokens:,} tokens")
     dispatchers = [Dispatcher(options) for _ in range(routers)]
     simulation = Simulation(hardware, *dispatchers, seed=seed, stale_s=stale_s)
     outcomes = simulation.run(trace.stretched(seconds / load), concurrency, progress)
+    as_they_came = Trace([x.row for x in outcomes], trace.block_size)
     report = {
         "simulated": True,
         "policy": options.placement,
@@ -50,9 +54,15 @@ def simulate(
         "concurrency": concurrency,
         "seed": seed,
         "costs": asdict(hardware.costs),
-        "pooled_hit_rate": pooled_hit_rate(trace, hardware),
+        "pooled_hit_rate": pooled_hit_rate(as_they_came, hardware),
         "preemptions": sum(x.scheduler.num_preemptions for x in simulation.workers.values()),
     }
+    if trace.num_conversations:
+        report |= {
+            "conversations": trace.num_conversations,
+            "prompt_mean_tokens": statistics.fmean(row.input_length for row in trace.rows),
+            "rate": None if concurrency else len(trace.rows) * load / seconds,
+        }
     return report | summarise(outcomes, simulation.workers), outcomes
 
 
@@ -60,6 +70,10 @@ def as_table(report: Report) -> Table:
     title = "Simulated: {policy}, {workers} x {kv_tokens:,} tokens".format(**report)
     title += ", {routers} routers".format(**report) * (report["routers"] > 1)
     table = Table(title=title, title_justify="left", box=None, show_header=False, pad_edge=False)
+    if "conversations" in report:
+        text = "{conversations:,}, with prompts of {prompt_mean_tokens:,.0f} tokens on average"
+        text += "; --rate {rate:.4g}" if report["rate"] else ""
+        table.add_row("conversations", text.format(**report))
     for name, text in {
         "requests": "{requests:,} in {seconds:,.0f} s; {refused:,} refused (queue or pool full)",
         "hit rate": "{hit_rate:.1%}; one pooled cache would get {pooled_hit_rate:.1%}",

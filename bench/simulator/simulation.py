@@ -2,15 +2,18 @@
 
 import heapq
 import itertools
+import math
 import random
 from array import array
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 from volery.bench.simulator.news import News
 from volery.bench.simulator.outcomes import Outcome
 from volery.bench.simulator.step_costs import StepCosts
+from volery.bench.workloads.pacing import Due, Pacing
 from volery.bench.workloads.traces import Row, Trace
 from volery.protos.api.request import Precedence
 from volery.protos.api.sampling import ModelLimits
@@ -57,6 +60,7 @@ class _Open(NamedTuple):
     ticket: Ticket
     outcome: Outcome
     router: int
+    on_close: Callable[[], None]
 
 
 class _Worker:
@@ -94,7 +98,7 @@ class Simulation:
         self.workers = {worker.name: worker for worker in workers}
         self._dispatchers = dispatchers
         self._news = News(dispatchers, {x.name: x.about for x in workers}, stale_s)
-        self._step_ends: list[tuple[float, int, _Worker]] = []
+        self._events: list[tuple[float, int, Callable[[], None]]] = []  # a heap
         self._order = itertools.count()
         self._woken: list[_Worker] = []
         self._open: dict[Sequence, _Open] = {}
@@ -105,43 +109,63 @@ class Simulation:
         concurrency: int | None = None,
         progress: Callable[[int], object] = lambda count: None,
     ) -> list[Outcome]:
-        """With `concurrency`, a request is sent as soon as fewer are open, whatever its time."""
-        outcomes, start = [], self.now
-        for number, row in enumerate(trace.rows):
-            if concurrency:
-                while len(self._open) >= concurrency:
-                    self._end_step()
-            else:
-                while self._step_ends and self._step_ends[0][0] <= start + row.seconds:
-                    self._end_step()
-                self.now = start + row.seconds
-            outcomes.append(self._arrive(row, trace.block_size))
-            progress(number + 1)
-        while self._open:
-            self._end_step()
+        """The outcomes are in order of arrival. `Pacing` says what `concurrency` means."""
+        pacing = Pacing(trace, concurrency)
+        outcomes: list[Outcome] = []
+
+        def send(requests: list[Due]) -> None:
+            for seconds, index in requests:
+                self._call_in(seconds, partial(arrive, index))
+
+        def arrive(index: int) -> None:
+            outcomes.append(outcome := Outcome(trace.rows[index], self.now))
+            self._arrive(outcome, trace.block_size, lambda: send(pacing.end(index)))
+            progress(len(outcomes))
+
+        send(pacing.begin())
+        while self._open or len(outcomes) < len(trace.rows):
+            self._next_event()
         return outcomes
 
-    def _arrive(self, row: Row, trace_block_size: int) -> Outcome:
-        outcome = Outcome(row, self.now)
-        if not self._hardware.fits(row):
-            return outcome
+    def _call_in(self, seconds: float, callback: Callable[[], None]) -> None:
+        heapq.heappush(self._events, (self.now + seconds, next(self._order), callback))
+
+    def _next_event(self) -> None:
+        """Steps and arrivals bring the news that is due. With no step under way, what is open may
+        be waiting in a router for nothing else."""
+        due = self._news.next_due
+        news_is_next = not self._events or due < self._events[0][0]
+        if news_is_next and self._open and not any(x.step for x in self.workers.values()):
+            assert due < math.inf, "requests are open, and nothing is going to happen"
+            self.now = max(self.now, due)
+            self._news.deliver(self.now)
+        else:
+            self.now, _, callback = heapq.heappop(self._events)
+            callback()
+        self._wake()
+
+    def _arrive(
+        self, outcome: Outcome, trace_block_size: int, on_close: Callable[[], None]
+    ) -> None:
+        """`on_close` is called when the request has ended, or has been refused."""
+        if not self._hardware.fits(row := outcome.row):
+            on_close()
+            return
         sequence = Sequence(prompt_of(row, trace_block_size), row.output_length)
         hashes = reusable_hashes(b"", sequence.token_ids, self._hardware.block_size)
         ticket = ticket_of(row, hashes, self._hardware.block_size)
         ticket.notify = lambda _: self._deliver(sequence)
         router = self._entries.randrange(len(self._dispatchers))
-        self._open[sequence] = _Open(ticket, outcome, router)
+        self._open[sequence] = _Open(ticket, outcome, router, on_close)
         self._news.deliver(self.now)
         self._dispatchers[router].submit(ticket)
         if not ticket.refusal:
             self._news.note_booking(router, ticket.assignment.worker_id, self.now)
-        self._wake()
-        return outcome
 
     def _deliver(self, sequence: Sequence) -> None:
-        ticket, outcome, router = self._open[sequence]
+        ticket, outcome, router, _ = self._open[sequence]
         if ticket.refusal:
-            del self._open[sequence]
+            self._open.pop(sequence).on_close()
             return
         outcome.worker = ticket.assignment.worker_id
         sequence.ordered, sequence.pinned_blocks = ticket.round.ordered, ticket.round.pinned_blocks
@@ -164,23 +188,17 @@ class Simulation:
             seconds = self._hardware.costs.step(work)
             seconds *= (1 + JITTER * (2 * self._draws.random() - 1)) / worker.speed
             worker.step = work, seconds
-            heapq.heappush(self._step_ends, (self.now + seconds, next(self._order), worker))
+            self._call_in(seconds, partial(self._end_step, worker))
 
-    def _end_step(self) -> None:
+    def _end_step(self, worker: _Worker) -> None:
         """As on a real worker, the next step has begun before the router hears of this one."""
-        if not self._step_ends:  # what is open waits in a router, for news that is on its way
-            self.now = self._news.next_due
-            self._news.deliver(self.now)
-            self._wake()
-            return
-        self.now, _, worker = heapq.heappop(self._step_ends)
         assert worker.step
         scheduler, (work, seconds) = worker.scheduler, worker.step
         sampled = [chunk for chunk in work.chunks if chunk.samples]
         scheduler.update(work, {chunk.sequence: [_ANSWER] for chunk in sampled}, seconds)
         concerned = set()
         for chunk in sampled:
-            ticket, outcome, router = self._open[sequence := chunk.sequence]
+            ticket, outcome, router, _ = self._open[sequence := chunk.sequence]
             if chunk.end == sequence.num_prompt_tokens:
                 assert ticket.stage is Stage.SENT
                 outcome.first_token, outcome.cached_tokens = (
@@ -191,14 +209,13 @@ class Simulation:
                 concerned.add(router)
             if chunk.end + 1 == sequence.max_length:
                 scheduler.remove(sequence)
-                del self._open[sequence]
+                self._open.pop(sequence).on_close()
                 outcome.ended = self.now
                 self._dispatchers[router].end(ticket)
                 concerned.add(router)
         changes, load = scheduler.blocks.changes.take(), scheduler.usage()
         self._begin_step(worker)
         self._news.note_step(worker.name, changes, load, concerned, self.now)
-        self._wake()
 
 
 def ticket_of(row: Row, hashes: list[int], block_size: int) -> Ticket:

@@ -2,13 +2,12 @@
 
 import argparse
 from dataclasses import fields
-from pathlib import Path
 
 from volery.bench.flags import add_plot_flag, progress, show, within
 from volery.bench.simulator.report import as_table, plot, simulate
 from volery.bench.simulator.simulation import Hardware
 from volery.bench.simulator.step_costs import StepCosts
-from volery.bench.workloads.traces import read_trace
+from volery.bench.trace_flags import WORKLOADS, add_trace_flags, chosen_trace
 from volery.cluster.settings import MAX_ROUTERS
 from volery.common.options import Commands
 from volery.protos.api.errors import SetupError
@@ -18,10 +17,15 @@ from volery.workers.options import EngineOptions
 
 
 def register(commands: Commands) -> None:
-    parser = commands.add_parser("simulate", help="run a trace on a simulated cluster, to size one")
+    parser = commands.add_parser(
+        "simulate",
+        help="run a trace on a simulated cluster, to size one",
+        epilog=WORKLOADS,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add_trace_flags(parser)
     whole, usual = within(int, 10**9), " (default: %(default)s)"
     add = parser.add_argument
-    add("--trace", type=Path, required=True, metavar="FILE", help="in Mooncake's format")
     add("--workers", type=within(int, 4096), default=8, metavar="N", help=usual)
     add("--routers", type=within(int, MAX_ROUTERS), default=1, metavar="N", help=usual)
     text = "how late each of several routers hears of the others' work"
@@ -37,7 +41,10 @@ def register(commands: Commands) -> None:
     )
     pace("--rate", type=within(float, 1e9), help="requests/s, in place of --load")
     pace(
-        "--concurrency", type=whole, metavar="N", help="keep N requests open, whatever their times"
+        "--concurrency",
+        type=whole,
+        metavar="N",
+        help="keep N requests or conversations open, whatever their times",
     )
     add("--block-size", type=whole, metavar="N", help="of a KV block (default: the trace's)")
     add("--max-running", type=whole, default=EngineOptions().max_running, metavar="N", help=usual)
@@ -50,7 +57,7 @@ def register(commands: Commands) -> None:
         metavar="X",
         help="of the workers, repeated as needed",
     )
-    add("--seed", type=int, default=0, help="for the steps' jitter" + usual)
+    add("--seed", type=int, default=0, help="for the steps' jitter and a --workload" + usual)
     add("--json", action="store_true")
     add_plot_flag(parser, "volery-simulate.png")
     costs = parser.add_argument_group("step costs", StepCosts.__doc__)
@@ -62,7 +69,7 @@ def register(commands: Commands) -> None:
 
 def _run(args: argparse.Namespace) -> None:
     costs = StepCosts(**{field.name: getattr(args, field.name) for field in fields(StepCosts)})
-    trace = read_trace(args.trace)
+    trace = chosen_trace(args, args.seed)
     hardware = Hardware(
         speeds=(args.speeds * args.workers)[: args.workers],
         kv_tokens=args.kv_tokens,

@@ -10,7 +10,9 @@ from volery.bench.simulator.simulation import Hardware
 from volery.bench.simulator.step_costs import StepCosts
 from volery.bench.suites.placement import suite as placement
 from volery.bench.suites.replay import suite as replay
-from volery.bench.workloads.traces import Row, Trace, few_shot, read_trace
+from volery.bench.workloads.built_in import few_shot
+from volery.bench.workloads.formats.reader import read_trace
+from volery.bench.workloads.traces import Row, Trace
 from volery.protos.api.errors import SetupError
 from volery.router.options import RouterOptions
 

@@ -3,14 +3,14 @@
 import argparse
 import asyncio
 import os
-from pathlib import Path
 from typing import Any
 
 from volery.bench.flags import progress, show, within
 from volery.bench.harness.child import served
 from volery.bench.harness.routers import one_for_each
 from volery.bench.suites.replay.suite import Replay, as_table
-from volery.bench.workloads.traces import BUILT_IN, Trace, read_trace
+from volery.bench.trace_flags import WORKLOADS, add_trace_flags, chosen_trace
+from volery.bench.workloads.traces import Trace
 from volery.client import AsyncClient
 from volery.client.errors import reaching
 from volery.common.hub import SMALL_MODEL
@@ -22,18 +22,16 @@ def register(kinds: Commands) -> None:
     parser = kinds.add_parser(
         "replay",
         help="send a trace to a live cluster",
-        epilog="workloads:\n" + "\n".join(f"  {k:12}{v.__doc__}" for k, v in BUILT_IN.items()),
+        epilog=WORKLOADS,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     whole = within(int, 10**9)
-    source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("--trace", type=Path, metavar="FILE", help="in Mooncake's format")
-    source.add_argument("--workload", choices=BUILT_IN)
+    add_trace_flags(parser)
     parser.add_argument("--block-tokens", type=whole, default=16, metavar="N",
                         help="shrink blocks to this, and outputs alike (default: 16)")  # fmt: skip
-    parser.add_argument("--requests", type=whole, metavar="N", help="only the first N")
     pace = parser.add_mutually_exclusive_group()
-    pace.add_argument("--concurrency", type=whole, default=8, metavar="N", help="default: 8")
+    pace.add_argument("--concurrency", type=whole, default=8, metavar="N",
+                      help="requests or conversations that are open (default: 8)")  # fmt: skip
     pace.add_argument(
         "--rate", type=within(float, 1e6), help="keep the trace's timing, at so many requests/s"
     )
@@ -54,8 +52,7 @@ def register(kinds: Commands) -> None:
 
 
 def _run(args: argparse.Namespace) -> None:
-    trace = read_trace(args.trace) if args.trace else BUILT_IN[args.workload]()
-    trace = Trace(trace.rows[: args.requests], trace.block_size).scaled(args.block_tokens)
+    trace = chosen_trace(args).scaled(args.block_tokens)
     concurrency = None if args.rate else args.concurrency
     if args.rate:
         trace = trace.stretched(len(trace.rows) / args.rate)
