@@ -21,7 +21,7 @@ class _Link:
     dispatcher: Dispatcher
     view: WorkerView
     told: Booked = field(default_factory=Booked)
-    unheard: deque[CacheChanges] = field(default_factory=deque)
+    unheard: deque[tuple[float, list[CacheChanges]]] = field(default_factory=deque)
     heard_at: float = -1.0  # the time of the last step that it has heard of
 
 
@@ -35,7 +35,8 @@ class News:
             for name, about in workers.items()
         }
         for link in (link for links in self._links.values() for link in links):
-            link.view.cache.apply(CacheChanges(0, b"", whole=True))
+            for cache in link.view.caches:
+                cache.apply(CacheChanges(0, b"", whole=True))
             link.dispatcher.join(link.view)
         self._late: deque[tuple[float, Callable[[], None]]] = deque()
         self._spread_at = dict.fromkeys(workers, -stale_s)
@@ -51,26 +52,24 @@ class News:
     def note_step(
         self,
         worker: str,
-        changes: CacheChanges | None,
+        changes: list[CacheChanges],
         load: Load,
         concerned: Collection[int],
         now: float,
     ) -> None:
         self.deliver(now)
-        links, serial = self._links[worker], changes.serial if changes else 0
+        links = self._links[worker]
         for router, link in enumerate(links):
             if changes:
-                link.unheard.append(changes)
+                link.unheard.append((now, changes))
             if len(links) == 1 or router in concerned:
-                self._hear(link, now, None, load)
+                self._hear(link, now, load)
                 self.note_booking(router, worker, now)
         if len(links) > 1 and (
             changes or concerned or now > self._spread_at[worker] + self._stale_s
         ):
             self._spread_at[worker] = now
-            self._late.append(
-                (now + self._stale_s, partial(self._spread, worker, now, serial, load))
-            )
+            self._late.append((now + self._stale_s, partial(self._spread, worker, now, load)))
 
     def note_booking(self, router: int, worker: str, now: float) -> None:
         if len(links := self._links[worker]) == 1:
@@ -79,16 +78,17 @@ class News:
             change, link.told = Booked(*map(operator.sub, booked, link.told)), booked
             self._late.append((now + self._stale_s, partial(self._book, links, link, change)))
 
-    def _spread(self, worker: str, at: float, serial: int, load: Load) -> None:
+    def _spread(self, worker: str, at: float, load: Load) -> None:
         for router, link in enumerate(self._links[worker]):
             if link.heard_at < at:
-                self._hear(link, at, serial, load)
+                self._hear(link, at, load)
             self.note_booking(router, worker, at + self._stale_s)
 
-    def _hear(self, link: _Link, at: float, serial: int | None, load: Load) -> None:
-        """Of the cache's changes up to `serial`, or of all."""
-        while link.unheard and (serial is None or link.unheard[0].serial <= serial):
-            link.view.cache.apply(link.unheard.popleft())
+    def _hear(self, link: _Link, at: float, load: Load) -> None:
+        """Of the steps up to that time."""
+        while link.unheard and link.unheard[0][0] <= at:
+            for changes in link.unheard.popleft()[1]:
+                link.view.caches[changes.place].apply(changes)
         link.heard_at = at
         link.dispatcher.report(link.view, load)
 

@@ -1,6 +1,7 @@
 """`volery simulate`: a trace on a simulated cluster, as figures, a table and a plot."""
 
 import statistics
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
@@ -9,9 +10,11 @@ from typing import Any
 from rich.table import Table
 
 from volery.bench.simulator.outcomes import Outcome, hit_rate, summarise
-from volery.bench.simulator.simulation import Hardware, Simulation, pooled_hit_rate
+from volery.bench.simulator.simulation import Simulation, pooled_hit_rate
+from volery.bench.simulator.worker import Hardware
 from volery.bench.workloads.traces import Trace
 from volery.protos.api.errors import SetupError
+from volery.protos.wire.frames import SOURCES
 from volery.router.options import RouterOptions
 from volery.router.scheduling.dispatcher import Dispatcher
 
@@ -57,6 +60,16 @@ def simulate(
         "pooled_hit_rate": pooled_hit_rate(as_they_came, hardware),
         "preemptions": sum(x.scheduler.num_preemptions for x in simulation.workers.values()),
     }
+    if hardware.tier_blocks:
+        loaded = sum(
+            (x.tiers.num_loaded for x in simulation.workers.values() if x.tiers), Counter()
+        )
+        report |= {
+            "host_kv_tokens": hardware.host_kv_tokens,
+            "disk_kv_tokens": hardware.disk_kv_tokens,
+            "copy_costs": asdict(hardware.copy_costs),
+            "loaded_tokens": {source.name.lower(): loaded[source] for source in SOURCES},
+        }
     if trace.num_conversations:
         report |= {
             "conversations": trace.num_conversations,
@@ -83,6 +96,9 @@ def as_table(report: Report) -> Table:
         "preemptions": "{preemptions:,}",
     }.items():
         table.add_row(name, text.format(**report))
+    if loaded := report.get("loaded_tokens"):
+        text = "{host:,} from host memory, {disk:,} from disk, {peer:,} from peers"
+        table.add_row("tokens loaded", text.format(**loaded))
     return table
 
 

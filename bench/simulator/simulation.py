@@ -6,54 +6,25 @@ import math
 import random
 from array import array
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
 from volery.bench.simulator.news import News
 from volery.bench.simulator.outcomes import Outcome
-from volery.bench.simulator.step_costs import StepCosts
+from volery.bench.simulator.worker import Hardware, Worker
 from volery.bench.workloads.pacing import Due, Pacing
 from volery.bench.workloads.traces import Row, Trace
 from volery.protos.api.request import Precedence
-from volery.protos.api.sampling import ModelLimits
 from volery.protos.wire.block_hash import reusable_hashes
-from volery.protos.wire.frames import Welcome
+from volery.protos.wire.frames import Place
 from volery.router.scheduling.dispatcher import Dispatcher
 from volery.router.scheduling.ticket import Demand, Stage, Ticket
-from volery.workers.engine.scheduling.batching import make_queue
-from volery.workers.engine.scheduling.output import SchedulerOutput
-from volery.workers.engine.scheduling.scheduler import Scheduler
-from volery.workers.engine.scheduling.shares import FairShares
 from volery.workers.kv.blocks import BlockManager
 from volery.workers.kv.sequence import Sequence
-from volery.workers.options import EngineOptions
+from volery.workers.kv.tiers.copies import Copy
 
 JITTER = 0.05  # a step's time varies by up to this share
 _ANSWER = -(2**31)  # every generated token; no prompt has it
-
-
-@dataclass(frozen=True, kw_only=True)
-class Hardware:
-    speeds: Collection[float]  # one for each worker; `costs` are those of speed 1
-    kv_tokens: int
-    block_size: int
-    step_tokens: int = 8192
-    options: EngineOptions = field(default_factory=EngineOptions)  # for batching and max_running
-    costs: StepCosts = field(default_factory=StepCosts)
-
-    @property
-    def num_blocks(self) -> int:
-        return self.kv_tokens // self.block_size
-
-    def fits(self, row: Row) -> bool:
-        return row.input_length + row.output_length <= self.num_blocks * self.block_size
-
-    def uncached_seconds(self, trace: Trace) -> float:
-        """How long the trace would take at full capacity, with no cache hits."""
-        limits = self.kv_tokens, self.options.max_running, self.step_tokens
-        work = sum(self.costs.uncached(row, *limits) for row in trace.rows if self.fits(row))
-        return work / sum(self.speeds)
 
 
 class _Open(NamedTuple):
@@ -61,22 +32,6 @@ class _Open(NamedTuple):
     outcome: Outcome
     router: int
     on_close: Callable[[], None]
-
-
-class _Worker:
-    def __init__(
-        self, name: str, speed: float, hardware: Hardware, clock: Callable[[], float]
-    ) -> None:
-        options, size = hardware.options, hardware.block_size
-        blocks = BlockManager(hardware.num_blocks, size)
-        queue = make_queue(options, blocks, clock)
-        shares = FairShares(clock, options.share_wait_s)
-        self.scheduler = Scheduler(blocks, queue, options.max_running, hardware.step_tokens, shares)
-        limits = ModelLimits(0, 2**31, blocks.num_blocks * size)
-        self.about = Welcome(limits, {}, block_size=size, step_tokens=hardware.step_tokens)
-        self.name, self.speed = name, speed
-        self.inbox: list[Sequence] = []
-        self.step: tuple[SchedulerOutput, float] | None = None  # with its seconds
 
 
 class Simulation:
@@ -92,7 +47,7 @@ class Simulation:
             random.Random(seed),
         )
         workers = [
-            _Worker(f"w{i}", speed, hardware, lambda: self.now)
+            Worker(f"w{i}", speed, hardware, lambda: self.now)
             for i, speed in enumerate(hardware.speeds)
         ]
         self.workers = {worker.name: worker for worker in workers}
@@ -100,7 +55,7 @@ class Simulation:
         self._news = News(dispatchers, {x.name: x.about for x in workers}, stale_s)
         self._events: list[tuple[float, int, Callable[[], None]]] = []  # a heap
         self._order = itertools.count()
-        self._woken: list[_Worker] = []
+        self._woken: list[Worker] = []
         self._open: dict[Sequence, _Open] = {}
 
     def run(
@@ -169,7 +124,8 @@ class Simulation:
             return
         outcome.worker = ticket.assignment.worker_id
         sequence.ordered, sequence.pinned_blocks = ticket.round.ordered, ticket.round.pinned_blocks
-        sequence.precedence = Precedence(str(router), ticket.round.precedence)
+        sequence.precedence = Precedence(str(router), ticket.round.precedence, ticket.round.number)
+        sequence.peer = ticket.assignment.peer
         sequence.owner, sequence.has_tenant = ticket.demand.tenant, bool(ticket.demand.tenant)
         self._woken.append(worker := self.workers[ticket.assignment.worker_id])
         worker.inbox.append(sequence)
@@ -179,19 +135,33 @@ class Simulation:
             if not (worker := self._woken.pop()).step:
                 self._begin_step(worker)
 
-    def _begin_step(self, worker: _Worker) -> None:
+    def _begin_step(self, worker: Worker) -> None:
         for sequence in worker.inbox:
             worker.scheduler.add(sequence)
         worker.inbox.clear()
         worker.step = None
-        if (work := worker.scheduler.schedule()).chunks:
+        if tiers := worker.tiers:
+            self._start_copies(worker, tiers.saves.take())
+        work = worker.scheduler.schedule()
+        if tiers:
+            self._start_copies(worker, tiers.take_loads())
+        if work.chunks:
             seconds = self._hardware.costs.step(work)
             seconds *= (1 + JITTER * (2 * self._draws.random() - 1)) / worker.speed
             worker.step = work, seconds
             self._call_in(seconds, partial(self._end_step, worker))
 
-    def _end_step(self, worker: _Worker) -> None:
-        """As on a real worker, the next step has begun before the router hears of this one."""
+    def _start_copies(self, worker: Worker, copies: list[Copy]) -> None:
+        def end(copy: Copy, peer: Worker | None) -> None:
+            worker.end_copy(copy, peer)
+            if not worker.step:
+                self._go_on(worker, ())
+
+        for copy in copies:
+            peer = self.workers[copy.peer.host] if copy.peer and copy.source is Place.PEER else None
+            self._call_in(worker.time_copy(copy, peer), partial(end, copy, peer))
+
+    def _end_step(self, worker: Worker) -> None:
         assert worker.step
         scheduler, (work, seconds) = worker.scheduler, worker.step
         sampled = [chunk for chunk in work.chunks if chunk.samples]
@@ -213,7 +183,14 @@ class Simulation:
                 outcome.ended = self.now
                 self._dispatchers[router].end(ticket)
                 concerned.add(router)
-        changes, load = scheduler.blocks.changes.take(), scheduler.usage()
+        self._go_on(worker, concerned)
+
+    def _go_on(self, worker: Worker, concerned: Collection[int]) -> None:
+        """As on a real worker, the next step has begun before the router hears of this one."""
+        scheduler = worker.scheduler
+        while worker.tiers and worker.ended_copies:
+            worker.tiers.end(worker.ended_copies.pop(0))
+        changes, load = scheduler.take_changes(), scheduler.usage()
         self._begin_step(worker)
         self._news.note_step(worker.name, changes, load, concerned, self.now)
 
@@ -238,8 +215,9 @@ def prompt_of(row: Row, block_size: int) -> "array[int]":
 
 
 def pooled_hit_rate(trace: Trace, hardware: Hardware) -> float:
-    """That of one cache as large as all the workers', which takes the requests one at a time."""
-    blocks = BlockManager(hardware.num_blocks * len(hardware.speeds), hardware.block_size)
+    """That of one cache as large as all the pools and tiers, which takes requests one at a time."""
+    each = hardware.num_blocks + sum(hardware.tier_blocks.values())
+    blocks = BlockManager(each * len(hardware.speeds), hardware.block_size)
     rows, cached = [row for row in trace.rows if hardware.fits(row)], 0
     for row in rows:
         sequence = Sequence(prompt_of(row, trace.block_size), 0)

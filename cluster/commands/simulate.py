@@ -5,8 +5,8 @@ from dataclasses import fields
 
 from volery.bench.flags import add_plot_flag, progress, show, within
 from volery.bench.simulator.report import as_table, plot, simulate
-from volery.bench.simulator.simulation import Hardware
-from volery.bench.simulator.step_costs import StepCosts
+from volery.bench.simulator.step_costs import CopyCosts, StepCosts
+from volery.bench.simulator.worker import Hardware
 from volery.bench.trace_flags import WORKLOADS, add_trace_flags, chosen_trace
 from volery.cluster.settings import MAX_ROUTERS
 from volery.common.options import Commands
@@ -31,6 +31,14 @@ def register(commands: Commands) -> None:
     text = "how late each of several routers hears of the others' work"
     add("--stale-ms", type=within(float, 1e6), default=100, metavar="X", help=text + usual)
     add("--kv-tokens", type=whole, default=614_400, metavar="N", help="each worker's pool" + usual)
+    for name, text in (("host", "in host memory"), ("disk", "on disk")):
+        add(
+            f"--{name}-kv-tokens",
+            type=_size,
+            default=0,
+            metavar="N",
+            help=f"its tier {text}" + usual,
+        )
     add("--policy", choices=PLACEMENTS, default="prefix", help="the placement" + usual)
     pace = parser.add_mutually_exclusive_group().add_argument
     pace(
@@ -60,14 +68,20 @@ def register(commands: Commands) -> None:
     add("--seed", type=int, default=0, help="for the steps' jitter and a --workload" + usual)
     add("--json", action="store_true")
     add_plot_flag(parser, "volery-simulate.png")
-    costs = parser.add_argument_group("step costs", StepCosts.__doc__)
-    for field in fields(StepCosts):
-        flag, text = f"--{field.name.replace('_', '-')}", field.metadata["help"] + usual
-        costs.add_argument(flag, type=float, default=field.default, metavar="X", help=text)
+    for title, kind in (("step costs", StepCosts), ("copy costs", CopyCosts)):
+        costs = parser.add_argument_group(title, kind.__doc__)
+        for field in fields(kind):
+            flag, text = f"--{field.name.replace('_', '-')}", field.metadata["help"] + usual
+            costs.add_argument(flag, type=float, default=field.default, metavar="X", help=text)
     parser.set_defaults(run=_run)
 
 
+def _size(text: str) -> int:
+    return int(text) and int(within(int, 10**9)(text))
+
+
 def _run(args: argparse.Namespace) -> None:
+    copy_costs = CopyCosts(**{field.name: getattr(args, field.name) for field in fields(CopyCosts)})
     costs = StepCosts(**{field.name: getattr(args, field.name) for field in fields(StepCosts)})
     trace = chosen_trace(args, args.seed)
     hardware = Hardware(
@@ -77,6 +91,9 @@ def _run(args: argparse.Namespace) -> None:
         step_tokens=args.max_step_tokens,
         options=EngineOptions(max_running=args.max_running),
         costs=costs,
+        host_kv_tokens=args.host_kv_tokens,
+        disk_kv_tokens=args.disk_kv_tokens,
+        copy_costs=copy_costs,
     )
     if not hardware.num_blocks:
         raise SetupError(f"--kv-tokens must be at least one block, of {hardware.block_size} tokens")

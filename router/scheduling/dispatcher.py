@@ -177,6 +177,11 @@ class Dispatcher:
         while queue and worker.wants_round(queue):
             members = queue.close_round(self.options.round_size, self.options.admission != "fcfs")
             self._send_round(members, worker, queue)
+        overtakes = queue is worker.generation and self.options.admission != "fcfs"
+        if queue and overtakes and worker.about.batching != "fcfs":
+            size, step_tokens = self.options.round_size, worker.about.step_tokens
+            if members := queue.close_express_round(size, step_tokens):
+                self._send_round(members, worker, queue)
         if queue:
             self._backlogged[worker] = None
         elif not worker.num_queued:

@@ -9,7 +9,8 @@ between rounds may have its prefix computed for each.
 
 Rounds are measured in sequences, so a request counts `n` times. If one owner fills the worker's
 batch, its queue stands still; an *extra round* then takes those with less past it, so that the
-worker can give them their share.
+worker can give them their share. Likewise an *express round* takes prompts that are short or cached
+past a long, cold one, since the worker can compute them beside it.
 """
 
 import heapq
@@ -26,6 +27,7 @@ from volery.router.scheduling.turns import Turns
 # short prompts from a worker whose batch or pool is full.
 LOW_STEPS = 2
 LOW_SEQUENCES = 32
+_EXPRESS_RATIO = 4  # as in the worker's overtaking.py
 
 _REMEMBERED = 256
 
@@ -37,6 +39,7 @@ class WorkerQueue:
         self._tokens = 0
         self._owner_tokens: dict[str, int] = {}
         self._lowest: list[tuple[int, int]] = []  # a heap of bid and minus arrival; some are stale
+        self._quickest: list[tuple[int, int]] = []  # likewise, of uncached tokens and arrival
         self.sent: dict[Ticket, None] = {}  # and not yet started
         self.sent_tokens = self._sent_sequences = 0
         self._at_worker: Counter[str] = Counter()  # each owner's sequences, started or not
@@ -75,11 +78,14 @@ class WorkerQueue:
     def add(self, ticket: Ticket) -> None:
         if len(self._lowest) > 2 * len(self._queued):
             self._lowest = sorted((x.bid, -x.assignment.arrival) for x in self._queued.values())
+        if len(self._quickest) > 2 * len(self._queued):
+            self._quickest = sorted(map(_by_work, self._queued.values()))
         self._queued[ticket.assignment.arrival] = ticket
         self._turns.add(ticket)
         self._groups.add(ticket)
         self._count(ticket.demand.owner, ticket.demand.prompt_tokens)
         heapq.heappush(self._lowest, (ticket.bid, -ticket.assignment.arrival))
+        heapq.heappush(self._quickest, _by_work(ticket))
 
     def remove(self, ticket: Ticket) -> None:
         if ticket in self.sent:
@@ -138,6 +144,21 @@ class WorkerQueue:
         self._extra_round = sorted(members, key=lambda ticket: ticket.assignment.arrival)
         return self._extra_round
 
+    def close_express_round(self, size: int, step_tokens: int) -> list[Ticket]:
+        """The quickest, while a long prompt has been sent and has not started. Beside such
+        prompts, the worker is kept no fuller than usual."""
+        if self.sent_tokens <= (low := LOW_STEPS * step_tokens) or len(self.sent) >= LOW_SEQUENCES:
+            return []
+        sent = [ticket.assignment.uncached_tokens for ticket in self.sent]
+        most = max(sent) // _EXPRESS_RATIO if max(sent) > low else 0
+        members, room = [], low - sum(tokens for tokens in sent if tokens <= most)
+        while self._quickest and self._quickest[0][0] <= most and room > 0 and size > 0:
+            tokens, arrival = heapq.heappop(self._quickest)
+            if ticket := self._queued.get(arrival):
+                members.append(self._take(ticket))
+                room, size = room - tokens, size - ticket.demand.choices
+        return sorted(members, key=lambda ticket: ticket.assignment.arrival)
+
     def _take_oldest(self, size: int) -> Iterator[Ticket]:
         while size > 0 and self._queued:
             yield (ticket := self._take(next(iter(self._queued.values()))))
@@ -167,3 +188,7 @@ class WorkerQueue:
     def _count(self, owner: str, tokens: int) -> None:
         self._tokens += tokens
         self._owner_tokens[owner] = self._owner_tokens.get(owner, 0) + tokens
+
+
+def _by_work(ticket: Ticket) -> tuple[int, int]:
+    return ticket.assignment.uncached_tokens, ticket.assignment.arrival

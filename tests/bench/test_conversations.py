@@ -9,7 +9,7 @@ import grpc
 import pytest
 
 from volery.bench.simulator.report import simulate
-from volery.bench.simulator.simulation import Hardware
+from volery.bench.simulator.worker import Hardware
 from volery.bench.suites.replay.suite import Replay
 from volery.bench.workloads.built_in import agent, long_turns
 from volery.bench.workloads.formats.reader import read_trace

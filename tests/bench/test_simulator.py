@@ -6,8 +6,8 @@ import random
 import pytest
 
 from volery.bench.simulator.report import simulate
-from volery.bench.simulator.simulation import Hardware
 from volery.bench.simulator.step_costs import StepCosts
+from volery.bench.simulator.worker import Hardware
 from volery.bench.suites.placement import suite as placement
 from volery.bench.suites.replay import suite as replay
 from volery.bench.workloads.built_in import few_shot

@@ -4,7 +4,8 @@ import random
 from dataclasses import replace
 from typing import Any
 
-from volery.bench.simulator.simulation import Hardware, Simulation
+from volery.bench.simulator.simulation import Simulation
+from volery.bench.simulator.worker import Hardware
 from volery.bench.workloads.traces import Row, Trace
 from volery.protos.api.money import MICRO
 from volery.router.accounts.account import Account

@@ -13,7 +13,8 @@ from typing import Any
 from rich.table import Table
 
 from volery.bench.simulator.outcomes import summarise
-from volery.bench.simulator.simulation import Hardware, Simulation
+from volery.bench.simulator.simulation import Simulation
+from volery.bench.simulator.worker import Hardware
 from volery.bench.suites.auction.budgets import pace_budgets
 from volery.bench.suites.auction.welfare import (
     BLIND,

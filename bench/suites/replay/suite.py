@@ -11,8 +11,9 @@ import grpc
 from rich.table import Table
 
 from volery.bench.simulator.outcomes import Outcome, summarise
-from volery.bench.simulator.simulation import Hardware, Simulation
+from volery.bench.simulator.simulation import Simulation
 from volery.bench.simulator.step_costs import StepCosts
+from volery.bench.simulator.worker import Hardware
 from volery.bench.workloads.pacing import Due, Pacing
 from volery.bench.workloads.traces import Row, Trace, token_ids
 from volery.client import AsyncClient
@@ -50,6 +51,8 @@ class Replay:
             block_size=workers[0].block_size,
             step_tokens=workers[0].max_step_tokens,
             options=EngineOptions(batching=workers[0].batching),  # type: ignore[arg-type]
+            host_kv_tokens=workers[0].host_kv_tokens,
+            disk_kv_tokens=workers[0].disk_kv_tokens,
             costs=await self._calibrate(len(workers), min(workers[0].max_step_tokens, room // 2)),
         )
         live = summarise(await self._send_all(trace, progress), [worker.id for worker in workers])

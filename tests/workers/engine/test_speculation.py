@@ -117,7 +117,7 @@ def test_a_model_that_drafts_for_itself_is_right_at_any_temperature(family, name
 def test_drafts_work_with_overlap_graphs_preemption_and_tiers(family, name):
     folder = family(name)[1]
     expected = load(folder).generate(PROMPTS, PARAMS)
-    pool = 4096 if name == "qwen3_5" else 160
+    pool = {"llama3": 160, "gemma3": 80, "qwen3_5": 4096}[name]
     settings = {"kv_tokens": pool, "host_kv_tokens": 4096, "max_step_tokens": 24, "max_running": 5}
     engine = with_hints(load(folder, speculate="suffix", overlap=True, **settings), expected)
     if DEVICE == "cpu":

@@ -16,6 +16,8 @@ from typing import TYPE_CHECKING, TypeVar
 
 import psutil
 
+from volery.workers.engine.grammar.forced import forced_tokens
+
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
@@ -155,14 +157,16 @@ class Matcher:
             return b"\xff" * self.grammar.mask_bytes
         return (self._at_start and self.grammar.first_mask) or state.compute_bitmask()
 
-    def _forced(self) -> list[int]:
+    def _forced(self, pieces: Sequence[bytes], most: int) -> list[int]:
         state = self._state()
-        return state.compute_ff_tokens() if state and not state.is_error() else []
+        return forced_tokens(state, pieces, most) if state and not state.is_error() else []
 
 
-def compute_forced(matchers: Sequence[Matcher]) -> list[list[int]]:
+def compute_forced(
+    matchers: Sequence[Matcher], pieces: Sequence[bytes], most: int
+) -> list[list[int]]:
     """For each, the tokens of the text that must come next."""
-    return _metered(matchers, Matcher._forced) if matchers else []
+    return _metered(matchers, lambda x: x._forced(pieces, most)) if matchers else []
 
 
 def compute_masks(matchers: Sequence[Matcher]) -> list[bytes]:

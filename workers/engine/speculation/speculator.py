@@ -42,7 +42,10 @@ class _Guessing:
 
 
 class Speculator:
-    def __init__(self, model: DraftModel | None, is_recurrent: bool) -> None:
+    def __init__(
+        self, model: DraftModel | None, vocabulary: Vocabulary, is_recurrent: bool
+    ) -> None:
+        self._pieces = vocabulary.pieces
         self.model, self.costs = model, DraftCosts()
         self._token_weight = 1 + is_recurrent  # which computes a draft again if any of it is wrong
         self._chances, self._answers = Chances(), Answers()
@@ -62,7 +65,7 @@ class Speculator:
             model = (
                 DraftModel(x, vocabulary, options, share) if (x := options.draft_model) else None
             )
-        return cls(model, decoder.config.is_recurrent)
+        return cls(model, vocabulary, decoder.config.is_recurrent)
 
     @property
     def spare_bytes(self) -> int:
@@ -119,12 +122,13 @@ class Speculator:
     def _guess_freely(self, choices: list[Choice]) -> dict[Choice, list[Guess]]:
         """What a grammar forces, or else what a suffix suggests."""
         matchers = {x: x.sampling.matcher for x in choices if x.sampling.matcher}
-        forced = dict(zip(matchers, compute_forced([*matchers.values()]), strict=True))
+        texts = compute_forced([*matchers.values()], self._pieces, MOST_DRAFT_TOKENS)
+        forced = dict(zip(matchers, texts, strict=True))
         guesses = {}
         for choice in choices:
             state, sequence = self._checked(choice), choice.sequence
             if tokens := forced.get(choice):
-                state.guesses = [Guess(x, _FORCED) for x in tokens[:MOST_DRAFT_TOKENS]]
+                state.guesses = [Guess(x, _FORCED) for x in tokens]
             else:
                 answers = self._answers.of(_owner(sequence))
                 state.guesses = state.matcher.guess(sequence.token_ids, answers, MOST_DRAFT_TOKENS)
