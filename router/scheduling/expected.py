@@ -29,15 +29,18 @@ class ExpectedPrompts:
         """Rising depths, each with the slots that expect that much of the prompt."""
         return [(depth, child.prompts) for _, child, depth in self._walk(hashes)]
 
-    def add(self, slot: int, hashes: Sequence[int]) -> None:
-        node = self._root
+    def add(self, slot: int, hashes: Sequence[int]) -> int:
+        """Returns how many of the blocks the slot was expecting already."""
+        node, shared = self._root, 0
         for parent, node, depth in self._walk(hashes):
+            shared = depth if slot in node.prompts else shared
             if depth < node.depth:
                 node = _Node(hashes, depth, node.prompts.copy(), {node.hashes[depth]: node})
                 parent.children[hashes[parent.depth]] = node
             node.prompts[slot] = node.prompts.get(slot, 0) + 1
         if node.depth < len(hashes):
             node.children[hashes[node.depth]] = _Node(hashes, len(hashes), {slot: 1})
+        return shared
 
     def remove(self, slot: int, hashes: Sequence[int]) -> None:
         """From the leaf up, dropping empty nodes and those that no longer branch."""

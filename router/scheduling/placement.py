@@ -42,16 +42,17 @@ class LowestCost(Placement):
     A miss costs more than its own time: it delays all who come later, and pushes other prefixes out
     of the pool. So a hot prefix spreads only when its queue is several times its length. Recent
     work evens the workers out when there are no queues to do it. A worker that would have to load
-    the request's adapter counts as having ADAPTER_TOKENS more work.
+    the request's adapter counts as having ADAPTER_TOKENS more work. Each token by which the prompt
+    would overflow the pool is work too, as it must wait for running requests to give up so many.
 
     With tiers, a load adds its time and no more. A fetch also adds FETCH_WEIGHT for each token, as
-    the fleet then holds those twice.
+    it takes the network's time, and room in a second worker's tiers.
     """
 
     MISS_WEIGHT = 7
     RECENT_WEIGHT = 0.05
     ADAPTER_TOKENS = 2048
-    FETCH_WEIGHT = 0.5
+    FETCH_WEIGHT = 2
 
     def place(
         self, ticket: Ticket, workers: Sequence[WorkerView], holdings: Holdings
@@ -65,6 +66,8 @@ class LowestCost(Placement):
         adapter = ticket.demand.adapter
         for worker in workers:
             work = worker.open_tokens + recent * worker.recent_tokens
+            if tokens > worker.free_tokens:
+                work += tokens - worker.free_tokens
             if adapter and adapter not in worker.adapters:
                 work += self.ADAPTER_TOKENS
             by_slot[worker.slot] = worker, work
@@ -101,6 +104,8 @@ class LowestCost(Placement):
     ) -> float:
         work = worker.open_tokens - not_ahead + supply.uncached_tokens + supply.loading
         work += self.RECENT_WEIGHT * (worker.recent_tokens - not_ahead)
+        own = 0 if not_ahead else ticket.demand.prompt_tokens  # else the worker counts it already
+        work += max(own - worker.free_tokens, 0)
         if (adapter := ticket.demand.adapter) and adapter not in worker.adapters:
             work += self.ADAPTER_TOKENS
         harm = self.MISS_WEIGHT * supply.uncached_tokens + self.FETCH_WEIGHT * supply.fetched_tokens

@@ -57,6 +57,7 @@ class Assignment(NamedTuple):
     uncached_tokens: int = 0  # as expected at the time
     arrival: int = 0  # counts the requests that the dispatcher has been given
     peer: KvPeer | None = None  # that the worker should fetch the prefix from
+    follows: bool = False  # its hit has yet to be computed, for a request ahead of it
 
 
 class RoundResult(NamedTuple):

@@ -191,4 +191,5 @@ class WorkerQueue:
 
 
 def _by_work(ticket: Ticket) -> tuple[int, int]:
-    return ticket.assignment.uncached_tokens, ticket.assignment.arrival
+    placed = ticket.assignment
+    return ticket.demand.prompt_tokens if placed.follows else placed.uncached_tokens, placed.arrival

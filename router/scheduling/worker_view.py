@@ -27,6 +27,9 @@ class WorkerView:
         self.adapters: set[str] = set()  # that it has, or has been sent a request for
         self._begun_tokens = 0  # of a prompt that is part done, and already taken off
         self.recent_tokens = 0.0  # all the work placed here, fading
+        self._awaited: dict[Ticket, int] = {}  # those not started, each with the room that it adds
+        self._awaited_tokens = 0
+        self.free_tokens = about.limits.kv_tokens  # in its pool once those have started; may be < 0
         self.bequests: list[Bequest] = []  # that it has yet to be told of
 
     @property
@@ -51,6 +54,7 @@ class WorkerView:
             self.adapters = set(load.adapters)
         self.load, self.speed = load, load.tokens_per_s
         self._count_begun(load.prefilled_tokens)
+        self._count_room(0)
 
     def queue_for(self, ticket: Ticket) -> WorkerQueue:
         return self.pipelines if ticket.demand.pipeline else self.generation
@@ -73,7 +77,13 @@ class WorkerView:
         )
 
     def take(self, ticket: Ticket) -> None:
-        self.cache.expected.add(self.slot, ticket.demand.hashes)
+        demand = ticket.demand
+        shared = self.cache.expected.add(self.slot, demand.hashes)
+        if shared and not any(demand.hashes[shared - 1] in cache.held for cache in self.caches):
+            ticket.assignment = ticket.assignment._replace(follows=True)
+        own_tokens = demand.prompt_tokens - shared * demand.block_size
+        self._awaited[ticket] = 0 if demand.pipeline else own_tokens
+        self._count_room(self._awaited[ticket])
         self.queue_for(ticket).add(ticket)
         if ticket.demand.adapter:
             self.adapters.add(ticket.demand.adapter)
@@ -84,6 +94,7 @@ class WorkerView:
     def start(self, ticket: Ticket) -> None:
         """Its prompt is computed, and the worker has reported the blocks."""
         self.cache.expected.remove(self.slot, ticket.demand.hashes)
+        self._count_room(-self._awaited.pop(ticket))
         self.queue_for(ticket).remove(ticket)
         self.open_tokens -= ticket.assignment.uncached_tokens
         self._count_begun(self._begun_tokens)
@@ -97,6 +108,11 @@ class WorkerView:
             self.start(ticket)
         self.num_in_flight -= ticket.demand.choices
         self.open_tokens -= ticket.demand.output_tokens
+
+    def _count_room(self, more_awaited: int) -> None:
+        self._awaited_tokens += more_awaited
+        in_use = self.load.kv_blocks_in_use * self.about.block_size
+        self.free_tokens = self.about.limits.kv_tokens - in_use - self._awaited_tokens
 
     def _count_begun(self, tokens: int) -> None:
         tokens = min(tokens, self.generation.sent_tokens)  # the prompt may be another router's

@@ -2,6 +2,7 @@ import os
 import random
 
 from volery.workers import Engine, EngineOptions, SamplingParams
+from volery.workers.engine.speculation.costs import Prices
 
 DEVICE = os.environ.get("VOLERY_TEST_DEVICE", "cpu")
 BLOCK = 4
@@ -36,3 +37,10 @@ def drain(engine):
 def assert_idle(engine):
     usage = engine.usage()
     assert (usage.running, usage.waiting, usage.kv_blocks_in_use, engine.busy) == (0, 0, 0, False)
+
+
+def eager(engine, token=0.01):
+    """Drafts cost next to nothing, whatever this machine's times are."""
+    engine.speculator.costs.prices = lambda _: Prices(0, token, 0)
+    engine.speculator._rests = lambda: False
+    return engine

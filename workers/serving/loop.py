@@ -80,8 +80,8 @@ class WorkerLoop:
 
     def _serve(self) -> None:
         engine, queue = self._engine, self._queue
-        if engine and (restored := engine.scheduler.take_changes()):  # by a disk tier
-            self._report(Step([], engine.usage(), cache=restored))
+        if engine and engine.transfers:  # its tiers' costs, and what the disk has kept
+            self._report(Step([], engine.usage(), cache=engine.scheduler.take_changes()))
         turn_s = MIN_TURN_S  # what is left of the pipelines' turn
         while True:
             self.turn_began = math.inf

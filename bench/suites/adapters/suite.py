@@ -28,7 +28,7 @@ Report = dict[str, Any]
 
 def run_benchmark(model: Model, count: int, rank: int, rounds: int, scale: float) -> Report:
     """The adapters are random, in float32, and on every matrix of every layer."""
-    options = EngineOptions(kv_tokens=16384, max_loras=count, max_lora_rank=rank)
+    options = EngineOptions(kv_tokens=16384, max_loras=count, max_lora_rank=rank, speculate="off")
     engine = Engine(model.decoder, model.vocabulary, options)
 
     def run(turns: list[Adapter | None], seed: int, scale: float) -> list[list[int]]:

@@ -80,7 +80,8 @@ def _run(args: argparse.Namespace) -> None:
     peers: list[suite.Peer] = [Server(*peer) for peer in args.peer or ()]
     name, model, peer = load(args.model, quantization=args.quantization)
     lossy = {"kv_dtype": args.kv_dtype, "quantization": args.quantization}
-    options: dict[str, Any] = {"kv_tokens": KV_TOKENS} | lossy
+    # Answers to random tokens repeat themselves, so speculation would flatter Volery.
+    options: dict[str, Any] = {"kv_tokens": KV_TOKENS, "speculate": "off"} | lossy
     comparison = suite.Comparison(
         model, EngineOptions(**options), None if args.no_transformers else peer(), args.scale
     )

@@ -22,7 +22,8 @@ from volery.protos.api.sampling import SamplingParams
 from volery.workers.engine.engine import Engine
 from volery.workers.options import EngineOptions
 
-_OPTIONS = EngineOptions(kv_tokens=16384)  # room for every workload, and small enough to fill
+# Room for every workload, and small enough to fill. Answers to random tokens are easy to guess.
+_OPTIONS = EngineOptions(kv_tokens=16384, speculate="off")
 _SAMPLER = (
     "sampling {sequences} sequences takes the host {with_penalties_ms:.2f} ms a step with "
     "penalties, and {without_penalties_ms:.2f} without"

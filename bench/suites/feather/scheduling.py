@@ -81,7 +81,7 @@ def step_costs(model: Model, scale: float = 1) -> dict[str, Any]:
         [prefix + d.ids(1, 16) for _ in range(2 * running)],
         [10 + 2 * i if i < 16 else 64 for i in range(2 * running)],
     )
-    options = EngineOptions(max_running=running, kv_tokens=running * 96 + 256)
+    options = EngineOptions(max_running=running, kv_tokens=running * 96 + 256, speculate="off")
     contender = Contender(model, Way(options.batching), options, work)
     while sum(map(bool, contender.tokens)) < running:
         contender.step()

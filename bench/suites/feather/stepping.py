@@ -33,7 +33,7 @@ class Way(NamedTuple):
 class Contender:
     def __init__(self, model: Model, way: Way, options: EngineOptions, work: Generation) -> None:
         self.way, self.seconds, self.scheduler_seconds = way, 0.0, 0.0
-        options = replace(options, shared_attention=way.shared_attention)
+        options = replace(options, shared_attention=way.shared_attention, speculate="off")
         self.engine = Engine(model.decoder, model.vocabulary, options)
         scheduler, on_gpu = self.engine.scheduler, model.decoder.on_gpu
         if way.policy == "longest-prefix":

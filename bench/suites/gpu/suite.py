@@ -50,6 +50,8 @@ _GENERATION = (
     "windowed",
     "graphs",
     "adapters",
+    "speculation",
+    "tiers",
     "chat",
     "single",
     "feather",
@@ -153,9 +155,17 @@ def _child(name: str, tiny: bool) -> int:
     faulthandler.register(signal.SIGTERM, chain=True)
     logging.basicConfig()
     logging.getLogger("volery").setLevel(logging.INFO)
-    from volery.bench.suites.gpu import adapters, families, generation, pipelines, quantised, search
+    from volery.bench.suites.gpu import (
+        adapters,
+        agents,
+        families,
+        generation,
+        pipelines,
+        quantised,
+        search,
+    )
 
-    for module in (generation, families, search, pipelines, quantised, adapters):
+    for module in (generation, families, search, pipelines, quantised, adapters, agents):
         if part := getattr(module, name, None):
             print(f"\n{json.dumps(part(tiny))}")
             return 0

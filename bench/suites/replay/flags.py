@@ -64,6 +64,7 @@ def _run(args: argparse.Namespace) -> None:
         workers = args.workers or 2
         pool = args.kv_tokens or max(trace.working_set // workers, 2 * trace.longest)
         base = {"model": args.model or SMALL_MODEL, "workers": workers, "kv_tokens": pool}
+        base["speculate"] = "off"  # answers to random tokens are easy to guess
         clusters = {"default": base} | {text: base | _pairs(text) for text in args.compare}
         for settings in clusters.values():
             args.check_settings(settings)

@@ -10,11 +10,11 @@ import torch
 
 from volery.workers import Request, SamplingParams, SetupError
 from volery.workers.engine.speculation import suffix
-from volery.workers.engine.speculation.costs import DraftCosts, Prices
+from volery.workers.engine.speculation.costs import DraftCosts
 from volery.workers.engine.speculation.suffix import Answers, SuffixMatcher
 
 from support.capture import record_tape
-from support.engines import DEVICE, TOKENS, assert_idle, drain, greedy, ids, load
+from support.engines import DEVICE, TOKENS, assert_idle, drain, eager, greedy, ids, load
 from support.models import (
     EN,
     EOS,
@@ -44,13 +44,6 @@ PARAMS = [
     SamplingParams(seed=4, max_tokens=90, json_schema=json.dumps(SCHEMA), presence_penalty=0.5),
 ]
 PROMPTS = [ids(11 + 3 * i, i) for i in range(len(PARAMS))]
-
-
-def eager(engine, token=0.01):
-    """Drafts cost next to nothing, whatever this machine's times are."""
-    engine.speculator.costs.prices = lambda _: Prices(0, token, 0)
-    engine.speculator._rests = lambda: False
-    return engine
 
 
 def with_hints(engine, outputs, wrong=0.15):
