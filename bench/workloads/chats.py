@@ -18,7 +18,7 @@ def edits() -> list[str]:
         "base64:encode": "Add type hints to the signature",
         "statistics:median_low": "Raise ValueError in place of StatisticsError",
         "shutil:copyfileobj": "Rename `fsrc` to `source` and `fdst` to `target`",
-        "posixpath:dirname": "Add a comment above the `if`",
+        "fnmatch:filter": "Rename `result` to `matching`",
         "string:capwords": "Rename the function to `title_words`",
     }
     return [

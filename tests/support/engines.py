@@ -41,6 +41,6 @@ def assert_idle(engine):
 
 def eager(engine, token=0.01):
     """Drafts cost next to nothing, whatever this machine's times are."""
-    engine.speculator.costs.prices = lambda _: Prices(0, token, 0)
+    engine.speculator.costs.prices = lambda _: Prices(0, 0, token, token)
     engine.speculator._rests = lambda: False
     return engine

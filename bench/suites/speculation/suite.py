@@ -15,6 +15,7 @@ from volery.bench.harness.machine import describe_machine
 from volery.bench.workloads import synthetic
 from volery.bench.workloads.synthetic import GREEDY, Draws
 from volery.protos.api.errors import SetupError
+from volery.protos.api.request import Request
 from volery.protos.api.sampling import SamplingParams
 from volery.workers.engine.engine import Engine
 from volery.workers.models.loader import Model
@@ -27,8 +28,8 @@ _ANSWER_TOKENS = 192
 
 
 class Speculation:
-    """No work is given twice, since earlier answers would be drafts for it. Times include the
-    prompts."""
+    """No work is given twice, since earlier answers would be drafts for it. Only
+    `decoding_speedup` leaves out the time to the first token."""
 
     def __init__(self, model: Model, speculate: str, scale: float) -> None:
         self._model, self._scale = model, scale
@@ -48,12 +49,22 @@ class Speculation:
         length = max(round(_ANSWER_TOKENS * self._scale), 2)
         params = SamplingParams(temperature=temperature, seed=0, max_tokens=length)
 
+        decoding_s = {self._plain: 0.0, self._guessing: 0.0}
+
         def ask(question: str, engine: Engine) -> list[list[int]]:
             chat = [{"role": "user", "content": question}]
             prompt: Any = tokenizer.apply_chat_template(chat, add_generation_prompt=True)
-            return [x.token_ids for x in engine.generate([prompt["input_ids"]], params)]
+            engine.add(Request(name, prompt["input_ids"], params))
+            while not (outputs := engine.step()):
+                pass
+            start = time.perf_counter()
+            while engine.busy:
+                outputs += engine.step()
+            decoding_s[engine] += time.perf_counter() - start
+            return [[token for output in outputs for token in output.token_ids]]
 
-        return self._race(name, (partial(ask, question) for question in questions))
+        row = self._race(name, (partial(ask, question) for question in questions))
+        return row | {"decoding_speedup": decoding_s[self._plain] / decoding_s[self._guessing]}
 
     def compare(self, rounds: int) -> list[Report]:
         """Greedy answers to random tokens soon repeat themselves, and hot ones never do."""
@@ -99,10 +110,11 @@ class Speculation:
 
 
 def as_table(report: Report) -> Table:
-    headers = "tokens", "plain", "speedup", "median", "drafted", "accepted", "same"
+    headers = "tokens", "plain", "speedup", "median", "drafted", "accepted", "same", "decoding"
     table = Table("work", *headers, box=None, pad_edge=False)
     cells = "{work}|{tokens:,}|{plain_s:.1f} s|{speedup:.2f}|{median_speedup:.2f}"
     cells += "|{drafted:,}|{accepted:,}|{agreement:.0%}"
     for row in report["rows"]:
-        table.add_row(*cells.format(**row).split("|"))
+        decoding = f"{row['decoding_speedup']:.2f}" if "decoding_speedup" in row else ""
+        table.add_row(*cells.format(**row).split("|"), decoding)
     return table

@@ -205,15 +205,20 @@ def test_the_answers_that_are_kept_are_bounded(monkeypatch):
     assert [len(answers.of(owner)) for owner in "abc"] == [0, 300, 300]
 
 
-@pytest.mark.parametrize(("token_s", "entry_s"), [(0.002, 0), (0.0001, 0.005), (0.015, 0)])
-def test_a_drafts_cost_is_found_among_noise_and_drift(token_s, entry_s):
+@pytest.mark.parametrize(
+    ("token_s", "entry_s", "free"), [(0.002, 0, 0), (0.0001, 0.005, 0), (0.003, 0, 4)]
+)
+def test_a_drafts_cost_is_found_among_noise_and_drift(token_s, entry_s, free):
     costs, draws = DraftCosts(), random.Random(0)
     costs.note_step(512, 512 * token_s * 0.7)
     for step in range(400):
-        drafted, plain_s = draws.choice([0, 0, 1, 3, 8]), 0.02 + step * 1e-5
-        seconds = (plain_s + drafted * token_s + bool(drafted) * entry_s) * draws.gauss(1, 0.05)
+        drafted, plain_s = draws.choice([0, 0, 1, 3, 8, 16]), 0.02 + step * 1e-5
+        seconds = (
+            plain_s + max(drafted - free, 0) * token_s + bool(drafted) * entry_s
+        ) * draws.gauss(1, 0.05)
         costs.note_decoding(1, drafted, 1, seconds + 0.5 * (step % 97 == 0), 0)
     prices = costs.prices(1)
-    assert prices.token / prices.second == pytest.approx(token_s, rel=0.15, abs=2e-4)
-    assert prices.entry / prices.second == pytest.approx(entry_s, abs=0.002)
+    for drafted in (2, 16):
+        found = (prices.entry + sum(map(prices.token, range(drafted)))) / prices.second
+        assert found == pytest.approx(entry_s + max(drafted - free, 0) * token_s, abs=0.003)
     assert costs.prices(8) is None

@@ -47,7 +47,7 @@ class Speculator:
     ) -> None:
         self._pieces = vocabulary.pieces
         self.model, self.costs = model, DraftCosts()
-        self._token_weight = 1 + is_recurrent  # which computes a draft again if any of it is wrong
+        self._is_recurrent = is_recurrent
         self._chances, self._answers = Chances(), Answers()
         self._choices: dict[Choice, _Guessing] = {}
         self._rest_until = 0.0
@@ -82,17 +82,14 @@ class Speculator:
             return None
         if not (prices := self.costs.prices(len(work.chunks))):
             return None
-        prices = prices._replace(token=prices.token * self._token_weight)
+        if self._is_recurrent:  # which computes a draft again if any of it is wrong
+            prices = prices._replace(other_token=2 * prices.other_token, num_spare=0)
         own = [choices[x.sequence] for x in work.chunks if x.end == x.start + 1]
         guesses = self._guess_freely(own)
         wanted = self._worth_the_model(guesses, prices)
         if wanted and not in_flight:
             guesses |= self._ask_model(wanted, prices)
-        drafts, gain = {}, 0.0
-        for choice, each in guesses.items():
-            if chances := [*takewhile(prices.token.__lt__, self._chances.along(each))]:
-                drafts[choice.sequence] = [x.token_id for x in each[: len(chances)]]
-                gain += sum(chances) - len(chances) * prices.token
+        drafts, gain = self._choose(guesses, prices)
         if gain > prices.entry or wanted:
             return {} if in_flight else drafts
         self._rest_until = start + (time.perf_counter() - start) / _FRUITLESS_SHARE
@@ -115,6 +112,25 @@ class Speculator:
         sequence = choice.sequence
         if len(answer := sequence.token_ids[sequence.num_prompt_tokens :]) > 2:
             self._answers.add(_owner(sequence), answer)
+
+    def _choose(self, guesses: dict[Choice, list[Guess]], prices: Prices) -> tuple[Drafts, float]:
+        """The likeliest, for as long as each is worth its price; and what they gain in all."""
+        least = min(prices.token(0), prices.other_token)
+        offers = [
+            (chance, choice.sequence, guess.token_id)
+            for choice, own in guesses.items()
+            for guess, chance in zip(
+                own, takewhile(least.__lt__, self._chances.along(own)), strict=False
+            )
+        ]
+        drafts: Drafts = {}
+        gain = 0.0
+        for drafted, (chance, sequence, token_id) in enumerate(sorted(offers, key=lambda x: -x[0])):
+            if chance <= prices.token(drafted):
+                break
+            drafts.setdefault(sequence, []).append(token_id)
+            gain += chance - prices.token(drafted)
+        return drafts, gain
 
     def _rests(self) -> bool:
         return time.perf_counter() < self._rest_until
@@ -165,7 +181,7 @@ class Speculator:
             return not is_guessed and catching_up < min(_USUAL_GAIN, left / 4)
 
         wanted = list(filter(needs_it, guesses))
-        gain = len(wanted) * (chance - prices.token)
+        gain = len(wanted) * (chance - prices.token(len(wanted) - 1))
         return wanted if gain > model.round_s * prices.second + prices.entry else []
 
     def _ask_model(self, choices: list[Choice], prices: Prices) -> dict[Choice, list[Guess]]:
@@ -174,13 +190,15 @@ class Speculator:
         start, self._steps_without_model = time.perf_counter(), 0
         chances = dict.fromkeys(choices, 1.0)
         usual = self._chances.of(_ANY_OF_THE_MODEL)
+        drafted = 0
         for guesses in self.model.rounds(choices, MOST_DRAFT_TOKENS):
+            price = prices.token(drafted := drafted + len(guesses))
             for choice, guess in list(guesses.items()):
                 self._choices[choice].by_model.append(guess)
                 chances[choice] *= self._chances.of(guess.evidence)
-                if chances[choice] * usual <= prices.token:
+                if chances[choice] * usual <= price:
                     del guesses[choice]
-            gain = sum(chances[x] * usual - prices.token for x in guesses)
+            gain = sum(chances[x] * usual - price for x in guesses)
             if gain <= self.model.round_s * prices.second:
                 break
         self._guessing_s = time.perf_counter() - start

@@ -21,7 +21,7 @@ MOST_VOCABULARY = ord(_BREAK)
 
 def _evidence(length: int, sampled: bool) -> Evidence:
     level = length if length < 4 else 1 << length.bit_length() - 1
-    return Evidence(("suffix", level, sampled), level / (level + 3))
+    return Evidence(("suffix", level, sampled), 1 / (1 + 4 / level**1.5) if level else 0)
 
 
 _EVIDENCE = [[_evidence(n, sampled) for n in range(LONGEST_MATCH + 1)] for sampled in (False, True)]
