@@ -10,7 +10,6 @@ from typing import Any
 
 from rich.table import Table
 
-from volery.bench.harness import on_engine
 from volery.bench.harness.machine import describe_machine
 from volery.bench.workloads import synthetic
 from volery.bench.workloads.synthetic import GREEDY, Draws
@@ -72,9 +71,13 @@ class Speculation:
         def work(name: str, params: SamplingParams, seed: int) -> Work:
             draws = Draws(self._model.config.vocab_size, f"{name} {params} {seed}", self._scale)
             own = getattr(synthetic, name)(draws)
-            return lambda x: on_engine.generate(x, own.prompts, own.output_lengths, params)
+            each = [
+                replace(params, max_tokens=length, seed=1000 * seed + i)
+                for i, length in enumerate(own.output_lengths)
+            ]
+            return lambda engine: [x.token_ids for x in engine.generate(own.prompts, each)]
 
-        ways = {"greedy": GREEDY, "hot": SamplingParams(temperature=1.5, seed=0, ignore_eos=True)}
+        ways = {"greedy": GREEDY, "hot": SamplingParams(temperature=1.5, ignore_eos=True)}
         return [
             self._race(f"{name}, {way}", (work(name, params, seed) for seed in range(rounds)))
             for name in ("chat", "shared", "single")

@@ -19,7 +19,6 @@ _KEPT = 0.99  # of the fit's sums, at each step
 _PRIOR_WEIGHTS = np.array([2.0, 8, 8])  # these two are for the entry, a spare token and another
 _PRIOR_SHARES = np.array([0, 0.3, 1])  # of a prompt token's time
 _SPARE_SHARE = 0.6  # of the tokens that a prompt would get done in a plain step's time
-_MARGIN = 1.05  # a draft must gain more than the fit's usual error
 _REFIT_STEPS = 8
 
 
@@ -46,8 +45,8 @@ class _Step(NamedTuple):
 class DraftCosts:
     def __init__(self) -> None:
         self._last = _Step(0, 0, 0)
-        self._plain_s: float = 0
-        self._least_token_s: float = math.inf  # of any step, which is mostly one with a long prompt
+        self._plain_s = 0.0
+        self._least_token_s = math.inf  # of any step, which is mostly one with a long prompt
         self._gram, self._moments = np.zeros((3, 3)), np.zeros(3)  # of the normal equations
         self._fitted_s = np.zeros(3)
         self._steps_unfitted = 0
@@ -83,7 +82,9 @@ class DraftCosts:
         if not self._last.sequences / 2 <= sequences <= self._last.sequences * 2:
             return None
         speedup = max(self._gained / self._spent, 1)
-        second = _MARGIN * speedup * max(sequences, self._last.sequences) / self._plain_s
+        # A batch's steps go on for its slowest, so up to half of a quicker one's gain is not had.
+        caution = 2.05 - 1 / sequences
+        second = caution * speedup * max(sequences, self._last.sequences) / self._plain_s
         entry, spare, other = (second * self._fitted_s).tolist()
         return Prices(second, entry, spare, other, self._num_spare)
 
@@ -103,7 +104,7 @@ class DraftCosts:
 
     def _learn(self, terms: NDArray[np.float64], change_s: float) -> None:
         """A pause of the machine counts for little."""
-        expected, most_error = terms @ self._fitted_s, self._plain_s / 2
+        expected, most_error = float(terms @ self._fitted_s), self._plain_s / 2
         self._gram += np.outer(terms, terms)
         self._moments += terms * min(max(change_s, expected - most_error), expected + most_error)
 
@@ -111,7 +112,7 @@ class DraftCosts:
         """Ridge regression."""
         kept, self._steps_unfitted = _KEPT**self._steps_unfitted, 0
         self._gram, self._moments = kept * self._gram, kept * self._moments
-        prior = np.multiply(_PRIOR_SHARES, self._prompt_token_s)
+        prior = _PRIOR_SHARES * self._prompt_token_s
         gram, moments = self._gram + np.diag(_PRIOR_WEIGHTS), self._moments + _PRIOR_WEIGHTS * prior
         if (fitted := np.linalg.solve(gram, moments))[0] < 0:
             fitted = np.array([0, *np.linalg.solve(gram[1:, 1:], moments[1:])])
