@@ -1,11 +1,10 @@
-"""`volery bench speculation`: two engines on one model, which take turns on the same work."""
+"""`volery bench speculation`: two engines on one model, which take steps in turn."""
 
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
-from statistics import fmean, median
+from statistics import fmean
 from typing import Any
 
 from rich.table import Table
@@ -21,14 +20,35 @@ from volery.workers.models.loader import Model
 from volery.workers.options import EngineOptions
 
 Report = dict[str, Any]
-Work = Callable[[Engine], list[list[int]]]
 
 _ANSWER_TOKENS = 192
 
 
+class _Run:
+    """An engine with a clock of its own."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine, self.decoding_s = engine, 0.0
+        self.seconds: list[float] = []  # for each work
+        self.tokens: dict[str, list[int]] = {}
+
+    def begin(self, requests: list[Request]) -> None:
+        self.seconds.append(0)
+        self.tokens = {}
+        for request in requests:
+            self.engine.add(request)
+
+    def step(self) -> None:
+        start = time.perf_counter()
+        outputs = self.engine.step()
+        self.seconds[-1] += (seconds := time.perf_counter() - start)
+        self.decoding_s += seconds * bool(self.tokens)
+        for output in outputs:
+            self.tokens.setdefault(output.request_id, []).extend(output.token_ids)
+
+
 class Speculation:
-    """No work is given twice, since earlier answers would be drafts for it. Only
-    `decoding_speedup` leaves out the time to the first token."""
+    """No work is given twice, since earlier answers would be drafts for it."""
 
     def __init__(self, model: Model, speculate: str, scale: float) -> None:
         self._model, self._scale = model, scale
@@ -48,34 +68,25 @@ class Speculation:
         length = max(round(_ANSWER_TOKENS * self._scale), 2)
         params = SamplingParams(temperature=temperature, seed=0, max_tokens=length)
 
-        decoding_s = {self._plain: 0.0, self._guessing: 0.0}
-
-        def ask(question: str, engine: Engine) -> list[list[int]]:
+        def work(question: str) -> list[Request]:
             chat = [{"role": "user", "content": question}]
             prompt: Any = tokenizer.apply_chat_template(chat, add_generation_prompt=True)
-            engine.add(Request(name, prompt["input_ids"], params))
-            while not (outputs := engine.step()):
-                pass
-            start = time.perf_counter()
-            while engine.busy:
-                outputs += engine.step()
-            decoding_s[engine] += time.perf_counter() - start
-            return [[token for output in outputs for token in output.token_ids]]
+            return [Request(name, prompt["input_ids"], params)]
 
-        row = self._race(name, (partial(ask, question) for question in questions))
-        return row | {"decoding_speedup": decoding_s[self._plain] / decoding_s[self._guessing]}
+        return self._race(name, map(work, questions))
 
     def compare(self, rounds: int) -> list[Report]:
         """Greedy answers to random tokens soon repeat themselves, and hot ones never do."""
 
-        def work(name: str, params: SamplingParams, seed: int) -> Work:
+        def work(name: str, params: SamplingParams, seed: int) -> list[Request]:
             draws = Draws(self._model.config.vocab_size, f"{name} {params} {seed}", self._scale)
             own = getattr(synthetic, name)(draws)
-            each = [
-                replace(params, max_tokens=length, seed=1000 * seed + i)
-                for i, length in enumerate(own.output_lengths)
+            return [
+                Request(str(i), prompt, replace(params, max_tokens=length, seed=1000 * seed + i))
+                for i, (prompt, length) in enumerate(
+                    zip(own.prompts, own.output_lengths, strict=True)
+                )
             ]
-            return lambda engine: [x.token_ids for x in engine.generate(own.prompts, each)]
 
         ways = {"greedy": GREEDY, "hot": SamplingParams(temperature=1.5, ignore_eos=True)}
         return [
@@ -84,28 +95,26 @@ class Speculation:
             for way, params in ways.items()
         ]
 
-    def _race(self, name: str, works: Iterable[Work]) -> Report:
-        engines, before = [self._plain, self._guessing], self._guessing.usage()
-        seconds: dict[Engine, list[float]] = {engine: [] for engine in engines}
-        same, tokens = [], 0
-        for work in works:
-            results = []
-            for engine in engines:
-                start = time.perf_counter()
-                results.append(work(engine))
-                seconds[engine].append(time.perf_counter() - start)
-            engines.reverse()
-            same += [a == b for a, b in zip(*results, strict=True)]
-            tokens += sum(map(len, results[0]))
-            times = ", ".join(f"{own[-1]:.2f} s" for own in seconds.values())
-            print(f"{name}, without and with: {times}", file=sys.stderr)
-        (plain, guessing), after = seconds.values(), self._guessing.usage()
+    def _race(self, name: str, works: Iterable[list[Request]]) -> Report:
+        """The one that has had less time takes the next step, so both meet the same machine."""
+        before, plain, guessing = self._guessing.usage(), _Run(self._plain), _Run(self._guessing)
+        same: list[bool] = []
+        for requests in works:
+            for run in (plain, guessing):
+                run.begin(requests)
+            while busy := [run for run in (plain, guessing) if run.engine.busy]:
+                min(busy, key=lambda run: run.seconds[-1]).step()
+            same += [plain.tokens[x.id] == guessing.tokens[x.id] for x in requests]
+            times = f"{plain.seconds[-1]:.2f} s without, {guessing.seconds[-1]:.2f} s with"
+            print(f"{name}: {times}", file=sys.stderr)
+        after = self._guessing.usage()
         return {
             "work": name,
-            "tokens": tokens,
-            "plain_s": sum(plain),
-            "speedup": sum(plain) / sum(guessing),
-            "median_speedup": median(a / b for a, b in zip(plain, guessing, strict=True)),
+            "plain_s": sum(plain.seconds),
+            "speedup": sum(plain.seconds) / sum(guessing.seconds),
+            "decoding_speedup": plain.decoding_s / guessing.decoding_s
+            if guessing.decoding_s
+            else 1,
             "drafted": after.draft_tokens - before.draft_tokens,
             "accepted": after.accepted_draft_tokens - before.accepted_draft_tokens,
             "agreement": fmean(same),
@@ -113,11 +122,10 @@ class Speculation:
 
 
 def as_table(report: Report) -> Table:
-    headers = "tokens", "plain", "speedup", "median", "drafted", "accepted", "same", "decoding"
+    headers = "plain", "speedup", "after the first token", "drafted", "accepted", "same"
     table = Table("work", *headers, box=None, pad_edge=False)
-    cells = "{work}|{tokens:,}|{plain_s:.1f} s|{speedup:.2f}|{median_speedup:.2f}"
+    cells = "{work}|{plain_s:.1f} s|{speedup:.2f}|{decoding_speedup:.2f}"
     cells += "|{drafted:,}|{accepted:,}|{agreement:.0%}"
     for row in report["rows"]:
-        decoding = f"{row['decoding_speedup']:.2f}" if "decoding_speedup" in row else ""
-        table.add_row(*cells.format(**row).split("|"), decoding)
+        table.add_row(*cells.format(**row).split("|"))
     return table

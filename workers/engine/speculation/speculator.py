@@ -84,6 +84,8 @@ class Speculator:
             return None
         if self._is_recurrent:  # which computes a draft again if any of it is wrong
             prices = prices._replace(other_token=2 * prices.other_token, num_spare=0)
+        if min(prices.token(0), prices.other_token) >= 1:  # not even a certain guess would pay
+            return None
         own = [choices[x.sequence] for x in work.chunks if x.end == x.start + 1]
         guesses = self._guess_freely(own)
         wanted = self._worth_the_model(guesses, prices)
