@@ -241,6 +241,9 @@ def test_what_a_node_needs_is_checked(refusal, tmp_path, node, message):
         ({"revision": "v1"}, "--revision is for a hub model"),
         ({"revision": "../v1"}, "revision must be the name of a branch"),
         ({"kv_tokens": 64, "kv-tokens": 128}, "kv_tokens and kv-tokens are the same setting"),
+        ({"host_kv_tokens": 64, "tensor_parallel": 2}, "KV tiers are not split over devices"),
+        ({"disk_kv": "/dev/null/kv"}, "--disk-kv: cannot write in /dev/null/kv"),
+        ({"speculate": "/no/model"}, "--speculate /no/model: model '/no/model' is not a folder"),
     ],
 )
 def test_settings_that_cannot_hold_are_refused(refusal, more, message):

@@ -61,6 +61,10 @@ def test_pipelines_in_a_file_are_relative_to_it(parse, tmp_path):
     assert (settings.pipelines, settings.pipelines_only) == (("b.yaml", "c.yaml"), True)
 
 
+def test_the_disk_tiers_folder_in_a_file_is_relative_to_it(parse, tmp_path):
+    assert parse(f"{CLEAN}disk_kv: kv").disk_kv == str(tmp_path / "kv")
+
+
 def test_flags_win_and_take_the_same_values(parse):
     flags = "some/módel", "--workers", "2", "--kv-tokens", "4096", "--memory-fraction", "0.5"
     assert parse("", *flags) == parse("workers: 7\nkv-tokens: 99\nmodel: x", *flags) == EXPECTED

@@ -9,6 +9,7 @@ import os
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 from unittest import mock
 
@@ -20,13 +21,13 @@ from volery.workers.engine.execution.runner import ModelRunner
 from volery.workers.models.loader import load_model
 
 from support.capture import record_call
-from support.engines import greedy, options
+from support.engines import eager, greedy, options
 
 HOST = "127.0.0.1"
 OPTIONS = options(device="cpu", max_running=4, max_step_tokens=16)
 
 
-def lead(folder, prompt, wrong):
+def lead(folder, prompt, wrong=False, drafts=False):
     """Prints the tokens. With `wrong`, the other rank's replays add nothing to the sums."""
     listener = socket.create_server((HOST, 0))
     rendezvous = Rendezvous(HOST, listener.getsockname()[1], 2)
@@ -34,9 +35,11 @@ def lead(folder, prompt, wrong):
     other = subprocess.Popen([sys.executable, "-c", code])
     try:
         model = _load(folder, rendezvous, 0, listener)
-        engine = Engine(model.decoder, model.vocabulary, OPTIONS)
+        own = replace(OPTIONS, speculate=folder if drafts else "off")
+        engine = Engine(model.decoder, model.vocabulary, own)
         engine.runner.use_graphs(record_call)
-        print(json.dumps(engine.generate([prompt], greedy(8))[0].token_ids))
+        (output,) = (eager(engine) if drafts else engine).generate([prompt], greedy(8))
+        print(engine.usage().accepted_draft_tokens, output.token_ids, sep="\n")
     finally:
         other.kill()
 

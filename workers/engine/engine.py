@@ -142,9 +142,8 @@ class Engine:
 
     def close(self) -> None:
         """Finish writing the disk tier, and leave its folder to the next engine."""
-        if transfers := self.transfers:
-            transfers.start_saves()
-            transfers.mover.close()
+        if self.transfers:
+            self.transfers.mover.close()
 
     def usage(self) -> Load:
         return self.scheduler.usage()
@@ -201,7 +200,11 @@ class Engine:
         if not (transfers := self.transfers):
             return self._run(self.scheduler.schedule())
         transfers.collect()
-        outputs = self._run(work := transfers.start_loads(self.scheduler.schedule()))
+        try:
+            outputs = self._run(work := transfers.start_loads(self.scheduler.schedule()))
+        except BaseException:
+            transfers.tiers.saves.stop()
+            raise
         transfers.start_saves()
         transfers.collect(wait=not (work.chunks or outputs))
         return outputs

@@ -12,7 +12,7 @@ from volery.workers import Engine, InvalidRequest, Request, SetupError
 from support.adapters import saved_adapter
 from support.capture import record_tape
 from support.checkpoints import edit_json
-from support.engines import DEVICE, TOKENS, assert_idle, drain, greedy, ids, options
+from support.engines import DEVICE, TOKENS, assert_idle, drain, eager, greedy, ids, options
 from support.models import FAMILIES, REAL_MODEL, random_model, save
 from support.oracle import assert_greedy, logits_of
 
@@ -209,3 +209,16 @@ def test_files_that_have_changed_since_they_were_named_are_not_served(tiny, eigh
         load(tiny[1]).generate([[1]], greedy(1), adapter)
     with pytest.raises(SetupError, match="start with max_loras"):
         load(tiny[1], max_loras=0).load_adapter(folder)
+
+
+def test_drafts_and_tiers_keep_adapters_apart(tiny, eight):
+    engine = eager(load(tiny[1], speculate=str(tiny[1]), kv_tokens=64, host_kv_tokens=1024))
+    models, adapters = [eight[0][0], tiny[0]], [engine.load_adapter(eight[0][1]), None]
+    for cached in (0, 32):
+        for model, adapter in zip(models, adapters, strict=True):
+            (output,) = engine.generate([ids(33)], greedy(28, logprobs=0), adapter)
+            assert_each_greedy([model], [ids(33)], [output])
+            assert output.cached_tokens == cached
+            while engine.has_work:
+                engine.step()
+    assert 0 < engine.usage().accepted_draft_tokens < engine.usage().draft_tokens

@@ -28,6 +28,7 @@ from support.models import (
     scripted_model,
 )
 from support.oracle import assert_greedy
+from support.processes import python
 
 SCHEMA = {
     "type": "object",
@@ -222,3 +223,11 @@ def test_a_drafts_cost_is_found_among_noise_and_drift(token_s, entry_s, free):
         found = (prices.entry + sum(map(prices.token, range(drafted)))) / prices.second
         assert found == pytest.approx(entry_s + max(drafted - free, 0) * token_s, abs=0.003)
     assert costs.prices(8) is None
+
+
+def test_drafts_work_on_two_ranks(family):
+    model, folder = family("qwen3_5")
+    result = python(f"from support.two_ranks import lead; lead('{folder}', {ids(9)}, drafts=True)")
+    accepted, tokens = map(json.loads, result.stdout.splitlines()[-2:])
+    assert_greedy(model, ids(9), tokens, TOKENS)
+    assert accepted

@@ -5,11 +5,12 @@ import shutil
 import socket
 import threading
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
-from volery.protos.wire.frames import Place
+from volery.protos.wire.frames import Bequest, Place
 from volery.workers import Request, SamplingParams, SetupError
 from volery.workers.kv.tiers import peers
 from volery.workers.kv.tiers.stores import DeviceStore
@@ -250,3 +251,21 @@ def test_copies_that_change_a_page_are_told_of_and_not_used(tiny, monkeypatch, c
 def test_a_tier_that_cannot_be_had_is_refused_by_name(tiny, settings, message):
     with pytest.raises(SetupError, match=message):
         load(tiny[1], **settings)
+
+
+def test_a_step_that_is_interrupted_leaves_nothing_on_disk(tiny, tmp_path, monkeypatch):
+    engine = load(tiny[1], disk_kv=str(tmp_path))
+    with monkeypatch.context() as patch:
+        patch.setattr(engine.runner, "run", mock.Mock(side_effect=KeyboardInterrupt))
+        with pytest.raises(KeyboardInterrupt):
+            engine.generate([PROMPT], SEEDED)
+    settled(engine).close()
+    assert not files(tmp_path)
+
+
+@pytest.mark.parametrize(("settings", "cached"), [({}, 44), ({"quantization": "int8"}, 0)])
+def test_an_heir_takes_over_only_what_its_own_model_would_compute(tiny, holder, settings, cached):
+    engine = load(tiny[1], host_kv_tokens=1024, **settings)
+    engine.transfers.inherit(Bequest(holder[0].peer, 0, 1))
+    assert bool(settled(engine).scheduler.take_changes()) == bool(cached)
+    assert ask(engine)[1] == cached

@@ -56,7 +56,9 @@ class Transfers:
         """Raises SetupError."""
         self._runner, self._blocks = runner, (blocks := runner.cache.blocks)
         device, plan = DeviceStore(runner.cache), runner.decoder.config.pages
-        own = fingerprint(runner.decoder, runner.cache.layout, options.quantization)
+        self._fingerprint = own = fingerprint(
+            runner.decoder, runner.cache.layout, options.quantization
+        )
         self._token_pages = (plan.has_full_layers + plan.num_window_tables) / options.block_size
         tiers, host, disk = {}, None, None
         if slots := int(options.host_kv_tokens * self._token_pages):
@@ -107,7 +109,6 @@ class Transfers:
         self._start(copies)
         return work._replace(copies=())
 
-    @torch.inference_mode()
     def start_saves(self) -> None:
         copies = self.tiers.saves.take()
         while self._inherited.qsize():
@@ -117,17 +118,20 @@ class Transfers:
 
     def serve(self, host: str) -> PeerServer:
         tiers = self.tiers.tiers
-        return PeerServer(host, tiers[min(tiers)], partial(self.mover.read, tiers))
+        return PeerServer(
+            host, tiers[min(tiers)], self._fingerprint, partial(self.mover.read, tiers)
+        )
 
     def inherit(self, bequest: Bequest) -> None:
         """It waits for the worker that leaves."""
-        tiers, sizes = self.tiers.tiers, (self._blocks.block_pages, self._blocks.extra_pages)
+        tiers = self.tiers.tiers
         try:
-            labels = list_share(bequest, int(tiers[min(tiers)].num_slots * INHERITED_SHARE))
+            most = int(tiers[min(tiers)].num_slots * INHERITED_SHARE)
+            labels = list_share(bequest, most, self._fingerprint)
         except OSError as error:
             logger.warning("nothing was taken over from %s: %s", bequest.peer.host, error)
             return
-        self._inherited.put((bequest.peer, [x for x in labels if x.size in sizes]))
+        self._inherited.put((bequest.peer, labels))
 
     def _start(self, copies: list[Copy]) -> None:
         self._runner.copy_states(self._blocks.take_copies())

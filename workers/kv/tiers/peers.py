@@ -4,7 +4,7 @@ Bulk has threads and plain sockets of its own: on the routers' channel it would 
 be copied several times. A caller sends the secret that a router has told it, and one of:
 
     F count 0 0, keys           for each, until one is missing: a 1, its pages, their checksum
-    L most heir heirs           the labels of that heir's share, up to `most` pages
+    L most heir heirs, model    if its fingerprint is that too, the labels of that heir's share
 
 A key stands for the model, the tenant, the salt and the tokens, so knowing it is the right to it.
 """
@@ -74,9 +74,9 @@ class PeerStore:
         return False
 
 
-def list_share(bequest: Bequest, most_pages: int) -> list[Label]:
+def list_share(bequest: Bequest, most_pages: int, fingerprint: bytes) -> list[Label]:
     """Raises OSError."""
-    with _call(bequest.peer, b"L", most_pages, bequest.heir, bequest.heirs) as stream:
+    with _call(bequest.peer, b"L", most_pages, bequest.heir, bequest.heirs, fingerprint) as stream:
         data = stream.read(MOST_KEYS * _LABEL.size)
     whole = data[: len(data) - len(data) % _LABEL.size]
     return [
@@ -96,12 +96,15 @@ def _call(
 class PeerServer(socketserver.ThreadingTCPServer):
     daemon_threads, block_on_close, request_queue_size = True, False, MOST_CALLERS
 
-    def __init__(self, host: str, tier: Tier, read: Callable[[bytes], memoryview | None]) -> None:
+    def __init__(
+        self, host: str, tier: Tier, fingerprint: bytes, read: Callable[[bytes], memoryview | None]
+    ) -> None:
         """Heirs get what `tier` has. `read` gives the contents that a key has in any tier."""
         self.address_family = socket.getaddrinfo(host, 0)[0][0]
         super().__init__((host, 0), socketserver.BaseRequestHandler)
         self.peer = KvPeer(host, self.server_address[1], secrets.token_hex(32))
         self.needed_until = -math.inf  # on the monotonic clock
+        self._fingerprint = fingerprint
         self._read, self._places = read, threading.Semaphore(MOST_CALLERS)
         self._share_out, self._sharing = lru_cache(1)(tier.share_out), threading.Lock()
         threading.Thread(target=self.serve_forever, args=(0.1,), name="kv", daemon=True).start()
@@ -137,6 +140,8 @@ class PeerServer(socketserver.ThreadingTCPServer):
             stream.writelines([b"1", contents, checksum(key, contents)])
 
     def _list(self, stream: io.BufferedIOBase, most_pages: int, heir: int, heirs: int) -> None:
+        if stream.read(len(self._fingerprint)) != self._fingerprint:  # a redeployment changed it
+            return
         self.needed_until = time.monotonic() + _HEIR_PATIENCE_S
         with self._sharing:
             share = self._share_out(heirs)[heir][:MOST_KEYS]

@@ -33,6 +33,10 @@ class Saves:
             copies += self._copy(Place.DEVICE, place, items)
         return copies
 
+    def stop(self) -> None:
+        """A step broke off, so the pool may name blocks that were never computed."""
+        self._paused_until = dict.fromkeys(self._tiers, math.inf)
+
     def inherit(self, peer: KvPeer, labels: Iterable[Label]) -> list[Copy]:
         """Take these over into the nearest tier."""
         tier = self._tiers[place := min(self._tiers)]
@@ -44,7 +48,8 @@ class Saves:
         for item in copy.items:
             tier.settle(item.entry, item.entry.label.key in copy.arrived)
         if copy.target_failed:  # it goes on in the room that it has
-            self._paused_until[copy.target] = self._clock() + _PAUSE_S
+            until = max(self._paused_until[copy.target], self._clock() + _PAUSE_S)
+            self._paused_until[copy.target] = until
             tier.make_room(tier.num_slots - tier.num_used + copy.size)
 
     def _copy(
