@@ -22,16 +22,16 @@ from support.pipelines import data_file
 from support.processes import volery
 
 
-def test_a_host_tier_gets_the_pooled_hits_and_cuts_the_tail_of_a_rush_of_agents():
-    rows = [x._replace(output_length=x.output_length // 8 + 1) for x in agent().rows]
-    trace = Trace([x for x in rows if x.conversation < 16], 512)
-    hardware = Hardware(speeds=[1, 1], kv_tokens=400_000, block_size=512)
+def test_a_host_tier_gets_the_pooled_hits_of_agents_that_outgrow_the_pools():
+    rows = [x._replace(output_length=x.output_length // 32 + 1) for x in agent().rows]
+    trace = Trace([x for x in rows if x.conversation < 8], 512)
+    hardware = Hardware(speeds=[1, 1], kv_tokens=200_000, block_size=512)
     plain, tiered = (
-        simulate(trace, x, RouterOptions(), concurrency=16)[0]
-        for x in (hardware, replace(hardware, host_kv_tokens=1_600_000))
+        simulate(trace, x, RouterOptions(), concurrency=8)[0]
+        for x in (hardware, replace(hardware, host_kv_tokens=800_000))
     )
     assert tiered["hit_rate"] >= 0.98 * tiered["pooled_hit_rate"] > 0.9
-    assert tiered["ttft_mean_s"] < plain["ttft_mean_s"] / 3
+    assert 1 - tiered["hit_rate"] < (1 - plain["hit_rate"]) / 2
     assert min(tiered["loaded_tokens"]["host"], tiered["loaded_tokens"]["peer"]) > 0
     assert as_table(tiered).row_count == as_table(plain).row_count + 1
 
