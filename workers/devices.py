@@ -6,6 +6,7 @@ On a CPU, work is done by the time that its call returns, and the same names do 
 import contextlib
 import ctypes
 import math
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate
@@ -27,6 +28,7 @@ _TORCH_TYPES = {
     np.float32: torch.float32,
     np.float64: torch.float64,
 }
+_own = threading.local()
 
 
 def upload(values: ArrayLike | Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -102,9 +104,15 @@ def on_free_cores() -> Iterator[None]:
 @contextlib.contextmanager
 def beside_the_steps(device: torch.device) -> Iterator[None]:
     """For a thread that only copies. It gets a stream of its own, and no team of threads."""
-    is_gpu = device.type == "cuda"
-    stream = torch.cuda.stream(torch.cuda.Stream(device)) if is_gpu else contextlib.nullcontext()
-    with stream, torch_on_kernel_threads(1), torch.inference_mode():
+    stream = None
+    if device.type == "cuda":
+        # Kept, since torch caches memory by stream. Those of the usual priority may be capturing.
+        stream = _own.stream = getattr(_own, "stream", None) or torch.cuda.Stream(device, -1)
+    with (
+        torch.cuda.stream(stream) if stream else contextlib.nullcontext(),
+        torch_on_kernel_threads(1),
+        torch.inference_mode(),
+    ):
         yield
 
 

@@ -38,7 +38,7 @@ class EngineOptions(Options):
     host_kv_tokens: int = setting(0, "size of each worker's KV tier in host memory")
     disk_kv: str | None = setting(None, "a folder for a KV tier that outlives a restart")
     disk_kv_tokens: int | None = setting(
-        None, "its size for each worker (default: 16 pools, within half of the free disk)"
+        None, "its size for each worker (default: 16 pools, within a tenth of the free disk)"
     )
     memory_fraction: float | None = setting(
         None, "share of a device's memory for its workers (default: 0.9 of a GPU, 0.5 of RAM)"

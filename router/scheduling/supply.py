@@ -51,7 +51,7 @@ class Holdings:
             return Supply(worker.uncached_tokens(self._demand))
         size = self._demand.block_size
         hit, *offers = [size * depths.get(worker.slot, 0) for depths in self._depths]
-        offers.append(size * self._peer_depth)
+        offers.append(size * self._peer_depth * (size * self._peer_depth > max(offers)))
         loading, fetched = 0.0, 0
         for source, offer, cost in zip(SOURCES, offers, worker.load.source_costs, strict=False):
             more, is_peer = offer - hit, source is Place.PEER

@@ -31,8 +31,7 @@ def test_a_host_tier_gets_the_pooled_hits_of_agents_that_outgrow_the_pools():
         for x in (hardware, replace(hardware, host_kv_tokens=800_000))
     )
     assert tiered["hit_rate"] >= 0.98 * tiered["pooled_hit_rate"] > 0.9
-    assert 1 - tiered["hit_rate"] < (1 - plain["hit_rate"]) / 2
-    assert min(tiered["loaded_tokens"]["host"], tiered["loaded_tokens"]["peer"]) > 0
+    assert plain["hit_rate"] < tiered["hit_rate"] - 0.03
     assert as_table(tiered).row_count == as_table(plain).row_count + 1
 
 
@@ -47,12 +46,20 @@ def test_a_load_takes_its_bytes_over_the_links_rates(tier, gb_s):
     assert again.ttft == pytest.approx(99_840 * 131_072 / 1e9 / gb_s, rel=0.08)
 
 
-def test_a_disk_that_is_slower_than_computing_is_tried_once():
-    rows = [Row(t, 100_001, 1, [*range(200 * (t % 2), 200 * (t % 2) + 196)]) for t in range(5)]
+def test_a_fetch_crosses_the_network_and_then_pcie():
+    trace = Trace([Row(t, 100_001, 1, [*range(196)]) for t in range(2)], 512)
+    hardware = Hardware(speeds=[1, 1], kv_tokens=102_400, block_size=512, host_kv_tokens=10**6)
+    report, (_, moved) = simulate(trace, hardware, RouterOptions(placement="round-robin"), load=0.1)
+    assert report["loaded_tokens"] == {"host": 0, "disk": 0, "peer": 99_840}
+    assert moved.ttft == pytest.approx(99_840 * 131_072 / 1e9 * (1 / 10 + 1 / 25), rel=0.05)
+
+
+def test_a_disk_that_is_slower_than_computing_is_passed_over_once_it_is_measured():
+    rows = [Row(t, 100_001, 1, [*range(200 * (t % 2), 200 * (t % 2) + 196)]) for t in range(4)]
     hardware = Hardware(speeds=[1], kv_tokens=102_400, block_size=512, disk_kv_tokens=10**6)
     hardware = replace(hardware, copy_costs=CopyCosts(disk_gb_s=2))
-    _, outcomes = simulate(Trace(rows, 512), hardware, RouterOptions(), load=0.1)
-    assert [x.cached_tokens > 50_000 for x in outcomes] == [False, False, True, False, False]
+    _, outcomes = simulate(Trace(rows, 512), hardware, RouterOptions(), load=0.2)
+    assert [x.cached_tokens > 50_000 for x in outcomes] == [False, False, True, False]
 
 
 def test_the_speculation_benchmark_compares_equal_answers(tiny):

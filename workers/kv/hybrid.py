@@ -104,6 +104,10 @@ class HybridBlocks(BlockManager):
             self._let_go_of_run(run)
 
     def _has_room(self, blocks: int, extras: int) -> bool:
+        blocks, extras = (
+            max(blocks, 0),
+            max(extras, 0),
+        )  # a draft may have left it more than it needs
         pages = extras * self.extra_pages + blocks * (self._pages is self._extra_pages)
         return blocks <= self._pages.num_free and pages <= self._extra_pages.num_free
 

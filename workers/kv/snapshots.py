@@ -116,9 +116,8 @@ class SnapshotBlocks(HybridBlocks):
         extra = self._attach(prefix, self._pages.take(self.extra_pages))
         self._copies.append(StateCopy(True, sequence.state_slot, extra.pages))
         extra.wanted = is_stop
-        if (
-            answering and not is_stop
-        ):  # it is kept as if wanted, but goes to the tiers only if it is the last
+        if answering and not is_stop:
+            # It is kept as if wanted, but goes to the tiers only if it is the last.
             self._latest[sequence] = extra
             self._pages.let_go(extra.pages[0])
             self._pages.cache(extra.pages[0], self.extra_pages, self._evict_extra)

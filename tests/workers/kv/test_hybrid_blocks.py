@@ -32,7 +32,7 @@ def test_no_order_of_events_leaks_a_page_or_resumes_wrongly_or_misleads_the_rout
             drafts=0.8 * (seed % 2),
             batching=rng.choice(["fcfs", "rule"]),
             hash_block=(lambda *x: block_hash(*x) % 7) if collides else block_hash,
-            **{} if kind is Recurrent else {"window": rng.choice([1, 2, 5, 6])},
+            **{} if kind is Recurrent else {"window": rng.choice([1, 2, 5, 6, 15])},
         )
         blocks, past = world.blocks, [[0]]
         view = WorkerIndex(index := PrefixIndex(), blocks.resume_blocks)
@@ -147,3 +147,12 @@ def test_a_request_starts_once_windows_have_given_up_enough():
     for _ in range(6):
         world.step()
     assert (len(world.finished), world.scheduler.num_running) == (1, 4)
+
+
+def test_a_block_that_a_draft_has_left_over_is_not_counted_as_room_for_a_window():
+    for seed in range(40):
+        world = Windowed(window=40, blocks=9 + seed % 5, drafts=0.6)
+        world._draws.seed(seed)
+        sequences = [world.add(words(3, i), max_tokens=12) for i in range(3)]
+        world.drain()
+        assert [list(x.token_ids) for x in sequences] == [world.truth[x] for x in sequences]

@@ -8,6 +8,7 @@ import pytest
 
 from volery.protos.api.request import KvPeer
 from volery.protos.wire.frames import Place
+from volery.workers.kv.tiers.rates import REMEMBERED_S
 from volery.workers.kv.tiers.tier import Label, State, Tier
 
 from support.hybrid_worlds import KINDS
@@ -111,14 +112,19 @@ def test_a_stuck_copy_holds_up_no_step_and_its_request_computes_instead():
     world.hit([*words(20, 0), 0])
     flush(world)
     world.movers.pace = 0
-    stuck, other = world.add([*words(20, 0), 1]), world.add(words(3, 9), max_tokens=4)
+    stuck, twin = (world.add([*words(20, 0), own]) for own in (1, 2))
+    other = world.add(words(3, 9), max_tokens=4)
     start = world.now
     while other in world.live:
         world.step()
     assert (world.now - start, stuck in world.live) == (4, True)
     for _ in range(12):
         world.step()
-    assert (stuck in world.finished, stuck.num_cached_tokens) == (True, 0)
+    assert (stuck in world.finished, twin in world.finished, stuck.num_cached_tokens) == (
+        True,
+        True,
+        0,
+    )
 
 
 def test_a_tier_that_is_slower_than_computing_is_passed_over_but_tried_again():
@@ -127,10 +133,10 @@ def test_a_tier_that_is_slower_than_computing_is_passed_over_but_tried_again():
     flush(world)
     world.movers.tiers._rates.begin(Place.DISK, 10)
     world.movers.tiers._rates.end(Place.DISK, 10, 10, seconds=15)
-    sequence, plans = world.add(prompt), []
-    for _ in range(6):
-        plans.append(bool(world.movers.tiers.plan(sequence, B)))  # it computes a page a second
-    assert plans == [False] * 4 + [True] * 2
+    plan = partial(world.movers.tiers.plan, world.add(prompt), B)  # it computes a page a second
+    assert not plan()
+    world.now += REMEMBERED_S
+    assert plan()
 
 
 def filled(size, *chains):

@@ -69,7 +69,7 @@ class Transfers:
             tokens = options.disk_kv_tokens or _USUAL_DISK_POOLS * runner.cache.num_tokens
             slots = int(tokens * self._token_pages)
             if not options.disk_kv_tokens:
-                slots = min(slots, disk.room(8 * device.row_words) // 2)
+                slots = min(slots, disk.room(8 * device.row_words) // 10)  # a node may have 8
             tiers[Place.DISK] = Tier(Place.DISK, slots)
             disk.restore(tiers[Place.DISK], (blocks.block_pages, blocks.extra_pages))
         self.mover = Mover(device, host, disk)

@@ -3,6 +3,7 @@
 It goes by masks, a token at a time. llguidance's own search has no bound: see lark.py.
 """
 
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -12,11 +13,15 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 _MOST_SPELLINGS = 64  # of one text's start
+_MOST_S = 0.004  # well within what a grammar may take for a token
 
 
 def forced_tokens(state: "LLMatcher", pieces: Sequence[bytes], most: int) -> list[int]:
     tokens: list[int] = []
-    while len(tokens) < most and (token := _forced(state.compute_bitmask(), pieces)) is not None:
+    deadline = time.thread_time() + _MOST_S
+    while len(tokens) < most and time.thread_time() < deadline:
+        if (token := _forced(state.compute_bitmask(), pieces)) is None:
+            break
         state = state if tokens else state.deep_copy()
         state.consume_token(token)
         tokens.append(token)

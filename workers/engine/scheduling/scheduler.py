@@ -49,7 +49,7 @@ class Scheduler:
         self.max_step_tokens = max_step_tokens
         self._speed = Speedometer(max_step_tokens)
         self.batch = Batch(blocks, max_step_tokens)
-        self._loading: dict[Sequence, PrefixLoad] = {}
+        self._loading: dict[Sequence, PrefixLoad] = {}  # each with its load, or one that it shares
         self._no_room_for: Sequence | None = None  # not worth trying until the batch changes,
         self._in_use_then = 0  # or windows have given up blocks
         self._pins: dict[Sequence, Callable[[], None]] = {}  # each lets go of what is held for one
@@ -125,7 +125,8 @@ class Scheduler:
         self.batch.remove(sequence)
         if self._overtaking:
             self._overtaking.remove(sequence)
-        if self.tiers and (load := self._loading.pop(sequence, None)):
+        load = self._loading.pop(sequence, None)
+        if self.tiers and load and load.sequence is sequence:
             self.tiers.finish(load)
         self.blocks.release(sequence)
         self._unpin(sequence)
@@ -246,15 +247,16 @@ class Scheduler:
         return sequence.num_tokens - depth * self.blocks.block_size
 
     def _is_free_to_start(self, sequence: Sequence) -> bool:
-        is_coming = self.tiers and self.tiers.is_coming(sequence)
-        return not (sequence.num_pending or is_coming or self.blocks.should_wait(sequence))
+        return not (sequence.num_pending or self.blocks.should_wait(sequence))
 
     def _start(self, step: StepPlan, sequence: Sequence) -> bool:
         """Into the batch, or into a load. False if the pool has no room for it."""
         tiers = self.tiers
-        load = tiers.plan(sequence, self._speed.tokens_per_s) if tiers else None
-        if tiers and load and tiers.begin(load):
-            self._loading[sequence] = load
+        load = tiers and (
+            tiers.bringing(sequence) or tiers.plan(sequence, self._speed.tokens_per_s)
+        )
+        if tiers and load and (load.sequence is not sequence or tiers.begin(load)):
+            self._loading[sequence], sequence.peer = load, None
             self._shares.remove(sequence)
         elif (not load or not self.blocks.num_in_use) and self.blocks.admit(sequence):
             self._join(sequence)
@@ -272,14 +274,19 @@ class Scheduler:
     def _end_loads(self) -> None:
         if not (tiers := self.tiers):
             return
-        for sequence in [x for x, load in self._loading.items() if tiers.is_over(load)]:
-            tiers.finish(self._loading.pop(sequence))
+        next_in_line = []
+        for sequence, load in [x for x in self._loading.items() if tiers.is_over(x[1])]:
+            del self._loading[sequence]
             self._shares.wait(sequence)
             self._no_room_for = None
-            if self.blocks.admit(sequence):
+            if is_own := load.sequence is sequence:
+                tiers.finish(load)
+            if is_own and self.blocks.admit(sequence):
                 self._join(sequence)
             else:
-                self.queue.put_back(sequence)
+                next_in_line.append(sequence)
+        for sequence in reversed(next_in_line):
+            self.queue.put_back(sequence)
 
     def _join(self, sequence: Sequence) -> None:
         self._shares.start(sequence)

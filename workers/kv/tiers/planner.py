@@ -56,7 +56,7 @@ class Tiers:
         blocks.keep_keys(fingerprint)
         self.tiers, self.saves = tiers, Saves(blocks, tiers, clock)
         self.num_loaded: Counter[Place] = Counter()  # tokens, by source
-        self._blocks, self._clock, self._rates = blocks, clock, LoadRates()
+        self._blocks, self._clock, self._rates = blocks, clock, LoadRates(clock)
         self._loads: dict[Copy, PrefixLoad] = {}
         self._unstarted: list[Copy] = []
         self._coming: dict[int, PrefixLoad] = {}  # by the name of each one's first block
@@ -66,12 +66,12 @@ class Tiers:
         logs = [tier.changes for tier in self.tiers.values()]
         return max(self._blocks.likely_depth(sequence, logs), self._peer_depth(sequence))
 
-    def is_coming(self, sequence: Sequence) -> bool:
-        """Whether a load for another sequence brings what it lacks."""
+    def bringing(self, sequence: Sequence) -> PrefixLoad | None:
+        """A load for another sequence, which brings what this one lacks."""
         if not self._coming:
-            return False
+            return None
         lacking = sequence.block_hashes[self._blocks.likely_depth(sequence, raw=True) :][:1]
-        return any(name in self._coming for name in lacking)
+        return next(map(self._coming.get, lacking), None)
 
     def plan(self, sequence: Sequence, tokens_per_s: float) -> PrefixLoad | None:
         """The load that gains most over computing, if any does. A rate of 0 is unknown."""
@@ -92,8 +92,6 @@ class Tiers:
             if load.parts and load.gain_s > (best.gain_s if best else 0):
                 compute_s = (load.depth - hit) * block_s * bool(tokens_per_s)
                 best, load.deadline = load, self._clock() + _LEAST_PATIENCE_S + compute_s
-            elif farthest in sizes:
-                self._rates.doubt(farthest)
         return best
 
     def begin(self, load: PrefixLoad) -> bool:
@@ -111,7 +109,7 @@ class Tiers:
         for copy in copies.values():
             self._rates.begin(copy.source, copy.size)
             self._loads[copy] = load
-        load.copies, sequence.peer = list(copies.values()), None
+        load.copies = list(copies.values())
         self._unstarted += load.copies
         self._coming[load.parts[0].entry.label.name] = load
         return True

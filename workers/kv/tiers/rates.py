@@ -1,19 +1,29 @@
 """How long loads take, as measured, and so whether one beats computing."""
 
+import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from volery.protos.wire.frames import SOURCES, Place
 
 _KEPT = 0.9  # of the measurements, at each new one
+REMEMBERED_S = 120  # so a source that was too slow is tried, and measured, again
 _USUAL_COSTS = {Place.HOST: 0.1, Place.DISK: 0.2, Place.PEER: 0.3}
 
 
-class LoadRates:
-    """Sizes are in pages. A source counts as instant until it has been measured."""
+class _Measured(NamedTuple):
+    seconds: float = 0
+    size: float = 0
+    until: float = -math.inf
 
-    def __init__(self) -> None:
-        self._totals = dict.fromkeys(SOURCES, (0.0, 0.0))  # of seconds and of sizes
+
+class LoadRates:
+    """Sizes are in pages. A source counts as instant while it is not measured."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._measured = dict.fromkeys(SOURCES, _Measured())
         self._backlog: Counter[Place] = Counter()
 
     def begin(self, source: Place, size: int) -> None:
@@ -22,13 +32,10 @@ class LoadRates:
     def end(self, source: Place, size: int, moved: int, seconds: float) -> None:
         self._backlog[source] -= size
         if moved:
-            total_s, total = self._totals[source]
-            self._totals[source] = _KEPT * total_s + seconds, _KEPT * total + moved
-
-    def doubt(self, source: Place) -> None:
-        """It was passed over as too slow. In time it is tried again, and so measured again."""
-        total_s, total = self._totals[source]
-        self._totals[source] = _KEPT * total_s, total
+            old, now = self._measured[source], self._clock()
+            kept = _KEPT * (now < old.until)
+            totals = kept * old.seconds + seconds, kept * old.size + moved
+            self._measured[source] = _Measured(*totals, now + REMEMBERED_S)
 
     def seconds(self, sizes: Mapping[Place, int]) -> float:
         """Until these have all come. The sources work side by side."""
@@ -37,11 +44,10 @@ class LoadRates:
 
     def costs(self, compute_s: float) -> tuple[float, ...]:
         """For Load.source_costs, given the time to compute a page."""
-        measured = (compute_s and self._page_s(x) / compute_s for x in SOURCES)
         return tuple(
-            round(x, 3) or _USUAL_COSTS[at] for x, at in zip(measured, SOURCES, strict=True)
+            (compute_s and self._page_s(x) / compute_s) or _USUAL_COSTS[x] for x in SOURCES
         )
 
     def _page_s(self, source: Place) -> float:
-        total_s, total = self._totals[source]
-        return total and total_s / total
+        seconds, size, until = self._measured[source]
+        return seconds / size if self._clock() < until else 0

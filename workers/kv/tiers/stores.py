@@ -1,6 +1,8 @@
 """The places that a copy reads and writes. Pages travel as the rows of one int64 tensor."""
 
+import contextlib
 import logging
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
@@ -74,10 +76,9 @@ class DeviceStore:
 
 class HostStore:
     def __init__(self, num_slots: int, row_words: int, for_gpu: bool) -> None:
-        self._rows = rows = torch.empty(num_slots, row_words, dtype=torch.int64)
-        # torch's own pinned memory would be rounded up to a power of two.
-        if for_gpu and int(torch.cuda.cudart().cudaHostRegister(rows.data_ptr(), rows.nbytes, 0)):
-            logger.error("FALLING BACK to a host tier that is not pinned, which is slower")
+        self._rows = torch.empty(num_slots, row_words, dtype=torch.int64)
+        if for_gpu:
+            self._pin(self._rows)
 
     def read(self, items: Sequence[Item], rows: Tensor) -> list[bool]:
         for own, theirs in self._runs(items):
@@ -87,6 +88,16 @@ class HostStore:
     def write(self, items: Sequence[Item], rows: Tensor) -> None:
         for own, theirs in self._runs(items):
             self._rows[own].copy_(rows[theirs])
+
+    def _pin(self, rows: Tensor) -> None:
+        """torch's own pinned memory would be rounded up to a power of two."""
+        runtime = torch.cuda.cudart()
+        if not int(runtime.cudaHostRegister(rows.data_ptr(), rows.nbytes, 0)):
+            weakref.finalize(self, lambda: runtime.cudaHostUnregister(rows.data_ptr()))
+            return
+        logger.error("FALLING BACK to a host tier that is not pinned, which is slower")
+        with contextlib.suppress(RuntimeError):  # the next launch reports the error, and clears it
+            torch.ones(1, device="cuda")
 
     def _runs(self, items: Sequence[Item]) -> Iterator[tuple[slice, slice]]:
         """Slots that follow each other take one copy."""
