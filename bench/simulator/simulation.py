@@ -57,6 +57,8 @@ class Simulation:
         self._order = itertools.count()
         self._woken: list[Worker] = []
         self._open: dict[Sequence, _Open] = {}
+        for worker in (x for x in workers if x.tiers):  # so that routers know what loads cost it
+            self._go_on(worker, range(len(dispatchers)))
 
     def run(
         self,
