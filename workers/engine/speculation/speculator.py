@@ -27,7 +27,7 @@ MOST_DRAFT_TOKENS = 23
 _FRUITLESS_SHARE = 0.005  # of the time may go to looking for drafts and finding none
 _FORCED = Evidence("forced", 0.95)
 _ANY_OF_THE_MODEL = Evidence("model", 0.7)  # a guess that it has yet to make
-_MODEL_RETRY_STEPS = 256  # after so many without the model, its poor record is not held against it
+_MODEL_RETRY_STEPS = 256  # after so many without the model, its poor record and its times fade
 _USUAL_GAIN = 32  # tokens: what a choice's catching up must cost less than
 
 Drafts = dict[Sequence, list[int]]
@@ -174,6 +174,7 @@ class Speculator:
         chance = self._chances.of(_ANY_OF_THE_MODEL)
         if self._steps_without_model > _MODEL_RETRY_STEPS:
             chance = max(chance, _ANY_OF_THE_MODEL.prior)
+            model.round_s, model.token_s = 0.99 * model.round_s, 0.99 * model.token_s
 
         def needs_it(choice: Choice) -> bool:
             sequence = choice.sequence
