@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from volery.client.requests import prompt_request
 from volery.protos import volery_pb2
 from volery.protos.api.outputs import Logprob, Output, unpack_logprobs
-from volery.protos.api.request import ReplyForm, Request
+from volery.protos.api.request import KvPeer, ReplyForm, Request
 from volery.protos.api.sampling import ModelLimits, SamplingParams
 from volery.protos.pipeline.messages import CatalogueState, PipelineState, Stamps
 from volery.protos.wire import channel, frames
@@ -39,6 +39,7 @@ ENTRY = Logprob(1, -0.5, "a", (Logprob(2, -0.25, "b"),))
 REPLICA = PipelineState(
     "eager", 9, {"books": CatalogueState("f00", 3, Stamps(1, 2**62), "ba")}, stamp=5
 )
+PEER = KvPeer("10.0.0.1", 4000, "secret", 9)
 PUT = UpdateCall("d", "upload", ["books/file", b"\xff", 1])
 
 
@@ -46,7 +47,9 @@ PUT = UpdateCall("d", "upload", ["books/file", b"\xff", 1])
     "frame",
     [
         Hello(1, "secret"),
-        Welcome(ModelLimits(320, 512, 64), {"p": REPLICA}, 16, 512, "rule", 7, "cpu", "c++"),
+        Welcome(
+            ModelLimits(320, 512, 64), {"p": REPLICA}, 16, 512, 1, PEER, "rule", 7, "cpu", "c++"
+        ),
         Work(
             [
                 Request(
@@ -58,17 +61,19 @@ PUT = UpdateCall("d", "upload", ["books/file", b"\xff", 1])
                     3,
                     ReplyForm("begun", [["f", "{}"]]),
                     [[4]],
+                    peer=PEER,
                 )
             ],
             ["b"],
             [Run("c", "p", {"q": [1]})],
             [PUT, UpdateCall("e", "commit", [])],
+            bequests=[frames.Bequest(PEER, 0, 2)],
         ),
         Step(
             [Output("a", 1, "🦉", [1], "stop", 4)],
-            Load(1, 2, adapters=["digest"]),
+            Load(1, 2, adapters=["digest"], loaded_tokens=[1, 2, 3], source_costs=[0.5, 1.0, 2.0]),
             [Reply("c", None, "bad", "q")],
-            [CacheChanges(3, bytes(8), b"", True)],
+            [CacheChanges(3, bytes(8), b"", True, 2)],
             Tokens(["a"], [5], ["é"]),
             "draining",
             others=frames.Booked(1, 2, 3),
