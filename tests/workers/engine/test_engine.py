@@ -122,7 +122,7 @@ def test_the_pool_takes_what_the_workers_share_leaves(kv_dtype):
 
     pool = sum(c.nbytes for c in Engine(decoder, vocabulary, options, share).runner.cache.layers)
 
-    assert pool == pytest.approx(2e9 - step_bytes(decoder, 256, 512), rel=0.05)
+    assert pool == pytest.approx(2e9 - step_bytes(decoder, 256, 512, drafts=True), rel=0.05)
     with pytest.raises(SetupError, match=r"no memory is left .* raise memory_fraction"):
         Engine(decoder, vocabulary, options, share=1e-4)
     with pytest.raises(SetupError, match=r"kv_tokens 10000000000 needs .* GB"):
