@@ -87,12 +87,10 @@ class Dispatcher:
     def drain(self, worker: WorkerView) -> None:
         """Its queue is placed anew. It keeps what it has been sent, and others get its tiers."""
         worker.draining = True
-        heirs = sorted(
-            (x for x in self.workers if x.about.peer and not x.draining), key=lambda x: x.id
-        )
-        for number, heir in enumerate(heirs):
-            if worker.about.peer:
-                heir.bequests.append(Bequest(worker.about.peer, number, len(heirs)))
+        if peer := worker.about.peer:
+            heirs = [x for x in self.workers if x.about.peer and not x.draining]
+            for number, heir in enumerate(sorted(heirs, key=lambda x: x.id)):
+                heir.bequests.append(Bequest(peer, number, len(heirs)))
         for queue in (worker.generation, worker.pipelines):
             self._place_anew(worker, queue)
 

@@ -18,7 +18,7 @@ from volery.workers.devices import DeviceEvent, beside_the_steps
 from volery.workers.kv.tiers.copies import Copy, Item
 from volery.workers.kv.tiers.disk import DiskStore
 from volery.workers.kv.tiers.peers import PeerStore
-from volery.workers.kv.tiers.stores import DeviceStore, HostStore, Source, Target, contents_of
+from volery.workers.kv.tiers.stores import DeviceStore, HostStore, Source, Store, contents_of
 from volery.workers.kv.tiers.tier import State, Tier
 
 logger = logging.getLogger(__name__)
@@ -33,8 +33,7 @@ class Mover:
         self.ended: SimpleQueue[Copy] = SimpleQueue()
         self._device, self._disk = device, disk
         stores = {Place.DEVICE: device, Place.HOST: host, Place.DISK: disk}
-        self._sources: dict[Place, Source] = {at: x for at, x in stores.items() if x}
-        self._targets: dict[Place, Target] = {at: x for at, x in stores.items() if x}
+        self._stores: dict[Place, Store] = {at: x for at, x in stores.items() if x}
         self._piece_rows = _PIECE_BYTES[device.device.type] // (8 * device.row_words)
         self._lanes: dict[tuple[Place, Place], ThreadPoolExecutor] = {}
 
@@ -54,7 +53,7 @@ class Mover:
                 items = [Item(entry)]
                 rows = torch.empty(entry.label.size, self._device.row_words, dtype=torch.int64)
                 with beside_the_steps(rows.device):
-                    (found,) = self._sources[place].read(items, rows)
+                    (found,) = self._stores[place].read(items, rows)
                 if found and entry.state is State.READY:
                     return next(contents_of(items, rows))
         return None
@@ -85,7 +84,7 @@ class Mover:
 
     def _source(self, copy: Copy) -> contextlib.AbstractContextManager[Source]:
         if copy.source is not Place.PEER:
-            return contextlib.nullcontext(self._sources[copy.source])
+            return contextlib.nullcontext(self._stores[copy.source])
         assert copy.peer
         return contextlib.closing(PeerStore(copy.peer, copy.items))
 
@@ -94,7 +93,7 @@ class Mover:
         for item in copy.items:
             if not copy.is_wanted:
                 return
-            if copy.source is Place.PEER or item.is_intact():
+            if item.is_intact():
                 piece.append(item)
                 size += item.entry.label.size
             if size >= self._piece_rows and piece:
@@ -113,7 +112,7 @@ class Mover:
         if not all(sound):
             items = [item for item, x in zip(items, sound, strict=True) if x]
             rows = rows[torch.tensor(sound).repeat_interleave(torch.tensor(sizes))]
-        self._targets[copy.target].write(items, rows)
+        self._stores[copy.target].write(items, rows)
         copy.arrived.update(item.entry.label.key for item in items)
 
     def _staging(self, count: int, ends: set[Place]) -> Tensor:

@@ -24,7 +24,7 @@ class Source(Protocol):
         """Whether each was there, and sound."""
 
 
-class Target(Protocol):
+class Store(Source, Protocol):
     def write(self, items: Sequence[Item], rows: Tensor) -> None:
         """Raises OSError."""
 
