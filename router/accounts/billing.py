@@ -31,6 +31,9 @@ class Caller(NamedTuple):
     retry: bool = False  # an earlier attempt may have been charged
     number: int = 0  # in its batch
     batch: "Batch | None" = None
+    background: bool = False  # it yields to the requests that are not
+    traceparent: str = ""  # W3C's header
+    tracestate: str = ""
 
 
 class Batch:
@@ -114,7 +117,11 @@ class RequestBilling:
             bid = 0 if self._unpriced else account.open_bid(self._bid, self._value, now)
             self._open_bid = bid
             self._bank.touch(account)
-        demand = demand._replace(tenant=self.tenant, batch=batch.name if batch else "")
+        demand = demand._replace(
+            tenant=self.tenant,
+            batch=batch.name if batch else "",
+            background=self._caller.background,
+        )
         self.ticket = Ticket(demand, bid)
         return self.ticket
 

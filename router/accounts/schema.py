@@ -119,6 +119,17 @@ adapters = Table(
     *_key("cluster", "name"),
     *_required(Text, "model", "source", "digest"),
 )
+# What router/api/http/responses/store.py keeps.
+responses = Table(
+    "volery_responses",
+    _TABLES,
+    *_key("cluster", "tenant", "id"),
+    *_required(Double, "at"),
+    *_required(BigInteger, "offset"),  # how many bytes the tenant had ever stored before it
+    *_required(LargeBinary, "content"),
+    sql.Index("volery_responses_by_offset", "cluster", "tenant", "offset"),
+    sql.Index("volery_responses_by_age", "at"),
+)
 
 
 def _add_pipelines(db: sql.Connection) -> None:
@@ -127,7 +138,11 @@ def _add_pipelines(db: sql.Connection) -> None:
 
 
 # The first takes version 1 to version 2.
-MIGRATIONS: list[Callable[[sql.Connection], None]] = [_add_pipelines, adapters.create]
+MIGRATIONS: list[Callable[[sql.Connection], None]] = [
+    _add_pipelines,
+    adapters.create,
+    responses.create,
+]
 
 
 def migrate(db: sql.Connection) -> None:

@@ -30,6 +30,7 @@ class Demand(NamedTuple):
     tenant: str = ""
     batch: str = ""  # names the HTTP request that it is one prompt of
     adapter: str = ""  # its digest
+    background: bool = False  # it yields to the requests that are not
 
     @property
     def owner(self) -> str:

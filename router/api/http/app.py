@@ -30,12 +30,12 @@ def build_app(router: Router) -> FastAPI:
     @api.post("/v1/chat/completions")
     async def chat(body: bodies.ChatBody, request: Request) -> Response:
         writer = await offload.run(request.state.size, partial(ChatWriter, router, body))
-        return writer.answer(caller_of(request, body.bid, body.value))
+        return writer.answer(caller_of(request, body))
 
     @api.post("/v1/completions")
     async def completions(body: bodies.CompletionBody, request: Request) -> Response:
         writer = await offload.run(request.state.size, partial(CompletionWriter, router, body))
-        return writer.answer(caller_of(request, body.bid, body.value))
+        return writer.answer(caller_of(request, body))
 
     add_routes(api, router)
 

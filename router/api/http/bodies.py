@@ -51,10 +51,19 @@ def _keys_of(model: type[Body]) -> tuple[frozenset[str], frozenset[str]]:
     return keys, keys.union(model.unsupported)
 
 
-class Billed(Body):
-    model: str = ""
+class Bidding(Body):
     bid: float | None = Field(None, description="In credits. Or the header X-Volery-Bid")
     value: float | None = Field(None, description="A paced bid. Or the header X-Volery-Value")
+    priority: int = Field(
+        0,
+        ge=-(2**31),
+        lt=2**31,
+        description="Below 0, a bid of so many thousandths. Above 0, it yields to other requests",
+    )
+
+
+class Billed(Bidding):
+    model: str = ""
 
 
 class StreamOptions(Body):

@@ -17,21 +17,25 @@ from starlette.types import Receive, Scope, Send
 from volery.protos.api.errors import InvalidRequest
 from volery.router.accounts.billing import Caller
 from volery.router.accounts.records import key_of
-from volery.router.api.http.bodies import Body
+from volery.router.api.http.bodies import Bidding, Body
 from volery.router.api.http.errors import as_invalid, error_response
 from volery.router.core import Router
 from volery.router.limits.sizes import MAX_REQUEST_BYTES
 from volery.router.limits.transfers import Transfers
 
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+_CREDITS_PER_PRIORITY = 0.001
 
 
 def api_key(request: Request) -> str:
     return key_of(request.headers.get("authorization", ""))
 
 
-def caller_of(request: Request, bid: float | None, value: float | None) -> Caller:
-    """A bid or a value in the body overrides both headers."""
+def caller_of(request: Request, body: Bidding) -> Caller:
+    """A bid, a value or a priority in the body overrides both headers."""
+    bid, value = body.bid, body.value
+    if body.priority and (bid, value) == (None, None):
+        bid = max(-body.priority, 0) * _CREDITS_PER_PRIORITY
     if bid is None and value is None:
         bid, value = _amount(request, "X-Volery-Bid"), _amount(request, "X-Volery-Value")
     return Caller(
@@ -40,6 +44,9 @@ def caller_of(request: Request, bid: float | None, value: float | None) -> Calle
         value=value,
         request_id=request.headers.get("x-request-id", ""),
         idempotency_key=request.headers.get("idempotency-key", ""),
+        background=body.priority > 0,
+        traceparent=request.headers.get("traceparent", ""),
+        tracestate=request.headers.get("tracestate", ""),
     )
 
 

@@ -138,7 +138,7 @@ def test_migrations_run_once_in_order_and_a_failed_one_changes_nothing(location,
         with transaction(location) as db:
             assert db.execute(sql.text("SELECT balance, extra FROM volery_tenants")).one() == (5, 2)
     monkeypatch.undo()
-    with pytest.raises(SetupError, match="has version 5, and this Volery knows up to 3"):
+    with pytest.raises(SetupError, match="has version 6, and this Volery knows up to 4"):
         audit(location)
 
 
@@ -154,7 +154,7 @@ def test_a_ledger_of_version_1_opens_whole(tmp_path):
         assert pay(db, [debit("acme", 9, "retry", once="key")]) == [250_000]
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_an_older_ledger_gets_the_tables_of_a_new_one(location, version):
     def tables():
         with transaction(location) as db:
@@ -166,7 +166,11 @@ def test_an_older_ledger_gets_the_tables_of_a_new_one(location, version):
     new = tables()
     with transaction(location) as db:
         of_version_2 = schema.pipelines, schema.catalogues, schema.items, schema.blobs
-        for table in (schema.adapters, *of_version_2 * (version < 2)):
+        for table in (
+            schema.responses,
+            *[schema.adapters] * (version < 3),
+            *of_version_2 * (version < 2),
+        ):
             table.drop(db)
         db.execute(schema.version.update().values(version=version))
     assert tables() == new

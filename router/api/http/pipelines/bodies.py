@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field
 
-from volery.router.api.http.bodies import MAX_BATCH, Billed, Body, Many
+from volery.router.api.http.bodies import MAX_BATCH, Bidding, Billed, Many
 from volery.router.api.http.open_keys import Unsupported, never
 
 MAX_CHUNKS = 100  # of one document
@@ -89,9 +89,7 @@ class EmbedBody(Embedding):
     inputs: Texts
 
 
-class PipelineBody(Body):
+class PipelineBody(Bidding):
     model_config = ConfigDict(extra="allow")  # so that an input beside `inputs` can be noticed
 
     inputs: dict[str, Any] = Field(default_factory=dict)
-    bid: float | None = None
-    value: float | None = None

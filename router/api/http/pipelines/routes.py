@@ -17,7 +17,7 @@ from volery.router.core import Router
 
 def add_routes(api: APIRouter, router: Router) -> None:
     def answer(work: Callable[..., Awaitable[Parts]], body: Any, request: Request) -> Response:
-        caller = caller_of(request, body.bid, body.value)
+        caller = caller_of(request, body)
         return Answer.whole(partial(work, router, body, caller, request.state.size))
 
     @api.post("/v1/rerank")
