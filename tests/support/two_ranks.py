@@ -29,28 +29,18 @@ OPTIONS = options(device="cpu", max_running=4, max_step_tokens=16)
 
 def lead(folder, prompt, wrong=False, drafts=False):
     """Prints the tokens. With `wrong`, the other rank's replays add nothing to the sums."""
-    listener = socket.create_server((HOST, 0))
-    rendezvous = Rendezvous(HOST, listener.getsockname()[1], 2)
-    code = f"from support.two_ranks import *; follow({folder!r}, {rendezvous!r}, {wrong})"
-    other = subprocess.Popen([sys.executable, "-c", code])
-    try:
+    with _leading("follow", folder, wrong) as (rendezvous, listener):
         model = _load(folder, rendezvous, 0, listener)
         own = replace(OPTIONS, speculate=folder if drafts else "off")
         engine = Engine(model.decoder, model.vocabulary, own)
         engine.runner.use_graphs(record_call)
         (output,) = (eager(engine) if drafts else engine).generate([prompt], greedy(8))
         print(engine.usage().accepted_draft_tokens, output.token_ids, sep="\n")
-    finally:
-        other.kill()
 
 
 def lead_each(folders, prompts):
     """Prints each model's tokens and logprobs, from a pool that is cold and then warm."""
-    listener = socket.create_server((HOST, 0))
-    rendezvous = Rendezvous(HOST, listener.getsockname()[1], 2)
-    code = f"from support.two_ranks import *; follow_each({folders!r}, {rendezvous!r})"
-    other = subprocess.Popen([sys.executable, "-c", code])
-    try:
+    with _leading("follow_each", folders) as (rendezvous, listener):
         tp_group, results = _join(rendezvous, 0, listener), []
         for folder in folders:
             model = load_model(folder, OPTIONS, tp_group)
@@ -61,11 +51,26 @@ def lead_each(folders, prompts):
             results.append([(x.token_ids, x.logprobs, x.cached_tokens) for x in outputs])
             tp_group.announce(torch.full([7], -1))  # see `or_stop`
         print(json.dumps(results))
+
+
+@contextlib.contextmanager
+def _leading(function, *arguments):
+    """The other rank runs the function meanwhile. Afterwards this process ends as a Ray actor does,
+    with no finalisation: a thread of gloo's that then wanted the GIL, to free the last collective's
+    tensor, would abort it."""
+    listener = socket.create_server((HOST, 0))
+    rendezvous = Rendezvous(HOST, listener.getsockname()[1], 2)
+    code = f"from support.two_ranks import *; {function}{(rendezvous, *arguments)!r}"
+    other = subprocess.Popen([sys.executable, "-c", code])
+    try:
+        yield rendezvous, listener
     finally:
         other.kill()
+    sys.stdout.flush()
+    os._exit(0)
 
 
-def follow_each(folders, rendezvous):
+def follow_each(rendezvous, folders):
     tp_group = _join(rendezvous, 1)
     announce = tp_group.announce
 
@@ -80,7 +85,7 @@ def follow_each(folders, rendezvous):
             ModelRunner(load_model(folder, OPTIONS, tp_group).decoder, OPTIONS).follow()
 
 
-def follow(folder, rendezvous, wrong):
+def follow(rendezvous, folder, wrong):
     decoder = _load(folder, rendezvous, 1).decoder
     all_reduce = decoder.tp_group.all_reduce
 
