@@ -50,6 +50,7 @@ class _Choice:
     texts: list[str] = field(default_factory=list)
     reasonings: list[str] = field(default_factory=list)
     logprobs: bytearray = field(default_factory=bytearray)
+    stop_string: str = ""
 
 
 class Stream:
@@ -61,7 +62,7 @@ class Stream:
     def __init__(self, choices: int, timer: FlushTimer | None, top_logprobs: int = 0) -> None:
         """With no timer, the reader wakes only at the end."""
         self.choices_left = choices
-        self.output_tokens = self.resumed_tokens = 0
+        self.output_tokens = self.reasoning_tokens = self.resumed_tokens = 0
         self.cached_tokens = 0  # the first choice's hit: the others also hit what it computes
         self.packed_prompt_logprobs = b""
         self.finished: dict[int, FinishReason] = {}  # by choice
@@ -123,9 +124,11 @@ class Stream:
         choice.reasonings.append(output.reasoning)
         choice.logprobs += output.packed_logprobs
         self.output_tokens += len(output.token_ids)
+        self.reasoning_tokens += bool(output.reasoning)
         self._unread_tokens += len(output.token_ids)
         if output.finish_reason:
             self.finished[output.index] = output.finish_reason
+            choice.stop_string = output.stop_string
             self.choices_left -= 1
         if self._unread_tokens > self._most_unread_tokens and self.choices_left:
             self._overflow()
@@ -163,6 +166,7 @@ class Stream:
             reasoning="".join(choice.reasonings),
             packed_logprobs=bytes(choice.logprobs),
             packed_prompt_logprobs=self.packed_prompt_logprobs if opens else b"",
+            stop_string=choice.stop_string,
         )
 
     def _overflow(self) -> None:

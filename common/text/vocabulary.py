@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from volery.common.text.formats import INNER_MARKERS, MARKERS
@@ -36,6 +37,14 @@ class Vocabulary:
     def spelling(self, token_id: int) -> bytes:
         """Its bytes or, for a special token, its name."""
         return self.pieces[token_id] or self._special.get(token_id, "").encode()
+
+    @cached_property
+    def ids_by_spelling(self) -> dict[bytes, tuple[int, ...]]:
+        found: dict[bytes, tuple[int, ...]] = {}
+        for token_id, spelling in enumerate(map(self.spelling, range(len(self.pieces)))):
+            if spelling:
+                found[spelling] = *found.get(spelling, ()), token_id
+        return found
 
     def reply_start(self, prompt: Sequence[int]) -> int:
         """Where a chat's generation prompt starts: at the last special token that opens a turn."""

@@ -38,6 +38,7 @@ class Output:
     # Internal: the form that both kinds of logprobs have in a router; see unpack_logprobs.
     packed_logprobs: bytes = field(default=b"", repr=False)
     packed_prompt_logprobs: bytes = field(default=b"", repr=False)
+    stop_string: str = field(default="", compare=False, repr=False)  # internal: that ended it
 
     @property
     def size(self) -> int:
@@ -61,7 +62,7 @@ def extend_output(whole: Output, later: Output) -> None:
     whole.token_ids += later.token_ids
     whole.logprobs += later.logprobs
     whole.request_id, whole.cached_tokens = later.request_id, later.cached_tokens
-    whole.finish_reason = later.finish_reason
+    whole.finish_reason, whole.stop_string = later.finish_reason, later.stop_string
     whole.error, whole.error_field = later.error, later.error_field
 
 

@@ -20,6 +20,7 @@ MAX_TOP_LOGPROBS = 20
 MAX_LISTED_IDS = 4096
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARACTERS = 1024
+MAX_BAD_WORDS, MAX_BAD_WORD_CHARACTERS, MAX_BAD_WORDS_CHARACTERS = 2048, 256, 32 << 10
 
 
 T = TypeVar("T")
@@ -63,10 +64,13 @@ class SamplingParams:
     regex: str | None = _parameter(None, "the answer matches it")
     choice: Sequence[str] = _parameter((), "the answer is one of these")
     skip_special_tokens: bool = _parameter(True, "leave special tokens' names out of the text")
+    min_tokens: int = _parameter(0, "nothing ends a choice within so many tokens", (0, 2**31 - 1))
+    bad_words: Sequence[str] = _parameter((), "the answer's tokens never spell one of these")
 
     def __post_init__(self) -> None:
-        if isinstance(self.stop, str):  # one string, not one for each of its characters
-            object.__setattr__(self, "stop", (self.stop,))
+        for name in ("stop", "bad_words"):
+            if isinstance(text := getattr(self, name), str):  # and not each of its characters
+                object.__setattr__(self, name, (text,))
         if len(self.logit_bias) > 1 and all(type(token) is int for token in self.logit_bias):
             # In one order, so that a retry looks like its first attempt.
             object.__setattr__(self, "logit_bias", dict(sorted(self.logit_bias.items())))
@@ -81,10 +85,8 @@ class SamplingParams:
     @property
     def size(self) -> int:
         """Internal: about how many bytes they take, found with no walk of them."""
-        entries = (
-            len(self.logit_bias) + len(self.stop_token_ids) + len(self.stop) + len(self.choice)
-        )
-        return 16 * entries + len(self.json_schema or "") + len(self.regex or "")
+        lists = self.logit_bias, self.stop_token_ids, self.stop, self.choice, self.bad_words
+        return 16 * sum(map(len, lists)) + len(self.json_schema or "") + len(self.regex or "")
 
     @property
     def constraint(self) -> str:
@@ -157,11 +159,10 @@ def check_params(params: SamplingParams, vocab_size: int) -> None:
     check_token_ids("logit_bias", params.logit_bias, vocab_size)
     for bias in params.logit_bias.values():
         _check_number("logit_bias", bias, Real, -100, 100)
-    if len(params.stop) > MAX_STOP_STRINGS:
-        raise InvalidRequest("stop", f"{len(params.stop)} strings; the limit is {MAX_STOP_STRINGS}")
-    for stop in params.stop:
-        if not isinstance(stop, str) or not 0 < len(stop) <= MAX_STOP_CHARACTERS:
-            raise InvalidRequest("stop", f"each must be 1 to {MAX_STOP_CHARACTERS} characters")
+    _check_texts("stop", params.stop, MAX_STOP_STRINGS, MAX_STOP_CHARACTERS)
+    _check_bad_words(params.bad_words)
+    if params.max_tokens and params.min_tokens > params.max_tokens:
+        raise InvalidRequest("min_tokens", f"is over max_tokens, {params.max_tokens}")
     if name := params.constraint:
         _check_constraint(name, params)
 
@@ -178,10 +179,9 @@ def check_prompt(prompt_ids: Sequence[int], params: SamplingParams, limits: Mode
         raise InvalidRequest("prompt", "is empty; at least 1 token is needed")
     if length >= limits.max_length:
         raise limits.overflow("prompt", f"{length} tokens leave no room for output")
-    if params.max_tokens and length + params.max_tokens > limits.max_length:
-        raise limits.overflow(
-            "max_tokens", f"{params.max_tokens} cannot follow a prompt of {length}"
-        )
+    for name, tokens in (("max_tokens", params.max_tokens), ("min_tokens", params.min_tokens)):
+        if tokens and length + tokens > limits.max_length:
+            raise limits.overflow(name, f"{tokens} cannot follow a prompt of {length}")
     check_token_ids("prompt", prompt_ids, limits.vocab_size)
 
 
@@ -193,6 +193,21 @@ def check_token_ids(name: str, ids: Iterable[Any], vocab_size: int) -> None:
                 name,
                 f"token id {reprlib.repr(token)} is outside the vocabulary, 0 to {vocab_size - 1}",
             )
+
+
+def _check_texts(name: str, texts: Sequence[str], most: int, longest: int) -> None:
+    if len(texts) > most:
+        raise InvalidRequest(name, f"{len(texts)} strings; the limit is {most}")
+    if not all(isinstance(text, str) and 0 < len(text) <= longest for text in texts):
+        raise InvalidRequest(name, f"each must be 1 to {longest} characters")
+
+
+def _check_bad_words(words: Sequence[str]) -> None:
+    _check_texts("bad_words", words, MAX_BAD_WORDS, MAX_BAD_WORD_CHARACTERS)
+    if any(map(str.isspace, words)):
+        raise InvalidRequest("bad_words", "one is nothing but white space")
+    if sum(map(len, words)) > MAX_BAD_WORDS_CHARACTERS:
+        raise InvalidRequest("bad_words", f"have over {MAX_BAD_WORDS_CHARACTERS:,} characters")
 
 
 def _check_constraint(name: str, params: SamplingParams) -> None:

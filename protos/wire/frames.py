@@ -28,7 +28,7 @@ from volery.protos.api.request import Adapter, KvPeer, Precedence, ReplyForm, Re
 from volery.protos.api.sampling import ModelLimits, SamplingParams, check_params
 from volery.protos.pipeline.messages import PipelineState
 
-VERSION = 13
+VERSION = 14
 UPLOAD_PIECE_BYTES = 4 << 20
 
 

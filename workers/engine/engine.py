@@ -33,6 +33,7 @@ from volery.workers.engine.execution.memory import LOGPROB_ROWS
 from volery.workers.engine.execution.runner import ModelRunner
 from volery.workers.engine.execution.transfers import Transfers, tier_bytes
 from volery.workers.engine.grammar import Grammars, Matcher, is_constrained
+from volery.workers.engine.sampling.bans import BadWords
 from volery.workers.engine.sampling.choice import Choice
 from volery.workers.engine.sampling.drawing import Drawing
 from volery.workers.engine.sampling.sampler import Draw, Sampler
@@ -160,7 +161,7 @@ class Engine:
         if not matcher and is_constrained(request):
             matcher = self.grammars.matcher(request)
         seed = secrets.randbits(63) if params.seed is None else params.seed
-        choices = []
+        choices, bad_words = [], BadWords(params.bad_words, self._vocabulary)
         for index, done in request.unfinished().items():
             choice = Choice(
                 request,
@@ -169,6 +170,7 @@ class Engine:
                 max_length=self.limits.max_length,
                 eos_ids=self._decoder.config.eos_ids,
                 vocabulary=self._vocabulary,
+                bad_words=bad_words,
             )
             choice.sampling.matcher = matcher.deep_copy() if matcher else None
             check_token_ids("resumed", done, self.limits.vocab_size)

@@ -119,11 +119,11 @@ else:
 class Generate(_Sampled):
     unsupported = {  # OpenAI's, vLLM's, SGLang's, llama.cpp's, Ollama's, TGI's and OpenRouter's
         **never("max_new_tokens max_output_tokens max_length n_predict num_predict options"),
-        **never("stop_sequences stop_regex bad_words allowed_token_ids logits_processors"),
+        **never("stop_sequences stop_regex allowed_token_ids logits_processors"),
         **never("guided_grammar guided_whitespace_pattern structural_tag grammar ebnf regex"),
         **never("json_schema format truncate_prompt_tokens prompt_embeds lora_path lora"),
         **never("prompt_logprobs samplers sampling_params extra_body custom_logit_processor"),
-        **dict.fromkeys(["min_tokens", "min_new_tokens", "mirostat", "top_a"], (0,)),
+        **dict.fromkeys(["min_new_tokens", "mirostat", "top_a"], (0,)),
         **dict.fromkeys(["no_repeat_ngram_size", "dry_multiplier", "xtc_probability"], (0,)),
         **dict.fromkeys(["dynatemp_range", "epsilon_cutoff", "eta_cutoff"], (0,)),
         **dict.fromkeys(["typical_p", "tfs_z", "repeat_penalty", "length_penalty"], (1,)),

@@ -25,7 +25,7 @@ def test_a_value_arrives_by_http_by_the_client_and_by_the_command_line(name):
     expected = SamplingParams(**{"max_tokens": 16, name: (value := unusual(name))})
     assert expected != SamplingParams(max_tokens=16)
     over_http = sampling_params(CompletionBody(prompt="a", **{name: value}), {})
-    assert replace(over_http, stop=(), stop_token_ids=()) == expected
+    assert replace(over_http, stop=(), stop_token_ids=(), bad_words=()) == expected
     request = prompt_request("a", {"max_tokens": 16, name: value})
     assert params_from_proto(request.params) == expected
 

@@ -155,7 +155,7 @@ def test_with_no_worker_it_is_not_healthy(tiny):
         *[({"logit_bias": {x: 1}}, "logit_bias") for x in ("-1", "x", str(VOCAB))],
         ({"suffix": "x"}, "suffix"),
         ({"best_of": 3}, "best_of"),
-        ({"min_tokens": 3}, "min_tokens"),
+        ({"min_new_tokens": 3}, "min_new_tokens"),
         ({"mirostat": 2}, "mirostat"),
         ({"bid": -1}, "bid"),
         ({"guided_regex": "(a"}, "regex"),

@@ -87,9 +87,9 @@ def test_keys_that_change_nothing_pass_at_any_depth(cluster, path):
     ("key", "neutral", "other"),
     [
         ("echo", False, True),
-        ("min_tokens", 0, 5),
+        ("min_new_tokens", 0, 5),
         ("typical_p", 1.0, 0.5),
-        ("bad_words", [], ["a"]),
+        ("bad_words_ids", [], [[1]]),
     ],
 )
 def test_a_parameter_that_is_not_supported_passes_only_where_it_is_neutral(

@@ -76,8 +76,9 @@ class Grammars:
         field = " or ".join(filter(None, ["tools" * bool(form.tools), params.constraint]))
         if not self._usable:
             raise InvalidRequest(field, "needs a model with a tokenizer and an end-of-text token")
-        if params.ignore_eos:
-            raise InvalidRequest("ignore_eos", f"cannot be combined with {field}")
+        for name in ("ignore_eos", "min_tokens"):  # a grammar may leave nothing but the end
+            if getattr(params, name):
+                raise InvalidRequest(name, f"cannot be combined with {field}")
         if len(form.prefill) > MAX_PREFILL_CHARACTERS:
             limit = f"{MAX_PREFILL_CHARACTERS:,} characters"
             raise InvalidRequest("continue_final_message", f"with {field}, the limit is {limit}")

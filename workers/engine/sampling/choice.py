@@ -9,6 +9,7 @@ from volery.protos.api.errors import InvalidRequest
 from volery.protos.api.outputs import Logprob, Output
 from volery.protos.api.request import Request
 from volery.protos.wire.block_hash import with_adapter
+from volery.workers.engine.sampling.bans import BadWords, Bans
 from volery.workers.engine.sampling.sampler import NO_TOKEN, Draw, SamplingState
 from volery.workers.engine.sampling.text import TextStream
 from volery.workers.kv.sequence import Sequence
@@ -26,6 +27,7 @@ class Choice:
         max_length: int,
         eos_ids: frozenset[int],
         vocabulary: Vocabulary,
+        bad_words: BadWords,
     ) -> None:
         prompt, params = request.prompt_ids, request.params
         scores_prompt = index == 0 and params.prompt_logprobs is not None
@@ -54,6 +56,11 @@ class Choice:
         ends = () if params.ignore_eos else ends
         self._stop_ids |= {special[x] for x in (*params.stop, *ends) if x in special}
         self._pieces = vocabulary.pieces
+        if params.min_tokens or params.bad_words:
+            known = [x for x in self._stop_ids if 0 <= x < len(self._pieces)]
+            self.sampling.bans = Bans(params.min_tokens, known, bad_words)
+        # The caller's own, by their text or, for a special token's name, its id.
+        self._stop_strings = {key: x for x in params.stop for key in (x, special.get(x, x))}
         stops = [*params.stop, *(x for x in ends if x not in special)]
         self._text = TextStream(b"".join(self._pieces[t] for t in prompt[-3:]), stops)
         self._shown = {special[x]: x.encode() for x in markers if x in special}
@@ -76,6 +83,10 @@ class Choice:
             problem = f"the grammar failed: {matcher.get_error().splitlines()[0]}"
             field = self.sampling.params.constraint or "tools"
             return Output(self.request_id, self.index, error=problem, error_field=field)
+        if draw.token_id == NO_TOKEN and self.sampling.bans:
+            field = "bad_words" if self.sampling.params.bad_words else "min_tokens"
+            problem = "ruled out every token that could come next"
+            return Output(self.request_id, self.index, error=problem, error_field=field)
         if draw.token_id == NO_TOKEN:
             return Output(
                 self.request_id, self.index, error="the model's scores are NaN or infinite"
@@ -85,13 +96,14 @@ class Choice:
     def emit(self, draw: Draw) -> Output:
         """The output for its next token."""
         token, sequence = draw.token_id, self.sequence
+        may_stop = not self.sampling.bans or self.sampling.bans.may_stop
         self.sampling.record(token)
         stop_id = token in self._stop_ids
         self._tokens_left -= 1
         full = not self._tokens_left
         piece = b"" if stop_id else self._pieces[token] or self._shown.get(token, b"")
-        text, reasoning = self._text.push(piece, last=stop_id or full), ""
-        self.ended = stop_id or full or self._text.stopped
+        text, reasoning = self._text.push(piece, stop_id or full, may_stop), ""
+        self.ended = stop_id or full or bool(self._text.stopped_at)
         if self._splitter:
             reasoning, text = self._splitter.push(text, self.ended)
         prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, []
@@ -100,10 +112,11 @@ class Choice:
             self.index,
             text,
             [token],
-            "stop" if stop_id or self._text.stopped else "length" if full else None,
+            "stop" if stop_id or self._text.stopped_at else "length" if full else None,
             sequence.num_cached_tokens or 0,
             [draw.logprob] if draw.logprob else [],
             prompt_logprobs,
             reasoning=reasoning,
             waited_s=self.waited_s or 0,
+            stop_string=self._stop_strings.get(token if stop_id else self._text.stopped_at, ""),
         )

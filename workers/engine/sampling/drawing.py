@@ -4,8 +4,8 @@ A choice has a row of logits for its last token, and one for each token of its d
 drawn from just as a plain step would, and the next row counts only if the draw was the draft's
 token. So a draft decides how many tokens a step gives, and never which.
 
-A grammar or a penalty makes a draw depend on the one before. Such a choice has its rows drawn in
-turn, which needs no state to be rolled back. All other rows are drawn at once.
+A grammar, a penalty or a ban makes a draw depend on the one before. Such a choice has its rows
+drawn in turn, which needs no state to be rolled back. All other rows are drawn at once.
 """
 
 from collections.abc import Iterator, Sequence

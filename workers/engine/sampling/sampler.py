@@ -12,6 +12,7 @@ import math
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -25,9 +26,10 @@ from volery.protos.api.outputs import Logprob
 from volery.protos.api.sampling import SamplingParams
 from volery.workers.devices import download, upload, upload_together
 from volery.workers.engine.grammar.matcher import Matcher, compute_masks
+from volery.workers.engine.sampling.bans import Bans
 from volery.workers.engine.sampling.penalties import Penalties, PenaltyTable
 
-NO_TOKEN = -1  # the row's scores were not numbers
+NO_TOKEN = -1  # the row's scores were not numbers, or all its tokens were ruled out
 LOWEST_LOGPROB = -9999.0  # JSON has no minus infinity
 GREEDY_BELOW = 1e-5  # a lower temperature would only overflow the scores
 
@@ -38,6 +40,7 @@ class SamplingState:
     def __init__(self, params: SamplingParams, prompt_ids: Sequence[int], seed: int, index: int):
         self.params = params
         self.matcher: Matcher | None = None  # its grammar's state
+        self.bans: Bans | None = None
         self._stream = (seed, index)
         self._position = len(prompt_ids)
         self.penalties = Penalties.of(params, prompt_ids)
@@ -56,12 +59,13 @@ class SamplingState:
     @property
     def has_history(self) -> bool:
         """Whether a draw depends on the tokens before it other than through the logits."""
-        return bool(self.matcher or self.penalties)
+        return bool(self.matcher or self.penalties or self.bans)
 
     def ahead(self, tokens: int, logprobs: int | None = None) -> "SamplingState":
         """For a draw so many tokens on, with that position's noise and with no history."""
         state = copy.copy(self)
-        state.matcher, state.penalties, state._position = None, None, self._position + tokens
+        state.matcher = state.penalties = state.bans = None
+        state._position += tokens
         if logprobs is not None:
             state.params = replace(self.params, logprobs=logprobs)
         return state
@@ -72,6 +76,8 @@ class SamplingState:
             self.matcher.consume_token(token_id)
         if self.penalties:
             self.penalties.record(token_id)
+        if self.bans:
+            self.bans.record(token_id)
 
     def noise_key(self) -> int:
         return xxh3_64_intdigest(struct.pack("<qqq", *self._stream, self._position)) - 2**63
@@ -102,6 +108,7 @@ class Sampler:
 
         self._penalties.apply(logits, [state.penalties for state in states])
         self._constrain(logits, states)
+        self._ban(logits, states)
         if len(self._spare_ids):
             logits.index_fill_(1, self._spare_ids, -torch.inf)
         best, tokens = logits.max(dim=1)
@@ -157,6 +164,13 @@ class Sampler:
         banned = (self._tensor(packed, torch.uint8)[:, None] & bits == 0).view(len(masks), -1)
         rows = self._tensor(list(matchers), torch.long)
         logits[rows] = logits[rows].masked_fill_(banned[:, : logits.shape[1]], -torch.inf)
+
+    def _ban(self, logits: Tensor, states: list[SamplingState]) -> None:
+        banned = {row: s.bans.token_ids() for row, s in enumerate(states) if s.bans}
+        if any(banned.values()):
+            rows = np.repeat([*banned], [*map(len, banned.values())])
+            ids = np.fromiter(chain.from_iterable(banned.values()), np.int64)
+            logits[tuple(upload_together([rows, ids], logits.device))] = -torch.inf
 
     def _draw(self, scores: Tensor, states: list[SamplingState]) -> Tensor:
         """Each row of `scores` has its best at 0, so min-p's floor is log(min_p)."""

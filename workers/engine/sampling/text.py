@@ -11,7 +11,7 @@ class TextStream:
 
     def __init__(self, prompt_tail: bytes, stops: Sequence[str]) -> None:
         """`prompt_tail` is the prompt's last few bytes, which may end inside a character."""
-        self.stopped = False
+        self.stopped_at = ""  # a stop string
         self._stops = stops
         self._openers = {stop[0] for stop in stops}
         self._longest = max(map(len, stops), default=0)
@@ -20,8 +20,11 @@ class TextStream:
         self._utf8.decode(prompt_tail)
         self._prompt_unfinished = bool(self._utf8.getstate()[0])
 
-    def push(self, piece: bytes, last: bool = False) -> str:
-        """The text that can be sent now. `last` lets go of everything that was held back."""
+    def push(self, piece: bytes, last: bool = False, may_stop: bool = True) -> str:
+        """The text that can be sent now. `last` lets go of everything that was held back.
+
+        Unless it `may_stop`, a stop string that this piece completes is ordinary text.
+        """
         if self._prompt_unfinished and (piece or last):
             # The output may finish the prompt's character. If it does not, those bytes are the
             # prompt's own fault, and leave no mark in the output.
@@ -32,10 +35,14 @@ class TextStream:
         if not self._stops:
             return text
 
-        matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
-        if matches:
-            self.stopped = True
-            return text[: min(matches)[1]]  # the first to be complete
+        matches = [
+            (at + len(stop), at, stop)
+            for stop in self._stops
+            if (at := text.find(stop, max(len(self._held) - len(stop) + 1, 0))) >= 0
+        ]
+        if matches and may_stop:
+            _, at, self.stopped_at = min(matches)  # the first to be complete
+            return text[:at]
         safe = len(text) if last else self._start_of_possible_stop(text)
         self._held = text[safe:]
         return text[:safe]

@@ -101,9 +101,9 @@ def test_any_cutting_of_the_bytes_gives_the_text_up_to_the_first_stop(pieces, st
     stream, text = TextStream(b"", stops), ""
     for i, piece in enumerate(pieces, 1):
         text += stream.push(piece, last=i == len(pieces))
-        if stream.stopped:
+        if stream.stopped_at:
             break
-    assert (text, stream.stopped) == (whole, end is not None)
+    assert (text, bool(stream.stopped_at)) == (whole, end is not None)
 
 
 def decoded(vocabulary, token_ids):
