@@ -35,6 +35,7 @@ _OF_ONE_MODEL = {
 _OF_THE_CLUSTER = {
     *(x.name for x in fields(ApiOptions)),
     *("models", "routers", "join", "name", "ledger", "require_keys", "allow_no_keys"),
+    "response_store_mb",
     *("log_requests", "ray_address", "router_label", "dashboard", "dashboard_port", "metrics_port"),
 }
 

@@ -25,13 +25,16 @@ from volery.protos.wire.frames import Run
 from volery.router.accounts.bank import Bank
 from volery.router.accounts.billing import Caller, RequestBilling
 from volery.router.accounts.records import Usage
+from volery.router.fitting import WHOLE, Fitting
 from volery.router.limits.buffers import Buffers
 from volery.router.limits.pace import Pace
 from volery.router.limits.quotas import MAX_OPEN_REQUESTS
 from volery.router.models import Models
 from volery.router.options import RouterOptions
 from volery.router.peers import Peers
+from volery.router.prompts import roomy
 from volery.router.record import RequestRecord
+from volery.router.response_store import ResponseStore
 from volery.router.scheduling.ticket import Demand
 from volery.router.served_model import ServedModel
 from volery.router.streams import MAX_UNREAD, FlushTimer, Stream
@@ -81,8 +84,15 @@ class Generation:
 
 
 class Router:
-    def __init__(self, models: Models, bank: Bank, peers: Peers, options: RouterOptions) -> None:
-        self.models, self.bank, self.peers = models, bank, peers
+    def __init__(
+        self,
+        models: Models,
+        bank: Bank,
+        peers: Peers,
+        responses: ResponseStore,
+        options: RouterOptions,
+    ) -> None:
+        self.models, self.bank, self.peers, self.responses = models, bank, peers, responses
         self.buffers = Buffers(options.tenant_share)
         self.pace = Pace()  # of batches' parts, as they are checked, start or are cancelled
         self._timer = FlushTimer()
@@ -101,6 +111,7 @@ class Router:
         streaming: bool,
         cache_salt: str = "",
         resumed: Sequence[Sequence[int] | None] = (),
+        fitting: Fitting = WHOLE,
     ) -> AsyncIterator[Generation]:
         """Leaving the block, in any way, cancels what is left of the request.
 
@@ -118,8 +129,10 @@ class Router:
                 guess = len(prompt) // _CHARACTERS_PER_TOKEN
                 model.dispatcher.check_room(billing.tenant, billing.highest_bid, guess)
             if not isinstance(checked := prompt, CheckedIds):
-                (checked,) = await self.prepare(model, [prompt], params, billing.tenant)
+                (checked,) = await self.prepare(model, [prompt], params, billing.tenant, fitting)
             prompt_ids = checked.tolist()
+            if fitting.shortens_answer:
+                params = fitting.params(params, len(prompt_ids), (await model.limits()).max_length)
             form = model.encoder.form(prompt, prompt_ids) if isinstance(prompt, Chat) else None
 
             namespace = cache_namespace(model.name, billing.cache_owner, cache_salt)
@@ -169,6 +182,7 @@ class Router:
         prompts: Sequence[Prompt],
         params: SamplingParams,
         tenant: str = "",
+        fitting: Fitting = WHOLE,
     ) -> list[CheckedIds]:
         """Their ids, if a worker can serve every one. The cheap refusals come first."""
         with model.untokenised.holding(tenant, sum(map(len, prompts))):
@@ -182,8 +196,9 @@ class Router:
             if checked:
                 await self.pace.step()
             if isinstance(ids, str | Chat):
-                ids = await self.tokenise(model, ids, limits, tenant)
-            check = partial(_checked, ids, params, limits)
+                uncut = roomy(limits) if fitting.prompt_tokens else limits
+                ids = await self.tokenise(model, ids, uncut, tenant)
+            check = partial(_checked, ids, params, limits, fitting, model.encoder.bos_id)
             checked.append(await offload.run(_BYTES_PER_TOKEN * len(ids), check))
         return checked
 
@@ -262,8 +277,15 @@ class Router:
                 self.on_end(record)
 
 
-def _checked(ids: Sequence[int], params: SamplingParams, limits: ModelLimits) -> CheckedIds:
-    check_prompt(ids, params, limits)
+def _checked(
+    ids: Sequence[int],
+    params: SamplingParams,
+    limits: ModelLimits,
+    fitting: Fitting,
+    bos_id: int | None,
+) -> CheckedIds:
+    ids = fitting.prompt(ids, params, limits, bos_id)
+    check_prompt(ids, fitting.params(params, len(ids), limits.max_length), limits)
     if (top := params.prompt_logprobs) is not None and len(ids) * (1 + top) > MAX_UNREAD:
         size = f"{len(ids)} tokens and their top logprobs"
         raise InvalidRequest("prompt_logprobs", f"{size} are over the limit of {MAX_UNREAD:,}")

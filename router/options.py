@@ -40,11 +40,15 @@ class RouterOptions(Options):
         False, "take the sampling parameters that a request leaves out from generation_config.json"
     )
     log_requests: bool = setting(True, "write a line for each request to the router's log")
+    response_store_mb: int = setting(
+        256, "MiB of each tenant's latest /v1/responses that the ledger keeps; 0 keeps none"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self._at_least(round_size=1, max_queue=1, max_queue_tokens=1)
         self._at_least(max_moves=0, worker_wait_s=0, heartbeat_limit_s=2)
+        self._require("response_store_mb", 0 <= self.response_store_mb <= 1 << 24, "from 0 to 2^24")
         self._fraction("pin_fraction")
         self._fraction("tenant_share")
         for name, known in (("reasoning", _REASONING), ("tool_format", _TOOL_FORMATS)):

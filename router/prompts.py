@@ -21,11 +21,18 @@ if TYPE_CHECKING:
 
 # The tokenizer needs about a hundred bytes for each byte of text.
 MAX_PROMPT_CHARACTERS = 8 << 20
+MAX_TOKENIZED = 1 << 20  # tokens of a text that is only counted, cut or spelt
 _UNCOUNTED_CHARACTERS = 512 << 10  # a longer text has its tokens counted in slices first
 _SLICE_CHARACTERS = 64 << 10
 _TOKENS_PER_CUT = 64  # far more than a cut between two slices adds
 
 _TAIL_TOKENS = 24  # enough to hold a marker that is spelt byte by byte
+
+
+def roomy(limits: ModelLimits) -> ModelLimits:
+    """For a text that need not fit."""
+    most = max(limits.max_length, MAX_TOKENIZED)
+    return limits._replace(max_context=most, kv_tokens=most)
 
 
 class PromptEncoder:
@@ -41,7 +48,7 @@ class PromptEncoder:
         tool_format: str = "auto",
     ) -> None:
         self.template = ChatTemplate(tokenizer, reasoning, tool_format)
-        self._bos = tokenizer.bos_token
+        self._bos, self.bos_id = tokenizer.bos_token, tokenizer.bos_token_id
         self._pair = pair = TokenizerPair(tokenizer, self.template.sample())
         self._vocabulary = Vocabulary.of(tokenizer, max(pair.marked.get_vocab().values()) + 1)
         self._tag = str(1 << 64 | secrets.randbits(64))  # digits, as templates change case

@@ -19,6 +19,7 @@ from volery.router.models import Models
 from volery.router.options import ApiOptions, RouterOptions
 from volery.router.peers import Peers
 from volery.router.prompts import PromptEncoder
+from volery.router.response_store import ResponseStore
 from volery.router.sampling_defaults import read_sampling_defaults
 from volery.router.served_model import ModelPlan, ServedModel
 from volery.router.updates.adapters import AdapterStore
@@ -35,15 +36,16 @@ class RouterService:
         store: str | None = None,
         router_id: str = "",
     ) -> None:
-        """Pipelines' changes and adapters are kept under the `cluster`'s name, in `store` or else
-        the ledger."""
+        """Pipelines' changes, adapters and responses are kept under the `cluster`'s name, in
+        `store` or else the ledger."""
         self._cluster, self._store = cluster, store or ledger
         self.bank = Bank(Database(ledger), admin_digest, options.require_keys)
         self._adapters = AdapterStore(Database(self._store), cluster)
         self.models = Models(self._adapters)
         router_id = router_id or secrets.token_hex(4)
         self.peers = Peers(self.bank, self.models, router_id, options.heartbeat_limit_s)
-        self.router = Router(self.models, self.bank, self.peers, options)
+        responses = ResponseStore(Database(self._store), cluster, options.response_store_mb << 20)
+        self.router = Router(self.models, self.bank, self.peers, responses, options)
 
     async def link(
         self, plan: ModelPlan, discover: Discover, wake: Wake | None = None
@@ -61,6 +63,7 @@ class RouterService:
         with contextlib.suppress(Unavailable, TimeoutError):
             await asyncio.wait_for(self._adapters.refresh(), PATIENCE_S)
         self._following = asyncio.create_task(self._adapters.run())
+        self._storing = asyncio.create_task(self.router.responses.run())
         await _until_they_answer([self.models.find(name) for name in await_workers])
         self._grpc = GrpcServer(self.router, options)
         await self._grpc.start()
@@ -73,6 +76,7 @@ class RouterService:
         await asyncio.gather(self._grpc.stop(grace_s), self._http.stop(grace_s))
         self.peers.stop()
         self._following.cancel()
+        self._storing.cancel()
         await self.bank.stop()
         await self.models.stop()
 

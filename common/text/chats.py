@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from volery.common.text.formats import TEXT_MARKERS, choose_formats
+from volery.common.text.formats.parts.base import EFFORTS
 from volery.common.text.formats.parts.declarations import spelt_out
 from volery.common.text.formats.parts.history import results_in_order
 from volery.common.text.markers import chat_template_text
@@ -20,6 +21,7 @@ ROLES = ("system", "developer", "user", "assistant", "tool")
 MAX_MESSAGES = 16_384
 MAX_DEPTH = 80  # of what a template is given; it leaves room for the deepest schema
 MAX_TEMPLATE_VALUES = 512 << 10
+_THINKING_SWITCH = "enable_thinking"
 
 
 @dataclass
@@ -70,11 +72,19 @@ class ChatTemplate:
         if self._reasoning and self._reasoning.in_content:
             self.content_markers.update(self._reasoning.markers)
 
-    def check_effort(self, effort: str) -> None:
-        if "reasoning_effort" not in self._source:
-            raise InvalidRequest("reasoning_effort", "is not supported by the model's template")
-        if self._reasoning and effort not in (known := self._reasoning.efforts):
+    def effort_variables(self, effort: str) -> dict[str, Any]:
+        """How it is asked for so much reasoning. Most templates have a switch at best, so a level
+        is a wish. Only "none" is a demand."""
+        has_levels, has_switch = (x in self._source for x in ("reasoning_effort", _THINKING_SWITCH))
+        known = self._reasoning.efforts if self._reasoning and has_levels else EFFORTS
+        if effort not in known:
             raise InvalidRequest("reasoning_effort", f"must be one of {', '.join(known)}")
+        if effort == "none" and self._reasoning and not (has_levels or has_switch):
+            raise InvalidRequest(
+                "reasoning_effort", "the model's template cannot turn reasoning off"
+            )
+        variables: dict[str, Any] = {"reasoning_effort": effort} if has_levels else {}
+        return variables | ({_THINKING_SWITCH: effort != "none"} if has_switch else {})
 
     def sample(self) -> str:
         """What it writes of its own. Some templates put their markers together from parts."""

@@ -119,7 +119,7 @@ adapters = Table(
     *_key("cluster", "name"),
     *_required(Text, "model", "source", "digest"),
 )
-# What router/api/http/responses/store.py keeps.
+# What router/response_store.py keeps.
 responses = Table(
     "volery_responses",
     _TABLES,

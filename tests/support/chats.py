@@ -1,5 +1,7 @@
 """Tiny models whose templates have tools and reasoning, and a way to make them say anything."""
 
+from itertools import cycle
+
 from tokenizers import AddedToken
 
 from volery.workers.engine.sampling.sampler import Sampler
@@ -39,18 +41,24 @@ class Ventriloquist:
     """Makes the model favour a text and then end. A grammar still has the last word."""
 
     def __init__(self, tokenizer, monkeypatch):
-        self._tokenizer, self._script, said, sample = tokenizer, [], {}, Sampler.sample
+        self._tokenizer, self._scripts, unsaid, sample = tokenizer, iter(()), {}, Sampler.sample
 
         def favouring(sampler, logits, states):
             for row, state in zip(logits, states, strict=True):
-                said[state] = position = said.get(state, -1) + 1
-                row[self._script[position] if position < len(self._script) else EOS] += 1000
+                if state not in unsaid:
+                    unsaid[state] = iter(next(self._scripts, ()))
+                row[next(unsaid[state], EOS)] += 1000
             return sample(sampler, logits, states)
 
         monkeypatch.setattr(Sampler, "sample", favouring)
 
     def say(self, text, tokenizer=None):
-        self._script = (tokenizer or self._tokenizer).encode(text, add_special_tokens=False)
+        self.say_in_turn([text], tokenizer)
+
+    def say_in_turn(self, texts, tokenizer=None):
+        """One to each new choice, and then from the start again."""
+        encode = (tokenizer or self._tokenizer).encode
+        self._scripts = cycle([encode(text, add_special_tokens=False) for text in texts])
 
 
 def tool(name, **properties):

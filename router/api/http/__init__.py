@@ -1,5 +1,5 @@
-"""The OpenAI-compatible HTTP API.
+"""The HTTP API: OpenAI's, Anthropic's, and the routes that other servers add to those.
 
-app.py has the routes, and bodies.py what they take. completions.py, chat.py and pipelines.py write
-the answers, which answers.py sends.
+app.py gathers the routes, and bodies.py has what they take. generation/, responses/, anthropic/
+and pipelines/ write the answers, which answers.py sends.
 """

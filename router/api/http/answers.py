@@ -9,7 +9,7 @@ from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
 from volery.protos.api.errors import InvalidRequest
-from volery.router.api.http.errors import Json, describe, error_response
+from volery.router.api.http.errors import Json, error_response
 
 MAX_REPLY_BYTES = 256 << 20  # of a whole reply, or of what a stream has ready at once
 _WRITE_BYTES = 256 << 10
@@ -49,6 +49,10 @@ def as_event(value: Json) -> bytes:
     return b"data: %b\n\n" % orjson.dumps(value)
 
 
+def as_named_event(value: Json) -> bytes:
+    return b"event: %b\n%b" % (value["type"].encode(), as_event(value))
+
+
 def check_reply_size(size: int) -> None:
     if size > MAX_REPLY_BYTES:
         problem = f"its reply is over {MAX_REPLY_BYTES >> 20} MiB; ask for less at a time"
@@ -76,11 +80,14 @@ class Answer(Response):
         return cls(work)
 
     @classmethod
-    def events(cls, batches: AsyncGenerator[Parts, None]) -> "Answer":
-        """The status waits for the first events, so any error before them is an HTTP error."""
+    def events(
+        cls, batches: AsyncGenerator[Parts, None], ending: Callable[[Exception | None], Parts]
+    ) -> "Answer":
+        """The status waits for the first events, so any error before them is an HTTP error. A later
+        one is given to `ending`."""
 
         async def work(sender: _Sender) -> None:
-            started, last = False, []
+            started = False
             try:
                 async with aclosing(batches):
                     async for events in batches:
@@ -92,8 +99,10 @@ class Answer(Response):
                 if not started:
                     await sender.refuse(error)
                     return
-                last.append(as_event(describe(error)[1]))
-            await sender.write([*last, b"data: [DONE]\n\n"], more=False)
+                last = ending(error)
+            else:
+                last = ending(None)
+            await sender.write(last, more=False)
 
         return cls(work)
 
@@ -110,12 +119,13 @@ class Answer(Response):
 class _Sender:
     def __init__(self, scope: Scope, send: Send) -> None:
         self._connection, self._send = scope["state"]["connection"], send
+        self._path = scope["path"]
 
     async def start(self, status: int, headers: list[tuple[bytes, bytes]]) -> None:
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
     async def refuse(self, error: Exception) -> None:
-        response = error_response(error)
+        response = error_response(error, self._path)
         await self.start(response.status_code, response.raw_headers)
         await self.write([bytes(response.body)], more=False)
 

@@ -1,21 +1,20 @@
 """The routes."""
 
 import time
-from functools import partial
 from importlib.metadata import version
 
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Response
 from starlette.exceptions import HTTPException
 
 from volery.protos.api.errors import NotFound
-from volery.router.api.http import bodies, tokens
 from volery.router.api.http.adapters import adapter_routes
-from volery.router.api.http.answers import Answer, json_response
-from volery.router.api.http.chat import ChatWriter
-from volery.router.api.http.completions import CompletionWriter
+from volery.router.api.http.answers import json_response
+from volery.router.api.http.anthropic import routes as anthropic
 from volery.router.api.http.errors import Json, error_response
-from volery.router.api.http.pipelines.routes import add_routes
-from volery.router.api.http.routes import GuardedRoute, api_key, caller_of
+from volery.router.api.http.generation import routes as generation
+from volery.router.api.http.pipelines import routes as pipelines
+from volery.router.api.http.responses import routes as responses
+from volery.router.api.http.routes import GuardedRoute, with_request_ids
 from volery.router.core import Router
 
 _ERRORS: dict[int | str, Json] = {"4XX": {"description": "An error, in OpenAI's shape"}}
@@ -23,21 +22,15 @@ _ERRORS: dict[int | str, Json] = {"4XX": {"description": "An error, in OpenAI's 
 
 def build_app(router: Router) -> FastAPI:
     app = FastAPI(title="Volery", version=version("volery"), redoc_url=None)
-    app.state.router, offload = router, router.buffers.offload
-    app.add_exception_handler(HTTPException, lambda _, error: error_response(error))
+    app.state.router = router
+    app.add_middleware(with_request_ids)
+    app.add_exception_handler(
+        HTTPException, lambda request, error: error_response(error, request.scope["path"])
+    )
     api, started = APIRouter(route_class=GuardedRoute, responses=_ERRORS), int(time.time())
 
-    @api.post("/v1/chat/completions")
-    async def chat(body: bodies.ChatBody, request: Request) -> Response:
-        writer = await offload.run(request.state.size, partial(ChatWriter, router, body))
-        return writer.answer(caller_of(request, body))
-
-    @api.post("/v1/completions")
-    async def completions(body: bodies.CompletionBody, request: Request) -> Response:
-        writer = await offload.run(request.state.size, partial(CompletionWriter, router, body))
-        return writer.answer(caller_of(request, body))
-
-    add_routes(api, router)
+    for routes in (generation, responses, anthropic, pipelines):
+        routes.add_routes(api, router)
 
     async def cards() -> dict[str, Json]:
         card = {"object": "model", "created": started, "owned_by": "volery"}
@@ -63,15 +56,10 @@ def build_app(router: Router) -> FastAPI:
             raise NotFound(f"model: none is called {name[:100]!r}")
         return json_response(card)
 
-    @api.post("/tokenize")
-    async def tokenize(body: bodies.TokenizeBody, request: Request) -> Response:
-        """The ids that a completion's `prompt`, or a chat's `messages`, would be given."""
-        tenant, size = router.tenant(api_key(request)), request.state.size
-        return Answer.whole(partial(tokens.tokenize, router, body, tenant, size))
-
-    @api.post("/detokenize")
-    async def detokenize(body: bodies.DetokenizeBody) -> Response:
-        return Answer.whole(partial(tokens.detokenize, router, body))
+    @app.get("/version", name="version")
+    async def release() -> Response:
+        """Volery's own. It needs no key."""
+        return json_response({"version": app.version})
 
     @app.get("/health", responses={503: {"description": "No worker is ready"}})
     async def health() -> Response:

@@ -1,15 +1,33 @@
 """Runs the parts of one HTTP request side by side, each as a request of its own."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from volery.protos.api.errors import InvalidRequest
+from volery.protos.api.money import Charge
 from volery.router.accounts.billing import Batch, Caller
+from volery.router.api.http.bodies import MAX_BATCH
+from volery.router.api.http.errors import Json
 from volery.router.core import Router
 from volery.router.limits.tracebacks import to_keep
 
 T = TypeVar("T")
+
+
+def as_batch(name: str, given: str | list[Any]) -> list[Any]:
+    """One text or list of token ids, or a list of those."""
+    if isinstance(given, str) or not given or isinstance(given[0], int):
+        return [given]
+    if len(given) > MAX_BATCH:
+        raise InvalidRequest(name, f"has {len(given)} entries; the limit is {MAX_BATCH}")
+    return given
+
+
+def charges_json(charges: Sequence[Charge | None]) -> Json:
+    """A batch is several requests, each with its own round."""
+    return {"charge": charges[0]} if len(charges) == 1 else {"charges": charges}
 
 
 async def merged(

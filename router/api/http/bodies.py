@@ -4,21 +4,30 @@ Only types are checked here. Ranges are checked where gRPC's are.
 """
 
 import re
+import reprlib
 from functools import cache
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, create_model, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    create_model,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
 
-from volery.common.text.chats import MAX_MESSAGES
+from volery.common.text.chats import MAX_MESSAGES, check_messages
 from volery.protos.api.sampling import PARAMETERS, Parameter
 from volery.router.api.http.open_keys import Unsupported, never, objection
+from volery.router.prompts import MAX_TOKENIZED
 
 MAX_BATCH = 2048  # prompts, documents or inputs in one request
-MAX_TOKENIZED = 1 << 20  # tokens from /tokenize, or to /detokenize
 MAX_TOOLS = 128
 _MOST_KEYS = 256
-_MEDIA = re.compile("image|audio|video|file")  # in the type of a message's part
+_MEDIA = re.compile("image|audio|video|file|document")  # in the type of a message's part
 
 # An error for each entry of a long list would hold the router up for seconds.
 T = TypeVar("T")
@@ -121,7 +130,7 @@ class Generate(_Sampled):
         **never("max_new_tokens max_output_tokens max_length n_predict num_predict options"),
         **never("stop_sequences stop_regex allowed_token_ids logits_processors"),
         **never("guided_grammar guided_whitespace_pattern structural_tag grammar ebnf regex"),
-        **never("json_schema format truncate_prompt_tokens prompt_embeds lora_path lora"),
+        **never("json_schema format prompt_embeds lora_path lora"),
         **never("prompt_logprobs samplers sampling_params extra_body custom_logit_processor"),
         **dict.fromkeys(["min_new_tokens", "mirostat", "top_a"], (0,)),
         **dict.fromkeys(["no_repeat_ngram_size", "dry_multiplier", "xtc_probability"], (0,)),
@@ -148,6 +157,15 @@ class Generate(_Sampled):
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
     guided_choice: Many[str] | None = Field(None, min_length=1)
+    truncate_prompt_tokens: int | None = Field(None, description="-1 is as many as fit")
+    truncation_side: Literal["left", "right"] = "left"
+
+    @field_validator("truncate_prompt_tokens")
+    @classmethod
+    def _keeps_some(cls, tokens: int) -> int:
+        if tokens < 1 and tokens != -1:
+            raise PydanticCustomError("range", "must be at least 1, or -1")
+        return tokens
 
 
 class CompletionBody(Generate):
@@ -165,17 +183,25 @@ class CompletionBody(Generate):
     best_of: int | None = Field(None, description="Must equal n")
 
 
-class TextPart(Body):
+def _no_media(part: Any) -> Any:
+    kind = part.get("type") if type(part) is dict else None
+    if isinstance(kind, str) and _MEDIA.search(kind := kind[:40]):
+        problem = "images, audio, video and files are not supported; models are served as text"
+        raise PydanticCustomError(
+            "media", "is {kind}, but " + problem, {"kind": kind, "key": "type"}
+        )
+    return part
+
+
+TextOnly = BeforeValidator(_no_media)
+
+
+class Text(Body):
     type: Literal["text"]
     text: str
 
-    @field_validator("type", mode="before")
-    @classmethod
-    def _no_media(cls, kind: Any) -> Any:
-        if isinstance(kind, str) and _MEDIA.search(kind := kind[:40]):
-            problem = "images, audio, video and files are not supported; models are served as text"
-            raise PydanticCustomError("media", "is {kind}, but " + problem, {"kind": kind})
-        return kind
+
+TextPart = Annotated[Text, TextOnly]
 
 
 class FunctionCall(Body):
@@ -217,6 +243,18 @@ class Message(Body):
         ]
 
 
+def only_functions(own_type: str) -> BeforeValidator:
+    """For an API's tools, of which only those with this type, or none, are the client's own."""
+
+    def check(tool: Any) -> Any:
+        if type(tool) is dict and (kind := tool.get("type")) not in (None, own_type):
+            problem = "is {kind}, but only functions that the client runs are supported"
+            raise PydanticCustomError("tool", problem, {"kind": reprlib.repr(kind), "key": "type"})
+        return tool
+
+    return BeforeValidator(check)
+
+
 class FunctionName(Body):
     name: str
 
@@ -252,7 +290,7 @@ class Conversation(Body):
     tools: Many[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: NamedTool | Literal["none", "auto", "required"] = "auto"
     parallel_tool_calls: bool = True
-    reasoning_effort: str = Field("", description="For a chat template that reads it")
+    reasoning_effort: str = Field("", description="none turns reasoning off")
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -274,6 +312,20 @@ class ChatBody(Generate, Conversation):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
+
+
+class OneReply(Generate):
+    """Of an API that is translated into chat. It takes the same extra parameters."""
+
+    n: Literal[1] = 1
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+
+    def chat_body(self, messages: list[Message], **fields: Any) -> ChatBody:
+        """A field that is None keeps what this body has under chat's own name."""
+        check_messages(messages)
+        same = {x: getattr(self, x) for x in self.model_fields_set & OneReply.model_fields.keys()}
+        given = {name: x for name, x in fields.items() if x is not None}
+        return ChatBody.model_validate(same | given | {"messages": messages})
 
 
 class TokenizeBody(Conversation):

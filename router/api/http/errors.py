@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors in OpenAI's shape, or on its own routes in Anthropic's."""
 
 import logging
 import re
@@ -16,19 +16,37 @@ logger = logging.getLogger(__name__)
 
 Json = dict[str, Any]
 
+
+class NotStored(errors.NotFound):
+    def __init__(self, field: str, name: str) -> None:
+        causes = "it was not stored, has been deleted or is no longer kept"
+        super().__init__(f"{field}: {name[:100]!r} is not found; {causes}")
+
+
 _KINDS: dict[type[Exception], tuple[int, str, str | None]] = {  # status, type and code
     errors.InvalidRequest: (400, "invalid_request_error", None),
     errors.Unauthenticated: (401, "authentication_error", "invalid_api_key"),
+    NotStored: (404, "invalid_request_error", "response_not_found"),
     errors.NotFound: (404, "invalid_request_error", "model_not_found"),
     errors.TooSlow: (408, "invalid_request_error", None),
     errors.Exhausted: (429, "rate_limit_error", "rate_limit_exceeded"),
     errors.GenerationFailed: (500, "server_error", None),
     errors.Unavailable: (503, "server_error", None),
 }
+_ANTHROPIC_PATH = "/v1/messages"
+_ANTHROPIC_TYPES = {  # by status; any other is an invalid request
+    401: "authentication_error",
+    404: "not_found_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
-def error_response(error: Exception) -> Response:
-    status, body = describe(error)
+def error_response(error: Exception, path: str) -> Response:
+    status, body = (describe_as_anthropic if path.startswith(_ANTHROPIC_PATH) else describe)(error)
     response = JSONResponse(body, status)
     if isinstance(error, HTTPException):
         response.headers.update(error.headers or {})
@@ -55,6 +73,15 @@ def describe(error: Exception) -> tuple[int, Json]:
         param, code = error.field, "context_length_exceeded" if error.is_overflow else None
     message = message[: errors.MAX_MESSAGE]
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def describe_as_anthropic(error: Exception) -> tuple[int, Json]:
+    status, body = describe(error)
+    message = body["error"]["message"]
+    if body["error"]["code"] == "context_length_exceeded":
+        message = f"prompt is too long: {message}"  # the words at which its clients compact
+    kind = _ANTHROPIC_TYPES.get(status, "invalid_request_error")
+    return status, {"type": "error", "error": {"type": kind, "message": message}}
 
 
 def as_invalid(error: ValidationError) -> errors.InvalidRequest:

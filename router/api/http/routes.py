@@ -1,6 +1,7 @@
 """What happens before any route's own code: the key is checked, and the body is read, counted and
 validated."""
 
+import secrets
 from collections.abc import Callable, Coroutine
 from contextlib import ExitStack
 from functools import partial
@@ -10,12 +11,13 @@ import orjson
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
 from pydantic import ValidationError
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from volery.protos.api.errors import InvalidRequest
-from volery.router.accounts.billing import Caller
+from volery.router.accounts.billing import MAX_LABEL_CHARACTERS, Caller
 from volery.router.accounts.records import key_of
 from volery.router.api.http.bodies import Bidding, Body
 from volery.router.api.http.errors import as_invalid, error_response
@@ -28,11 +30,16 @@ _CREDITS_PER_PRIORITY = 0.001
 
 
 def api_key(request: Request) -> str:
-    return key_of(request.headers.get("authorization", ""))
+    """A bearer token, or Anthropic's header."""
+    return key_of(request.headers.get("authorization", "")) or request.headers.get("x-api-key", "")
 
 
-def caller_of(request: Request, body: Bidding) -> Caller:
-    """A bid, a value or a priority in the body overrides both headers."""
+def caller_of(request: Request, body: Bidding, reply_id: str = "") -> Caller:
+    """A bid, a value or a priority in the body overrides both headers.
+
+    A request that its client has not named is known by its reply's id, if that has one.
+    """
+    request.state.id = request.headers.get("x-request-id") or reply_id or request.state.id
     bid, value = body.bid, body.value
     if body.priority and (bid, value) == (None, None):
         bid = max(-body.priority, 0) * _CREDITS_PER_PRIORITY
@@ -42,7 +49,7 @@ def caller_of(request: Request, body: Bidding) -> Caller:
         api_key(request),
         bid=bid,
         value=value,
-        request_id=request.headers.get("x-request-id", ""),
+        request_id=request.state.id,
         idempotency_key=request.headers.get("idempotency-key", ""),
         background=body.priority > 0,
         traceparent=request.headers.get("traceparent", ""),
@@ -55,6 +62,29 @@ def _amount(request: Request, header: str) -> float | None:
         return float(request.headers[header]) if header in request.headers else None
     except ValueError:
         raise InvalidRequest(header, "must be a number") from None
+
+
+def with_request_ids(app: ASGIApp) -> ASGIApp:
+    """Every reply names its request as the log and the statement do, in `request.state.id`."""
+
+    async def naming(scope: Scope, receive: Receive, send: Send) -> None:
+        state, given = scope["state"], Headers(scope=scope).get("x-request-id")
+        state["id"] = given or f"req-{secrets.token_hex(12)}"
+
+        async def send_named(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                name = state["id"][:MAX_LABEL_CHARACTERS].encode("latin-1")
+                # Anthropic's clients read the second.
+                message["headers"] = [
+                    *message["headers"],
+                    (b"x-request-id", name),
+                    (b"request-id", name),
+                ]
+            await send(message)
+
+        await app(scope, receive, send_named)
+
+    return naming
 
 
 class GuardedRoute(APIRoute):
@@ -83,7 +113,7 @@ class GuardedRoute(APIRoute):
             except ClientDisconnect:
                 return Response(status_code=499)
             except Exception as error:
-                return error_response(error)
+                return error_response(error, request.scope["path"])
 
         return guarded
 

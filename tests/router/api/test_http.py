@@ -4,6 +4,7 @@ import asyncio
 import http.client
 import json
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 
 import openai
 import pytest
@@ -160,7 +161,8 @@ def test_with_no_worker_it_is_not_healthy(tiny):
         ({"bid": -1}, "bid"),
         ({"guided_regex": "(a"}, "regex"),
         ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "response_format"),
-        ({"messages": HI, "reasoning_effort": "low"}, "reasoning_effort"),
+        ({"messages": HI, "reasoning_effort": "lots"}, "reasoning_effort"),
+        ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
         ({"messages": HI, "tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
         ({"messages": HI, "tool_choice": "required"}, "tool_choice"),
         ({"messages": HI, "chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs"),
@@ -178,6 +180,46 @@ def test_a_bad_request_gets_400_with_its_name_before_any_event(cluster, body, pa
     status, reply = cluster.post(f"/v1/{'chat/' * chat}completions", body)
     assert (status, reply["error"]["param"]) == (400, param)
     assert reply["error"]["message"].startswith(param)
+
+
+def test_a_prompt_is_cut_to_the_tokens_that_are_asked_for(cluster):
+    def kept(prompt, tokens, max_tokens=0, **more):
+        extra = {"truncate_prompt_tokens": tokens, **more}
+        return complete(cluster, prompt, extra, echo=True, max_tokens=max_tokens)
+
+    assert kept("abcdef", 4).choices[0].text == "<|bos|>def"
+    assert kept("abcdef", 4, truncation_side="right").choices[0].text == "<|bos|>abc"
+    assert [x.text for x in kept([[*b"abcdef"], [*b"gh"]], 4).choices] == ["cdef", "gh"]
+    assert kept("x" * 99_999, -1, max_tokens=12).usage.prompt_tokens == 512 - 12
+    chat = {"messages": [{"role": "user", "content": "x" * 999}], "stop_token_ids": [*range(300)]}
+    _, reply = cluster.post("/v1/chat/completions", chat | {"truncate_prompt_tokens": -1})
+    assert reply["usage"]["prompt_tokens"] == 512 - 128
+    with pytest.raises(openai.BadRequestError, match="600 tokens leave no room"):
+        kept("x" * 999, 600)
+
+
+def test_min_tokens_and_bad_words_reach_the_worker(scripted):
+    def tokens(**extra):
+        reply = complete(scripted, [*b">"], extra | {"return_token_ids": True}, temperature=0)
+        return reply.choices[0].token_ids
+
+    assert tokens() == [*"né🦉好".encode(), EOS]
+    assert EOS not in tokens(min_tokens=16)
+    assert tokens(bad_words=["né"])[:3] != [*"né".encode()]
+
+
+def test_every_reply_names_its_request(cluster):
+    create = cluster.openai().completions.with_raw_response.create
+    reply = create(model="tiny", prompt="a", max_tokens=1)
+    assert reply.headers["x-request-id"] == reply.parse().id
+    for stream in (False, True):
+        reply = create(model="tiny", prompt="a", stream=stream, extra_headers={"X-Request-Id": "7"})
+        assert reply.headers["x-request-id"] == "7"
+        reply.http_response.close()
+    with pytest.raises(openai.NotFoundError) as raised:
+        cluster.openai().get("/nowhere", cast_to=object)
+    assert raised.value.request_id.startswith("req-")
+    assert cluster.post("/version", method="GET") == (200, {"version": version("volery")})
 
 
 def test_other_errors_have_openais_shape_too(cluster):

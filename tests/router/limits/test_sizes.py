@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from volery.protos import volery_pb2 as pb
-from volery.router.api.http.completions import CompletionWriter
+from volery.router.api.http.generation.completions import CompletionWriter
 from volery.router.limits import sizes
 from volery.router.limits.sizes import NodeCount
 from volery.router.prompts import PromptEncoder

@@ -8,6 +8,8 @@ from volery.common.text.formats.parts.parser import CallParser, Json
 from volery.common.text.formats.parts.rules import Rules
 from volery.protos.api.request import Reasoning, ReplyForm
 
+EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
+
 
 class Splitter(Protocol):
     """Whatever way the text is cut, the parts join to the same two texts."""
@@ -29,7 +31,7 @@ class Format(ABC):
 
 class ReasoningFormat(Format):
     in_content = True  # whether an earlier reply's content may hold its markers
-    efforts: tuple[str, ...] = ("none", "minimal", "low", "medium", "high", "xhigh")
+    efforts: tuple[str, ...] = EFFORTS
 
     @abstractmethod
     def progress(self, prefill: str, prompt_tail: str) -> tuple[Reasoning, str]:

@@ -20,9 +20,8 @@ from volery.protos.pipeline.schema import Template
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.router.accounts.billing import Batch, Caller
 from volery.router.api.http.answers import check_reply_size
-from volery.router.api.http.batches import merged
+from volery.router.api.http.batches import as_batch, charges_json, merged
 from volery.router.api.http.errors import Json
-from volery.router.api.http.generation import as_batch, charges_json
 from volery.router.api.http.pipelines.bodies import Truncating
 from volery.router.core import Router
 from volery.router.models import Models

@@ -6,14 +6,16 @@ import orjson
 
 from volery.protos.api.errors import InvalidRequest
 from volery.protos.api.outputs import Logprob, Output, unpack_logprobs
+from volery.router.api.http.batches import as_batch
 from volery.router.api.http.bodies import CompletionBody
 from volery.router.api.http.errors import Json
-from volery.router.api.http.generation import Writer, as_batch, sampling_params
+from volery.router.api.http.generation.choices import ChoiceWriter
+from volery.router.api.http.generation.params import sampling_params
 from volery.router.core import Generation, Router
 
 
-class CompletionWriter(Writer):
-    ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
+class CompletionWriter(ChoiceWriter):
+    ID_PREFIX, OBJECT, CHUNK_OBJECT = "cmpl-", "text_completion", "text_completion"
 
     def __init__(self, router: Router, body: CompletionBody) -> None:
         self._echo = body.echo
@@ -42,7 +44,8 @@ class CompletionWriter(Writer):
         if (key := (number, output.index)) not in self._offsets:
             self._offsets[key] = _Offsets()
             if self._echo:
-                if not isinstance(prompt := self._prompts[number], str):
+                prompt = self._prompts[number]
+                if not isinstance(prompt, str) or self._fitting.prompt_tokens:
                     prompt = self._model.encoder.decode(generation.prompt_ids)
                 text, packed = prompt + text, generation.outputs.packed_prompt_logprobs + packed
                 first = next(unpack_logprobs(packed), None)

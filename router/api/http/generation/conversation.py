@@ -1,4 +1,4 @@
-"""/v1/chat/completions."""
+"""Turns a body's messages and tools into what a chat template takes."""
 
 import re
 
@@ -6,91 +6,19 @@ import orjson
 
 from volery.common.text.chats import Chat, ChatTemplate
 from volery.common.text.formats.parts.base import CallFormat
-from volery.common.text.formats.parts.parser import CallParser
 from volery.protos.api.errors import InvalidRequest
-from volery.protos.api.outputs import Logprob, Output, unpack_logprobs
 from volery.protos.api.request import ReplyForm
 from volery.protos.api.schemas import ANY_OBJECT, schema_text
-from volery.router.api.http.answers import json_array
-from volery.router.api.http.bodies import ChatBody, Conversation, Function, Message, NamedTool
+from volery.router.api.http.bodies import Conversation, Function, Message, NamedTool
 from volery.router.api.http.errors import Json
-from volery.router.api.http.generation import Writer, sampling_params
-from volery.router.core import Generation, Router
 from volery.router.limits.sizes import NodeCount
-
-
-class ChatWriter(Writer):
-    ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
-
-    def __init__(self, router: Router, body: ChatBody) -> None:
-        if body.top_logprobs and not body.logprobs:
-            raise InvalidRequest("top_logprobs", "needs logprobs to be true")
-        newer = body.max_completion_tokens
-        params = sampling_params(
-            body,
-            router.models.find(body.model).sampling_defaults,
-            max_tokens=body.max_tokens if newer is None else newer,
-            logprobs=body.top_logprobs if body.logprobs else None,
-        )
-        template = router.models.find(body.model).encoder.template
-        self._call_format = template.call_format
-        chat = chat_of(body, template, constrained=bool(params.constraint))
-        super().__init__(router, body, [chat], params)
-        self._tools = {
-            x.function.name: x.function.parameters for x in body.tools if body.tool_choice != "none"
-        }
-        self._chat = chat
-        self._parsers: dict[int, CallParser | None] = {}  # for each choice that has begun
-
-    def choice(self, number: int, generation: Generation, output: Output) -> Json:
-        message: Json = {"content": output.text}
-        if output.index not in self._parsers:
-            message["role"] = "assistant"
-            self._parsers[output.index] = self._parser(generation)
-        if output.reasoning:  # clients know it by either name
-            message["reasoning"] = message["reasoning_content"] = output.reasoning
-        finish_reason: str | None = output.finish_reason
-        if parser := self._parsers[output.index]:
-            content, calls = parser.push(output.text, last=bool(finish_reason))
-            message["content"] = content or (None if parser.calls else "")
-            if calls:
-                message["tool_calls"] = calls
-            if parser.calls and parser.whole and finish_reason == "stop":
-                finish_reason = "tool_calls"
-        logprobs = None
-        if self._params.logprobs is not None:
-            entries = (
-                self._logprob(x) | {"top_logprobs": list(map(self._logprob, x.top))}
-                for x in unpack_logprobs(output.packed_logprobs)
-            )
-            logprobs = {"content": json_array(entries)}
-        return {
-            "delta" if self._body.stream else "message": message,
-            "logprobs": logprobs,
-            "finish_reason": finish_reason,
-        }
-
-    def work_bytes(self, generation: Generation, output: Output) -> int:
-        prefill = 0 if output.index in self._parsers else len(self._chat.prefill)
-        return super().work_bytes(generation, output) + prefill
-
-    def _parser(self, generation: Generation) -> CallParser | None:
-        if not (self._call_format and self._tools):
-            return None
-        prefill = self._model.encoder.form(self._chat, generation.prompt_ids).prefill
-        return self._call_format.parser(self._tools, prefill)
-
-    def _logprob(self, entry: Logprob) -> Json:
-        spelling = list(self._model.encoder.spelling(entry.token_id))
-        return {"token": entry.text, "logprob": entry.logprob, "bytes": spelling}
 
 
 def chat_of(body: Conversation, template: ChatTemplate, constrained: bool = False) -> Chat:
     """`constrained` says that a reply which is no call has a grammar of its own."""
     call_format, variables = template.call_format, body.chat_template_kwargs
     if body.reasoning_effort:
-        template.check_effort(body.reasoning_effort)
-        variables = variables | {"reasoning_effort": body.reasoning_effort}
+        variables = template.effort_variables(body.reasoning_effort) | variables
     if body.tools and body.tool_choice != "none" and not call_format:
         raise InvalidRequest("tools", "the model's chat template has no known form of tool calls")
     opens, nodes = body.add_generation_prompt, NodeCount()

@@ -1,15 +1,20 @@
-"""/tokenize and /detokenize."""
+"""/tokenize, /detokenize, and the count of a conversation's tokens."""
+
+from collections.abc import Callable
 
 import orjson
 
+from volery.common.text.chats import Chat
 from volery.protos.api.errors import InvalidRequest
 from volery.protos.api.sampling import check_token_ids
 from volery.router.api.http.answers import Parts
-from volery.router.api.http.bodies import MAX_TOKENIZED, DetokenizeBody, TokenizeBody
-from volery.router.api.http.chat import chat_of
+from volery.router.api.http.bodies import ChatBody, DetokenizeBody, TokenizeBody
 from volery.router.api.http.errors import Json
+from volery.router.api.http.generation.conversation import chat_of
 from volery.router.core import Router
 from volery.router.limits.sizes import MAX_REQUEST_BYTES
+from volery.router.prompts import MAX_TOKENIZED, roomy
+from volery.router.served_model import ServedModel
 
 _BYTES_PER_TOKEN = 32  # for Offload: a token costs about as much to spell as so many do to parse
 
@@ -24,15 +29,7 @@ async def tokenize(router: Router, body: TokenizeBody, tenant: str, size: int) -
     prompt = await offload.run(
         size, lambda: chat_of(body, encoder.template) if body.prompt is None else body.prompt
     )
-    # Callers count the tokens of texts that do not fit, to know how much to cut.
-    roomy = limits._replace(max_context=MAX_TOKENIZED, kv_tokens=MAX_TOKENIZED)
-    too_many = InvalidRequest("prompt", f"has over {MAX_TOKENIZED:,} tokens")
-    try:
-        ids = await router.tokenise(model, prompt, roomy, tenant, body.add_special_tokens)
-    except InvalidRequest as error:
-        raise too_many if error.is_overflow else error from None
-    if len(ids) > MAX_TOKENIZED:
-        raise too_many
+    ids = await _ids(router, model, prompt, tenant, body.add_special_tokens)
 
     def reply() -> Parts:
         fields: Json = {"count": len(ids), "max_model_len": limits.max_length, "tokens": ids}
@@ -41,6 +38,31 @@ async def tokenize(router: Router, body: TokenizeBody, tenant: str, size: int) -
         return [orjson.dumps(fields)]
 
     return await offload.run(_BYTES_PER_TOKEN * len(ids), reply)
+
+
+async def count_tokens(
+    router: Router, translate: Callable[[], ChatBody], tenant: str, size: int
+) -> int:
+    """`size` is about how many bytes there are to translate."""
+    body = await (offload := router.buffers.offload).run(size, translate)
+    model = router.models.find(body.model)
+    chat = await offload.run(size, lambda: chat_of(body, model.encoder.template))
+    return len(await _ids(router, model, chat, tenant, add_special_tokens=False))
+
+
+async def _ids(
+    router: Router, model: ServedModel, prompt: str | Chat, tenant: str, add_special_tokens: bool
+) -> list[int]:
+    """Callers count the tokens of texts that do not fit, to know how much to cut."""
+    limits = roomy(await model.limits())
+    too_many = InvalidRequest("prompt", f"has over {MAX_TOKENIZED:,} tokens")
+    try:
+        ids = await router.tokenise(model, prompt, limits, tenant, add_special_tokens)
+    except InvalidRequest as error:
+        raise too_many if error.is_overflow else error from None
+    if len(ids) > MAX_TOKENIZED:
+        raise too_many
+    return ids
 
 
 async def detokenize(router: Router, body: DetokenizeBody) -> Parts:

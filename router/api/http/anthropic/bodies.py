@@ -1,0 +1,90 @@
+"""Its request body."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from volery.common.text.chats import MAX_MESSAGES
+from volery.router.api.http.bodies import (
+    MAX_TOOLS,
+    Body,
+    Many,
+    NamedSchema,
+    OneReply,
+    Text,
+    TextOnly,
+    TextPart,
+    only_functions,
+)
+from volery.router.api.http.open_keys import never
+
+
+class Thinking(Body):
+    type: Literal["thinking", "redacted_thinking"]
+    thinking: str = ""
+
+
+class ToolUse(Body):
+    type: Literal["tool_use"]
+    id: str
+    name: str
+    input: dict[str, Any] = Field(default_factory=dict)
+
+
+class ToolResult(Body):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: str | Many[TextPart] = ""
+
+
+Block = Annotated[Text | Thinking | ToolUse | ToolResult, Field(discriminator="type"), TextOnly]
+
+
+class Message(Body):
+    unsupported = never("tool_calls tool_call_id")
+
+    role: Literal["user", "assistant", "system"]
+    content: str | Many[Block]
+
+
+class Tool(Body):
+    unsupported = never("function parameters")
+
+    name: str
+    description: str = ""
+    input_schema: dict[str, Any]
+    strict: bool = False
+
+
+class ToolChoice(Body):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class ThinkingSwitch(Body):
+    type: Literal["enabled", "adaptive", "disabled"]
+
+
+class SchemaFormat(NamedSchema):
+    type: Literal["json_schema"]
+
+
+class OutputConfig(Body):
+    effort: str | None = None
+    format: SchemaFormat | None = None
+
+
+class MessagesBody(OneReply):
+    unsupported = {**OneReply.unsupported, **never("prompt mcp_servers container thread")}
+
+    messages: Many[Message] = Field(max_length=MAX_MESSAGES)
+    system: str | Many[TextPart] = ""
+    stop_sequences: Many[str] | None = None
+    tools: Many[Annotated[Tool, only_functions("custom")]] = Field(
+        default_factory=list, max_length=MAX_TOOLS
+    )
+    tool_choice: ToolChoice = ToolChoice(type="auto")
+    thinking: ThinkingSwitch | None = None
+    output_config: OutputConfig = OutputConfig()
+    output_format: SchemaFormat | None = Field(None, description="Or in `output_config`")

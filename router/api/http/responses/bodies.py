@@ -1,0 +1,142 @@
+"""Its request body, and the items of a conversation."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from volery.router.api.http.bodies import (
+    MAX_TOOLS,
+    Body,
+    Function,
+    FunctionName,
+    Many,
+    NamedSchema,
+    OneReply,
+    TextOnly,
+    only_functions,
+)
+from volery.router.api.http.open_keys import never
+
+MAX_ITEMS = 65_536
+MAX_METADATA = 64
+
+
+class Text(Body):
+    type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
+    text: str
+
+
+class Refusal(Body):
+    type: Literal["refusal"]
+    text: str = Field(alias="refusal")
+
+
+Part = Annotated[Text | Refusal, Field(discriminator="type"), TextOnly]
+
+
+class Message(Body):
+    unsupported = never("tool_calls tool_call_id")
+
+    type: Literal["message"]
+    role: Literal["user", "assistant", "system", "developer"]
+    content: str | Many[Part]
+
+
+class Reasoning(Body):
+    type: Literal["reasoning"]
+    content: Many[Text] = Field(default_factory=list)
+    summary: Many[Text] = Field(default_factory=list)
+
+
+class Call(Body):
+    type: Literal["function_call"]
+    call_id: str
+    name: str
+    arguments: str
+
+
+class CallOutput(Body):
+    type: Literal["function_call_output"]
+    call_id: str
+    output: str | Many[Part]
+
+
+class Reference(Body):
+    """To an item of a stored response."""
+
+    type: Literal["item_reference"]
+    id: str
+
+
+def _typed(item: Any) -> Any:
+    """A message and a reference may leave their type out."""
+    if type(item) is not dict or item.get("type"):
+        return item
+    return item | {"type": "item_reference" if item.keys() - {"type"} == {"id"} else "message"}
+
+
+Item = Message | Reasoning | Call | CallOutput
+InputItem = Annotated[Item | Reference, Field(discriminator="type"), BeforeValidator(_typed)]
+
+
+class Items(Body):
+    """As the store has them."""
+
+    items: Many[Annotated[Item, Field(discriminator="type")]]
+
+
+class Tool(Function):
+    unsupported = {**Function.unsupported, **never("function")}
+
+    type: Literal["function"] = "function"
+
+
+class NamedTool(FunctionName):
+    type: Literal["function"]
+
+
+class PlainFormat(Body):
+    unsupported = never("schema json_schema")
+
+    type: Literal["text", "json_object"]
+
+
+class SchemaFormat(NamedSchema):
+    type: Literal["json_schema"]
+    name: str = "answer"
+
+
+class TextConfig(Body):
+    format: PlainFormat | SchemaFormat = Field(PlainFormat(type="text"), discriminator="type")
+
+
+class ReasoningConfig(Body):
+    effort: str | None = None
+
+
+class ResponsesBody(OneReply):
+    unsupported = {
+        **OneReply.unsupported,
+        **never("messages system conversation prompt reasoning_effort max_completion_tokens"),
+        **never("context_management"),
+        "background": (False,),
+    }
+
+    input: str | Annotated[Many[InputItem], Field(max_length=MAX_ITEMS)] = Field(
+        default_factory=list
+    )
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
+    max_output_tokens: int | None = None
+    tools: Many[Annotated[Tool, only_functions("function")]] = Field(
+        default_factory=list, max_length=MAX_TOOLS
+    )
+    tool_choice: NamedTool | Literal["none", "auto", "required"] = "auto"
+    parallel_tool_calls: bool = True
+    text: TextConfig = TextConfig()
+    reasoning: ReasoningConfig = ReasoningConfig()
+    truncation: Literal["auto", "disabled"] = "disabled"
+    include: Many[str] = Field(default_factory=list)
+    top_logprobs: int = 0
+    metadata: dict[str, str] = Field(default_factory=dict, max_length=MAX_METADATA)
