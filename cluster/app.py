@@ -78,6 +78,7 @@ def build_application(
     for checked, layout in zip(models, layouts, strict=True):
         plan = ModelPlan(
             name=checked.settings.served_name,
+            aliases=checked.settings.served_names[1:],
             source=checked.pins[checked.settings.model],
             pins=checked.pins,
             chat_template=checked.chat_template,

@@ -1,6 +1,5 @@
 """The `volery` command."""
 
-import argparse
 import io
 import logging
 import os
@@ -11,12 +10,13 @@ from importlib.metadata import version
 
 from volery.client import VoleryError
 from volery.cluster.commands import bench, demo, pipelines, query, serve, simulate, status, tenants
+from volery.cluster.flags import Parser, without_keys
 from volery.cluster.home import name_unknown_user
 from volery.protos.api.errors import SetupError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="volery", description="An LLM serving cluster on Ray.")
+    parser = Parser(prog="volery", description="An LLM serving cluster on Ray.")
     parser.add_argument("--version", action="version", version=version("volery"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in (serve, query, status, pipelines, tenants, bench, simulate, demo):
@@ -30,6 +30,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.getLogger("volery").addHandler(handler)
     logging.getLogger("volery").setLevel(logging.INFO)
     try:
+        if argv is None and "api_key" in getattr(args, "vllm", ()):
+            # `ps` and Ray's dashboard show a process's command line.
+            os.execv(sys.executable, [sys.executable, *without_keys(sys.orig_argv[1:])])
         return args.run(args) or 0
     except (SetupError, VoleryError) as error:
         print(f"volery: {error}", file=sys.stderr)

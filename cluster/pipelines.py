@@ -22,9 +22,11 @@ def with_pipelines(
     models = models or ClusterModels(settings)
     specs, served = read_pipelines(settings.pipelines), models.checkpoint(settings.model)
     tasks: list[str] = [settings.task]
-    if settings.task == "auto" and not specs:
+    if settings.task == "pooling" or (settings.task == "auto" and not specs):
         has_role = settings.model in settings.roles.values()
         tasks = [task_of(Source(settings.model, served), has_role)]
+        if settings.task == "pooling" and tasks == ["generate"]:
+            tasks = ["embed"]
         if served.config.classifies and not served.config.causal and len(served.config.labels) == 2:
             tasks.append("classify")  # nothing says whether it takes one text or a pair
     roles: dict[str, Any] = {_ROLES[task]: settings.model for task in tasks if task in _ROLES}

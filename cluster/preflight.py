@@ -84,12 +84,15 @@ def _checked_folder(settings: Settings) -> str:
 
 def _check_names(models: list[Checked]) -> None:
     """Requests name these without their models. A built-in pipeline is found by its model."""
-    served = {x.settings.served_name for x in models}
+    served = {name for x in models for name in x.settings.served_names}
+    aliases = served - {x.settings.served_name for x in models}
     holders: dict[str, Settings] = {}
     for checked in models:
         settings, pipelines, adapters = checked.settings, checked.pipelines, checked.adapters
         if taken := served & adapters.keys():
             raise SetupError(f"lora: {min(taken)} is the name of a model")
+        if taken := aliases & {x.name for x in pipelines}:
+            raise SetupError(f"served_model_name: {min(taken)} is the name of a pipeline")
         for name in (*adapters, *(x.name for x in pipelines if x.name not in settings.roles)):
             if (other := holders.setdefault(name, settings)) is not settings:
                 both = f"{other.served_name} and {settings.served_name}"
@@ -126,10 +129,11 @@ def _check_ledger(settings: Settings) -> None:
             guarded = read_tenants(db) or settings.tls_client_ca or settings.allow_no_keys
     except Unavailable as error:
         raise SetupError(f"cannot open {error}") from error
-    if not (guarded or settings.require_keys or _is_loopback(settings.host)):
+    needs_keys = settings.require_keys or settings.api_key_digests
+    if not (guarded or needs_keys or _is_loopback(settings.host)):
         raise SetupError(
             f"anyone who reaches {settings.host} could use the cluster: give --require-keys and "
-            "add a tenant, or set tls_client_ca, or give --allow-no-keys"
+            "add a tenant, or give --api-key, or set tls_client_ca, or give --allow-no-keys"
         )
 
 

@@ -1,19 +1,14 @@
 """A cluster's settings: one definition for the flags and for the YAML file."""
 
-import argparse
 import re
-import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from pydantic import TypeAdapter, ValidationError
 
-from volery.cluster.home import is_file
-from volery.common.hub import is_folder
 from volery.common.options import Options, setting
-from volery.common.userfiles import blaming, read_yaml
+from volery.common.userfiles import blaming
 from volery.protos.api.errors import InvalidRequest, SetupError, did_you_mean
 from volery.protos.api.request import check_adapter_name
 from volery.router.options import ApiOptions, RouterOptions
@@ -23,8 +18,7 @@ P = TypeVar("P", bound=Options)
 RerankPrompt = Literal["auto", "template", "qwen3", "pair", "question"]
 
 TLS_FILES = "tls_cert", "tls_key", "tls_client_ca"
-MAX_MODELS = MAX_ROUTERS = 64
-_NOUNS = {"chat_template": "FILE", "disk_kv": "FOLDER", "speculate": "off|suffix|MODEL"}
+MAX_MODELS = MAX_ROUTERS = MAX_SERVED_NAMES = 64
 
 # An entry of `models` takes every setting that it leaves out from the top, but for these.
 _OF_ONE_MODEL = {
@@ -35,7 +29,7 @@ _OF_ONE_MODEL = {
 _OF_THE_CLUSTER = {
     *(x.name for x in fields(ApiOptions)),
     *("models", "routers", "join", "name", "ledger", "require_keys", "allow_no_keys"),
-    "response_store_mb",
+    *("api_key_digests", "response_store_mb"),
     *("log_requests", "ray_address", "router_label", "dashboard", "dashboard_port", "metrics_port"),
 }
 
@@ -48,9 +42,11 @@ class Settings(ApiOptions, RouterOptions, EngineOptions):
         None, "MODEL's branch, tag or commit on the hub; any hub name may also be NAME@REVISION"
     )
     chat_template: str | None = setting(None, "a Jinja file, in place of MODEL's own template")
-    served_model_name: str | None = setting(None, "the name that clients use (default: MODEL)")
-    task: Literal["auto", "generate", "rerank", "embed", "classify"] = setting(
-        "auto", "what MODEL is for; auto goes by its architecture and files"
+    served_model_name: str | tuple[str, ...] | None = setting(
+        None, "the names that clients use; metrics and bills have the first (default: MODEL)"
+    )
+    task: Literal["auto", "generate", "rerank", "embed", "classify", "pooling"] = setting(
+        "auto", "what MODEL is for; auto goes by its files, and so does pooling but never generates"
     )
     reranker: str | None = setting(None, "a further model, or MODEL itself, for /v1/rerank")
     rerank_prompt: RerankPrompt = setting(
@@ -106,6 +102,11 @@ class Settings(ApiOptions, RouterOptions, EngineOptions):
             raise SetupError(f"models has over {MAX_MODELS} entries")
         self._require("routers", 1 <= self.routers <= MAX_ROUTERS, f"from 1 to {MAX_ROUTERS}")
         self._require("join", self.join != self.name, "another application's `name`")
+        if self.join and self.api_key_digests:
+            raise SetupError(f"join starts no router: give --api-key to {self.join} itself")
+        names = self.served_names
+        apart = len(set(names)) == len(names) <= MAX_SERVED_NAMES and (all(names) or not names[1:])
+        self._require("served_model_name", apart, f"up to {MAX_SERVED_NAMES} different names")
         self._check_adapters()
         if self.pipelines_only and not (self.pipelines or self.roles):
             raise SetupError("pipelines_only needs a pipeline: give --pipeline FILE")
@@ -155,8 +156,13 @@ class Settings(ApiOptions, RouterOptions, EngineOptions):
         return {name: source for name, _, source in (x.partition("=") for x in self.lora)}
 
     @property
+    def served_names(self) -> tuple[str, ...]:
+        names = self.served_model_name or self.model
+        return (names,) if isinstance(names, str) else names
+
+    @property
     def served_name(self) -> str:
-        return self.served_model_name or self.model
+        return self.served_names[0]
 
     def by_model(self) -> list["Settings"]:
         """Those of a cluster of each model alone. `model` comes first."""
@@ -166,13 +172,14 @@ class Settings(ApiOptions, RouterOptions, EngineOptions):
         }
         for number, entry in enumerate(self.models):
             with blaming(f"models[{number}]: "):
-                own = _by_name(entry)
+                own = by_name(entry)
                 if stray := own.keys() & _OF_THE_CLUSTER:
                     raise SetupError(f"{min(stray)} is of the whole cluster: put it at the top")
-                found.append(settings := parse_settings(shared | own))
-                if any(x.served_name == settings.served_name for x in found[:-1]):
-                    problem = "is served twice; give one a served_model_name"
-                    raise SetupError(f"{settings.served_name} {problem}")
+                settings = parse_settings(shared | own)
+                taken = {name for x in found for name in x.served_names}
+                if twice := taken.intersection(settings.served_names):
+                    raise SetupError(f"{min(twice)} is served twice; give one a served_model_name")
+                found.append(settings)
         return found
 
     @property
@@ -193,7 +200,7 @@ class Settings(ApiOptions, RouterOptions, EngineOptions):
 
 def parse_settings(values: Mapping[Any, Any]) -> Settings:
     """Check keys, types and ranges. A key may be spelt with dashes, and null means its default."""
-    given = {name: _as_listed(name, x) for name, x in _by_name(values).items() if x is not None}
+    given = {name: as_listed(name, x) for name, x in by_name(values).items() if x is not None}
     try:
         settings = _VALIDATOR.validate_python(given)
     except ValidationError as error:
@@ -208,80 +215,28 @@ def parse_settings(values: Mapping[Any, Any]) -> Settings:
 _VALIDATOR = TypeAdapter(Settings)
 
 
-def _by_name(values: Mapping[Any, Any]) -> dict[str, Any]:
-    names = [field.name for field in fields(Settings)]
+def by_name(values: Mapping[Any, Any], aliases: Sequence[str] = ()) -> dict[str, Any]:
+    """With underscores for dashes. Each key must be a setting, or one of the `aliases`."""
+    names = [*(field.name for field in fields(Settings)), *aliases]
     spellings: dict[str, object] = {}
     for key in values:
         if (name := str(key).replace("-", "_")) not in names:
-            raise SetupError(f"unknown setting {key!r}{did_you_mean(name, names)}")
+            hint = f"{did_you_mean(name, names) or '.'} For vLLM's keys, see docs/from-vllm.md"
+            raise SetupError(f"unknown setting {key!r}{hint}")
         if (other := spellings.setdefault(name, key)) != key:
             raise SetupError(f"{other} and {key} are the same setting; give one of them")
     return {name: values[key] for name, key in spellings.items()}
 
 
-def _as_listed(name: str, value: Any) -> Any:
-    """The short forms of the settings that are lists."""
+def as_listed(name: str, value: Any) -> Any:
+    """The other forms of the settings that are lists."""
     match name, value:
-        case "pipelines" | "lora", str():
+        case "pipelines" | "lora" | "api_key_digests", str():
             return [value]
+        case "served_model_name", [str(only)]:
+            return only or None
         case "lora", dict():
             return [f"{adapter}={source or ''}" for adapter, source in value.items()]
         case "models", list():
             return [{"model": x} if isinstance(x, str) else x for x in value]
     return value
-
-
-def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--config", type=Path, metavar="FILE", help="YAML settings; flags win")
-    for field in fields(Settings):
-        text = field.metadata["help"] + (f" (default: {field.default})" if field.default else "")
-        flag = f"--{field.name.replace('_', '-')}"
-        if field.name == "model":
-            parser.add_argument("model", nargs="?", metavar="MODEL", help=text)
-        elif field.name == "models":
-            parser.add_argument("models", nargs="*", metavar="MODEL", help=text)
-        elif field.name == "lora":
-            parser.add_argument(flag, action="append", metavar="NAME=PATH", help=text)
-        elif field.name == "pipelines":
-            parser.add_argument(
-                "--pipeline", dest="pipelines", action="append", metavar="FILE", help=text
-            )
-        elif field.type in (bool, bool | None):
-            parser.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
-        else:
-            literal = typing.get_origin(field.type) is typing.Literal
-            choices = "|".join(typing.get_args(field.type) * literal)
-            noun = _NOUNS.get(field.name, field.name.split("_")[-1].upper())
-            parser.add_argument(flag, metavar=choices or noun, help=text)
-
-
-def settings_from_flags(args: argparse.Namespace) -> Settings:
-    stored = _beside(args.config.parent, read_yaml(args.config)) if args.config else {}
-    flags = {f.name: x for f in fields(Settings) if (x := getattr(args, f.name)) not in (None, [])}
-    return parse_settings(stored | flags)
-
-
-def _beside(folder: Path, written: Mapping[Any, Any]) -> dict[str, Any]:
-    """The paths in a config file are relative to it."""
-
-    def path(name: object) -> str:
-        return str(folder / Path(str(name)).expanduser())
-
-    def adapter(entry: object) -> str:
-        name, equals, source = str(entry).partition("=")
-        return name + equals + (path(source) if source and is_folder(path(source)) else source)
-
-    stored = {name: _as_listed(name, x) for name, x in _by_name(written).items()}
-    for name, value in stored.items():
-        match name, value:
-            case "pipelines", list():
-                stored[name] = list(map(path, value))
-            case "lora", list():
-                stored[name] = list(map(adapter, value))
-            case "models", list():
-                stored[name] = [_beside(folder, x) if isinstance(x, dict) else x for x in value]
-            case "ledger", str() if value and is_file(value):
-                stored[name] = path(value)
-            case _, str() if value and name in (*TLS_FILES, "chat_template", "disk_kv"):
-                stored[name] = path(value)
-    return stored

@@ -119,8 +119,9 @@ class Router:
         an adapter's, and `resumed` is as in Request.
         """
         model, adapter = self.models.find(name), self.models.adapter(name)
+        name = name if adapter else model.name  # an alias is billed as its model
         await self.peers.await_room(caller.api_key)
-        with self._opened(model, name or model.name, caller) as (billing, record):
+        with self._opened(model, name, caller) as (billing, record):
             _check_resumed(resumed, params)
             billing.resumes = bool(resumed)
             if len(cache_salt) > MAX_SALT_CHARACTERS:
@@ -152,7 +153,7 @@ class Router:
             timer = self._timer if streaming else None
             stream = Stream(params.n, timer, params.logprobs or 0)
             stream.resume(resumed)
-            generation = Generation(record.id, name or model.name, prompt_ids, stream, billing)
+            generation = Generation(record.id, name, prompt_ids, stream, billing)
             request = request._replace(tenant=billing.tenant, batch=ticket.demand.batch)
             # A task of its own, so that it moves on from a lost worker while nobody reads.
             serving = asyncio.create_task(model.generate(request, ticket, stream, generation.sent))

@@ -20,6 +20,7 @@ class Models:
 
     def __init__(self, adapters: AdapterStore) -> None:
         self.changed = asyncio.Event()  # whether it is `ready` may have
+        self.by_name: dict[str, ServedModel] = {}  # those that are offered, by their aliases too
         self._adapters = adapters
         self._offered: dict[str, ServedModel] = {}
         self._linking: dict[ServedModel, asyncio.Task[None]] = {}
@@ -53,13 +54,13 @@ class Models:
         if replaced := self._offered.get(model.name):
             self.retire(replaced)
         self._offered[model.name] = model
-        self._divide_bounds()
+        self._note_change()
 
     def retire(self, model: ServedModel) -> None:
         """It gets no more requests, and ends after those that it has."""
         if self._offered.get(model.name) is model:
             del self._offered[model.name]
-            self._divide_bounds()
+            self._note_change()
         self._retiring.add(task := asyncio.create_task(self._unlink_when_idle(model)))
         task.add_done_callback(self._retiring.discard)
 
@@ -78,11 +79,11 @@ class Models:
 
     def find(self, name: str = "") -> ServedModel:
         """With no name, the first. With an adapter's, its base."""
-        if model := self._offered.get(name) if name else next(iter(self), None):
+        if model := self.by_name.get(name) if name else next(iter(self), None):
             return model
         if named := self._named(name):
             return self._offered[named.model]
-        names = ", ".join(map(repr, [*self._offered, *self.adapters()][:20]))
+        names = ", ".join(map(repr, [*self.by_name, *self.adapters()][:20]))
         raise NotFound(f"model: this cluster serves {names}, not {name[:200]!r}")
 
     def pipelines(self) -> list[tuple[ServedModel, PipelineSpec]]:
@@ -105,21 +106,26 @@ class Models:
         return {name: named for name in names if (named := self._named(name))}
 
     def adapter(self, name: str) -> Adapter | None:
-        if not name or name in self._offered:
+        if not name or name in self.by_name:
             return None
         return named.adapter if (named := self._named(name)) else None
 
     def names_taken_from(self, plan: ModelPlan) -> set[str]:
-        """Those of its names that other models' adapters and pipelines have."""
+        """Those of its names that other models, their adapters and their pipelines have."""
         taken = {name for name, x in self.adapters().items() if x.model != plan.name}
         taken |= {spec.name for model, spec in self.pipelines() if model.name != plan.name}
-        taken |= self._offered.keys() - {plan.name}
-        return ({plan.name, *plan.adapters} | {x.name for x in plan.pipelines} - _BUILT_IN) & taken
+        taken |= {name for name, model in self.by_name.items() if model.name != plan.name}
+        pipelines = {x.name for x in plan.pipelines} - _BUILT_IN
+        return {plan.name, *plan.aliases, *plan.adapters, *pipelines} & taken
+
+    def check_pipeline_name(self, name: str) -> None:
+        if name in self.by_name.keys() - self._offered.keys():
+            raise InvalidRequest("name", f"{name} is a name of the model {self.by_name[name].name}")
 
     async def load_adapter(self, name: str, source: str, base: str, replace: bool) -> None:
         """A worker of the `base` model judges it first."""
         check_adapter_name("lora_name", name)
-        if name in self._offered or self.holder_of(name):
+        if name in self.by_name or self.holder_of(name):
             raise InvalidRequest("lora_name", f"{name} is the name of a model or a pipeline")
         if (taken := name in self.adapters()) and not replace:
             raise InvalidRequest("lora_name", f"{name} is loaded already; load_inplace replaces it")
@@ -141,7 +147,8 @@ class Models:
         own = (NamedAdapter(x.name, x.plan.adapters[name]) for x in self if name in x.plan.adapters)
         return next(own, None)
 
-    def _divide_bounds(self) -> None:
+    def _note_change(self) -> None:
+        self.by_name = {name: x for x in self for name in (x.name, *x.plan.aliases)}
         for model in self:
             model.take_part_of_bounds(len(self._offered))
         self.changed.set()

@@ -1,5 +1,6 @@
 """The router's settings. The cluster's settings, flags and YAML keys extend these."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,6 +9,7 @@ from volery.common.text.formats import CALL_FORMATS, REASONING_FORMATS, choose_f
 from volery.protos.api.address import DEFAULT_GRPC_PORT, DEFAULT_HOST, DEFAULT_HTTP_PORT
 from volery.protos.api.errors import SetupError
 
+MAX_API_KEYS = 1024
 PlacementName = Literal["prefix", "round-robin", "least-loaded"]
 _REASONING = "auto", *REASONING_FORMATS, "none"
 _TOOL_FORMATS = "auto", *CALL_FORMATS, "none"
@@ -31,6 +33,9 @@ class RouterOptions(Options):
     worker_wait_s: float = setting(120.0, "how long a request waits while no worker can take it")
     heartbeat_limit_s: float = setting(10.0, "a worker that is silent for so long is lost")
     require_keys: bool = setting(False, "refuse calls with no key even while there are no tenants")
+    api_key_digests: tuple[str, ...] = setting(
+        (), "keys that let a caller in as no tenant; --api-key KEY... takes the keys themselves"
+    )
     reasoning: str = setting(
         "auto",
         f"how a reply sets off reasoning: {', '.join(_REASONING)}; auto goes by the template",
@@ -49,6 +54,10 @@ class RouterOptions(Options):
         self._at_least(round_size=1, max_queue=1, max_queue_tokens=1)
         self._at_least(max_moves=0, worker_wait_s=0, heartbeat_limit_s=2)
         self._require("response_store_mb", 0 <= self.response_store_mb <= 1 << 24, "from 0 to 2^24")
+        digests = self.api_key_digests
+        if len(digests) > MAX_API_KEYS or not all(re.fullmatch("[0-9a-f]{64}", x) for x in digests):
+            # They are not shown, as they may be the keys.
+            raise SetupError(f"api_key_digests must be up to {MAX_API_KEYS:,} SHA-256 hex digests")
         self._fraction("pin_fraction")
         self._fraction("tenant_share")
         for name, known in (("reasoning", _REASONING), ("tool_format", _TOOL_FORMATS)):

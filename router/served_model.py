@@ -31,6 +31,7 @@ from volery.router.updates.store import Store
 @dataclass(frozen=True, kw_only=True)
 class ModelPlan:
     name: str  # that clients use
+    aliases: Sequence[str] = ()  # further names, which metrics and bills do not have
     source: str  # a folder, or a hub name with its commit
     pins: Mapping[str, str] = field(default_factory=dict)  # the same for its pipelines' models
     chat_template: str | None = None

@@ -39,7 +39,9 @@ class RouterService:
         """Pipelines' changes, adapters and responses are kept under the `cluster`'s name, in
         `store` or else the ledger."""
         self._cluster, self._store = cluster, store or ledger
-        self.bank = Bank(Database(ledger), admin_digest, options.require_keys)
+        self.bank = Bank(
+            Database(ledger), admin_digest, options.require_keys, options.api_key_digests
+        )
         self._adapters = AdapterStore(Database(self._store), cluster)
         self.models = Models(self._adapters)
         router_id = router_id or secrets.token_hex(4)

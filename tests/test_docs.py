@@ -1,6 +1,5 @@
 """Runs the docs' `sh` and `python` blocks. A block with a title is a file, or a change to one."""
 
-import argparse
 import os
 import re
 import shlex
@@ -11,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from volery.cluster.flags import Parser, add_flags, settings_from_flags
 from volery.cluster.preflight import preflight
-from volery.cluster.settings import add_flags, settings_from_flags
 
 from support.encoders import MINI_LM
 from support.models import REAL_MODEL
@@ -64,7 +63,7 @@ def test_a_pages_examples_run(name, folder, served, monkeypatch):
     assert examples
     for language, text in examples:
         for flags in re.findall(r"^volery serve (.*)", text, re.M):
-            add_flags(parser := argparse.ArgumentParser())
+            add_flags(parser := Parser())
             preflight(settings_from_flags(parser.parse_args(shlex.split(flags, comments=True))))
         text = re.sub(r"^volery serve .*", "", text, flags=re.M)
         call = r"^volery (chat|generate|run|status|deploy|tenants \w+)"

@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from volery.client import PipelineReplica
+from volery.cluster.flags import add_flags, settings_from_flags
 from volery.cluster.launch import Cluster, launch
-from volery.cluster.settings import Settings, add_flags, settings_from_flags
+from volery.cluster.settings import Settings
 from volery.common.options import Commands
 from volery.common.probes import drain_node
 

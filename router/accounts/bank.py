@@ -34,8 +34,14 @@ Paid = asyncio.Future[int | None]  # None if it was waived
 
 
 class Bank:
-    def __init__(self, database: Database, admin_digest: str, require_keys: bool = False) -> None:
-        self._require_keys = require_keys
+    def __init__(
+        self,
+        database: Database,
+        admin_digest: str,
+        require_keys: bool = False,
+        key_digests: tuple[str, ...] = (),
+    ) -> None:
+        self._require_keys, self._key_digests = require_keys or bool(key_digests), set(key_digests)
         self.accounts: dict[str, Account] | None = None  # None until the ledger has been read
         self.away = False
         self.closing = False  # the router is stopping, so a cancellation is not its client's doing
@@ -77,7 +83,9 @@ class Bank:
         return self.accounts == {} and not self._require_keys
 
     def authenticate(self, api_key: str) -> Account | None:
-        """None if everyone is served."""
+        """None if everyone is served, and for a key of the settings, which is no tenant's."""
+        if self._key_digests and api_key and key_digest(api_key) in self._key_digests:
+            return None
         if self.accounts is None:
             raise Unavailable("the router cannot read its tenants from the ledger")
         if self.open_to_all:

@@ -74,6 +74,8 @@ class RequestBilling:
             raise InvalidRequest("bid", "give a bid or a value, not both")
         self._bid = None if caller.bid is None else to_micro("bid", caller.bid)
         self._value = None if caller.value is None else to_micro("value", caller.value)
+        if not account and bank.accounts:  # it cannot pay, so it does not outbid those who do
+            self._bid = self._value = None
         for name in ("request_id", "idempotency_key"):
             if len(getattr(caller, name)) > MAX_LABEL_CHARACTERS:
                 raise InvalidRequest(name, f"is over {MAX_LABEL_CHARACTERS} characters")

@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from volery.cluster.autoscaling import WorkerPolicy
+from volery.cluster.flags import add_flags, settings_from_flags
 from volery.cluster.layout import Layout, RayNode, plan_layouts
-from volery.cluster.settings import Settings, add_flags, settings_from_flags
+from volery.cluster.settings import Settings
 from volery.protos.api.errors import SetupError
 
 from support.junk import junk

@@ -53,13 +53,14 @@ class LocalCluster:
         ledger=":memory:",
         compile="off",
         adapters=None,
+        aliases=(),
         **settings,
     ):
         if LocalCluster._loop is None:
             LocalCluster._loop = asyncio.new_event_loop()
             threading.Thread(target=LocalCluster._loop.run_forever, daemon=True).start()
         self.folder, self.specs = folder, read_pipelines(pipelines) + list(specs)
-        self.ledger, self.compile = ledger, compile
+        self.ledger, self.compile, self.aliases = ledger, compile, aliases
         self._session = tempfile.TemporaryDirectory()  # as Ray's, it outlives a router
         self._store = f"{self._session.name}/store.db" if ledger == ":memory:" else None
         self.api_options = ApiOptions(grpc_port=0, http_port=0, **api_options or {})
@@ -172,6 +173,7 @@ class LocalCluster:
         service = RouterService(self.options, self.ledger, key_digest(ADMIN_KEY), store=self._store)
         plan = ModelPlan(
             name="tiny",
+            aliases=self.aliases,
             source=str(self.folder),
             options=self.options,
             pipelines=self.specs,

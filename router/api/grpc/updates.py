@@ -47,6 +47,7 @@ class UpdateMethods:
         """A pipeline can run code on the workers, so no cluster is open to this."""
         async with self._upload(parts, context, is_open=False) as (first, content):
             definition, spec = await operations.read_definition(first.file_name, first.text)
+            self._router.models.check_pipeline_name(spec.name)
             model = self._holder_for(spec.name, first.model)
             await operations.deploy(model.keeper, definition, spec, content)
             await self._router.peers.announce("models")

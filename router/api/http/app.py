@@ -39,6 +39,7 @@ def build_app(router: Router) -> FastAPI:
             found[served.name] = card | {"id": served.name}
             if served.links:
                 found[served.name]["max_model_len"] = (await served.limits()).max_length or None
+            found |= {x: found[served.name] | {"id": x} for x in served.plan.aliases}
         for name, named in router.models.adapters().items():
             found.setdefault(name, found[named.model] | {"id": name, "parent": named.model})
         for _, spec in router.models.pipelines():

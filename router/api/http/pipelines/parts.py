@@ -49,6 +49,7 @@ class Shape(NamedTuple):
         """`name` is a pipeline's, or a model's in it. With none, it is the first that fits."""
         fitting = [(model, spec) for model, spec in models.pipelines() if self.fits(spec)]
         named = [(model, spec) for model, spec in fitting if spec.name == name]
+        name = models.by_name[name].name if name in models.by_name else name
         using = [
             (model, spec)
             for model, spec in fitting
