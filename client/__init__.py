@@ -1,4 +1,4 @@
-"""The Python client. Importing it loads neither torch nor Ray.
+"""The Python client. It needs only gRPC and protobuf.
 
 The names below are public. The modules of this package are internal.
 """

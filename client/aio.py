@@ -8,7 +8,7 @@ from typing import Any, Self
 import grpc
 
 from volery.client import requests, results, uploads
-from volery.client.attempts import DEFAULT_RETRY_S, Attempts, StreamAttempts
+from volery.client.attempts import DEFAULT_RETRY_S, Attempts, StreamAttempts, countdown
 from volery.client.connection import Tls, open_aio_channel
 from volery.client.errors import VoleryError, as_volery_error
 from volery.client.requests import Messages, Prompt
@@ -97,8 +97,13 @@ class AsyncClient:
     async def deploy(
         self, file: uploads.File, *, model: str | None = None, timeout: float | None = None
     ) -> PipelineInfo:
-        pieces = partial(uploads.deployment, file, model)
-        return results.pipeline(await self._send(self._stub.Deploy, pieces, timeout))
+        pipeline, left = await asyncio.to_thread(uploads.pipeline_file, file), countdown(timeout)
+        with as_volery_error():
+            named = await self._stub.ListPipelineFiles(
+                pipeline, timeout=left(), metadata=self._metadata
+            )
+        pieces = partial(uploads.deployment, pipeline, named.names, model)
+        return results.pipeline(await self._send(self._stub.Deploy, pieces, left()))
 
     async def undeploy(self, pipeline_name: str, *, timeout: float | None = None) -> None:
         request = pb.UndeployRequest(pipeline=pipeline_name)

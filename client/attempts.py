@@ -4,6 +4,7 @@ import math
 import random
 import secrets
 import time
+from collections.abc import Callable
 
 import grpc
 
@@ -12,6 +13,12 @@ from volery.protos import volery_pb2 as pb
 
 DEFAULT_RETRY_S = 30.0  # longer than Serve takes to restart a router
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 2.0
+
+
+def countdown(timeout: float | None) -> Callable[[], float | None]:
+    """Gives what is left of a timeout that several calls share."""
+    began = time.monotonic()
+    return lambda: None if timeout is None else timeout - (time.monotonic() - began)
 
 
 class Attempts:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, Self
 
 from volery.client import results, uploads
-from volery.client.attempts import DEFAULT_RETRY_S, Attempts, StreamAttempts
+from volery.client.attempts import DEFAULT_RETRY_S, Attempts, StreamAttempts, countdown
 from volery.client.connection import Tls, open_channel
 from volery.client.errors import VoleryError, as_volery_error
 from volery.client.requests import (
@@ -122,8 +122,11 @@ class Client:
 
         `model` says whose workers run a new one, if not those of the cluster's first.
         """
-        pieces = partial(uploads.deployment, file, model)
-        return results.pipeline(self._send(self._stub.Deploy, pieces, timeout))
+        pipeline, left = uploads.pipeline_file(file), countdown(timeout)
+        with as_volery_error():
+            named = self._stub.ListPipelineFiles(pipeline, timeout=left(), metadata=self._metadata)
+        pieces = partial(uploads.deployment, pipeline, named.names, model)
+        return results.pipeline(self._send(self._stub.Deploy, pieces, left()))
 
     def undeploy(self, pipeline_name: str, *, timeout: float | None = None) -> None:
         request = pb.UndeployRequest(pipeline=pipeline_name)

@@ -355,6 +355,20 @@ class DeployRequest(_message.Message):
     model: str
     def __init__(self, file_name: _Optional[str] = ..., text: _Optional[str] = ..., size: _Optional[int] = ..., content: _Optional[bytes] = ..., model: _Optional[str] = ...) -> None: ...
 
+class ListPipelineFilesRequest(_message.Message):
+    __slots__ = ("file_name", "text")
+    FILE_NAME_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    file_name: str
+    text: str
+    def __init__(self, file_name: _Optional[str] = ..., text: _Optional[str] = ...) -> None: ...
+
+class ListPipelineFilesResponse(_message.Message):
+    __slots__ = ("names",)
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
+
 class UndeployRequest(_message.Message):
     __slots__ = ("pipeline",)
     PIPELINE_FIELD_NUMBER: _ClassVar[int]

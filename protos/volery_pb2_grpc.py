@@ -64,6 +64,11 @@ class VoleryStub:
                 request_serializer=volery_dot_protos_dot_volery__pb2.DeployRequest.SerializeToString,
                 response_deserializer=volery_dot_protos_dot_volery__pb2.Pipeline.FromString,
                 _registered_method=True)
+        self.ListPipelineFiles = channel.unary_unary(
+                '/volery.v1.Volery/ListPipelineFiles',
+                request_serializer=volery_dot_protos_dot_volery__pb2.ListPipelineFilesRequest.SerializeToString,
+                response_deserializer=volery_dot_protos_dot_volery__pb2.ListPipelineFilesResponse.FromString,
+                _registered_method=True)
         self.Undeploy = channel.unary_unary(
                 '/volery.v1.Volery/Undeploy',
                 request_serializer=volery_dot_protos_dot_volery__pb2.UndeployRequest.SerializeToString,
@@ -125,6 +130,14 @@ class VoleryServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListPipelineFiles(self, request, context):
+        """Checks a pipeline file, and says which files Deploy needs with it, so that a client need not
+        read YAML. It changes nothing, and needs the admin key.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Undeploy(self, request, context):
         """Removes a deployed pipeline. One of the same name in the cluster's settings comes back.
         """
@@ -171,6 +184,11 @@ def add_VoleryServicer_to_server(servicer, server):
                     servicer.Deploy,
                     request_deserializer=volery_dot_protos_dot_volery__pb2.DeployRequest.FromString,
                     response_serializer=volery_dot_protos_dot_volery__pb2.Pipeline.SerializeToString,
+            ),
+            'ListPipelineFiles': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListPipelineFiles,
+                    request_deserializer=volery_dot_protos_dot_volery__pb2.ListPipelineFilesRequest.FromString,
+                    response_serializer=volery_dot_protos_dot_volery__pb2.ListPipelineFilesResponse.SerializeToString,
             ),
             'Undeploy': grpc.unary_unary_rpc_method_handler(
                     servicer.Undeploy,
@@ -345,6 +363,33 @@ class Volery:
             '/volery.v1.Volery/Deploy',
             volery_dot_protos_dot_volery__pb2.DeployRequest.SerializeToString,
             volery_dot_protos_dot_volery__pb2.Pipeline.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListPipelineFiles(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/volery.v1.Volery/ListPipelineFiles',
+            volery_dot_protos_dot_volery__pb2.ListPipelineFilesRequest.SerializeToString,
+            volery_dot_protos_dot_volery__pb2.ListPipelineFilesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -13,7 +13,7 @@ from volery.cluster.flags.parser import STAND_IN
 from volery.cluster.home import is_file
 from volery.cluster.settings import TLS_FILES, Settings, as_listed, by_name, parse_settings
 from volery.common.hub import is_folder
-from volery.common.userfiles import read_yaml
+from volery.common.yamlfiles import read_yaml
 
 _NOUNS = {"chat_template": "FILE", "disk_kv": "FOLDER", "speculate": "off|suffix|MODEL"}
 

@@ -1,4 +1,4 @@
-"""Reads users' pipeline files, and packs one with the files that it names."""
+"""Reads users' pipeline files, and unpacks the files that a deployed one names."""
 
 import hashlib
 import io
@@ -8,13 +8,10 @@ from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 
-from volery.common.userfiles import parse_yaml, read_bytes, read_yaml
+from volery.common.yamlfiles import parse_yaml, read_yaml
 from volery.protos.api.errors import SetupError
 from volery.protos.pipeline.messages import Definition
 from volery.protos.pipeline.spec import PipelineSpec, parse_pipeline
-
-MAX_UPLOAD_BYTES = 512 << 20  # of a catalogue that is sent, or of a pipeline's files together
-MAX_PIPELINE_BYTES = 1 << 20
 
 
 def read_pipelines(files: Iterable[str | PathLike[str]]) -> list[PipelineSpec]:
@@ -30,14 +27,6 @@ def read_pipelines(files: Iterable[str | PathLike[str]]) -> list[PipelineSpec]:
 def spec_of(definition: Definition) -> PipelineSpec:
     file = Path(definition.file)
     return parse_pipeline(parse_yaml(definition.text, file), file)
-
-
-def pack_files(spec: PipelineSpec) -> bytes:
-    """A zip archive, not compressed, whose members have the names that the pipeline gives them."""
-    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
-        for name in spec.files():
-            archive.writestr(zipfile.ZipInfo(name), read_bytes(spec.beside(name), MAX_UPLOAD_BYTES))
-    return packed.getvalue()
 
 
 def unpack_files(spec: PipelineSpec, packed: bytes | bytearray, folder: Path) -> PipelineSpec:

@@ -1,11 +1,8 @@
 """What generation yields, from the engine all the way to the client."""
 
-import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
-
-import msgpack
 
 FinishReason = Literal["stop", "length"]
 
@@ -35,7 +32,7 @@ class Output:
     error_field: str | None = None  # internal: set if the error is the caller's
     reasoning: str = ""  # a chat reply's <think> block, which `text` then leaves out
     waited_s: float = field(default=0, compare=False, repr=False)  # internal: in the engine's queue
-    # Internal: the form that both kinds of logprobs have in a router; see unpack_logprobs.
+    # Internal: the form that both kinds of logprobs have in a router; see wire/logprobs.py.
     packed_logprobs: bytes = field(default=b"", repr=False)
     packed_prompt_logprobs: bytes = field(default=b"", repr=False)
     stop_string: str = field(default="", compare=False, repr=False)  # internal: that ended it
@@ -73,16 +70,3 @@ def _join(parts: list[Output]) -> Output:
     for part in rest:
         extend_output(whole, part)
     return whole
-
-
-def pack_logprobs(entries: list[Logprob]) -> bytes:
-    pack = msgpack.Packer().pack
-    return b"".join([pack(entry) for entry in entries])
-
-
-def unpack_logprobs(packed: bytes) -> Iterator[Logprob]:
-    """Internal: a router keeps logprobs packed, since one prompt may have a million.
-    Packed ones can be joined as bytes."""
-    for token_id, logprob, text, top in msgpack.Unpacker(io.BytesIO(packed)) if packed else ():
-        others = (Logprob(other_id, value, name) for other_id, value, name, _ in top)
-        yield Logprob(token_id, logprob, text, tuple(others))

@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 
 from volery.protos.api.money import Charge
 
+MAX_UPLOAD_BYTES = 512 << 20  # of a catalogue that is sent, or of a pipeline's files together
+MAX_PIPELINE_BYTES = 1 << 20
+
 
 class PipelineResult(dict[str, Any]):
     """A pipeline's outputs by name, with a few facts about the run as attributes."""

@@ -23,10 +23,11 @@ from volery.protos.api.errors import (
     failure,
     first_line,
 )
-from volery.protos.api.outputs import Output, pack_logprobs
+from volery.protos.api.outputs import Output
 from volery.protos.api.request import Adapter, KvPeer, Precedence, ReplyForm, Request
 from volery.protos.api.sampling import ModelLimits, SamplingParams, check_params
 from volery.protos.pipeline.messages import PipelineState
+from volery.protos.wire.logprobs import pack_logprobs
 
 VERSION = 14
 UPLOAD_PIECE_BYTES = 4 << 20

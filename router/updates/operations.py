@@ -8,9 +8,15 @@ from functools import partial
 from typing import Literal, TypeVar
 
 from volery.common.hub import find_adapter, pin_model
-from volery.common.pipelines.files import MAX_PIPELINE_BYTES, spec_of
+from volery.common.pipelines.files import spec_of
 from volery.protos.api.errors import InvalidRequest, NotFound, SetupError, Unavailable
-from volery.protos.pipeline.messages import CatalogueFile, CatalogueState, Definition, Stamps
+from volery.protos.pipeline.messages import (
+    MAX_PIPELINE_BYTES,
+    CatalogueFile,
+    CatalogueState,
+    Definition,
+    Stamps,
+)
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.router.updates.changes import read_changes
 from volery.router.updates.keeper import Keeper
@@ -59,19 +65,26 @@ async def change_catalogue(
     return name, state.catalogues[name]
 
 
-async def read_definition(file_name: str, text: str) -> tuple[Definition, PipelineSpec]:
-    def read() -> tuple[Definition, PipelineSpec]:
+async def read_spec(file_name: str, text: str) -> PipelineSpec:
+    def read() -> PipelineSpec:
         if len(text.encode()) > MAX_PIPELINE_BYTES:
             raise SetupError(f"{file_name} is over the limit of {MAX_PIPELINE_BYTES:,} bytes")
-        spec = spec_of(Definition(file_name, text, {}))
+        return spec_of(Definition(file_name, text, {}))
+
+    file_name = file_name[-1024:].replace("\0", "")
+    return await _read(read)
+
+
+async def read_definition(file_name: str, text: str) -> tuple[Definition, PipelineSpec]:
+    def pin() -> Definition:
         on_the_hub = (x for x in spec.models() if x and not x.startswith(("/", "~")))
         pins = {x: pin_model(x) for x in on_the_hub}
         adapters = {getattr(node, "adapter", None) for node in spec.nodes.values()}
         pins |= {x: find_adapter(x)[1] for x in adapters if x and not x.startswith(("/", "~"))}
-        return Definition(file_name, text, pins), spec
+        return Definition(str(spec.file), text, pins)
 
-    file_name = file_name[-1024:].replace("\0", "")
-    return await _read(read)
+    spec = await read_spec(file_name, text)
+    return await _read(pin), spec
 
 
 async def deploy(

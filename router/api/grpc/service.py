@@ -6,7 +6,7 @@ from functools import partial
 
 from volery.common.text.chats import Chat, check_messages
 from volery.protos import volery_pb2 as pb
-from volery.protos.api.convert import add_choice, add_logprobs, params_from_proto
+from volery.protos.api.convert import params_from_proto
 from volery.protos.api.errors import NotFound
 from volery.protos.api.money import Charge
 from volery.protos.api.outputs import Output
@@ -14,6 +14,7 @@ from volery.protos.api.sampling import SamplingParams
 from volery.protos.pipeline.values import value_from_proto, value_to_proto
 from volery.router.accounts.billing import Caller
 from volery.router.api.grpc.calls import Context, as_status, bearer_key
+from volery.router.api.grpc.choices import add_choice, add_logprobs
 from volery.router.api.grpc.updates import UpdateMethods
 from volery.router.core import Generation, Prompt
 from volery.router.limits.buffers import SMALL_BYTES

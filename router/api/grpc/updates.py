@@ -7,10 +7,9 @@ from typing import Any
 
 import grpc
 
-from volery.common.pipelines.files import MAX_UPLOAD_BYTES
 from volery.protos import volery_pb2 as pb
 from volery.protos.api.errors import InvalidRequest, TooSlow
-from volery.protos.pipeline.messages import CatalogueFile
+from volery.protos.pipeline.messages import MAX_UPLOAD_BYTES, CatalogueFile
 from volery.router.api.grpc.calls import Context, as_status, bearer_key
 from volery.router.core import Router
 from volery.router.limits.buffers import SMALL_BYTES, WHOLE_REQUEST_S
@@ -52,6 +51,14 @@ class UpdateMethods:
             await operations.deploy(model.keeper, definition, spec, content)
             await self._router.peers.announce("models")
             return pipeline_status(model, spec)
+
+    async def ListPipelineFiles(
+        self, request: pb.ListPipelineFilesRequest, context: Context
+    ) -> pb.ListPipelineFilesResponse:
+        async with as_status(context):
+            self._router.bank.authenticate_admin(bearer_key(context))
+            spec = await operations.read_spec(request.file_name, request.text)
+        return pb.ListPipelineFilesResponse(names=spec.files())
 
     async def Undeploy(self, request: pb.UndeployRequest, context: Context) -> pb.UndeployResponse:
         async with as_status(context):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from volery.client.requests import prompt_request
 from volery.protos import volery_pb2
-from volery.protos.api.outputs import Logprob, Output, unpack_logprobs
+from volery.protos.api.outputs import Logprob, Output
 from volery.protos.api.request import KvPeer, ReplyForm, Request
 from volery.protos.api.sampling import ModelLimits, SamplingParams
 from volery.protos.pipeline.messages import CatalogueState, PipelineState, Stamps
@@ -28,6 +28,7 @@ from volery.protos.wire.frames import (
     Welcome,
     Work,
 )
+from volery.protos.wire.logprobs import unpack_logprobs
 
 from support.engines import greedy
 from support.servers import LocalCluster, eventually

@@ -10,7 +10,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from volery.common.pipelines.files import pack_files, read_pipelines, unpack_files
+from volery.client.uploads import pack_files
+from volery.common.pipelines.files import read_pipelines, unpack_files
 from volery.protos.pipeline.messages import CatalogueFile, Stamps
 from volery.workers import InvalidRequest, SetupError
 from volery.workers.pipelines import item_embedder
@@ -253,7 +254,7 @@ def test_a_deployed_file_of_vectors_is_cached_by_its_content(tmp_path):
     for number, vector in enumerate([[1, 0], [1, 0], [0, 1]]):
         np.save(tmp_path / "v.npy", [vector])
         (copies := tmp_path / str(number)).mkdir()
-        deployed = unpack_files(spec, pack_files(spec), copies)
+        deployed = unpack_files(spec, pack_files(tmp_path, spec.files()), copies)
         catalogue = catalogues.CatalogueReader(deployed, "c", {}, torch.device("cpu")).read()
         assert catalogue.table.cells("v", [0]) == [vector]
     assert len(list(tmp_path.glob("catalogues/*/*.safetensors"))) == 2

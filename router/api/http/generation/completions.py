@@ -5,7 +5,8 @@ import codecs
 import orjson
 
 from volery.protos.api.errors import InvalidRequest
-from volery.protos.api.outputs import Logprob, Output, unpack_logprobs
+from volery.protos.api.outputs import Logprob, Output
+from volery.protos.wire.logprobs import unpack_logprobs
 from volery.router.api.http.batches import as_batch
 from volery.router.api.http.bodies import CompletionBody
 from volery.router.api.http.errors import Json

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from volery.common.text.formats.parts.parser import CallParser
 from volery.protos.api.errors import InvalidRequest
-from volery.protos.api.outputs import Logprob, Output, unpack_logprobs
+from volery.protos.api.outputs import Logprob, Output
+from volery.protos.wire.logprobs import unpack_logprobs
 from volery.router.api.http.bodies import ChatBody
 from volery.router.api.http.errors import Json
 from volery.router.api.http.generation.conversation import chat_of

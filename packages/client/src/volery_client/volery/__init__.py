@@ -1,0 +1,1 @@
+"""Without this file, Pyright takes the other `volery` for the whole package."""
