@@ -9,18 +9,19 @@ import orjson
 
 from volery.bench.suites.overload.cluster import CONTEXT, MAX_ITEMS
 from volery.bench.suites.overload.raw_client import CHAT, COMPLETIONS, RawClient
-from volery.common.pipelines.files import MAX_UPLOAD_BYTES
 from volery.common.text.chats import MAX_MESSAGES, MAX_TEMPLATE_VALUES
 from volery.protos import volery_pb2 as pb
 from volery.protos.api import sampling
 from volery.protos.api.schemas import MAX_SCHEMA_CHARACTERS, MAX_SCHEMA_DEPTH
+from volery.protos.pipeline.messages import MAX_UPLOAD_BYTES
 from volery.protos.pipeline.values import value_to_proto
 from volery.router.accounts.billing import MAX_LABEL_CHARACTERS
-from volery.router.api.http.bodies import MAX_BATCH, MAX_TOKENIZED, MAX_TOOLS
+from volery.router.api.http.bodies import MAX_BATCH, MAX_TOOLS
 from volery.router.api.http.connection import MAX_HEAD_BYTES
+from volery.router.api.http.responses.bodies import MAX_INPUT_ITEMS
 from volery.router.core import MAX_SALT_CHARACTERS
 from volery.router.limits.sizes import MAX_OBJECTS, MAX_REQUEST_BYTES, MAX_VALUES
-from volery.router.prompts import MAX_PROMPT_CHARACTERS
+from volery.router.prompts import MAX_PROMPT_CHARACTERS, MAX_TOKENIZED
 from volery.router.streams import MAX_UNREAD
 
 SERVED = "^$"
@@ -45,7 +46,7 @@ def _around(
 
 
 def request_cases(client: RawClient) -> Iterator[Case]:
-    kinds = _sizes, _prompts, _parameters, _grammars, _replies, _pipelines
+    kinds = _sizes, _prompts, _translated, _parameters, _grammars, _replies, _pipelines
     return chain.from_iterable(kind(client) for kind in kinds)
 
 
@@ -153,6 +154,28 @@ def _prompts(client: RawClient) -> Iterator[Case]:
     )
 
 
+def _translated(client: RawClient) -> Iterator[Case]:
+    """The APIs that are translated into chat, and a prompt that is cut to fit."""
+
+    def items(count: int) -> str:
+        thoughts = [{"type": "reasoning"}] * (count - 1)
+        return client.post("/v1/responses", {"input": _HI + thoughts, "max_output_tokens": 1})
+
+    def results(count: int) -> str:
+        blocks = [{"type": "tool_result", "tool_use_id": ""}] * count
+        body = {"messages": [{"role": "user", "content": blocks}], "max_tokens": 1}
+        return client.post("/v1/messages", body)
+
+    def truncated(count: int) -> str:
+        return client.post(
+            COMPLETIONS, ONE_TOKEN | {"prompt": " a" * count, "truncate_prompt_tokens": 9}
+        )
+
+    yield from _around("HTTP items", items, MAX_INPUT_ITEMS, str(MAX_INPUT_ITEMS))
+    yield from _around("HTTP tools' results", results, MAX_MESSAGES, str(MAX_MESSAGES))
+    yield Case(f"HTTP tokens to cut: {MAX_TOKENIZED:,}", partial(truncated, MAX_TOKENIZED), SERVED)
+
+
 def _on_both_apis(
     client: RawClient,
     name: str,
@@ -180,12 +203,14 @@ def _parameters(client: RawClient) -> Iterator[Case]:
     """Each is as costly as the most choices make it."""
     wide = {"n": sampling.MAX_CHOICES, "max_tokens": 4}
     stops, length = sampling.MAX_STOP_STRINGS, sampling.MAX_STOP_CHARACTERS
+    words = sampling.MAX_BAD_WORDS
     params: Callable[[int], Any]
     for name, most, params in [
         ("n", sampling.MAX_CHOICES, lambda n: wide | {"n": n}),
         ("top logprobs", _TOP, lambda n: wide | {"logprobs": n}),
         ("stop strings", stops, lambda n: wide | {"stop": [f"{i:a>{length}}" for i in range(n)]}),
         ("stop characters", length, lambda n: wide | {"stop": ["é" * n] * stops}),
+        ("bad words", words, lambda n: wide | {"bad_words": [f"{i:a>16}" for i in range(n)]}),
         ("stop ids", sampling.MAX_LISTED_IDS, lambda n: wide | {"stop_token_ids": [9] * n}),
         (
             "biases",

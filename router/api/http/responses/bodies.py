@@ -17,7 +17,7 @@ from volery.router.api.http.bodies import (
 )
 from volery.router.api.http.open_keys import never
 
-MAX_ITEMS = 65_536
+MAX_INPUT_ITEMS = 65_536
 MAX_METADATA = 64
 
 
@@ -122,7 +122,7 @@ class ResponsesBody(OneReply):
         "background": (False,),
     }
 
-    input: str | Annotated[Many[InputItem], Field(max_length=MAX_ITEMS)] = Field(
+    input: str | Annotated[Many[InputItem], Field(max_length=MAX_INPUT_ITEMS)] = Field(
         default_factory=list
     )
     instructions: str | None = None
