@@ -28,12 +28,6 @@ from volery.workers.host import usable_cores
 from volery.workers.options import EngineOptions
 from volery.workers.serving.deployment import Worker, WorkerPlan
 
-# Serve would count the tasks of a replica's event loop every 5 s, and no stream moves meanwhile.
-_ROUTER_ACTOR: dict[str, Any] = {
-    "num_cpus": 0,
-    "runtime_env": {"env_vars": {"RAY_SERVE_EVENT_LOOP_MONITORING_INTERVAL_S": "86400"}},
-}
-
 
 def build(args: Mapping[str, Any]) -> serve.Application:
     """The builder for `serve run`, `serve deploy` and a RayService: `volery.cluster.app:build`.
@@ -108,7 +102,7 @@ def build_application(
         name="router",
         num_replicas=settings.routers,
         **placing,
-        ray_actor_options=_ROUTER_ACTOR | _router_place(settings, router_node),
+        ray_actor_options=_router_actor(settings) | _router_place(settings, router_node),
         **common,
     )
     return router.bind(
@@ -183,6 +177,14 @@ def _worker_resources(settings: Settings, layout: Layout) -> dict[str, Any]:
     bundle = {"GPU": layout.gpus} if layout.gpus else {"CPU": layout.cpus}
     bundles = [bundle] * settings.tensor_parallel
     return own | {"placement_group_bundles": bundles, "placement_group_strategy": "STRICT_PACK"}
+
+
+def _router_actor(settings: Settings) -> dict[str, Any]:
+    # Serve would count the event loop's tasks every 5 s, and no stream moves meanwhile.
+    env = {"RAY_SERVE_EVENT_LOOP_MONITORING_INTERVAL_S": "86400"}
+    if settings.otlp_traces_endpoint:  # a Ray that was joined has an environment of its own
+        env |= {name: x for name, x in os.environ.items() if name.startswith("OTEL_")}
+    return {"num_cpus": 0, "runtime_env": {"env_vars": env}}
 
 
 def _router_place(settings: Settings, node: str) -> dict[str, Any]:

@@ -26,6 +26,7 @@ from volery.router.accounts.bank import Bank
 from volery.router.accounts.billing import Caller, RequestBilling
 from volery.router.accounts.records import Usage
 from volery.router.fitting import WHOLE, Fitting
+from volery.router.fleet.attempt import Attempt
 from volery.router.limits.buffers import Buffers
 from volery.router.limits.pace import Pace
 from volery.router.limits.quotas import MAX_OPEN_REQUESTS
@@ -59,7 +60,12 @@ class Generation:
     prompt_ids: list[int]
     outputs: Stream
     billing: RequestBilling
-    worker: str = ""  # the latest
+    attempts: list[Attempt]
+
+    @property
+    def worker(self) -> str:
+        """The latest."""
+        return self.attempts[-1].worker if self.attempts else ""
 
     async def pieces(self) -> AsyncIterator[tuple[list[Output], Charge | None]]:
         """What is new, joined by choice. The last piece waits for the charge, and carries it."""
@@ -69,10 +75,6 @@ class Generation:
             else:
                 self.tally()
                 yield outputs, await self.billing.settle()
-
-    def sent(self, worker_id: str) -> None:
-        self.worker = worker_id
-        self.billing.leave_queue()
 
     def tally(self) -> None:
         stream = self.outputs
@@ -122,6 +124,7 @@ class Router:
         name = name if adapter else model.name  # an alias is billed as its model
         await self.peers.await_room(caller.api_key)
         with self._opened(model, name, caller) as (billing, record):
+            record.operation = "chat" if isinstance(prompt, Chat) else "text_completion"
             _check_resumed(resumed, params)
             billing.resumes = bool(resumed)
             if len(cache_salt) > MAX_SALT_CHARACTERS:
@@ -149,22 +152,23 @@ class Router:
             demand = await self.buffers.offload.run(len(prompt_ids), partial(model.demand, request))
             if resumed:
                 _check_room(demand, await model.limits())
+            record.queued_at = time.monotonic()
             ticket = billing.place_bid(demand, (prompt_ids, params.given()))
             timer = self._timer if streaming else None
             stream = Stream(params.n, timer, params.logprobs or 0)
             stream.resume(resumed)
-            generation = Generation(record.id, name, prompt_ids, stream, billing)
+            generation = Generation(record.id, name, prompt_ids, stream, billing, record.attempts)
             request = request._replace(tenant=billing.tenant, batch=ticket.demand.batch)
             # A task of its own, so that it moves on from a lost worker while nobody reads.
-            serving = asyncio.create_task(model.generate(request, ticket, stream, generation.sent))
+            sent = partial(_note_sent, billing, record)
+            serving = asyncio.create_task(model.generate(request, ticket, stream, sent))
             try:
                 yield generation
             finally:
                 if not stream.ended:  # else it is about to return, and has nothing to cancel
                     serving.cancel()
                 generation.tally()
-                record.worker = generation.worker
-                record.note_outputs(stream)
+                record.note_generation(params, stream)
 
     def tenant(self, api_key: str) -> str:
         account = self.bank.authenticate(api_key)
@@ -249,10 +253,12 @@ class Router:
             checked, tokens = await self.buffers.offload.run(
                 size, partial(_checked_inputs, inputs, spec)
             )
+            record.queued_at = time.monotonic()
             ticket = billing.place_bid(Demand(tokens, pipeline=pipeline), (pipeline, checked))
-            result = await model.run(Run(record.id, pipeline, checked), ticket, billing.leave_queue)
+            sent = partial(_note_sent, billing, record)
+            result = await model.run(Run(record.id, pipeline, checked), ticket, sent)
             billing.used = Usage(1, result.tokens)
-            record.worker, record.timings = result.worker, result.timings
+            record.timings = result.timings
             result.charge = await billing.settle()
             return result
 
@@ -260,7 +266,15 @@ class Router:
     def _opened(
         self, model: ServedModel, billed_as: str, caller: Caller
     ) -> Iterator[tuple[RequestBilling, RequestRecord]]:
-        record = RequestRecord(next(self._ids), caller.request_id, model.name, time.monotonic())
+        record = RequestRecord(
+            id=next(self._ids),
+            label=caller.request_id,
+            model=model.name,
+            began=time.monotonic(),
+            asked_model=billed_as,
+            traceparent=caller.traceparent,
+            tracestate=caller.tracestate,
+        )
         billing = None
         try:
             billing = RequestBilling(self.bank, caller, record.id, billed_as)
@@ -276,6 +290,11 @@ class Router:
                 record.note_billing(billing)
             if self.on_end:
                 self.on_end(record)
+
+
+def _note_sent(billing: RequestBilling, record: RequestRecord, attempt: Attempt) -> None:
+    billing.leave_queue()
+    record.attempts.append(attempt)
 
 
 def _checked(

@@ -28,8 +28,7 @@ from volery.router.accounts.records import IN_MEMORY
 from volery.router.fleet.fleet import Discover, Wake
 from volery.router.guests import Guests, Offer
 from volery.router.limits.process import Held, free_memory, tune_process
-from volery.router.observability.metrics import Metrics
-from volery.router.observability.monitor import Monitor
+from volery.router.observability.monitor import Log
 from volery.router.observability.status import status_of
 from volery.router.options import ApiOptions, RouterOptions
 from volery.router.served_model import ModelPlan
@@ -66,11 +65,9 @@ class RouterReplica:
         await guests.start()
         routers = _handle(context.deployment, cluster)
         await service.peers.start(ray.util.get_node_ip_address(), partial(_endpoints, routers))
-        await service.start(api_options, await_workers=[plan.name for plan, _ in models])
-        self._following, self._api_options = asyncio.create_task(guests.run()), api_options
         log = _request_log() if options.log_requests else None
-        self._monitor = Monitor(service.router, partial(Metrics, metrics), log)
-        self._monitoring = asyncio.create_task(self._monitor.run())
+        await service.start(api_options, [plan.name for plan, _ in models], metrics, log)
+        self._following, self._api_options = asyncio.create_task(guests.run()), api_options
         self._stopping: asyncio.Task[None] | None = None
         self._service = service
         self._probes = answer_probes("router", lambda: True, self.__del__)
@@ -80,7 +77,7 @@ class RouterReplica:
     def _held(self) -> Held:
         router = self._service.router
         return Held(
-            router.models.open_requests().total() + self._monitor.num_unreported,
+            router.models.open_requests().total() + self._service.monitor.num_unreported,
             router.buffers.held.total,
         )
 
@@ -103,8 +100,6 @@ class RouterReplica:
     async def _stop(self) -> None:
         self._following.cancel()
         await self._service.stop(self._api_options.drain_s)
-        self._monitoring.cancel()
-        await self._monitor.report()
 
 
 class JoinedModels:
@@ -174,7 +169,7 @@ def _session_file(name: str) -> str:
     return str(Path(socket).parents[1] / name)
 
 
-def _request_log() -> "logging.LoggerAdapter[Any]":
+def _request_log() -> Log:
     """The replica's log file, which the dashboard shows; not the terminal."""
     (log := logging.getLogger("ray.serve.requests")).setLevel(logging.INFO)
     return logging.LoggerAdapter(log, {"log_to_stderr": False})

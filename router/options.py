@@ -1,5 +1,6 @@
 """The router's settings. The cluster's settings, flags and YAML keys extend these."""
 
+import os
 import re
 from dataclasses import dataclass
 from typing import Literal
@@ -13,6 +14,14 @@ MAX_API_KEYS = 1024
 PlacementName = Literal["prefix", "round-robin", "least-loaded"]
 _REASONING = "auto", *REASONING_FORMATS, "none"
 _TOOL_FORMATS = "auto", *CALL_FORMATS, "none"
+_HOST = r"([\w.-]{1,253}|\[[\da-fA-F:.]+\])(:\d{1,5})?"
+_COLLECTORS = {  # by protocol: the addresses that it takes, and those in words
+    "grpc": (
+        rf"((grpc|grpcs|http|https)://)?{_HOST}/?",
+        "grpc://HOST:PORT, or https:// for TLS, while OTEL_EXPORTER_OTLP_TRACES_PROTOCOL is grpc",
+    ),
+    "http/protobuf": (rf"https?://{_HOST}(/\S{{0,2000}})?", "an http:// or https:// URL"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,6 +83,9 @@ class ApiOptions(Options):
     tls_key: str | None = setting(None, "its PEM private key")
     tls_client_ca: str | None = setting(None, "clients need a certificate from this PEM authority")
     drain_s: float = setting(30.0, "how long a router or a worker that stops may finish its work")
+    otlp_traces_endpoint: str | None = setting(
+        None, "send OpenTelemetry traces to this collector, such as grpc://localhost:4317"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -86,3 +98,17 @@ class ApiOptions(Options):
         self._require("drain_s", 0 <= self.drain_s <= 86_400, "from 0 to 86400")
         if bool(self.tls_cert) != bool(self.tls_key) or (self.tls_client_ca and not self.tls_cert):
             raise SetupError("TLS needs both tls_cert and tls_key")
+        if self.otlp_traces_endpoint:
+            pattern, rule = _COLLECTORS[otlp_protocol()]
+            fits = re.fullmatch(pattern, self.otlp_traces_endpoint)
+            self._require("otlp_traces_endpoint", bool(fits), rule)
+
+
+def otlp_protocol() -> str:
+    """With neither of OpenTelemetry's variables it is gRPC, as in vLLM."""
+    for name in ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL"):
+        if protocol := os.environ.get(name):
+            if protocol not in _COLLECTORS:
+                raise SetupError(f"{name} must be {' or '.join(_COLLECTORS)}, not {protocol!r}")
+            return protocol
+    return "grpc"

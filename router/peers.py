@@ -10,7 +10,7 @@ import logging
 import os
 import secrets
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, Literal
 
 from volery.protos.wire.channel import HEARTBEAT_S, Channel
@@ -25,6 +25,7 @@ GAP_S = 0.005  # between two reports, for each other router
 _FOLLOW_S = 3.0  # how long a change waits for another router to follow it
 
 Change = Literal["tenants", "models"]  # a model has pipelines and adapters
+Question = Change | Literal["metrics"]
 
 
 class Peers:
@@ -34,7 +35,11 @@ class Peers:
         self._heard: dict[Channel, Presence] = {}
         self._dialled: dict[str, Channel | None] = {}  # None while it connects
         self._tasks: set[asyncio.Task[None]] = set()
-        self._announcing = asyncio.Lock()
+        self.answers: dict[str, Callable[[], Coroutine[Any, Any, Any]]] = {
+            "tenants": bank.follow_ledger,
+            "models": models.follow_ledger,
+        }
+        self._asking = asyncio.Lock()
         self._listener: asyncio.Server | None = None
 
     @property
@@ -60,19 +65,13 @@ class Peers:
 
     async def announce(self, change: Change) -> None:
         """It is in the ledger. Returns when the others act on it, or have had their time."""
+        await self._ask(change, list(self._dialled))  # one that misses it reads the ledger later
 
-        async def tell(channel: Channel) -> None:
-            channel.send(self._presence()._replace(changed=change))
-            try:
-                await channel.receive(Reply)
-            except ConnectionError:  # it reads the ledger by itself, a little later
-                channel.close()
-
-        async def tell_all() -> None:
-            async with self._announcing:
-                await asyncio.gather(*map(tell, filter(None, self._dialled.values())))
-
-        await asyncio.shield(tell_all())
+    async def ask_this_host(self, question: Question) -> list[Any]:
+        """The answers of the other routers on it, from those that give one in time."""
+        endpoints = (x.endpoint for x in self._heard.values())
+        near = {x.id for x in endpoints if x.host == self.endpoint.host}
+        return await self._ask(question, sorted(near)) if near else []
 
     async def await_room(self, api_key: str) -> None:
         """A request may follow at once on one that has ended at another router. So if those put its
@@ -80,6 +79,21 @@ class Peers:
         account = self._heard and self._bank.find(api_key)
         if account and account.elsewhere.running and account.is_at_most_running:
             await asyncio.sleep(GAP_S * (len(self._heard) + 1))
+
+    async def _ask(self, question: Question, router_ids: list[str]) -> list[Any]:
+        async def ask(channel: Channel) -> Any:
+            channel.send(self._presence()._replace(changed=question))
+            try:
+                return (await channel.receive(Reply)).value
+            except ConnectionError:
+                channel.close()
+
+        async def ask_all() -> list[Any]:
+            async with self._asking:
+                channels = filter(None, map(self._dialled.get, router_ids))
+                return list(filter(None, await asyncio.gather(*map(ask, channels))))
+
+        return await asyncio.shield(ask_all())
 
     def _presence(self) -> Presence:
         models = self._models
@@ -129,7 +143,7 @@ class Peers:
                 self._heard[channel] = presence = await channel.receive(Presence)
                 self._meet(presence.endpoint)
                 if presence.changed:
-                    self._spawn(self._follow(presence.changed, channel))
+                    self._spawn(self._answer(presence.changed, channel))
                 else:
                     self._bank.note_use(channel, presence.tenants, time.time())
         except ConnectionError:
@@ -139,12 +153,16 @@ class Peers:
             self._heard.pop(channel, None)
             self._bank.note_use(channel, {}, time.time())
 
-    async def _follow(self, change: str, channel: Channel) -> None:
-        follow = self._bank.follow_ledger if change == "tenants" else self._models.follow_ledger
-        await asyncio.wait([self._spawn(follow())], timeout=_FOLLOW_S)
-        channel.send(Reply(change, None))
+    async def _answer(self, question: str, channel: Channel) -> None:
+        value = None
+        try:
+            if answer := self.answers.get(question):  # a router that is starting has no metrics
+                with contextlib.suppress(TimeoutError):
+                    value = await asyncio.wait_for(asyncio.shield(self._spawn(answer())), _FOLLOW_S)
+        finally:
+            channel.send(Reply(question, value))
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+    def _spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
         return task

@@ -1,6 +1,7 @@
 """One model, under the name that clients use: its prompts, its limits, and its workers."""
 
 import asyncio
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +13,7 @@ from volery.protos.pipeline.messages import PipelineResult
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.protos.wire.block_hash import reusable_hashes, with_adapter
 from volery.protos.wire.frames import Run
+from volery.router.fleet.attempt import Attempt
 from volery.router.fleet.failover import Failover
 from volery.router.fleet.fleet import Discover, Fleet, Wake
 from volery.router.fleet.link import WorkerLink
@@ -114,12 +116,12 @@ class ServedModel:
         return demand._replace(hashes=reusable_hashes(namespace, ids, size), block_size=size)
 
     async def generate(
-        self, request: Request, ticket: Ticket, stream: Stream, on_sent: Callable[[str], object]
+        self, request: Request, ticket: Ticket, stream: Stream, on_sent: Callable[[Attempt], object]
     ) -> None:
         """Fills the stream, or fails it. `on_sent` is told each worker that the request goes to."""
 
         async def send(link: WorkerLink, ticket: Ticket) -> None:
-            on_sent(link.id)
+            on_sent(attempt := Attempt(link.id, time.monotonic()))
             placed = request._replace(
                 id=self._attempt(request.id),
                 ordered=ticket.round.ordered,
@@ -128,7 +130,7 @@ class ServedModel:
                 precedence=link.precedence(ticket),
                 peer=ticket.assignment.peer,
             )
-            await link.generate(placed, stream, ticket)
+            await link.generate(placed, stream, ticket, attempt)
 
         params = request.params
         content = request.tenant, request.prompt_ids, params.json_schema, params.regex, request.form
@@ -138,15 +140,17 @@ class ServedModel:
         except Exception as error:
             stream.fail(to_keep(error))
 
-    async def run(self, run: Run, ticket: Ticket, on_sent: Callable[[], object]) -> PipelineResult:
+    async def run(
+        self, run: Run, ticket: Ticket, on_sent: Callable[[Attempt], object]
+    ) -> PipelineResult:
         async def send(link: WorkerLink, ticket: Ticket) -> PipelineResult:
-            on_sent()
+            on_sent(attempt := Attempt(link.id, time.monotonic()))
             placed = run._replace(
                 id=self._attempt(run.id),
                 ordered=ticket.round.ordered,
                 precedence=link.precedence(ticket),
             )
-            return await link.run(placed, ticket)
+            return await link.run(placed, ticket, attempt)
 
         all_unfit = self.links and all(run.pipeline in link.view.unfit for link in self.links)
         if all_unfit and not self.fleet.admitting:

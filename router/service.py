@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import secrets
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from volery.common.hub import find_model
 from volery.common.text.tokenizer import load_tokenizer
@@ -16,6 +16,8 @@ from volery.router.api.http.server import HttpServer
 from volery.router.core import Router
 from volery.router.fleet.fleet import Discover, Wake
 from volery.router.models import Models
+from volery.router.observability.monitor import Log, Monitor
+from volery.router.observability.scrape import Scrapes
 from volery.router.options import ApiOptions, RouterOptions
 from volery.router.peers import Peers
 from volery.router.prompts import PromptEncoder
@@ -24,6 +26,9 @@ from volery.router.sampling_defaults import read_sampling_defaults
 from volery.router.served_model import ModelPlan, ServedModel
 from volery.router.updates.adapters import AdapterStore
 from volery.router.updates.store import Store
+
+if TYPE_CHECKING:
+    from volery.router.observability.traces import Traces
 
 
 class RouterService:
@@ -59,8 +64,18 @@ class RouterService:
         self.models.link(model := ServedModel(plan, encoder, defaults, store, discover, wake))
         return model
 
-    async def start(self, options: ApiOptions, await_workers: Iterable[str] = ()) -> None:
-        """The ports open only once the models in `await_workers` can answer."""
+    async def start(
+        self,
+        options: ApiOptions,
+        await_workers: Iterable[str] = (),
+        ray_metrics: Any = None,
+        log: Log | None = None,
+    ) -> None:
+        """The ports open only once the models in `await_workers` can answer. The last two arguments
+        are the Monitor's."""
+        self._traces = await asyncio.to_thread(_traces, options, self.peers.endpoint.id)
+        trace = self._traces.add if self._traces else None
+        self.monitor = Monitor(self.router, ray_metrics, log, trace)
         await self.bank.start()
         with contextlib.suppress(Unavailable, TimeoutError):
             await asyncio.wait_for(self._adapters.refresh(), PATIENCE_S)
@@ -69,7 +84,10 @@ class RouterService:
         await _until_they_answer([self.models.find(name) for name in await_workers])
         self._grpc = GrpcServer(self.router, options)
         await self._grpc.start()
-        self._http = HttpServer(self.router, options)
+        scrapes = Scrapes(self.router, self.monitor)
+        self._http = HttpServer(self.router, options, scrapes.text)
+        scrapes.serve_on(self._http.port)
+        self._monitoring = asyncio.create_task(self.monitor.run())
         self.grpc_port, self.http_port = self._grpc.port, self._http.port
 
     async def stop(self, grace_s: float) -> None:
@@ -81,6 +99,18 @@ class RouterService:
         self._storing.cancel()
         await self.bank.stop()
         await self.models.stop()
+        self._monitoring.cancel()
+        await self.monitor.count()
+        if self._traces:
+            await asyncio.to_thread(self._traces.close)
+
+
+def _traces(options: ApiOptions, router_id: str) -> "Traces | None":
+    if not options.otlp_traces_endpoint:
+        return None
+    from volery.router.observability.traces import Traces  # the SDK is slow to import
+
+    return Traces(options.otlp_traces_endpoint, router_id)
 
 
 async def _until_they_answer(models: list[ServedModel]) -> None:

@@ -77,6 +77,10 @@ class Stream:
     def ended(self) -> bool:
         return not self.choices_left or self.error is not None
 
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        return tuple(len(x.token_ids) for x in self._choices)
+
     def resume(self, resumed: Sequence[Sequence[int] | None]) -> None:
         """Takes on what its reader has had from another router, in the form of `so_far`."""
         for index, token_ids in enumerate(resumed):

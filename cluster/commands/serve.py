@@ -63,7 +63,8 @@ def running(settings: Settings, output: TextIO | None = sys.__stdout__) -> Itera
         if watch := cluster.monitoring:
             print(
                 f"dashboard: open {watch.dashboard_url}, and paste the token from "
-                f"{watch.token_source}\nmetrics: {watch.metrics_url}, with that as a bearer token",
+                f"{watch.token_source}\nmetrics: {watch.metrics_url}, with that as a bearer token; "
+                f"vLLM's are at {cluster.url}/metrics",
                 file=sys.stderr,
             )
         print(

@@ -15,6 +15,7 @@ spec:
         credentials: {name: volery, key: auth_token}
       relabelings:  # Ray's own Grafana dashboards go by this label
         - {sourceLabels: [__meta_kubernetes_pod_label_ray_io_cluster], targetLabel: ray_io_cluster}
+    - {port: http, interval: 15s}  # the routers' metrics under vLLM's names
 ---
 # Its spec is also a rule file for a Prometheus with no operator.
 apiVersion: monitoring.coreos.com/v1

@@ -64,7 +64,8 @@ class Bequest(NamedTuple):
 
 
 class Run(NamedTuple):
-    """A pipeline request. Its reply holds outputs, timings, catalogue versions and tokens."""
+    """A pipeline request. Its reply holds outputs, timings, catalogue versions, tokens, and how
+    many seconds ago each node ended."""
 
     id: str
     pipeline: str
@@ -138,6 +139,8 @@ class Load(NamedTuple):
     # With tiers, these have an entry for each of SOURCES.
     loaded_tokens: Sequence[int] = ()  # since the start
     source_costs: Sequence[float] = ()  # the time to load a token, over the time to compute it
+    steps: int = 0  # of the engine, since the start
+    computed_tokens: int = 0  # in those
 
 
 class Booked(NamedTuple):
@@ -238,7 +241,7 @@ class Presence(NamedTuple):
     open_requests: dict[str, int]  # by model
     moves: int
     tenants: Mapping[str, TenantUse] = {}  # those with caps or bids, while they use it
-    changed: str = ""  # in place of `tenants`: the other reads this from the ledger, and replies
+    changed: str = ""  # in place of `tenants`: a question (see Peers), which the other replies to
 
 
 Frame = Hello | Welcome | Work | Step | Presence | Reply

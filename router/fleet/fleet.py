@@ -40,13 +40,13 @@ class Fleet:
         self._changed = asyncio.Condition()
         self._discover, self._wake = discover, wake
         self._waking: asyncio.Task[None] | None = None
-        self._num_waiting = 0
+        self.num_waiting = 0  # requests that no worker can take yet
         self.on_change: Callable[[], object] = lambda: None  # a link has opened or broken
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
     @property
     def asleep(self) -> bool:
-        return bool(self._wake) and not (self.links or self._num_waiting)
+        return bool(self._wake) and not (self.links or self.num_waiting)
 
     async def limits(self) -> ModelLimits:
         """Those of the roomiest worker: pools differ if devices do. Waits for the first worker."""
@@ -72,14 +72,14 @@ class Fleet:
     @asynccontextmanager
     async def patience(self) -> AsyncIterator[None]:
         """Bounds a wait for workers, and has one started if need be."""
-        self._num_waiting += 1
+        self.num_waiting += 1
         try:
             async with asyncio.timeout(self._options.worker_wait_s):
                 yield
         except TimeoutError:
             raise Unavailable("no worker is ready") from None
         finally:
-            self._num_waiting -= 1
+            self.num_waiting -= 1
 
     async def awake(self) -> None:
         """If it has scaled to zero, until it has a worker again."""
@@ -129,7 +129,7 @@ class Fleet:
                 for endpoint in endpoints:
                     if endpoint.id not in self._tasks:
                         self._tasks[endpoint.id] = asyncio.create_task(self._keep(endpoint, admit))
-                if self._wake and self._num_waiting and not (self._tasks or self._waking):
+                if self._wake and self.num_waiting and not (self._tasks or self._waking):
                     self._waking = asyncio.create_task(self._ask_for_worker(self._wake))
                 periods = max(len(self.links) / _ASKED_IN_A_PERIOD, 1)
                 hurry = not (self.links or self.asleep)

@@ -24,6 +24,7 @@ from volery.protos.wire.frames import (
     Work,
     WorkerState,
 )
+from volery.router.fleet.attempt import Attempt
 from volery.router.scheduling.dispatcher import Dispatcher
 from volery.router.scheduling.ticket import Stage, Ticket
 from volery.router.scheduling.worker_view import WorkerView
@@ -45,6 +46,7 @@ class WorkerLost(Unavailable):
 class _Generating(NamedTuple):
     stream: Stream
     ticket: Ticket
+    attempt: Attempt
 
 
 class _Awaited(NamedTuple):
@@ -91,18 +93,21 @@ class WorkerLink:
     def precedence(self, ticket: Ticket) -> Precedence:
         return Precedence(self._name, ticket.round.precedence, ticket.round.number)
 
-    async def generate(self, request: Request, stream: Stream, ticket: Ticket) -> None:
+    async def generate(
+        self, request: Request, stream: Stream, ticket: Ticket, attempt: Attempt
+    ) -> None:
         """Returns when the stream has ended. Raises WorkerLost."""
-        self._streams[request.id] = _Generating(stream, ticket)
+        self._streams[request.id] = _Generating(stream, ticket, attempt)
         try:
-            await self._call(request, _size(request))
+            await self._attempt(attempt, request, _size(request))
         finally:
             self._streams.pop(request.id, None)
 
-    async def run(self, run: Run, ticket: Ticket) -> PipelineResult:
-        outputs, timings, versions, tokens = await self._call(
-            run, 8 * ticket.demand.prompt_tokens, ticket
+    async def run(self, run: Run, ticket: Ticket, attempt: Attempt) -> PipelineResult:
+        outputs, timings, versions, tokens, ended_ago = await self._attempt(
+            attempt, run, 8 * ticket.demand.prompt_tokens, ticket
         )
+        attempt.node_ends = {node: attempt.ended_at - x for node, x in ended_ago.items()}
         return PipelineResult(
             outputs, timings=timings, catalogues=versions, tokens=tokens, worker=self.id
         )
@@ -148,8 +153,10 @@ class WorkerLink:
                 entry.stream.put_token(token_id, text)
         for output in step.outputs:
             if entry := self._streams.get(output.request_id):
-                stream, ticket = entry
+                stream, ticket, attempt = entry
                 stream.put(output)
+                if not (attempt.first_token_at or output.error):
+                    attempt.first_token_at, attempt.waited_s = time.monotonic(), output.waited_s
                 if stream.ended:
                     self._end(output.request_id)
                 elif ticket.stage is Stage.SENT:
@@ -179,6 +186,17 @@ class WorkerLink:
         entry = self._streams.get(output.request_id)
         return bool(entry and entry.ticket.stage is Stage.RUNNING)
 
+    async def _attempt(
+        self, attempt: Attempt, call: Request | Run, size: int, ticket: Ticket | None = None
+    ) -> Any:
+        try:
+            return await self._call(call, size, ticket)
+        except WorkerLost:
+            attempt.lost = True
+            raise
+        finally:
+            attempt.ended_at = time.monotonic()
+
     async def _call(
         self, call: Request | Run | UpdateCall, size: int = 0, ticket: Ticket | None = None
     ) -> Any:
@@ -199,7 +217,7 @@ class WorkerLink:
         return WorkerLost(self.id, self._state)
 
     def _end(self, request_id: str) -> None:
-        stream, ticket = self._streams.pop(request_id)
+        stream, ticket, _ = self._streams.pop(request_id)
         self._dispatcher.end(ticket)
         if stream.error:  # it may be the router's own
             self._send_soon(request_id)

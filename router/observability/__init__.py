@@ -1,1 +1,1 @@
-"""Status, metrics and the request log."""
+"""Status, metrics, traces and the request log."""

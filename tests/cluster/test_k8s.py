@@ -113,6 +113,8 @@ def test_its_parts_agree_on_what_no_schema_checks(objects):
         assert chosen == [router["template"]]
         reached += [ports[port["targetPort"]] for port in service["ports"]]
     assert sorted(reached) == sorted([settings.grpc_port, settings.http_port])
+    scraped = only(objects, "PodMonitor")["spec"]["podMetricsEndpoints"]
+    assert [ports[x["port"]] for x in scraped if "authorization" not in x] == [settings.http_port]
 
 
 def test_the_image_and_the_heads_check_take_rays_version_from_the_manifest():

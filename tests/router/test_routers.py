@@ -1,7 +1,5 @@
 """Two routers on one ledger and the same workers, and streams that go from one to the other."""
 
-import contextlib
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -18,7 +16,7 @@ from volery.protos.volery_pb2_grpc import VoleryStub
 from support.engines import ids
 from support.ledgers import audit
 from support.models import EOS
-from support.servers import ADMIN_KEY, LocalCluster, eventually, idle
+from support.servers import ADMIN_KEY, LocalCluster, eventually, idle, paused
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 CREDIT = 1_000_000
@@ -48,25 +46,6 @@ def tenant(cluster, name="x", balance=100, **terms):
     request = admin_pb2.AddTenantRequest(name=name, balance=balance * CREDIT, terms=terms)
     with open_channel(cluster.address) as channel:
         return AdminStub(channel).AddTenant(request, metadata=metadata(ADMIN_KEY)).new_key
-
-
-@contextlib.contextmanager
-def paused(cluster, after=0):
-    """The engines stand still once they have given so many outputs."""
-    go, given = threading.Event(), []
-    for engine in cluster.engines:
-
-        def step(real=engine.step):
-            if len(given) >= after and not go.wait(0.01):
-                return []
-            given.extend(outputs := real())
-            return outputs
-
-        engine.step = step
-    try:
-        yield given
-    finally:
-        go.set()
 
 
 def refusal(call):

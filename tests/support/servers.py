@@ -9,6 +9,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from http.client import HTTPConnection
+from types import SimpleNamespace
 
 import openai
 import orjson
@@ -38,6 +39,25 @@ def idle(client):
     return not any(w.running or w.waiting or w.kv_blocks_in_use for w in client.status().workers)
 
 
+@contextlib.contextmanager
+def paused(cluster, after=0):
+    """The engines stand still once they have given so many outputs."""
+    go, given = threading.Event(), []
+    for engine in cluster.engines:
+
+        def step(real=engine.step):
+            if len(given) >= after and not go.wait(0.01):
+                return []
+            given.extend(outputs := real())
+            return outputs
+
+        engine.step = step
+    try:
+        yield given
+    finally:
+        go.set()
+
+
 class LocalCluster:
     # grpc.aio ties itself to the first event loop that it sees, so all clusters share one.
     _loop = None
@@ -54,6 +74,7 @@ class LocalCluster:
         compile="off",
         adapters=None,
         aliases=(),
+        ray_metrics=None,
         **settings,
     ):
         if LocalCluster._loop is None:
@@ -61,6 +82,8 @@ class LocalCluster:
             threading.Thread(target=LocalCluster._loop.run_forever, daemon=True).start()
         self.folder, self.specs = folder, read_pipelines(pipelines) + list(specs)
         self.ledger, self.compile, self.aliases = ledger, compile, aliases
+        self._ray_metrics = ray_metrics
+        self.log_lines = []  # the request log's, parsed
         self._session = tempfile.TemporaryDirectory()  # as Ray's, it outlives a router
         self._store = f"{self._session.name}/store.db" if ledger == ":memory:" else None
         self.api_options = ApiOptions(grpc_port=0, http_port=0, **api_options or {})
@@ -181,7 +204,8 @@ class LocalCluster:
         )
         service.models.offer(await service.link(plan, discover))
         await service.peers.start("127.0.0.1", find_peers)
-        await service.start(api_options)
+        log = SimpleNamespace(info=lambda _, line: self.log_lines.append(json.loads(line)))
+        await service.start(api_options, ray_metrics=self._ray_metrics, log=log)
         return service
 
     def _note_links(self):

@@ -97,6 +97,7 @@ class Engine:
         )
         self._overlap = device.type == "cuda" if options.overlap is None else options.overlap
         self._queued: _Queued | None = None
+        self._steps = self._computed = 0  # the second in tokens
         self._step_began = 0.0
         kv_tokens = runner.cache.num_tokens
         longest = blocks.max_length if blocks.max_length > kv_tokens else 0
@@ -147,7 +148,7 @@ class Engine:
             self.transfers.mover.close()
 
     def usage(self) -> Load:
-        return self.scheduler.usage()
+        return self.scheduler.usage()._replace(steps=self._steps, computed_tokens=self._computed)
 
     def add(self, request: Request, matcher: Matcher | None = None) -> None:
         """Queue a request. Raises InvalidRequest, and changes nothing, if it cannot be served.
@@ -252,6 +253,7 @@ class Engine:
         drafts = self.speculator and self.speculator.plan(work, self._choices, bool(self._queued))
         if drafts:
             work = self.scheduler.batch.add_drafts(work, drafts)
+        self._steps, self._computed = self._steps + 1, self._computed + work.num_tokens
         overlaps = self._overlap and drafts is None
         for slot, digest in self.scheduler.adapters.take_unloaded().items():
             weights = self.adapters.find(digest)

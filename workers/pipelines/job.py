@@ -16,6 +16,7 @@ class Job:
     catalogues: Mapping[str, Catalogue]  # the versions that it sees, from start to end
     notes: dict[str, Any] = field(default_factory=dict)  # by node: what `prepare` worked out
     seconds: dict[str, float] = field(default_factory=dict)  # by node
+    ends: dict[str, float] = field(default_factory=dict)  # of each node, by time.perf_counter
     tokens: int = 0  # that its models have taken in
     ordered: bool = False  # no later job may start before it
     precedence: Precedence = field(default_factory=Precedence)

@@ -1,6 +1,7 @@
 """Takes batches through one stage's program, in one runtime, with its CUDA graphs."""
 
 import math
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -49,10 +50,15 @@ class StageRunner:
 
     def collect(self, jobs: list[Job], run: Queued) -> None:
         run.done.wait()
+        end = time.perf_counter()
         for node in self.stage.tensor_nodes:
             node.collect(jobs, run.results)
         seconds = run.node_seconds()
+        ends = {}  # the device tells only how long each took, so they are taken to have run in turn
+        for node in reversed(self.stage.tensor_nodes):
+            ends[node.name], end = end, end - seconds.get(node.name, 0)
         for job in jobs:
+            job.ends |= ends
             job.tokens += sum(node.tokens(job) for node in self.stage.tensor_nodes)
             for name, own in seconds.items():
                 job.seconds[name] += own

@@ -138,5 +138,7 @@ class WorkerLoop:
     def _reply(self, job: Job) -> Reply:
         if job.error:
             return Reply.failure(job.id, job.error)
-        result = job.pipeline.result(job)
-        return Reply(job.id, [dict(result), result.timings, result.catalogues, result.tokens])
+        result, now = job.pipeline.result(job), time.perf_counter()
+        ended_ago = {node: now - end for node, end in job.ends.items()}
+        facts = result.timings, result.catalogues, result.tokens, ended_ago
+        return Reply(job.id, [dict(result), *facts])

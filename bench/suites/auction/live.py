@@ -11,6 +11,7 @@ from volery.protos.api.request import Request
 from volery.protos.api.sampling import SamplingParams
 from volery.protos.wire.block_hash import reusable_hashes
 from volery.protos.wire.frames import Endpoint
+from volery.router.fleet.attempt import Attempt
 from volery.router.fleet.fleet import Fleet
 from volery.router.scheduling.dispatcher import Dispatcher
 from volery.router.streams import Stream
@@ -56,7 +57,8 @@ class LiveWorker:
                 pinned_blocks=ticket.round.pinned_blocks,
             )
             ticket.on_start = lambda: setattr(outcome, "first_token", time.perf_counter())
-            await link.generate(request, stream := Stream(1, None), ticket)
+            stream, attempt = Stream(1, None), Attempt(link.id, time.monotonic())
+            await link.generate(request, stream, ticket, attempt)
         outcome.ended, outcome.worker = time.perf_counter(), link.id
         outcome.cached_tokens = stream.cached_tokens
         return outcome

@@ -1,4 +1,4 @@
-"""What the gRPC services share: a call's key, and errors as statuses."""
+"""What the gRPC services share: a call's metadata, and errors as statuses."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -23,11 +23,15 @@ _CODES: dict[type[Exception], grpc.StatusCode] = {
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
-def bearer_key(context: Context) -> str:
+def metadata(context: Context, wanted: str) -> str:
     for name, value in context.invocation_metadata() or ():
-        if name == "authorization":
-            return key_of(str(value))
+        if name == wanted:
+            return str(value)
     return ""
+
+
+def bearer_key(context: Context) -> str:
+    return key_of(metadata(context, "authorization"))
 
 
 @asynccontextmanager

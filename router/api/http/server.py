@@ -6,9 +6,12 @@ Serve's HTTP proxy costs several times as much for each call, and queues without
 import asyncio
 import contextlib
 import socket
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 import uvicorn
+from fastapi import Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from volery.protos.api.address import join_address
 from volery.protos.api.errors import SetupError
@@ -22,11 +25,18 @@ _KEEP_ALIVE_S = 75  # longer than load balancers keep an idle connection
 
 
 class HttpServer(uvicorn.Server):
-    def __init__(self, router: Router, options: ApiOptions) -> None:
+    def __init__(
+        self, router: Router, options: ApiOptions, scrape: Callable[[], Awaitable[bytes]]
+    ) -> None:
         """The port is shared, like gRPC's, since two routers overlap in an upgrade."""
+
+        async def metrics(_: Request) -> Response:
+            return Response(await scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+        (app := build_app(router)).add_route("/metrics", metrics)  # it needs no key, as in vLLM
         super().__init__(
             uvicorn.Config(
-                build_app(router),
+                app,
                 http=partial(Connection, router.buffers),  # type: ignore[arg-type]
                 lifespan="off",
                 ws="none",

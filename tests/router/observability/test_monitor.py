@@ -1,4 +1,4 @@
-"""What the metrics count, against what the clients were told."""
+"""What Ray's metrics and the log count, against what the clients were told."""
 
 import json
 import subprocess
@@ -9,8 +9,6 @@ from types import SimpleNamespace
 import pytest
 
 from volery.client import Client, VoleryError
-from volery.router.observability.metrics import Metrics
-from volery.router.observability.monitor import Monitor
 
 from support.engines import ids
 from support.processes import VOLERY
@@ -31,22 +29,27 @@ class Recorder:
 
 
 @pytest.fixture(scope="module")
-def cluster(tiny):
-    with LocalCluster(tiny[1]) as cluster:
+def seen():
+    return defaultdict(list)
+
+
+@pytest.fixture(scope="module")
+def cluster(tiny, seen):
+    kind = partial(Recorder, seen)
+    kinds = SimpleNamespace(Counter=kind, Gauge=kind, Histogram=kind)
+    with LocalCluster(tiny[1], ray_metrics=kinds) as cluster:
         yield cluster
 
 
-def test_tokens_hits_and_outcomes_are_counted_once(cluster):
-    kind = partial(Recorder, seen := defaultdict(list))
-    metrics = Metrics(SimpleNamespace(Counter=kind, Gauge=kind, Histogram=kind), "tiny")
-    monitor = Monitor(cluster.service.router, lambda _: metrics, None)
+def test_tokens_hits_and_outcomes_are_counted_once(cluster, seen):
+    monitor = cluster.service.monitor
     with Client(cluster.address) as client:
         options = {"max_tokens": 10, "ignore_eos": True, "logprobs": 1}
         replies = [client.generate(ids(40), n=n, **options) for n in (1, 3)]
         with pytest.raises(VoleryError):
             client.generate(ids(40), temperature=-1)
         for _ in range(2):
-            cluster.run(monitor.report())
+            cluster.run(monitor.count())
         assert sum(seen["generation_tokens 0"]) == 40
         assert sum(seen["prompt_tokens"]) == 80
         assert sum(seen["prefix_cache_hits"]) == replies[1].cached_tokens > 0
@@ -56,17 +59,20 @@ def test_tokens_hits_and_outcomes_are_counted_once(cluster):
         names = "request_queue_time", "time_to_first_token", "e2e_request_latency"
         for queued, first, whole in zip(*(seen[f"{x}_seconds"] for x in names), strict=True):
             assert 0 < queued < first < whole
+        firsts = [round(x, 4) for x in seen["time_to_first_token_seconds"]]
+        assert [x["first_token_s"] for x in cluster.log_lines] == firsts
+        assert eventually(lambda: seen["num_requests_running 0"]) and 1 in seen["workers"]
 
         stream = client.stream([1], n=64, max_tokens=500, ignore_eos=True)
         next(stream)
         stream.close()
         eventually(lambda: idle(client))
-        cluster.run(monitor.report())
-        assert seen["request_success abort"] == [1]
+        cluster.run(monitor.count())
+        assert sum(seen["request_success abort"]) == 1
 
         with pytest.raises(VoleryError, match="NOT_FOUND"):
             client.run("unknown")
-        cluster.run(monitor.report())
+        cluster.run(monitor.count())
         assert sum(seen["request_failure invalid"]) == 2
 
 

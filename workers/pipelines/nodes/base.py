@@ -143,7 +143,8 @@ class Stage:
         for node in self.nodes:
             start = time.perf_counter()
             node.prepare(job)
-            job.seconds[node.name] = time.perf_counter() - start
+            job.ends[node.name] = end = time.perf_counter()
+            job.seconds[node.name] = end - start
 
     def first_batch(self, jobs: list[Job]) -> list[Job]:
         """The longest run of prepared jobs, from the first on, that the buffers are sized for."""
