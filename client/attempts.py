@@ -13,6 +13,7 @@ from volery.protos import volery_pb2 as pb
 
 DEFAULT_RETRY_S = 30.0  # longer than Serve takes to restart a router
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 2.0
+_LONGEST_CAP_S = 600  # a quota may ask for weeks
 
 
 def countdown(timeout: float | None) -> Callable[[], float | None]:
@@ -81,7 +82,7 @@ class StreamAttempts(Attempts):
         was_turned_away, self._is_flowing = self._first and not self._is_flowing, False
         if self._first and not self._first.resumable:
             raise error
-        if was_turned_away and (wait_s := error.retry_after_s):
+        if was_turned_away and 0 < (wait_s := error.retry_after_s or 0) <= _LONGEST_CAP_S:
             now = time.monotonic()
             if now < (self._give_up_at or now) and now + wait_s < (self._deadline or math.inf):
                 return wait_s

@@ -9,7 +9,17 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from volery.client import VoleryError
-from volery.cluster.commands import bench, demo, pipelines, query, serve, simulate, status, tenants
+from volery.cluster.commands import (
+    bench,
+    demo,
+    pipelines,
+    prices,
+    query,
+    serve,
+    simulate,
+    status,
+    tenants,
+)
 from volery.cluster.flags import Parser, without_keys
 from volery.cluster.home import name_unknown_user
 from volery.protos.api.errors import SetupError
@@ -19,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="volery", description="An LLM serving cluster on Ray.")
     parser.add_argument("--version", action="version", version=version("volery"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (serve, query, status, pipelines, tenants, bench, simulate, demo):
+    for module in (serve, query, status, pipelines, tenants, prices, bench, simulate, demo):
         module.register(commands)
     args = parser.parse_args(argv)
     name_unknown_user()

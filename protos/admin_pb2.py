@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19volery/protos/admin.proto\x12\tvolery.v1\"\xf9\x01\n\x05Terms\x12\x13\n\x06\x62udget\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x15\n\x08period_s\x18\x02 \x01(\x03H\x01\x88\x01\x01\x12\x18\n\x0b\x64\x65\x66\x61ult_bid\x18\x03 \x01(\x03H\x02\x88\x01\x01\x12\x18\n\x0bmax_running\x18\x04 \x01(\x03H\x03\x88\x01\x01\x12\x1e\n\x11tokens_per_minute\x18\x05 \x01(\x03H\x04\x88\x01\x01\x12\x15\n\x08isolated\x18\x06 \x01(\x08H\x05\x88\x01\x01\x42\t\n\x07_budgetB\x0b\n\t_period_sB\x0e\n\x0c_default_bidB\x0e\n\x0c_max_runningB\x14\n\x12_tokens_per_minuteB\x0b\n\t_isolated\"\x8e\x01\n\x06Tenant\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1f\n\x05terms\x18\x02 \x01(\x0b\x32\x10.volery.v1.Terms\x12\x0f\n\x07\x62\x61lance\x18\x03 \x01(\x03\x12\x12\n\nperiod_end\x18\x04 \x01(\x01\x12\x1f\n\x04keys\x18\x05 \x03(\x0b\x32\x11.volery.v1.ApiKey\x12\x0f\n\x07new_key\x18\x06 \x01(\t\"%\n\x06\x41piKey\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07revoked\x18\x02 \x01(\x08\"R\n\x10\x41\x64\x64TenantRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1f\n\x05terms\x18\x02 \x01(\x0b\x32\x10.volery.v1.Terms\x12\x0f\n\x07\x62\x61lance\x18\x03 \x01(\x03\"@\n\x0fSetTermsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1f\n\x05terms\x18\x02 \x01(\x0b\x32\x10.volery.v1.Terms\"\x1d\n\rAddKeyRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"-\n\rRevokeRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06key_id\x18\x02 \x01(\t\";\n\rCreditRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x61mount\x18\x02 \x01(\x03\x12\x0c\n\x04note\x18\x03 \x01(\t\"\x14\n\x12ListTenantsRequest\"M\n\x10StatementRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05since\x18\x02 \x01(\x01\x12\x12\n\x05until\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x08\n\x06_until\"\\\n\rStatementPage\x12\'\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x16.volery.v1.LedgerEntry\x12\"\n\x05usage\x18\x02 \x03(\x0b\x32\x13.volery.v1.DayUsage\"a\n\x0bLedgerEntry\x12\n\n\x02id\x18\x01 \x01(\x03\x12\n\n\x02\x61t\x18\x02 \x01(\x01\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\x0e\n\x06\x61mount\x18\x04 \x01(\x03\x12\r\n\x05model\x18\x05 \x01(\t\x12\r\n\x05label\x18\x06 \x01(\t\"}\n\x08\x44\x61yUsage\x12\x0b\n\x03\x64\x61y\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x10\n\x08requests\x18\x03 \x01(\x03\x12\x15\n\rprompt_tokens\x18\x04 \x01(\x03\x12\x15\n\rcached_tokens\x18\x05 \x01(\x03\x12\x15\n\routput_tokens\x18\x06 \x01(\x03\x32\xad\x03\n\x05\x41\x64min\x12;\n\tAddTenant\x12\x1b.volery.v1.AddTenantRequest\x1a\x11.volery.v1.Tenant\x12\x39\n\x08SetTerms\x12\x1a.volery.v1.SetTermsRequest\x1a\x11.volery.v1.Tenant\x12\x35\n\x06\x41\x64\x64Key\x12\x18.volery.v1.AddKeyRequest\x1a\x11.volery.v1.Tenant\x12\x35\n\x06Revoke\x12\x18.volery.v1.RevokeRequest\x1a\x11.volery.v1.Tenant\x12\x35\n\x06\x43redit\x12\x18.volery.v1.CreditRequest\x1a\x11.volery.v1.Tenant\x12\x41\n\x0bListTenants\x12\x1d.volery.v1.ListTenantsRequest\x1a\x11.volery.v1.Tenant0\x01\x12\x44\n\tStatement\x12\x1b.volery.v1.StatementRequest\x1a\x18.volery.v1.StatementPage0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19volery/protos/admin.proto\x12\tvolery.v1\"\xd1\x02\n\x05Terms\x12\x13\n\x06\x62udget\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x15\n\x08period_s\x18\x02 \x01(\x03H\x01\x88\x01\x01\x12\x18\n\x0b\x64\x65\x66\x61ult_bid\x18\x03 \x01(\x03H\x02\x88\x01\x01\x12\x18\n\x0bmax_running\x18\x04 \x01(\x03H\x03\x88\x01\x01\x12\x1e\n\x11tokens_per_minute\x18\x05 \x01(\x03H\x04\x88\x01\x01\x12\x15\n\x08isolated\x18\x06 \x01(\x08H\x05\x88\x01\x01\x12\x12\n\x05quota\x18\x07 \x01(\x03H\x06\x88\x01\x01\x12 \n\x13requests_per_minute\x18\x08 \x01(\x03H\x07\x88\x01\x01\x42\t\n\x07_budgetB\x0b\n\t_period_sB\x0e\n\x0c_default_bidB\x0e\n\x0c_max_runningB\x14\n\x12_tokens_per_minuteB\x0b\n\t_isolatedB\x08\n\x06_quotaB\x16\n\x14_requests_per_minute\"\xb3\x01\n\x06Tenant\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1f\n\x05terms\x18\x02 \x01(\x0b\x32\x10.volery.v1.Terms\x12\x0f\n\x07\x62\x61lance\x18\x03 \x01(\x03\x12\x12\n\nperiod_end\x18\x04 \x01(\x01\x12\x1f\n\x04keys\x18\x05 \x03(\x0b\x32\x11.volery.v1.ApiKey\x12\x0f\n\x07new_key\x18\x06 \x01(\t\x12\x13\n\x0bused_tokens\x18\x07 \x01(\x03\x12\x0e\n\x06unpaid\x18\x08 \x01(\t\"%\n\x06\x41piKey\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07revoked\x18\x02 \x01(\x08\"R\n\x10\x41\x64\x64TenantRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1f\n\x05terms\x18\x02 \x01(\x0b\x32\x10.volery.v1.Terms\x12\x0f\n\x07\x62\x61lance\x18\x03 \x01(\x03\"@\n\x0fSetTermsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1f\n\x05terms\x18\x02 \x01(\x0b\x32\x10.volery.v1.Terms\"\x1d\n\rAddKeyRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"-\n\rRevokeRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06key_id\x18\x02 \x01(\t\";\n\rCreditRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x61mount\x18\x02 \x01(\x03\x12\x0c\n\x04note\x18\x03 \x01(\t\"\x14\n\x12ListTenantsRequest\"M\n\x10StatementRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05since\x18\x02 \x01(\x01\x12\x12\n\x05until\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x08\n\x06_until\"\xcb\x01\n\rStatementPage\x12\'\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x16.volery.v1.LedgerEntry\x12\"\n\x05usage\x18\x02 \x03(\x0b\x32\x13.volery.v1.DayUsage\x12!\n\x06tenant\x18\x03 \x01(\x0b\x32\x11.volery.v1.Tenant\x12\'\n\x07summary\x18\x04 \x03(\x0b\x32\x16.volery.v1.SummaryLine\x12!\n\x06totals\x18\x05 \x01(\x0b\x32\x11.volery.v1.Totals\"\xa1\x01\n\x0bSummaryLine\x12\x0c\n\x04item\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x10\n\x08pipeline\x18\x03 \x01(\t\x12\x10\n\x08requests\x18\x04 \x01(\x03\x12\x15\n\rprompt_tokens\x18\x05 \x01(\x03\x12\x15\n\rcached_tokens\x18\x06 \x01(\x03\x12\x15\n\routput_tokens\x18\x07 \x01(\x03\x12\x0c\n\x04\x63ost\x18\x08 \x01(\t\"\xe4\x01\n\x06Totals\x12\x10\n\x08requests\x18\x01 \x01(\x03\x12\x15\n\rprompt_tokens\x18\x02 \x01(\x03\x12\x15\n\rcached_tokens\x18\x03 \x01(\x03\x12\x15\n\routput_tokens\x18\x04 \x01(\x03\x12\x0c\n\x04\x63ost\x18\x05 \x01(\t\x12\x17\n\x0fopening_balance\x18\x06 \x01(\x03\x12\x10\n\x08\x63redited\x18\x07 \x01(\x03\x12\x17\n\x0fpaid_for_tokens\x18\x08 \x01(\x03\x12\x18\n\x10paid_in_auctions\x18\t \x01(\x03\x12\x17\n\x0f\x63losing_balance\x18\n \x01(\x03\"a\n\x0bLedgerEntry\x12\n\n\x02id\x18\x01 \x01(\x03\x12\n\n\x02\x61t\x18\x02 \x01(\x01\x12\x0c\n\x04kind\x18\x03 \x01(\t\x12\x0e\n\x06\x61mount\x18\x04 \x01(\x03\x12\r\n\x05model\x18\x05 \x01(\t\x12\r\n\x05label\x18\x06 \x01(\t\"\x9d\x01\n\x08\x44\x61yUsage\x12\x0b\n\x03\x64\x61y\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x10\n\x08requests\x18\x03 \x01(\x03\x12\x15\n\rprompt_tokens\x18\x04 \x01(\x03\x12\x15\n\rcached_tokens\x18\x05 \x01(\x03\x12\x15\n\routput_tokens\x18\x06 \x01(\x03\x12\x10\n\x08pipeline\x18\x07 \x01(\t\x12\x0c\n\x04\x63ost\x18\x08 \x01(\t\"\x88\x01\n\x05Price\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x08pipeline\x18\x02 \x01(\t\x12\x13\n\x06prompt\x18\x03 \x01(\x03H\x00\x88\x01\x01\x12\x13\n\x06\x63\x61\x63hed\x18\x04 \x01(\x03H\x01\x88\x01\x01\x12\x13\n\x06output\x18\x05 \x01(\x03H\x02\x88\x01\x01\x42\t\n\x07_promptB\t\n\x07_cachedB\t\n\x07_output\"*\n\x06Prices\x12 \n\x06prices\x18\x01 \x03(\x0b\x32\x10.volery.v1.Price\"A\n\x0fSetPriceRequest\x12\x1f\n\x05price\x18\x01 \x01(\x0b\x32\x10.volery.v1.Price\x12\r\n\x05\x66orce\x18\x02 \x01(\x08\"5\n\x12RemovePriceRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x08pipeline\x18\x02 \x01(\t\"\x13\n\x11ListPricesRequest2\xe8\x04\n\x05\x41\x64min\x12;\n\tAddTenant\x12\x1b.volery.v1.AddTenantRequest\x1a\x11.volery.v1.Tenant\x12\x39\n\x08SetTerms\x12\x1a.volery.v1.SetTermsRequest\x1a\x11.volery.v1.Tenant\x12\x35\n\x06\x41\x64\x64Key\x12\x18.volery.v1.AddKeyRequest\x1a\x11.volery.v1.Tenant\x12\x35\n\x06Revoke\x12\x18.volery.v1.RevokeRequest\x1a\x11.volery.v1.Tenant\x12\x35\n\x06\x43redit\x12\x18.volery.v1.CreditRequest\x1a\x11.volery.v1.Tenant\x12\x41\n\x0bListTenants\x12\x1d.volery.v1.ListTenantsRequest\x1a\x11.volery.v1.Tenant0\x01\x12\x44\n\tStatement\x12\x1b.volery.v1.StatementRequest\x1a\x18.volery.v1.StatementPage0\x01\x12\x39\n\x08SetPrice\x12\x1a.volery.v1.SetPriceRequest\x1a\x11.volery.v1.Prices\x12?\n\x0bRemovePrice\x12\x1d.volery.v1.RemovePriceRequest\x1a\x11.volery.v1.Prices\x12=\n\nListPrices\x12\x1c.volery.v1.ListPricesRequest\x1a\x11.volery.v1.Pricesb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,31 +32,45 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'volery.protos.admin_pb2', _
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_TERMS']._serialized_start=41
-  _globals['_TERMS']._serialized_end=290
-  _globals['_TENANT']._serialized_start=293
-  _globals['_TENANT']._serialized_end=435
-  _globals['_APIKEY']._serialized_start=437
-  _globals['_APIKEY']._serialized_end=474
-  _globals['_ADDTENANTREQUEST']._serialized_start=476
-  _globals['_ADDTENANTREQUEST']._serialized_end=558
-  _globals['_SETTERMSREQUEST']._serialized_start=560
-  _globals['_SETTERMSREQUEST']._serialized_end=624
-  _globals['_ADDKEYREQUEST']._serialized_start=626
-  _globals['_ADDKEYREQUEST']._serialized_end=655
-  _globals['_REVOKEREQUEST']._serialized_start=657
-  _globals['_REVOKEREQUEST']._serialized_end=702
-  _globals['_CREDITREQUEST']._serialized_start=704
-  _globals['_CREDITREQUEST']._serialized_end=763
-  _globals['_LISTTENANTSREQUEST']._serialized_start=765
-  _globals['_LISTTENANTSREQUEST']._serialized_end=785
-  _globals['_STATEMENTREQUEST']._serialized_start=787
-  _globals['_STATEMENTREQUEST']._serialized_end=864
-  _globals['_STATEMENTPAGE']._serialized_start=866
-  _globals['_STATEMENTPAGE']._serialized_end=958
-  _globals['_LEDGERENTRY']._serialized_start=960
-  _globals['_LEDGERENTRY']._serialized_end=1057
-  _globals['_DAYUSAGE']._serialized_start=1059
-  _globals['_DAYUSAGE']._serialized_end=1184
-  _globals['_ADMIN']._serialized_start=1187
-  _globals['_ADMIN']._serialized_end=1616
+  _globals['_TERMS']._serialized_end=378
+  _globals['_TENANT']._serialized_start=381
+  _globals['_TENANT']._serialized_end=560
+  _globals['_APIKEY']._serialized_start=562
+  _globals['_APIKEY']._serialized_end=599
+  _globals['_ADDTENANTREQUEST']._serialized_start=601
+  _globals['_ADDTENANTREQUEST']._serialized_end=683
+  _globals['_SETTERMSREQUEST']._serialized_start=685
+  _globals['_SETTERMSREQUEST']._serialized_end=749
+  _globals['_ADDKEYREQUEST']._serialized_start=751
+  _globals['_ADDKEYREQUEST']._serialized_end=780
+  _globals['_REVOKEREQUEST']._serialized_start=782
+  _globals['_REVOKEREQUEST']._serialized_end=827
+  _globals['_CREDITREQUEST']._serialized_start=829
+  _globals['_CREDITREQUEST']._serialized_end=888
+  _globals['_LISTTENANTSREQUEST']._serialized_start=890
+  _globals['_LISTTENANTSREQUEST']._serialized_end=910
+  _globals['_STATEMENTREQUEST']._serialized_start=912
+  _globals['_STATEMENTREQUEST']._serialized_end=989
+  _globals['_STATEMENTPAGE']._serialized_start=992
+  _globals['_STATEMENTPAGE']._serialized_end=1195
+  _globals['_SUMMARYLINE']._serialized_start=1198
+  _globals['_SUMMARYLINE']._serialized_end=1359
+  _globals['_TOTALS']._serialized_start=1362
+  _globals['_TOTALS']._serialized_end=1590
+  _globals['_LEDGERENTRY']._serialized_start=1592
+  _globals['_LEDGERENTRY']._serialized_end=1689
+  _globals['_DAYUSAGE']._serialized_start=1692
+  _globals['_DAYUSAGE']._serialized_end=1849
+  _globals['_PRICE']._serialized_start=1852
+  _globals['_PRICE']._serialized_end=1988
+  _globals['_PRICES']._serialized_start=1990
+  _globals['_PRICES']._serialized_end=2032
+  _globals['_SETPRICEREQUEST']._serialized_start=2034
+  _globals['_SETPRICEREQUEST']._serialized_end=2099
+  _globals['_REMOVEPRICEREQUEST']._serialized_start=2101
+  _globals['_REMOVEPRICEREQUEST']._serialized_end=2154
+  _globals['_LISTPRICESREQUEST']._serialized_start=2156
+  _globals['_LISTPRICESREQUEST']._serialized_end=2175
+  _globals['_ADMIN']._serialized_start=2178
+  _globals['_ADMIN']._serialized_end=2794
 # @@protoc_insertion_point(module_scope)

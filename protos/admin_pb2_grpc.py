@@ -69,6 +69,21 @@ class AdminStub:
                 request_serializer=volery_dot_protos_dot_admin__pb2.StatementRequest.SerializeToString,
                 response_deserializer=volery_dot_protos_dot_admin__pb2.StatementPage.FromString,
                 _registered_method=True)
+        self.SetPrice = channel.unary_unary(
+                '/volery.v1.Admin/SetPrice',
+                request_serializer=volery_dot_protos_dot_admin__pb2.SetPriceRequest.SerializeToString,
+                response_deserializer=volery_dot_protos_dot_admin__pb2.Prices.FromString,
+                _registered_method=True)
+        self.RemovePrice = channel.unary_unary(
+                '/volery.v1.Admin/RemovePrice',
+                request_serializer=volery_dot_protos_dot_admin__pb2.RemovePriceRequest.SerializeToString,
+                response_deserializer=volery_dot_protos_dot_admin__pb2.Prices.FromString,
+                _registered_method=True)
+        self.ListPrices = channel.unary_unary(
+                '/volery.v1.Admin/ListPrices',
+                request_serializer=volery_dot_protos_dot_admin__pb2.ListPricesRequest.SerializeToString,
+                response_deserializer=volery_dot_protos_dot_admin__pb2.Prices.FromString,
+                _registered_method=True)
 
 
 class AdminServicer:
@@ -114,8 +129,28 @@ class AdminServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Statement(self, request, context):
-        """The first page has the usage. The entries come oldest first.
+        """The first page has all but the entries, which follow, oldest first.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetPrice(self, request, context):
+        """Changes the amounts that are set in the request, for requests that are let in from now on.
+        These three reply with all prices.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemovePrice(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListPrices(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -157,6 +192,21 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.Statement,
                     request_deserializer=volery_dot_protos_dot_admin__pb2.StatementRequest.FromString,
                     response_serializer=volery_dot_protos_dot_admin__pb2.StatementPage.SerializeToString,
+            ),
+            'SetPrice': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetPrice,
+                    request_deserializer=volery_dot_protos_dot_admin__pb2.SetPriceRequest.FromString,
+                    response_serializer=volery_dot_protos_dot_admin__pb2.Prices.SerializeToString,
+            ),
+            'RemovePrice': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemovePrice,
+                    request_deserializer=volery_dot_protos_dot_admin__pb2.RemovePriceRequest.FromString,
+                    response_serializer=volery_dot_protos_dot_admin__pb2.Prices.SerializeToString,
+            ),
+            'ListPrices': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListPrices,
+                    request_deserializer=volery_dot_protos_dot_admin__pb2.ListPricesRequest.FromString,
+                    response_serializer=volery_dot_protos_dot_admin__pb2.Prices.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -348,6 +398,87 @@ class Admin:
             '/volery.v1.Admin/Statement',
             volery_dot_protos_dot_admin__pb2.StatementRequest.SerializeToString,
             volery_dot_protos_dot_admin__pb2.StatementPage.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetPrice(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/volery.v1.Admin/SetPrice',
+            volery_dot_protos_dot_admin__pb2.SetPriceRequest.SerializeToString,
+            volery_dot_protos_dot_admin__pb2.Prices.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemovePrice(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/volery.v1.Admin/RemovePrice',
+            volery_dot_protos_dot_admin__pb2.RemovePriceRequest.SerializeToString,
+            volery_dot_protos_dot_admin__pb2.Prices.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListPrices(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/volery.v1.Admin/ListPrices',
+            volery_dot_protos_dot_admin__pb2.ListPricesRequest.SerializeToString,
+            volery_dot_protos_dot_admin__pb2.Prices.FromString,
             options,
             channel_credentials,
             insecure,

@@ -152,7 +152,7 @@ class GenerateResponse(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., model: _Optional[str] = ..., worker: _Optional[str] = ..., choices: _Optional[_Iterable[_Union[Choice, _Mapping]]] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., prompt_logprobs: _Optional[_Iterable[_Union[Logprob, _Mapping]]] = ..., charge: _Optional[_Union[Charge, _Mapping]] = ..., resumable: _Optional[bool] = ...) -> None: ...
 
 class Charge(_message.Message):
-    __slots__ = ("round", "place", "round_size", "bid", "payment", "queued_s", "unpriced")
+    __slots__ = ("round", "place", "round_size", "bid", "payment", "queued_s", "unpriced", "cost")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     PLACE_FIELD_NUMBER: _ClassVar[int]
     ROUND_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -160,6 +160,7 @@ class Charge(_message.Message):
     PAYMENT_FIELD_NUMBER: _ClassVar[int]
     QUEUED_S_FIELD_NUMBER: _ClassVar[int]
     UNPRICED_FIELD_NUMBER: _ClassVar[int]
+    COST_FIELD_NUMBER: _ClassVar[int]
     round: int
     place: int
     round_size: int
@@ -167,7 +168,8 @@ class Charge(_message.Message):
     payment: float
     queued_s: float
     unpriced: bool
-    def __init__(self, round: _Optional[int] = ..., place: _Optional[int] = ..., round_size: _Optional[int] = ..., bid: _Optional[float] = ..., payment: _Optional[float] = ..., queued_s: _Optional[float] = ..., unpriced: _Optional[bool] = ...) -> None: ...
+    cost: float
+    def __init__(self, round: _Optional[int] = ..., place: _Optional[int] = ..., round_size: _Optional[int] = ..., bid: _Optional[float] = ..., payment: _Optional[float] = ..., queued_s: _Optional[float] = ..., unpriced: _Optional[bool] = ..., cost: _Optional[float] = ...) -> None: ...
 
 class Choice(_message.Message):
     __slots__ = ("index", "text", "token_ids", "finish_reason", "logprobs", "reasoning")

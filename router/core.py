@@ -83,6 +83,7 @@ class Generation:
         if stream.output_tokens:
             prompt_tokens = len(self.prompt_ids) + stream.resumed_tokens
             self.billing.used = Usage(1, prompt_tokens, stream.cached_tokens, stream.output_tokens)
+            self.billing.resumed_tokens = stream.resumed_tokens
 
 
 class Router:
@@ -277,7 +278,7 @@ class Router:
         )
         billing = None
         try:
-            billing = RequestBilling(self.bank, caller, record.id, billed_as)
+            billing = RequestBilling(self.bank, caller, record.id, billed_as, model.name)
             with billing, model.open.holding(billing.tenant, 1):
                 yield billing, record
         except BaseException as error:

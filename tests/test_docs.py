@@ -20,7 +20,7 @@ from support.processes import Served
 
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 NOT_ON_THE_CLUSTER = "extending.md", "glossary.md", "kubernetes.md", "models.md"
-LAST = "auction.md"  # from its tenant on, every request needs a key
+LAST = "auction.md", "billing.md"  # from the first tenant on, every request needs a key
 
 
 def blocks(name):
@@ -56,7 +56,7 @@ def served(folder):
         yield served
 
 
-@pytest.mark.parametrize("name", [*sorted(PAGES.keys() - {LAST, *NOT_ON_THE_CLUSTER}), LAST])
+@pytest.mark.parametrize("name", [*sorted(PAGES.keys() - {*LAST, *NOT_ON_THE_CLUSTER}), *LAST])
 def test_a_pages_examples_run(name, folder, served, monkeypatch):
     monkeypatch.chdir(folder)
     examples = [(kind, text) for kind, _, text in blocks(name) if kind in ("sh", "python")]
@@ -66,7 +66,7 @@ def test_a_pages_examples_run(name, folder, served, monkeypatch):
             add_flags(parser := Parser())
             preflight(settings_from_flags(parser.parse_args(shlex.split(flags, comments=True))))
         text = re.sub(r"^volery serve .*", "", text, flags=re.M)
-        call = r"^volery (chat|generate|run|status|deploy|tenants \w+)"
+        call = r"^volery (chat|generate|run|status|deploy|(tenants|prices) \w+)"
         text = re.sub(call, rf"\g<0> --address {served.address}", text, flags=re.M)
         text = text.replace("127.0.0.1:50051", served.address)
         run(language, text.replace("127.0.0.1:8000", served.url.removeprefix("http://")), folder)

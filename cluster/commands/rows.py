@@ -1,18 +1,15 @@
 """Prints rows as a table, JSON or CSV. In each, text that users wrote stays text."""
 
-import csv
 import json
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
-from typing import Any
 
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-Row = dict[str, Any]
+from volery.common.spreadsheets import Row, csv_header, csv_rows
 
 
 def print_json(value: object) -> None:
@@ -20,12 +17,9 @@ def print_json(value: object) -> None:
 
 
 def print_csv(columns: Sequence[str], rows: Iterable[Row]) -> None:
-    """UTF-8 with a byte order mark, without which Excel misreads it. All text is quoted, so that it
-    stays in one cell where a spreadsheet splits at semicolons."""
     sys.stdout.reconfigure(encoding="utf-8", newline="")  # type: ignore[union-attr]
-    sys.stdout.write("\ufeff" + ",".join(columns) + "\r\n")
-    writer = csv.writer(sys.stdout, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerows([_inert(row[name]) for name in columns] for row in rows)
+    sys.stdout.write(csv_header(columns))
+    sys.stdout.writelines(csv_rows(columns, [row]) for row in rows)
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Row]) -> None:
@@ -34,13 +28,6 @@ def print_table(columns: Sequence[str], rows: Iterable[Row]) -> None:
     for row in rows:
         table.add_row(*(Text(_printable(row[name])) for name in columns))
     Console(width=1000).print(table)
-
-
-def _inert(value: object) -> object:
-    """A spreadsheet would run a cell that begins like a formula, also after a ; or a line break."""
-    if not isinstance(value, str):
-        return value
-    return re.sub(r"(^|[;\t\r\n])(?=[\s\"]*[-=+@\uff1d\uff0b\uff0d\uff20])", r"\1'", value)
 
 
 def _printable(value: object) -> str:

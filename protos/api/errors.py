@@ -42,7 +42,8 @@ class Exhausted(RuntimeError):
     """A queue or a quota is full; retry later. gRPC reports RESOURCE_EXHAUSTED."""
 
     def __init__(self, cause: str, retry_after_s: int = 1) -> None:
-        super().__init__(f"{cause}; retry in {retry_after_s} s")
+        """`retry_after_s` is 0 if no wait will help."""
+        super().__init__(f"{cause}; retry in {retry_after_s} s" if retry_after_s else cause)
         self.cause, self.retry_after_s = cause, retry_after_s
 
 
@@ -56,6 +57,10 @@ class SetupError(RuntimeError):
 
 class OverCap(Exhausted):
     """It is the tenant's own cap that refuses it, however idle the cluster is."""
+
+
+class UsedUp(OverCap):
+    """The tenant has no credit left, or no quota."""
 
 
 class Unavailable(RuntimeError):

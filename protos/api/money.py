@@ -7,12 +7,13 @@ from decimal import Decimal
 from volery.protos.api.errors import InvalidRequest
 
 MICRO = 1_000_000
+PICO = MICRO * MICRO  # tokens' costs are counted in these, so that none is ever rounded
 MOST_MICRO = 10**18  # of any amount or balance, so that the sum of two fits 64 bits
 
 
 @dataclass(frozen=True)
 class Charge:
-    """What the auction made of a request. Amounts are in credits; volery.proto has the details."""
+    """A request's round and what it costs. Amounts are in credits; volery.proto has the details."""
 
     round: int
     place: int
@@ -21,6 +22,7 @@ class Charge:
     payment: float
     queued_s: float
     unpriced: bool
+    cost: float = 0.0  # of its tokens
 
 
 def to_micro(name: str, credits: float) -> int:

@@ -231,6 +231,11 @@ class TenantUse(NamedTuple):
     running: int = 0
     reserved: int = 0  # open bids and payments that are not yet committed, in micro-credits
     tokens: int = 0  # counted towards its rate since the last Presence
+    requests: int = 0  # likewise
+    held_tokens: int = 0  # of its quota, for its open requests
+    held_cost: int = 0  # of its balance, for their tokens, in micro-credits
+    unwritten_tokens: int = 0  # of requests that have ended, until the ledger has them
+    unwritten_cost: int = 0
 
 
 class Presence(NamedTuple):

@@ -2,31 +2,58 @@
 
 import math
 
-from volery.protos.api.errors import OverCap
+from volery.protos.api.errors import OverCap, UsedUp
+from volery.protos.api.money import MICRO, MOST_MICRO
 from volery.protos.wire.frames import TenantUse
 from volery.router.accounts.pacing import Pacer
 from volery.router.accounts.records import Tenant
 
+_RENEWAL_S = 2  # by so long after a period's end, every router knows of the next
+
+
+class LeakyBucket:
+    def __init__(self) -> None:
+        self.level = self._then = 0.0
+        self.untold = 0  # to the other routers
+
+    def fill(self, amount: int, per_minute: int, now: float) -> float:
+        """Returns the level."""
+        left = max(self.level - per_minute / 60 * max(now - self._then, 0), 0)
+        self.level, self._then = max(left + amount, 0) if per_minute else 0, now
+        return self.level
+
+    def count(self, amount: int, per_minute: int, now: float) -> None:
+        self.untold += amount if per_minute else 0
+        self.fill(amount, per_minute, now)
+
+    def take_untold(self) -> int:
+        untold, self.untold = self.untold, 0
+        return untold
+
 
 class Account:
-    """A bid is *open* until its round closes. Its payment is then *owed* until it is committed."""
+    """A bid is *open* until its round closes. Its payment is then *owed* until it is committed.
+
+    The tokens that a request is expected to use, and their cost, are *held* until it ends. Those
+    that it did use are then *unwritten* until the ledger has them.
+    """
 
     def __init__(self, tenant: Tenant) -> None:
         self.tenant = tenant  # as the ledger last had it
         self.running = self.open_bids = self.owed = 0
+        self.held_tokens = self.held_cost = self.unwritten_tokens = self.unwritten_cost = 0
         self.elsewhere = TenantUse()  # at the other routers together
-        self._untold_tokens = 0
         self._pacer = Pacer()
-        self._tokens, self._tokens_at = 0.0, 0.0  # a leaky bucket
+        self._tokens, self._requests = LeakyBucket(), LeakyBucket()
 
     def open_bid(self, bid: int | None, value: int | None, now: float) -> int:
         """The bid that is used: never more than the tenant could pay if all its bids fell due."""
-        left = max(self.tenant.balance - self.owed - self.elsewhere.reserved, 0)
+        left = max(self._credit_left // MICRO - self.elsewhere.reserved, 0)
         if value is not None:
             bid = int(value * self._pacer.multiplier(self.tenant, left, self.open_bids, now))
         elif bid is None:
             bid = self.tenant.terms.default_bid
-        bid = max(min(bid, left - self.open_bids), 0)
+        bid = max(min(bid, left - self.open_bids - _as_micro(self._credit_held)), 0)
         self.open_bids += bid
         return bid
 
@@ -46,35 +73,93 @@ class Account:
             most = self.tenant.terms.max_running
             raise OverCap(f"the tenant has {most} requests open, which is its max_running")
 
-    def check_rate(self, now: float) -> None:
-        """A request may overdraw the bucket, since its output is not known in advance."""
-        self._fill(0, now)
-        if 0 < (most := self.tenant.terms.tokens_per_minute) <= self._tokens:
-            wait_s = math.floor(60 * (self._tokens - most) / most) + 1
-            raise OverCap(f"the tenant is over its {most} tokens_per_minute", wait_s)
+    def check_caps(self, now: float, *, is_new: bool, is_priced: bool = False) -> None:
+        """A request may overdraw each, since its output is not known in advance. The later parts of
+        a batch are not new. Of several refusals it raises the one with the longest wait."""
+        refusals = [self._over_token_rate(now)]
+        if is_new:
+            refusals += self._over_request_rate(now), self._over_quota(now)
+            refusals += [self._out_of_credit(now)] if is_priced else []
+        if any(refusals):
+            raise max(filter(None, refusals), key=lambda x: x.retry_after_s or math.inf)
+
+    def count_request(self, now: float) -> None:
+        self._requests.count(1, self.tenant.terms.requests_per_minute, now)
 
     def count_tokens(self, tokens: int, now: float) -> None:
-        self._untold_tokens += tokens
-        self._fill(tokens, now)
+        self._tokens.count(tokens, self.tenant.terms.tokens_per_minute, now)
 
     def take_use(self) -> TenantUse:
         """What the other routers need to know."""
-        terms, tokens, self._untold_tokens = self.tenant.terms, self._untold_tokens, 0
+        terms = self.tenant.terms
         return TenantUse(
-            self.running if terms.max_running else 0,
-            self.open_bids + self.owed,
-            tokens if terms.tokens_per_minute else 0,
+            running=self.running if terms.max_running else 0,
+            reserved=self.open_bids + self.owed,
+            tokens=self._tokens.take_untold(),
+            requests=self._requests.take_untold(),
+            held_tokens=self.held_tokens if terms.quota else 0,
+            held_cost=_as_micro(self.held_cost),
+            unwritten_tokens=self.unwritten_tokens if terms.quota else 0,
+            unwritten_cost=_as_micro(self.unwritten_cost),
         )
 
     def note_use(self, before: TenantUse, use: TenantUse, now: float) -> None:
         """One of the other routers had told the first, and now tells the second."""
-        self.elsewhere = TenantUse(
-            self.elsewhere.running + use.running - before.running,
-            self.elsewhere.reserved + use.reserved - before.reserved,
-        )
-        self._fill(use.tokens, now)
+        changes = zip(self.elsewhere, before, use, strict=True)
+        self.elsewhere = TenantUse._make(total - old + new for total, old, new in changes)
+        self._tokens.fill(use.tokens, self.tenant.terms.tokens_per_minute, now)
+        self._requests.fill(use.requests, self.tenant.terms.requests_per_minute, now)
 
-    def _fill(self, tokens: int, now: float) -> None:
-        rate = self.tenant.terms.tokens_per_minute / 60
-        left = max(self._tokens - rate * max(now - self._tokens_at, 0), 0)
-        self._tokens, self._tokens_at = max(left + tokens, 0) if rate else 0, now
+    @property
+    def _credit_left(self) -> int:
+        """In pico-credits. It is negative if the tenant is in debt."""
+        left = self.tenant.balance - self.owed - self.elsewhere.unwritten_cost
+        return left * MICRO - self.tenant.unpaid - self.unwritten_cost
+
+    @property
+    def _credit_held(self) -> int:
+        return self.held_cost + self.elsewhere.held_cost * MICRO
+
+    def _over_token_rate(self, now: float) -> OverCap | None:
+        most = self.tenant.terms.tokens_per_minute
+        if most and (excess := self._tokens.fill(0, most, now) - most) >= 0:
+            wait_s = math.floor(60 * excess / most) + 1
+            return OverCap(f"the tenant is over its {most} tokens_per_minute", wait_s)
+        return None
+
+    def _over_request_rate(self, now: float) -> OverCap | None:
+        most = self.tenant.terms.requests_per_minute
+        if most and (excess := self._requests.fill(0, most, now) + 1 - most) > 0:
+            wait_s = math.ceil(60 * excess / most)
+            return OverCap(f"the tenant is at its {most} requests_per_minute", wait_s)
+        return None
+
+    def _over_quota(self, now: float) -> OverCap | None:
+        if not (quota := self.tenant.terms.quota):
+            return None
+        used = self.tenant.used_tokens + self.unwritten_tokens + self.elsewhere.unwritten_tokens
+        if used >= quota:
+            cause = f"the tenant has used its quota of {quota} tokens for this period"
+            return UsedUp(cause, self._until_renewal(now))
+        if used + self.held_tokens + self.elsewhere.held_tokens >= quota:
+            return OverCap("the rest of the tenant's quota is held for its open requests")
+        return None
+
+    def _out_of_credit(self, now: float) -> OverCap | None:
+        if (left := self._credit_left) > self._credit_held:
+            return None
+        if left > 0:
+            return OverCap("the rest of the tenant's credit is held for its open requests")
+        if not (budget := self.tenant.terms.budget):
+            return UsedUp("the tenant has no credit left for tokens, and no budget to renew it", 0)
+        swallowed = -left // (budget * MICRO)  # whole budgets, by its debt
+        wait_s = self._until_renewal(now) + swallowed * self.tenant.terms.period_s
+        return UsedUp("the tenant has spent its budget for this period", wait_s)
+
+    def _until_renewal(self, now: float) -> int:
+        return math.ceil(max(self.tenant.period_end - now, 0)) + _RENEWAL_S
+
+
+def _as_micro(pico: int) -> int:
+    """Rounded up, and no more than a frame can carry."""
+    return min(math.ceil(pico / MICRO), MOST_MICRO)

@@ -8,9 +8,9 @@ import asyncio
 import contextlib
 import hmac
 import logging
-import operator
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -22,7 +22,9 @@ from volery.protos.wire.frames import TenantUse
 from volery.router.accounts import ledger
 from volery.router.accounts.account import Account
 from volery.router.accounts.database import Database
-from volery.router.accounts.records import Debit, Tenant, Usage, UsageKey, key_digest
+from volery.router.accounts.prices import PriceList, read_prices
+from volery.router.accounts.records import Bill, Debit, Tenant, Usage, UsageKey, key_digest
+from volery.router.accounts.usage import UsageBatch, write_usage
 
 logger = logging.getLogger(__name__)
 
@@ -43,6 +45,7 @@ class Bank:
     ) -> None:
         self._require_keys, self._key_digests = require_keys or bool(key_digests), set(key_digests)
         self.accounts: dict[str, Account] | None = None  # None until the ledger has been read
+        self.prices: PriceList = {}
         self.away = False
         self.closing = False  # the router is stopping, so a cancellation is not its client's doing
         self._database, self._admin_digest = database, admin_digest
@@ -51,9 +54,10 @@ class Bank:
         self._debits: list[tuple[Debit, Paid]] = []
         self._writing: list[tuple[Debit, Paid]] = []
         self._refunds: list[Debit] = []
-        self._usage: dict[UsageKey, Usage] = {}
-        self._unconfirmed_usage: dict[UsageKey, Usage] = {}
-        self._writer, self._batch = secrets.token_hex(8), 0
+        self._usage, self._unconfirmed_usage = UsageBatch(1), UsageBatch(0)
+        self._writer = secrets.token_hex(8)
+        self._reading = asyncio.Lock()
+        self._readers: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._wake = asyncio.Event()
         self._refreshed_at = -REFRESH_S
         self.use_changed = asyncio.Event()  # there may be news for `take_use`
@@ -75,6 +79,9 @@ class Bank:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(PATIENCE_S):
                 await self._sync()
+                if self._usage.rows and not self.away:  # they were behind an unconfirmed batch
+                    self._refreshed_at = -REFRESH_S
+                    await self._sync()
                 await self._run(self._database.close)
         self._thread.shutdown(wait=False, cancel_futures=True)
 
@@ -99,12 +106,15 @@ class Bank:
     def find(self, api_key: str) -> Account | None:
         return self._by_key.get(key_digest(api_key))
 
+    def is_admin(self, key: str) -> bool:
+        return hmac.compare_digest(key_digest(key), self._admin_digest)
+
     def authenticate_admin(self, key: str) -> None:
-        if not hmac.compare_digest(key_digest(key), self._admin_digest):
+        if not self.is_admin(key):
             raise Unauthenticated("this needs the cluster's admin key")
 
     def authenticate_anyone(self, key: str) -> None:
-        if not hmac.compare_digest(key_digest(key), self._admin_digest):
+        if not self.is_admin(key):
             self.authenticate(key)
 
     def account(self, name: str) -> Account:
@@ -120,9 +130,13 @@ class Bank:
         self._wake.set()
         return paid
 
-    def record(self, tenant: str, model: str, used: Usage) -> None:
-        key = tenant, model, time.strftime("%Y-%m-%d", time.gmtime())
-        self._usage[key] = Usage(*map(operator.add, self._usage.get(key, Usage()), used))
+    def record(self, key: UsageKey, used: Usage) -> None:
+        self._usage.add(key, used)
+        self.account(key.tenant).unwritten_tokens += used.tokens
+
+    def bill(self, bill: Bill) -> None:
+        self._usage.add_bill(bill)
+        self.account(bill.key.tenant).unwritten_cost += bill.cost
 
     def touch(self, account: Account) -> None:
         """Its use has changed."""
@@ -152,19 +166,31 @@ class Bank:
     async def administer(self, action: Callable[[Connection], T]) -> T:
         """Run it in a transaction. When this returns, the router acts on what it changed."""
 
-        def run() -> tuple[T, list[Tenant]]:
+        result, tenants, prices = await self._transact(
+            lambda db: (action(db), ledger.read_tenants(db), read_prices(db))
+        )
+        self._adopt(tenants, prices)
+        return result
+
+    async def read(self, reader: str, query: Callable[[Connection], T]) -> T:
+        """Readers take turns, so a charge waits behind one query at most, however many they ask."""
+        async with self._readers[reader], self._reading:
+            return await self._transact(query, "")
+
+    async def _transact(
+        self, action: Callable[[Connection], T], if_late: str = "; the change may yet be made"
+    ) -> T:
+        def run() -> T:
             with self._database.transaction() as db:
-                return action(db), ledger.read_tenants(db)
+                return action(db)
 
         if self.away:
             raise Unavailable(f"the ledger at {self._database.name} is away")
         try:
             async with asyncio.timeout(3 * PATIENCE_S):
-                result, tenants = await self._run(run)
+                return await self._run(run)
         except TimeoutError:
-            raise Unavailable("the ledger does not answer; the change may yet be made") from None
-        self._adopt(tenants)
-        return result
+            raise Unavailable(f"the ledger does not answer{if_late}") from None
 
     async def _keep(self, tried: asyncio.Event) -> None:
         while True:
@@ -188,7 +214,7 @@ class Bank:
             refresh = self.away or time.monotonic() - self._refreshed_at >= REFRESH_S
             await self._write(refresh)
             if refresh:
-                self._adopt(await self._run(self._refresh))
+                self._adopt(*await self._run(self._refresh))
                 self._refreshed_at = time.monotonic()
         except Exception as error:  # whatever it is, the router serves on
             self._lose(first_line(error))
@@ -202,41 +228,47 @@ class Bank:
             late.cancel()
 
     async def _write(self, with_usage: bool) -> None:
-        if with_usage and not self._unconfirmed_usage:
-            self._unconfirmed_usage, self._usage, self._batch = self._usage, {}, self._batch + 1
+        if with_usage and not self._unconfirmed_usage.rows:
+            self._unconfirmed_usage, self._usage = self._usage, UsageBatch(self._usage.number + 1)
         self._writing, self._debits = (writing := self._debits), []
         debits, refunds = [debit for debit, _ in self._writing], self._refunds.copy()
-        used, batch = self._unconfirmed_usage, self._batch
-        names = {each.tenant for each in debits + refunds} | {name for name, _, _ in used}
-        if not names:
+        used = (batch := self._unconfirmed_usage).by_tenant()
+        if not (names := {each.tenant for each in debits + refunds} | used.keys()):
             return
 
-        def write() -> tuple[list[int], dict[str, int]]:
+        def write() -> tuple[list[int], dict[str, int], list[Tenant]]:
             with self._database.transaction() as db:
                 balances, now = ledger.lock(db, names), time.time()
                 ledger.refund(db, refunds, balances, now)
-                if used:
-                    ledger.add_usage(db, self._writer, batch, used)
                 # If it has had to wait, they have been waived.
                 due = debits if self._writing is writing else []
-                return ledger.debit(db, due, balances, now), balances
+                amounts = ledger.debit(db, due, balances, now)
+                if used:  # after the payments, since only tokens can be left owing
+                    write_usage(db, self._writer, batch, now)
+                return amounts, balances, ledger.read_tenants(db) if used else []
 
-        amounts, balances = await self._run(write)
+        amounts, balances, tenants = await self._run(write)
         del self._refunds[: len(refunds)]
-        self._unconfirmed_usage = {}
+        self._unconfirmed_usage = UsageBatch(0)
         for name, balance in balances.items():
             self.account(name).set_balance(balance)
+        for tenant in (x for x in tenants if x.name in used):
+            account = self.account(tenant.name)
+            account.tenant = tenant
+            account.unwritten_tokens -= used[tenant.name].tokens
+            account.unwritten_cost -= used[tenant.name].cost
+            self.touch(account)
         for (debit, paid), amount in zip(self._writing, amounts, strict=False):  # unless waived
             self._settle(debit, paid, amount)
         self._writing = []
 
-    def _refresh(self) -> list[Tenant]:
+    def _refresh(self) -> tuple[list[Tenant], PriceList]:
         with self._database.transaction() as db:
-            ledger.renew_budgets(db, time.time())
-            return ledger.read_tenants(db)
+            ledger.renew_periods(db, time.time())
+            return ledger.read_tenants(db), read_prices(db)
 
-    def _adopt(self, tenants: list[Tenant]) -> None:
-        self.accounts = self.accounts or {}
+    def _adopt(self, tenants: list[Tenant], prices: PriceList) -> None:
+        self.accounts, self.prices = self.accounts or {}, prices
         for tenant in tenants:
             if tenant.name not in self.accounts:
                 self.accounts[tenant.name] = Account(tenant)
@@ -250,7 +282,7 @@ class Bank:
 
     def _lose(self, cause: str) -> None:
         if not self.away:
-            effect = "nobody is let in" if self.accounts is None else "requests are not priced"
+            effect = "nobody is let in" if self.accounts is None else "bids are not taken"
             logger.warning("the ledger is away, so %s: %s", effect, cause)
         self.away = True
         self._refunds += [debit for debit, _ in self._writing]

@@ -2,19 +2,22 @@
 
 The payment is fixed when the round closes, and debited when the request ends. So one that the
 cluster fails costs nothing, even if it is the router that dies. The parts of a reply that is sent
-whole are debited together, when all of it is ready.
+whole are debited together, when all of it is ready. Its tokens are billed at the same moment, or
+not at all, at the price that held when it was let in.
 """
 
 import asyncio
 import hashlib
 import secrets
 import time
+from functools import cached_property
 from typing import NamedTuple, Self
 
 from volery.protos.api.errors import GenerationFailed, InvalidRequest, Unavailable
-from volery.protos.api.money import MICRO, Charge, to_micro
+from volery.protos.api.money import MICRO, PICO, Charge, to_micro
 from volery.router.accounts.bank import Bank, Paid
-from volery.router.accounts.records import Debit, Usage
+from volery.router.accounts.prices import FREE, find_price
+from volery.router.accounts.records import Bill, Debit, Usage, UsageKey, day_of
 from volery.router.scheduling.ticket import Demand, Ticket
 
 MAX_LABEL_CHARACTERS = 256
@@ -44,6 +47,7 @@ class Batch:
         self.size = size
         self.name = f"#{secrets.token_hex(6)}" if size > 1 else ""  # no tenant's starts with #
         self.pays_at_end, self.failed = pays_at_end, False
+        self.admitted = False  # one part answers for all to the quota, credit and request rate
         self.served: dict[int, RequestBilling] = {}  # by number, while they are unpaid
 
     def __enter__(self) -> Self:
@@ -67,8 +71,11 @@ class Batch:
 class RequestBilling:
     """Leaving its block charges a request that its client gave up, and frees any other."""
 
-    def __init__(self, bank: Bank, caller: Caller, attempt: str, model: str) -> None:
-        """Raises Unauthenticated, Exhausted, InvalidRequest or Unavailable."""
+    def __init__(self, bank: Bank, caller: Caller, attempt: str, model: str, base: str) -> None:
+        """`model` is `base` or an adapter of it.
+
+        Raises Unauthenticated, Exhausted, InvalidRequest or Unavailable.
+        """
         self._account = account = bank.authenticate(caller.api_key)
         if caller.bid is not None and caller.value is not None:
             raise InvalidRequest("bid", "give a bid or a value, not both")
@@ -79,23 +86,26 @@ class RequestBilling:
         for name in ("request_id", "idempotency_key"):
             if len(getattr(caller, name)) > MAX_LABEL_CHARACTERS:
                 raise InvalidRequest(name, f"is over {MAX_LABEL_CHARACTERS} characters")
+        self._bank, self._caller, self._attempt = bank, caller, attempt
+        self._model, self._base, self._price = model, base, FREE
         if account:
+            account.check_caps(time.time(), is_new=self._is_new)
             account.check_running()
-            account.check_rate(time.time())
         self.tenant = account.tenant.name if account else ""
         usual = account.tenant.terms.default_bid if account else 0
         self.highest_bid = next(x for x in (self._bid, self._value, usual) if x is not None)
         self.cache_owner = account.tenant.name if account and account.tenant.terms.isolated else ""
         self.used = Usage()  # the router keeps it up to date
-        self.resumes = False
+        self.resumes, self.resumed_tokens = False, 0
         self.failed = False  # for a failure that the client hung up before reading
-        self._bank, self._caller, self._attempt, self._model = bank, caller, attempt, model
         self.ticket = Ticket(Demand(prompt_tokens=0))
         self._content: object = None
         self._open_bid: int | None = None  # None before it bids, and after its round has closed
         self._placed_at = self.queued_s = 0.0
         self._unpriced = self._closed = False
         self._debit: Debit | None = None  # from when it is closed until it is paid or freed
+        self._bill: Bill | None = None  # likewise
+        self._held_tokens = self._held_cost = self._cost = 0
 
     def __enter__(self) -> Self:
         if self._account:
@@ -113,12 +123,21 @@ class RequestBilling:
         self._placed_at, now = time.monotonic(), time.time()
         bid, batch = self._bid or self._value or 0, self._caller.batch
         if account := self._account:
-            account.check_rate(now)  # again, as others may have passed while this one was tokenised
+            self._price = price = find_price(
+                self._bank.prices, self._model, self._base, demand.pipeline
+            )
+            # Again, as others may have passed while this one was tokenised.
+            account.check_caps(now, is_new=self._is_new, is_priced=any(price))
+            if self._is_new:
+                account.count_request(now)
+            if batch:
+                batch.admitted = True
             account.count_tokens(demand.prompt_tokens, now)
+            expected = Usage(1, demand.prompt_tokens, 0, demand.output_tokens)
+            self._hold(expected.tokens, sum(price.costs(expected)))
             self._unpriced, self._content = self._bank.away, content
             bid = 0 if self._unpriced else account.open_bid(self._bid, self._value, now)
             self._open_bid = bid
-            self._bank.touch(account)
         demand = demand._replace(
             tenant=self.tenant,
             batch=batch.name if batch else "",
@@ -148,6 +167,9 @@ class RequestBilling:
         return await self.receipt(None)
 
     def pay(self) -> Paid | None:
+        if self._bill:
+            self._bank.bill(self._bill)
+        self._drop_bill()
         debit, self._debit = self._debit, None
         return debit and self._bank.charge(debit)
 
@@ -161,6 +183,7 @@ class RequestBilling:
             payment=(paid or 0) / MICRO,
             queued_s=self.queued_s,
             unpriced=self._unpriced or paid is None,
+            cost=self._cost / PICO,
         )
 
     def give_up(self, failed: bool) -> None:
@@ -168,10 +191,29 @@ class RequestBilling:
         batch = self._caller.batch
         if not (failed or self.failed or self._bank.closing or (batch and batch.failed)):
             self.pay()
-        elif self._account and self._debit:
+            return
+        self._drop_bill()
+        if self._account and self._debit:
             self._account.owed -= self._debit.amount
             self._debit = None
             self._bank.touch(self._account)
+
+    @property
+    def _is_new(self) -> bool:
+        return not (self._caller.batch and self._caller.batch.admitted)
+
+    def _hold(self, tokens: int, cost: int) -> None:
+        """In place of what it held before."""
+        assert self._account
+        self._account.held_tokens += tokens - self._held_tokens
+        self._account.held_cost += cost - self._held_cost
+        self._held_tokens, self._held_cost = tokens, cost
+        self._bank.touch(self._account)
+
+    def _drop_bill(self) -> None:
+        if self._bill:
+            self._bill = None
+            self._hold(0, 0)
 
     def _close(self) -> None:
         closed, self._closed, ticket, used = self._closed, True, self.ticket, self.used
@@ -180,15 +222,19 @@ class RequestBilling:
         if self._open_bid is not None:
             self.leave_queue()
         account.running -= 1
-        self._bank.touch(account)
+        now, age_s = time.time(), time.monotonic() - self._placed_at
         # One that was sent and gave nothing keeps its count.
         if used.requests or not ticket.round.number:
-            uncounted = used.prompt_tokens + used.output_tokens - ticket.demand.prompt_tokens
-            account.count_tokens(uncounted, time.time())
+            account.count_tokens(used.tokens - ticket.demand.prompt_tokens, now)
         if used.requests:
-            self._bank.record(account.tenant.name, self._model, used)
+            key = UsageKey(self.tenant, day_of(now), self._model, ticket.demand.pipeline)
+            self._bank.record(key, used)
+            if any(costs := self._price.costs(used, self.resumed_tokens)):
+                self._bill = Bill(key, *costs, self._retry_digest, now - age_s, now)
+                self._cost = self._bill.cost
+        self._hold(0, self._cost)
         if ticket.round.payment or (self._caller.retry and used.requests):
-            label, once = self._caller.request_id or self._attempt, self._retry_digest()
+            label, once = self._caller.request_id or self._attempt, self._retry_digest
             self._debit = Debit(
                 ticket.demand.tenant,
                 ticket.round.payment,
@@ -197,9 +243,10 @@ class RequestBilling:
                 self._model,
                 label,
                 self.resumes,
-                time.monotonic() - self._placed_at,
+                age_s,
             )
 
+    @cached_property
     def _retry_digest(self) -> str | None:
         if not (key := self._caller.idempotency_key):
             return None

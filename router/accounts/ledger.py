@@ -1,10 +1,11 @@
 """What is done to the ledger, each within the caller's transaction.
 
-A balance changes only in `_post`, together with its entries, so a tenant's entries always sum to
+A balance changes only in `_move`, together with its entries, so a tenant's entries always sum to
 its balance. A tenant's row is locked before anything of it is read for a change, and rows are
 locked in order of name, so that two routers neither overspend nor deadlock.
 """
 
+import sys
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, fields, replace
@@ -14,19 +15,18 @@ import sqlalchemy as sql
 from sqlalchemy import Connection
 
 from volery.protos.api.errors import AlreadyExists, InvalidRequest, NotFound
-from volery.protos.api.money import MOST_MICRO, as_credits
-from volery.router.accounts import schema
+from volery.protos.api.money import MICRO, MOST_MICRO, as_credits
 from volery.router.accounts.records import (
     Debit,
     Entry,
+    EntrySum,
     Key,
     Tenant,
     Terms,
-    Usage,
-    UsageKey,
     check_name,
+    day_of,
 )
-from volery.router.accounts.schema import entries, keys, tenants, usage
+from volery.router.accounts.schema import entries, keys, tenants
 
 RETRY_S = 600  # after so long, a request with a used idempotency key is a new one
 MOST_RESUMES = 4  # that one charge covers, since a client may resume with any tokens
@@ -46,56 +46,59 @@ def add_tenant(db: Connection, name: str, terms: Terms, balance: int, now: float
     if db.execute(tenants.select().where(tenants.c.name == name)).first():
         raise AlreadyExists(f"name: there is already a tenant called {name}")
     db.execute(tenants.insert().values(name=name, balance=0, period_start=now, **asdict(terms)))
-    _top_up(db, _locked(db, name), now)
+    _top_up(db, locked(db, name), now)
     if balance:
         credit(db, name, balance, "opening balance", now)
 
 
 def change_terms(db: Connection, name: str, changes: Mapping[str, Any], now: float) -> None:
-    """A first budget, or a new period, starts now. A raised budget adds just the difference."""
-    before = _locked(db, name)
+    """A first budget or quota, or a new period, starts now. A raised budget adds the difference."""
+    before = locked(db, name)
     (terms := replace(before.terms, **changes)).check()
     _update(db, name, **asdict(terms))
-    if terms.period_s != before.terms.period_s or not before.terms.budget:
-        _update(db, name, period_start=now)
+    if terms.period_s != before.terms.period_s or not before.terms.renews:
+        _update(db, name, period_start=now, used_tokens=0)
     if (raised := min(terms.budget - before.terms.budget, terms.budget - before.balance)) > 0:
         _post(db, name, [_entry("renewal", raised, now)])
+        collect(db, name, now)
 
 
 def credit(db: Connection, name: str, amount: int, note: str, now: float) -> None:
-    balance = _locked(db, name).balance
+    balance = locked(db, name).balance
     if not 0 <= balance + amount <= MOST_MICRO:
         bounds = f"below 0 or over {as_credits(MOST_MICRO):,.0f}"
         raise InvalidRequest("amount", f"would take the balance of {as_credits(balance)} {bounds}")
     _post(db, name, [_entry("credit", amount, now, label=note)])
+    collect(db, name, now)
 
 
 def add_key(db: Connection, name: str, key: Key) -> None:
-    db.execute(keys.insert().values(tenant=_locked(db, name).name, **key._asdict()))
+    db.execute(keys.insert().values(tenant=locked(db, name).name, **key._asdict()))
 
 
 def revoke(db: Connection, name: str, key_id: str) -> None:
     """With no `key_id`, all of the tenant's keys."""
-    owned = keys.c.tenant == _locked(db, name).name
+    owned = keys.c.tenant == locked(db, name).name
     chosen = owned & (keys.c.id == _text(key_id)) if key_id else owned
     if not db.execute(keys.update().where(chosen).values(revoked=True)).rowcount:
         raise NotFound(f"key_id: {name} has no key of that id")
 
 
-def renew_budgets(db: Connection, now: float) -> None:
-    due = (tenants.c.budget > 0) & (tenants.c.period_start + tenants.c.period_s <= now)
+def renew_periods(db: Connection, now: float) -> None:
+    renews = (tenants.c.budget > 0) | (tenants.c.quota > 0)
+    due = renews & (tenants.c.period_start + tenants.c.period_s <= now)
     for name in sorted(db.scalars(sql.select(tenants.c.name).where(due))):
-        tenant = _locked(db, name)
-        if tenant.terms.budget and tenant.period_end <= now:  # another router may have been first
-            _update(
-                db, name, period_start=now - (now - tenant.period_start) % tenant.terms.period_s
-            )
+        tenant = locked(db, name)
+        if tenant.terms.renews and tenant.period_end <= now:  # another router may have been first
+            start = now - (now - tenant.period_start) % tenant.terms.period_s
+            _update(db, name, period_start=start, used_tokens=0)
             _top_up(db, tenant, now)
+            collect(db, name, now)
 
 
 def lock(db: Connection, names: Collection[str]) -> dict[str, int]:
     """Call it first with every tenant that a batch touches. Returns the balances."""
-    return {name: _locked(db, name).balance for name in sorted(names)}
+    return {name: locked(db, name).balance for name in sorted(names)}
 
 
 def debit(
@@ -145,28 +148,35 @@ def refund(db: Connection, debits: Sequence[Debit], balances: dict[str, int], no
             balances[each.tenant] -= row.amount
 
 
-def add_usage(db: Connection, writer: str, batch: int, used: Mapping[UsageKey, Usage]) -> None:
-    """A writer numbers its batches, and one that is sent again is counted once."""
-    mine = schema.writers.c.name == writer
-    if (last := db.scalar(sql.select(schema.writers.c.batch).where(mine))) is None:
-        db.execute(schema.writers.insert().values(name=writer, batch=batch))
-    elif last < batch:
-        db.execute(schema.writers.update().where(mine).values(batch=batch))
-    else:
+def collect(db: Connection, name: str, now: float, tokens: int = 0, cost: int = 0) -> None:
+    """Adds to what the tenant has used and owes. It pays the whole micro-credits that it can."""
+    tenant = locked(db, name)
+    owed = tenant.unpaid + cost
+    amount = min(owed // MICRO, tenant.balance)
+    _update(db, name, used_tokens=tenant.used_tokens + tokens, unpaid=owed - amount * MICRO)
+    if not amount:
         return
-    for (tenant, model, day), counts in used.items():
-        where = {"tenant": tenant, "model": model, "day": day}
-        sums = {name: usage.c[name] + count for name, count in counts._asdict().items()}
-        if not db.execute(usage.update().filter_by(**where).values(sums)).rowcount:
-            db.execute(usage.insert().values(where | counts._asdict()))
+    today = f"tokens {name} {day_of(now)}"
+    grow = entries.update().filter_by(attempt=today).values(amount=entries.c.amount - amount)
+    if db.execute(grow).rowcount:
+        _move(db, name, -amount)
+    else:
+        _post(db, name, [_entry("tokens", -amount, now) | {"attempt": today}])
 
 
 def read_entries(
-    db: Connection, name: str, since: float, until: float, after: int, most: int
+    db: Connection,
+    name: str,
+    since: float,
+    until: float,
+    after: int,
+    most: int,
+    last: int = sys.maxsize,
 ) -> list[Entry]:
     chosen = (
         entries.c.tenant == name,
         entries.c.id > after,
+        entries.c.id <= last,
         entries.c.at >= since,
         entries.c.at < until,
     )
@@ -174,17 +184,22 @@ def read_entries(
     return list(map(Entry._make, db.execute(query.limit(most))))
 
 
-def read_usage(db: Connection, name: str) -> dict[UsageKey, Usage]:
-    rows = db.execute(
-        usage.select().filter_by(tenant=_locked(db, name).name).order_by("day", "model")
-    )
-    return {
-        (row.tenant, row.model, row.day): Usage._make(getattr(row, name) for name in Usage._fields)
-        for row in rows
-    }
+def sum_entries(
+    db: Connection, name: str, since: float, until: float, after: int, most: int
+) -> tuple[list[EntrySum], int | None]:
+    """Of the tenant's next `most` entries, those before `until`, by kind and model. All from before
+    `since` have the kind "opening". Also the id to go on after, unless these were the last."""
+    ids, chosen = entries.c.id, [entries.c.tenant == name, entries.c.id > after]
+    if last := db.scalar(sql.select(ids).where(*chosen).order_by(ids).offset(most - 1).limit(1)):
+        chosen.append(ids <= last)
+    kind = sql.case((entries.c.at < since, "opening"), else_=entries.c.kind).label("sort")
+    amount = sql.func.sum(entries.c.amount)
+    query = sql.select(kind, entries.c.model, amount, sql.func.min(ids), sql.func.max(ids))
+    rows = db.execute(query.where(*chosen, entries.c.at < until).group_by("sort", "model"))
+    return [EntrySum(kind, model, int(x), *ends) for kind, model, x, *ends in rows], last
 
 
-def _locked(db: Connection, name: str) -> Tenant:
+def locked(db: Connection, name: str) -> Tenant:
     query = tenants.select().where(tenants.c.name == _text(name)).with_for_update()
     if not (row := db.execute(query).first()):
         raise NotFound(f"name: no tenant is called {name[:100]!r}")
@@ -193,7 +208,7 @@ def _locked(db: Connection, name: str) -> Tenant:
 
 def _tenant(row: Any) -> Tenant:
     terms = Terms(**{field.name: getattr(row, field.name) for field in fields(Terms)})
-    return Tenant(row.name, terms, row.balance, row.period_start)
+    return Tenant(row.name, terms, row.balance, row.period_start, (), row.used_tokens, row.unpaid)
 
 
 def _update(db: Connection, name: str, /, **values: Any) -> None:
@@ -206,11 +221,15 @@ def _top_up(db: Connection, tenant: Tenant, now: float) -> None:
 
 
 def _post(db: Connection, name: str, rows: list[dict[str, Any]]) -> None:
-    after = tenants.c.balance + sum(row["amount"] for row in rows)
+    _move(db, name, sum(row["amount"] for row in rows))
+    db.execute(entries.insert(), [row | {"tenant": name} for row in rows])
+
+
+def _move(db: Connection, name: str, amount: int) -> None:
+    after = tenants.c.balance + amount
     change = tenants.update().where(tenants.c.name == name, after >= 0).values(balance=after)
     if not db.execute(change).rowcount:
         raise RuntimeError(f"the balance of {name} changed while its row was locked")
-    db.execute(entries.insert(), [row | {"tenant": name} for row in rows])
 
 
 def _entry(kind: str, amount: int, now: float, model: str = "", label: str = "") -> dict[str, Any]:

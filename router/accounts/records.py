@@ -1,9 +1,12 @@
-"""The ledger's rows, as plain values. Amounts are micro-credits, and times are Unix seconds."""
+"""The ledger's rows, as plain values. Times are Unix seconds. Amounts are micro-credits, but
+tokens' costs are pico-credits."""
 
 import hashlib
+import operator
 import re
 import secrets
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import NamedTuple
 
 from volery.protos.api.errors import InvalidRequest
@@ -24,6 +27,12 @@ class Terms:
     max_running: int = 0
     tokens_per_minute: int = 0
     isolated: bool = False
+    quota: int = 0  # tokens in each period
+    requests_per_minute: int = 0
+
+    @property
+    def renews(self) -> bool:
+        return bool(self.budget or self.quota)
 
     def check(self) -> None:
         for name, value in vars(self).items():
@@ -31,8 +40,9 @@ class Terms:
                 raise InvalidRequest(name, f"must be from 0 to {MOST_MICRO}")
         if self.period_s > _LONGEST_PERIOD_S:
             raise InvalidRequest("period_s", "must be at most 100 years")
-        if self.budget and not self.period_s:
-            raise InvalidRequest("period_s", "a budget needs its period")
+        if self.renews and not self.period_s:
+            what = "budget" if self.budget else "quota"
+            raise InvalidRequest("period_s", f"a {what} needs its period")
 
 
 class Key(NamedTuple):
@@ -47,6 +57,8 @@ class Tenant(NamedTuple):
     balance: int = 0
     period_start: float = 0
     keys: tuple[Key, ...] = ()
+    used_tokens: int = 0  # of its quota, since `period_start`
+    unpaid: int = 0  # tokens' cost that is under a micro-credit, or that the balance did not cover
 
     @property
     def period_end(self) -> float:
@@ -69,18 +81,57 @@ class Usage(NamedTuple):
     prompt_tokens: int = 0
     cached_tokens: int = 0
     output_tokens: int = 0
+    cost: int = 0
+
+    @property
+    def tokens(self) -> int:
+        return self.prompt_tokens + self.output_tokens
+
+    def plus(self, other: "Usage") -> "Usage":
+        return Usage._make(map(operator.add, self, other))
 
 
-UsageKey = tuple[str, str, str]  # tenant, model, and the day in UTC
+class UsageKey(NamedTuple):
+    tenant: str
+    day: str
+    model: str
+    pipeline: str = ""
+
+
+class Bill(NamedTuple):
+    """What the tokens of one attempt at a request cost."""
+
+    key: UsageKey
+    prompt_cost: int
+    output_cost: int
+    once: str | None = None  # as a Debit's
+    began: float = 0
+    ended: float = 0
+
+    @property
+    def cost(self) -> int:
+        return self.prompt_cost + self.output_cost
 
 
 class Entry(NamedTuple):
     id: int
     at: float
-    kind: str  # credit, renewal, charge or refund
+    kind: str  # credit, renewal, charge, refund or tokens
     amount: int  # what it adds to the balance
     model: str
     label: str  # the request's, or the operator's note
+
+
+class EntrySum(NamedTuple):
+    kind: str
+    model: str
+    amount: int
+    first_id: int
+    last_id: int
+
+
+def day_of(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).date().isoformat()
 
 
 def check_name(name: str) -> None:

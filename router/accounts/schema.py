@@ -29,6 +29,22 @@ def _required(kind: type[sql.types.TypeEngine], *names: str) -> list[Column]:  #
     return [Column(name, kind, nullable=False) for name in names]
 
 
+class _Pico(sql.TypeDecorator[int]):
+    """Kept as digits, since 64 bits of pico-credits end at nine million credits."""
+
+    impl, cache_ok = Text, True
+
+    def process_bind_param(self, value: int | None, dialect: sql.Dialect) -> str:
+        return str(value)
+
+    def process_result_value(self, value: str | None, dialect: sql.Dialect) -> int:
+        return int(value or 0)
+
+
+def _from_zero(kind: type[sql.types.TypeEngine], *names: str) -> list[Column]:  # type: ignore[type-arg]
+    return [Column(name, kind, nullable=False, server_default="0") for name in names]
+
+
 version = Table("volery_version", _TABLES, *_required(Integer, "version"))
 tenants = Table(
     "volery_tenants",
@@ -38,6 +54,8 @@ tenants = Table(
     *_required(BigInteger, "max_running", "tokens_per_minute"),
     *_required(Boolean, "isolated"),
     *_required(Double, "period_start"),
+    *_from_zero(BigInteger, "quota", "requests_per_minute", "used_tokens"),
+    *_from_zero(_Pico, "unpaid"),
     sql.CheckConstraint("balance >= 0"),
 )
 keys = Table(
@@ -56,7 +74,8 @@ entries = Table(
     *_required(Double, "at"),
     *_required(BigInteger, "amount"),
     *_required(Text, "kind", "model", "label"),
-    Column("attempt", Text, unique=True),  # these two are a charge's, until it is refunded
+    # These two are a charge's, until it is refunded. A day's entry for tokens has an `attempt` too.
+    Column("attempt", Text, unique=True),
     Column("once", Text, unique=True),
     sql.Index("volery_entries_by_tenant", "tenant", "id"),
 )
@@ -67,6 +86,27 @@ usage = Table(
     Column("model", Text, primary_key=True),
     Column("day", Text, primary_key=True),
     *_required(BigInteger, "requests", "prompt_tokens", "cached_tokens", "output_tokens"),
+    Column("pipeline", Text, primary_key=True, server_default=""),
+    *_from_zero(_Pico, "cost"),
+)
+# What the attempts with one idempotency key have paid for tokens, while more may follow.
+receipts = Table(
+    "volery_receipts",
+    _TABLES,
+    Column("once", Text, primary_key=True),
+    *_required(Text, "tenant"),
+    *_required(Double, "at"),
+    *_required(Integer, "retries"),
+    *_required(_Pico, "prompt_cost", "output_cost"),
+    sql.Index("volery_receipts_by_age", "tenant", "at"),
+)
+prices = Table(
+    "volery_prices",
+    _TABLES,
+    Column("model", Text, primary_key=True),
+    Column("pipeline", Text, primary_key=True),
+    *_required(BigInteger, "prompt", "output"),
+    Column("cached", BigInteger),
 )
 # Each router's last batch of usage, so that one whose commit was in doubt can be sent again.
 writers = Table(
@@ -137,11 +177,30 @@ def _add_pipelines(db: sql.Connection) -> None:
         table.create(db)
 
 
+def _add_bills(db: sql.Connection) -> None:
+    added = {
+        tenants: ("quota", "requests_per_minute", "used_tokens", "unpaid"),
+        usage: ("pipeline", "cost"),
+    }
+    for table, names in added.items():
+        for name in names:
+            column = sql.schema.CreateColumn(table.c[name]).compile(db)
+            db.exec_driver_sql(f"ALTER TABLE {table.name} ADD COLUMN {column}")
+    # The pipeline joins the primary key, which SQLite cannot alter.
+    db.exec_driver_sql("CREATE TABLE volery_usage_copy AS SELECT * FROM volery_usage")
+    usage.drop(db)
+    for table in (usage, receipts, prices):
+        table.create(db)
+    db.exec_driver_sql("INSERT INTO volery_usage SELECT * FROM volery_usage_copy")
+    db.exec_driver_sql("DROP TABLE volery_usage_copy")
+
+
 # The first takes version 1 to version 2.
 MIGRATIONS: list[Callable[[sql.Connection], None]] = [
     _add_pipelines,
     adapters.create,
     responses.create,
+    _add_bills,
 ]
 
 

@@ -108,7 +108,7 @@ def test_a_tenant_is_known_to_both_at_once_and_its_open_requests_count_at_both(c
 def test_a_tenants_rate_is_of_the_whole_cluster(cluster):
     first, second = both(cluster, tenant(cluster, tokens_per_minute=20))
     second.generate(ids(100), max_tokens=1)
-    eventually(lambda: cluster.service.bank.account("x")._tokens > 50)
+    eventually(lambda: cluster.service.bank.account("x")._tokens.level > 50)
     assert "tokens_per_minute" in refusal(lambda: first.generate([1], max_tokens=1))
 
 
@@ -184,7 +184,7 @@ def test_a_stream_that_has_begun_waits_for_its_tenants_cap(cluster):
         stream, entered = client.stream(ids(62), max_tokens=9, **GREEDY), client.status().router
         pieces = [next(stream)]
         (survivor,) = [x for x in (cluster.service, second) if x.peers.endpoint.id != entered]
-        eventually(lambda: survivor.bank.account("x")._tokens)
+        eventually(lambda: survivor.bank.account("x")._tokens.level)
         cluster.routers, cluster.service = (
             [x for x in (cluster.service, second) if x is not survivor],
             survivor,

@@ -4,29 +4,25 @@ import math
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from dataclasses import asdict
-from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
+from google.protobuf.message import Message
 from sqlalchemy import Connection
 
 from volery.protos import admin_pb2 as pb
-from volery.protos.api.errors import InvalidRequest
-from volery.router.accounts import ledger
-from volery.router.accounts.bank import Bank
+from volery.protos.api.errors import InvalidRequest, NotFound
+from volery.router.accounts import ledger, prices
 from volery.router.accounts.billing import MAX_LABEL_CHARACTERS
-from volery.router.accounts.records import Tenant, Terms, new_key
+from volery.router.accounts.records import Terms, new_key
+from volery.router.accounts.statements import statement, tenant_to_proto
 from volery.router.api.grpc.calls import Context, as_status, bearer_key
-from volery.router.peers import Peers
-
-PAGE_ENTRIES = 1000
-_DAY_S = 86_400
+from volery.router.core import Router
 
 
 class AdminService:
-    def __init__(self, bank: Bank, peers: Peers) -> None:
-        self._bank, self._peers = bank, peers
+    def __init__(self, router: Router) -> None:
+        self._bank, self._peers, self._models = router.bank, router.peers, router.models
 
     async def AddTenant(self, request: pb.AddTenantRequest, context: Context) -> pb.Tenant:
         secret, key = new_key()
@@ -64,41 +60,62 @@ class AdminService:
     async def ListTenants(self, request: pb.ListTenantsRequest, context: Context) -> None:
         async with self._as_admin(context):
             for tenant in await self._bank.administer(ledger.read_tenants):
-                await context.write(_tenant(tenant))
+                await context.write(tenant_to_proto(tenant))
 
     async def Statement(self, request: pb.StatementRequest, context: Context) -> None:
-        """Each page is a transaction of its own, so that a long statement holds up no charge."""
-        name, since = request.name, request.since
-        until = request.until if request.HasField("until") else math.inf
+        span = request.since, request.until if request.HasField("until") else math.inf
+        async with as_status(context):
+            async for page in statement(self._bank, bearer_key(context), request.name, *span):
+                await context.write(page)
+
+    async def SetPrice(self, request: pb.SetPriceRequest, context: Context) -> pb.Prices:
+        amounts = _given(request.price)
+        model, pipeline = amounts.pop("model", ""), amounts.pop("pipeline", "")
         async with self._as_admin(context):
-            if not since <= until:
-                raise InvalidRequest("since", "must be a time that is not after `until`")
-            used = await self._bank.administer(partial(ledger.read_usage, name=name))
-            days = [
-                pb.DayUsage(day=day, model=model, **counts._asdict())
-                for (_, model, day), counts in used.items()
-                if since - _DAY_S
-                < datetime.fromisoformat(day).replace(tzinfo=UTC).timestamp()
-                < until
+            if not request.force:
+                self._check_served(model, pipeline)
+        await self._commit(context, lambda db: prices.set_price(db, model, pipeline, amounts))
+        return self._prices()
+
+    async def RemovePrice(self, request: pb.RemovePriceRequest, context: Context) -> pb.Prices:
+        remove = partial(prices.remove_price, model=request.model, pipeline=request.pipeline)
+        await self._commit(context, remove)
+        return self._prices()
+
+    async def ListPrices(self, request: pb.ListPricesRequest, context: Context) -> pb.Prices:
+        async with as_status(context):
+            self._bank.authenticate_anyone(bearer_key(context))
+        return self._prices()
+
+    def _prices(self) -> pb.Prices:
+        return pb.Prices(
+            prices=[
+                pb.Price(model=model, pipeline=pipeline, **price._asdict())
+                for (model, pipeline), price in sorted(self._bank.prices.items())
             ]
-            await context.write(pb.StatementPage(usage=days))
-            read = partial(
-                ledger.read_entries, name=name, since=since, until=until, most=PAGE_ENTRIES
-            )
-            after = 0
-            while entries := await self._bank.administer(partial(read, after=after)):
-                after = entries[-1].id
-                await context.write(
-                    pb.StatementPage(entries=[pb.LedgerEntry(**x._asdict()) for x in entries])
-                )
+        )
+
+    def _check_served(self, model: str, pipeline: str) -> None:
+        """A misspelt name would leave the real one free."""
+        try:
+            served = self._models.find(model)
+            if pipeline:
+                self._models.pipeline(pipeline)
+            if model and pipeline and (served.name != model or pipeline not in served.pipelines):
+                raise NotFound(f"pipeline: {model} has none called {pipeline}")
+        except NotFound as error:
+            raise NotFound(f"{error} (`force` sets its price all the same)") from None
 
     async def _change(
         self, context: Context, name: str, action: Callable[[Connection], None], secret: str = ""
     ) -> pb.Tenant:
+        await self._commit(context, action)
+        return tenant_to_proto(self._bank.account(name).tenant, secret)
+
+    async def _commit(self, context: Context, action: Callable[[Connection], None]) -> None:
         async with self._as_admin(context):
             await self._bank.administer(action)
         await self._peers.announce("tenants")
-        return _tenant(self._bank.account(name).tenant, secret)
 
     @asynccontextmanager
     async def _as_admin(self, context: Context) -> AsyncIterator[None]:
@@ -107,16 +124,5 @@ class AdminService:
             yield
 
 
-def _given(terms: pb.Terms) -> dict[str, Any]:
-    return {field.name: value for field, value in terms.ListFields()}
-
-
-def _tenant(tenant: Tenant, secret: str = "") -> pb.Tenant:
-    return pb.Tenant(
-        name=tenant.name,
-        terms=pb.Terms(**asdict(tenant.terms)),
-        balance=tenant.balance,
-        period_end=tenant.period_end if tenant.terms.budget else 0,
-        keys=[pb.ApiKey(id=key.id, revoked=key.revoked) for key in tenant.keys],
-        new_key=secret,
-    )
+def _given(message: Message) -> dict[str, Any]:
+    return {field.name: value for field, value in message.ListFields()}

@@ -40,6 +40,6 @@ async def as_status(context: Context) -> AsyncIterator[None]:
         yield
     except tuple(_CODES) as error:
         code = next(code for kind, code in _CODES.items() if isinstance(error, kind))
-        if isinstance(error, errors.Exhausted):
+        if isinstance(error, errors.Exhausted) and error.retry_after_s:
             context.set_trailing_metadata([("retry-after", str(error.retry_after_s))])
         await context.abort(code, str(error)[: errors.MAX_MESSAGE])

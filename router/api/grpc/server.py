@@ -37,7 +37,7 @@ class GrpcServer:
             ],
         )
         add_VoleryServicer_to_server(VoleryService(router), server)
-        add_AdminServicer_to_server(AdminService(router.bank, router.peers), server)
+        add_AdminServicer_to_server(AdminService(router), server)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
         reflection.enable_server_reflection(
             [SERVICE, ADMIN_SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME], server

@@ -15,6 +15,7 @@ from volery.router.api.http.generation import routes as generation
 from volery.router.api.http.pipelines import routes as pipelines
 from volery.router.api.http.responses import routes as responses
 from volery.router.api.http.routes import GuardedRoute, with_request_ids
+from volery.router.api.http.statements import statement_routes
 from volery.router.core import Router
 
 _ERRORS: dict[int | str, Json] = {"4XX": {"description": "An error, in OpenAI's shape"}}
@@ -70,6 +71,7 @@ def build_app(router: Router) -> FastAPI:
 
     app.include_router(api)
     app.include_router(adapter_routes(router))
+    app.include_router(statement_routes(router))
     schema = app.openapi()  # kept, so that the page offers a field for the key
     schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     schema["security"] = [{}, {"key": []}]

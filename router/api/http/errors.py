@@ -29,6 +29,7 @@ _KINDS: dict[type[Exception], tuple[int, str, str | None]] = {  # status, type a
     NotStored: (404, "invalid_request_error", "response_not_found"),
     errors.NotFound: (404, "invalid_request_error", "model_not_found"),
     errors.TooSlow: (408, "invalid_request_error", None),
+    errors.UsedUp: (429, "insufficient_quota", "insufficient_quota"),
     errors.Exhausted: (429, "rate_limit_error", "rate_limit_exceeded"),
     errors.GenerationFailed: (500, "server_error", None),
     errors.Unavailable: (503, "server_error", None),
@@ -50,8 +51,8 @@ def error_response(error: Exception, path: str) -> Response:
     response = JSONResponse(body, status)
     if isinstance(error, HTTPException):
         response.headers.update(error.headers or {})
-    if status in (429, 503):
-        response.headers["retry-after"] = str(getattr(error, "retry_after_s", 1))
+    if status in (429, 503) and (wait_s := getattr(error, "retry_after_s", 1)):
+        response.headers["retry-after"] = str(wait_s)
     if status == 408:
         response.headers["connection"] = "close"
     return response

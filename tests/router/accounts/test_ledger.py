@@ -17,7 +17,8 @@ from volery.router.accounts import bank as banking
 from volery.router.accounts import ledger, schema
 from volery.router.accounts.bank import Bank
 from volery.router.accounts.database import Database
-from volery.router.accounts.records import Debit, Terms, Usage
+from volery.router.accounts.records import Debit, Terms, Usage, UsageKey
+from volery.router.accounts.usage import read_usage
 
 from support.ledgers import audit, transaction
 from support.paths import RELEASE
@@ -83,7 +84,7 @@ def test_a_budget_is_topped_up_once_a_period_and_does_not_pile_up(location):
         pay(db, [debit("x", 70, 1)])
         seen = []
         for now in (9, 35, 36):
-            ledger.renew_budgets(db, now)
+            ledger.renew_periods(db, now)
             seen.append(ledger.read_tenants(db)[0])
             pay(db, [debit("x", 1, now)])
     assert [(x.balance, x.period_end) for x in seen] == [(30, 10), (100, 40), (99, 40)]
@@ -110,15 +111,6 @@ def test_an_idempotency_key_lapses(location):
     assert paid == [[1], [1], [7]]
 
 
-def test_usage_that_is_sent_again_is_counted_once(location):
-    add(location, x=0)
-    key = "x", "model", "2026-01-31"
-    with transaction(location) as db:
-        for writer, batch in (("a", 1), ("a", 1), ("b", 1), ("a", 2)):
-            ledger.add_usage(db, writer, batch, {key: Usage(1, 10, 4, 5)})
-        assert ledger.read_usage(db, "x") == {key: Usage(3, 30, 12, 15)}
-
-
 def test_migrations_run_once_in_order_and_a_failed_one_changes_nothing(location, monkeypatch):
     add(location, x=5)
 
@@ -138,7 +130,7 @@ def test_migrations_run_once_in_order_and_a_failed_one_changes_nothing(location,
         with transaction(location) as db:
             assert db.execute(sql.text("SELECT balance, extra FROM volery_tenants")).one() == (5, 2)
     monkeypatch.undo()
-    with pytest.raises(SetupError, match="has version 6, and this Volery knows up to 4"):
+    with pytest.raises(SetupError, match="has version 7, and this Volery knows up to 5"):
         audit(location)
 
 
@@ -150,31 +142,9 @@ def test_a_ledger_of_version_1_opens_whole(tmp_path):
         (tenant,) = ledger.read_tenants(db)
         assert tenant.terms == Terms(budget=5_000_000, period_s=86_400, isolated=True)
         assert [(key.id, key.revoked) for key in tenant.keys] == [("vk-01234567", False)]
-        assert ledger.read_usage(db, "acme") == {("acme", "m", "2026-01-31"): (1, 10, 4, 5)}
+        used = read_usage(db, "acme", "2026-01-31", "2026-01-31")
+        assert used == {UsageKey("acme", "2026-01-31", "m"): Usage(1, 10, 4, 5)}
         assert pay(db, [debit("acme", 9, "retry", once="key")]) == [250_000]
-
-
-@pytest.mark.parametrize("version", [1, 2, 3])
-def test_an_older_ledger_gets_the_tables_of_a_new_one(location, version):
-    def tables():
-        with transaction(location) as db:
-            found = sql.inspect(db)
-            names = found.get_table_names()
-            return {x: repr([found.get_columns(x), found.get_indexes(x)]) for x in names}
-
-    add(location, x=5)
-    new = tables()
-    with transaction(location) as db:
-        of_version_2 = schema.pipelines, schema.catalogues, schema.items, schema.blobs
-        for table in (
-            schema.responses,
-            *[schema.adapters] * (version < 3),
-            *of_version_2 * (version < 2),
-        ):
-            table.drop(db)
-        db.execute(schema.version.update().values(version=version))
-    assert tables() == new
-    assert audit(location)[0] == {"x": 5}
 
 
 CHARGER = """

@@ -1,9 +1,7 @@
 """Tenants, bids and charges as clients and operators see them: real gRPC, engines and ledgers."""
 
-import contextlib
 import csv
 import io
-import json
 import math
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,61 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from volery.client import Client, VoleryError
-from volery.cluster.cli import main
+from volery.client import Client
 
 from support.engines import ids
 from support.ledgers import audit
 from support.pipelines import everything, request
-from support.servers import ADMIN_KEY, LocalCluster, eventually, idle
-
-
-class Operator:
-    def __init__(self, cluster, capsys):
-        self.cluster, self._capsys = cluster, capsys
-
-    def run(self, *args):
-        code = main(["tenants", *map(str, args), "--address", self.cluster.address])
-        out, err = self._capsys.readouterr()
-        return err if code else out
-
-    def json(self, *args):
-        return json.loads(self.run(*args, "--json"))
-
-    def add(self, name, *flags, balance=100):
-        key = self.json("add", name, "--balance", balance, *flags)["api_key"]
-        return Client(self.cluster.address, key, retry_s=0)
-
-    def balances(self):
-        return {x["name"]: x["balance"] for x in self.json("list")["tenants"]}
-
-
-@pytest.fixture
-def start(tiny, capsys, monkeypatch, tmp_path):
-    monkeypatch.setenv("VOLERY_ADMIN_KEY", ADMIN_KEY)
-    with contextlib.ExitStack() as stack:
-
-        def start(ledger=tmp_path / "ledger.db", **settings):
-            settings["router"] = {"worker_wait_s": 0}
-            cluster = LocalCluster(tiny[1], ledger=str(ledger), **settings)
-            return Operator(stack.enter_context(cluster), capsys)
-
-        yield start
-
-
-@pytest.fixture
-def operator(start):
-    return start()
-
-
-def ask(client, prompt=(1, 2), **options):
-    return lambda: client.generate(prompt, **{"max_tokens": 2, "ignore_eos": True} | options)
-
-
-def failure(call):
-    with pytest.raises(VoleryError) as caught:
-        call()
-    return str(caught.value)
+from support.servers import ADMIN_KEY, eventually, idle
+from support.tenants import ask, failure
 
 
 def test_bids_set_the_order_and_each_pays_the_harm_that_it_does(start, location):
@@ -285,7 +235,8 @@ def test_an_isolated_tenant_shares_no_prefix_and_usage_is_recorded(operator):
     assert hits == [0, 40, 0, 40]
     operator.cluster.restart_router()
     (day,) = operator.json("statement", "alone")["usage"]
-    assert list(day.values()) == [time.strftime("%Y-%m-%d", time.gmtime()), "tiny", 2, 82, 40, 4]
+    today = time.strftime("%Y-%m-%d", time.gmtime())
+    assert list(day.values()) == [today, "tiny", 2, 82, 40, 4, "", 0]
 
 
 def test_while_the_database_is_away_known_keys_are_served_unpriced(start, postgres):
@@ -338,6 +289,7 @@ def test_a_statement_is_safe_in_a_spreadsheet_and_a_terminal(operator):
         (["add", "x"], "ALREADY_EXISTS"),
         (["add", "=x"], "INVALID_ARGUMENT: name"),
         (["add", "y", "--budget", 5], "a budget needs its period"),
+        (["add", "y", "--quota", 5], "a quota needs its period"),
         (["add", "y", "--budget", 5, "--period", "9999999d"], "100 years"),
         (["add", "y", "--balance", -5], "below 0"),
         (["credit", "x", -101], "below 0"),

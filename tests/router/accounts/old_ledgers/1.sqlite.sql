@@ -1,0 +1,28 @@
+-- A dump of a ledger that commit da46d6a wrote. Never edit it: every later version must open it.
+BEGIN TRANSACTION;
+CREATE TABLE volery_entries ( id INTEGER NOT NULL, tenant TEXT NOT NULL, at DOUBLE NOT NULL, amount BIGINT NOT NULL, kind TEXT NOT NULL, model TEXT NOT NULL, label TEXT NOT NULL, attempt TEXT, once TEXT, PRIMARY KEY (id), FOREIGN KEY(tenant) REFERENCES volery_tenants (name), UNIQUE (attempt), UNIQUE (once) );
+INSERT INTO "volery_entries" VALUES(1,'acme',1769817600.0,5000000,'renewal','','',NULL,NULL);
+INSERT INTO "volery_entries" VALUES(2,'zeta',1769817600.0,7000001,'credit','','opening balance',NULL,NULL);
+INSERT INTO "volery_entries" VALUES(3,'zeta',1769817610.0,-1,'credit','','=café, ''quoted''',NULL,NULL);
+INSERT INTO "volery_entries" VALUES(4,'acme',1769817660.0,-250000,'charge','m','first','a-1','key');
+INSERT INTO "volery_entries" VALUES(5,'acme',1769817660.0,-7,'charge','n','second',NULL,NULL);
+INSERT INTO "volery_entries" VALUES(6,'zeta',1769817660.0,-30,'charge','m','third','a-3',NULL);
+INSERT INTO "volery_entries" VALUES(7,'acme',1769907600.0,7,'refund','n','second',NULL,NULL);
+CREATE TABLE volery_keys ( digest TEXT NOT NULL, tenant TEXT NOT NULL, id TEXT NOT NULL, revoked BOOLEAN NOT NULL, PRIMARY KEY (digest), FOREIGN KEY(tenant) REFERENCES volery_tenants (name) );
+INSERT INTO "volery_keys" VALUES('afc33e7c557c8b7db04c188ddbdeffbcefd2ed3f72d599665d0d78b916e29651','acme','vk-acme-old',1);
+INSERT INTO "volery_keys" VALUES('f3d2b9a536f0cbedd51f3b95f6ac447f85efdbaf79862cf12793fd604613379c','acme','vk-acme',0);
+INSERT INTO "volery_keys" VALUES('006806599fbf150839c2b06c54f41755320081e47ad4fd0750770c8fa1d79194','zeta','vk-zeta',0);
+CREATE TABLE volery_tenants ( name TEXT NOT NULL, balance BIGINT NOT NULL, budget BIGINT NOT NULL, period_s BIGINT NOT NULL, default_bid BIGINT NOT NULL, max_running BIGINT NOT NULL, tokens_per_minute BIGINT NOT NULL, isolated BOOLEAN NOT NULL, period_start DOUBLE NOT NULL, PRIMARY KEY (name), CHECK (balance >= 0) );
+INSERT INTO "volery_tenants" VALUES('acme',4750000,5000000,3153600000,10,4,9000,1,1769817600.0);
+INSERT INTO "volery_tenants" VALUES('zeta',6999970,0,0,0,0,0,0,1769817600.0);
+CREATE TABLE volery_usage ( tenant TEXT NOT NULL, model TEXT NOT NULL, day TEXT NOT NULL, requests BIGINT NOT NULL, prompt_tokens BIGINT NOT NULL, cached_tokens BIGINT NOT NULL, output_tokens BIGINT NOT NULL, PRIMARY KEY (tenant, model, day), FOREIGN KEY(tenant) REFERENCES volery_tenants (name) );
+INSERT INTO "volery_usage" VALUES('acme','m','2026-01-31',1,10,4,5);
+INSERT INTO "volery_usage" VALUES('acme','n','2026-01-31',2,3000000000,0,7);
+INSERT INTO "volery_usage" VALUES('zeta','m','2026-01-31',1,2,0,3);
+INSERT INTO "volery_usage" VALUES('acme','m','2026-02-01',3,30,16,9);
+CREATE TABLE volery_version ( version INTEGER NOT NULL );
+INSERT INTO "volery_version" VALUES(1);
+CREATE TABLE volery_writers ( name TEXT NOT NULL, batch BIGINT NOT NULL, PRIMARY KEY (name) );
+INSERT INTO "volery_writers" VALUES('w',2);
+CREATE INDEX volery_entries_by_tenant ON volery_entries (tenant, id);
+COMMIT;
