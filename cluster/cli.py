@@ -10,6 +10,7 @@ from importlib.metadata import version
 
 from volery.client import VoleryError
 from volery.cluster.commands import (
+    batch,
     bench,
     demo,
     pipelines,
@@ -29,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="volery", description="An LLM serving cluster on Ray.")
     parser.add_argument("--version", action="version", version=version("volery"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (serve, query, status, pipelines, tenants, prices, bench, simulate, demo):
+    for module in (serve, query, batch, status, pipelines, tenants, prices, bench, simulate, demo):
         module.register(commands)
     args = parser.parse_args(argv)
     name_unknown_user()

@@ -32,7 +32,8 @@ class Arrivals(Generic[T]):
         return iter(self._line)
 
     def add(self, item: T, precedence: Precedence) -> None:
-        """It passes the other routers' lower bids. Its own router's go with it, at its bid."""
+        """It passes the other routers' lower bids. Its own router's go with it, at its bid,
+        unless they are background requests."""
         line = self._line
 
         def is_lower(other: T) -> bool:
@@ -41,7 +42,8 @@ class Arrivals(Generic[T]):
         lower = list(takewhile(is_lower, reversed(line)))
         line[item] = _Place(precedence)
         for other in reversed(lower):
-            if line[other].precedence.router == precedence.router:
+            theirs = line[other].precedence
+            if theirs.router == precedence.router and not theirs.background:
                 line[other].precedence = precedence
             else:
                 line[other].passes += 1

@@ -8,6 +8,8 @@ from volery.protos.api.errors import InvalidRequest
 from volery.protos.api.sampling import SamplingParams
 
 MAX_ADAPTERS = 10_000  # that a cluster has names for
+BACKGROUND_BID = -1  # internal: in a Precedence, it stands below every real bid
+OVERTAKING_RATIO = 4  # internal: a prompt may pass one that has so many times as much to compute
 
 Reasoning = Literal["none", "allowed", "begun"]  # "begun" if the prompt has opened the block
 
@@ -42,6 +44,10 @@ class Precedence(NamedTuple):
     router: str = ""
     bid: int = 0  # the highest of those that it holds up in its round, its own among them
     round: int = 0
+
+    @property
+    def background(self) -> bool:
+        return self.bid == BACKGROUND_BID
 
 
 class KvPeer(NamedTuple):

@@ -59,8 +59,8 @@ def catalogue_status(name: str, state: CatalogueState) -> pb.Catalogue:
 def _worker_status(model: ServedModel, link: WorkerLink) -> pb.WorkerStatus:
     about, view = link.about, link.view
     load = view.load._replace(
-        waiting=view.load.waiting + len(view.generation) + view.others.queued,
-        pipeline_requests=view.load.pipeline_requests + len(view.pipelines),
+        waiting=view.load.waiting + view.num_queued_for(view.generation) + view.others.queued,
+        pipeline_requests=view.load.pipeline_requests + view.num_queued_for(view.pipelines),
     )._asdict()
     load = {
         name: x for name, x in load.items() if name in pb.WorkerStatus.DESCRIPTOR.fields_by_name

@@ -1,8 +1,14 @@
-"""Places each request on a worker, and hands each worker its queue a round at a time."""
+"""Places each request on a worker, and hands each worker its queue a round at a time.
+
+Background requests have queues of their own, with bounds of their own, and no auction. They get a
+round only while the worker would take one of the others and there are none. They are sent with
+BACKGROUND_BID, so that the worker too puts them last.
+"""
 
 from itertools import accumulate, count, islice
 
 from volery.protos.api.errors import Exhausted, Unavailable
+from volery.protos.api.request import BACKGROUND_BID
 from volery.protos.wire.frames import Bequest, Load
 from volery.router.options import RouterOptions
 from volery.router.scheduling.index import PrefixIndex
@@ -29,6 +35,7 @@ class Dispatcher:
         self._placement = PLACEMENTS[options.placement](self.index)
         self._arrivals, self._rounds = count(), count(1)
         self._placed: dict[Ticket, WorkerView] = {}  # until they end
+        self._background: set[Ticket] = set()  # of those
         self._freed: set[WorkerView] = set()  # those whose work has fallen since their last report
         self._backlogged: dict[WorkerView, None] = {}  # those with a queue, and some that had one
 
@@ -46,7 +53,7 @@ class Dispatcher:
         worker.open = False
         self._freed.discard(worker)
         self._backlogged.pop(worker, None)
-        for queue in (worker.generation, worker.pipelines):
+        for queue in worker.queues:
             for ticket in list(queue.sent):
                 self._drop(ticket)
             self._place_anew(worker, queue)
@@ -58,7 +65,7 @@ class Dispatcher:
         if not (fitting := [x for x in self.workers if x.fits(ticket.demand)]):
             self._refuse(ticket, NoWorker("no worker is ready"))
             return
-        if self.options.admission != "auction":
+        if self.options.admission != "auction" or ticket.demand.background:
             ticket.bid = 0
         holdings = self._holdings(ticket)
         worker = self._place(ticket, fitting, holdings)
@@ -70,6 +77,8 @@ class Dispatcher:
         if ticket.urgent:
             queue.hand_over(ticket)
             ticket.stage, ticket.round = Stage.SENT, RoundResult(ordered=True)
+            if ticket.demand.background:
+                ticket.round = RoundResult(precedence=BACKGROUND_BID)
             ticket.notify(ticket)
             return
         self._send(worker, queue)
@@ -91,7 +100,7 @@ class Dispatcher:
             heirs = [x for x in self.workers if x.about.peer and not x.draining]
             for number, heir in enumerate(sorted(heirs, key=lambda x: x.id)):
                 heir.bequests.append(Bequest(peer, number, len(heirs)))
-        for queue in (worker.generation, worker.pipelines):
+        for queue in worker.queues:
             self._place_anew(worker, queue)
 
     def start(self, ticket: Ticket) -> None:
@@ -119,7 +128,7 @@ class Dispatcher:
         has_room = worker in self._freed or not worker.all_in_flight
         may_take_over = has_room and not worker.draining
         self._freed.discard(worker)
-        for queue in (worker.generation, worker.pipelines):
+        for queue in worker.queues if self._background else (worker.generation, worker.pipelines):
             if may_take_over and not queue and worker.wants_round(queue):
                 self._take_over(worker, queue)
             self._send(worker, queue)
@@ -153,10 +162,13 @@ class Dispatcher:
             worker.id, worker.slot, supply.uncached_tokens, arrival, supply.peer
         )
         ticket.stage, ticket.refusal, self._placed[ticket] = Stage.QUEUED, None, worker
+        if ticket.demand.background:
+            self._background.add(ticket)
         worker.take(ticket)
 
     def _drop(self, ticket: Ticket) -> None:
         self._placed.pop(ticket).drop(ticket)
+        self._background.discard(ticket)
         ticket.stage = Stage.ENDED
 
     def _place_anew(self, worker: WorkerView, queue: WorkerQueue) -> None:
@@ -190,6 +202,8 @@ class Dispatcher:
         places = self.order(members, worker)
         queue.latest.extend(place.ticket for place in places)
         highest = list(accumulate((place.ticket.bid for place in reversed(places)), max))
+        if members[0].demand.background:
+            highest = [BACKGROUND_BID] * len(places)
         for place, (ticket, payment, pinned_blocks) in enumerate(places, 1):
             ticket.round = RoundResult(
                 number, len(places), place, payment, ordered, pinned_blocks, highest[-place]
@@ -199,9 +213,11 @@ class Dispatcher:
 
     def _take_over(self, idle: WorkerView, queue: WorkerQueue) -> None:
         """Look at the ends of the longest queues, a round's worth of each."""
-        size, generates = self.options.round_size, queue is idle.generation
-        queues = {x: x.generation if generates else x.pipelines for x in self._backlogged}
-        backlogged = sorted(filter(queues.get, queues), key=lambda worker: -worker.open_tokens)
+        size, kind = self.options.round_size, idle.queues.index(queue)
+        queues = {x: x.queues[kind] for x in self._backlogged}
+        backlogged = sorted(
+            filter(queues.get, queues), key=lambda x: (-x.open_tokens, -x.background_tokens)
+        )
         moved: list[Ticket] = []
         for victim in backlogged[:_MOST_VICTIMS]:
             behind_tokens = 0

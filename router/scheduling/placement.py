@@ -44,6 +44,7 @@ class LowestCost(Placement):
     work evens the workers out when there are no queues to do it. A worker that would have to load
     the request's adapter counts as having ADAPTER_TOKENS more work. Each token by which the prompt
     would overflow the pool is work too, as it must wait for running requests to give up so many.
+    Background work counts only for a background request, as any other goes ahead of it.
 
     With tiers, a load adds its time and no more. A fetch also adds FETCH_WEIGHT for each token, as
     it takes the network's time, and room in a second worker's tiers.
@@ -63,9 +64,11 @@ class LowestCost(Placement):
         if holdings:
             return min(workers, key=lambda x: self._cost(ticket, x, holdings.supply(x), fastest))
         best, lowest, least_work, by_slot = workers[0], math.inf, math.inf, {}
-        adapter = ticket.demand.adapter
+        adapter, background = ticket.demand.adapter, ticket.demand.background
         for worker in workers:
             work = worker.open_tokens + recent * worker.recent_tokens
+            if background:
+                work += worker.background_tokens
             if tokens > worker.free_tokens:
                 work += tokens - worker.free_tokens
             if adapter and adapter not in worker.adapters:
@@ -104,6 +107,8 @@ class LowestCost(Placement):
     ) -> float:
         work = worker.open_tokens - not_ahead + supply.uncached_tokens + supply.loading
         work += self.RECENT_WEIGHT * (worker.recent_tokens - not_ahead)
+        if ticket.demand.background:
+            work += worker.background_tokens
         own = 0 if not_ahead else ticket.demand.prompt_tokens  # else the worker counts it already
         work += max(own - worker.free_tokens, 0)
         if (adapter := ticket.demand.adapter) and adapter not in worker.adapters:

@@ -70,7 +70,7 @@ class RoundResult(NamedTuple):
     payment: int = 0
     ordered: bool = False  # the worker must keep the order
     pinned_blocks: int = 0
-    precedence: int = 0  # the highest bid from its place to the round's end
+    precedence: int = 0  # the highest bid from its place to the round's end, or BACKGROUND_BID
 
 
 def _do_nothing(*_: object) -> None:

@@ -18,6 +18,7 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from functools import partial
 
+from volery.protos.api.request import OVERTAKING_RATIO
 from volery.router.options import RouterOptions
 from volery.router.scheduling.groups import PrefixGroups
 from volery.router.scheduling.ticket import Ticket
@@ -27,7 +28,6 @@ from volery.router.scheduling.turns import Turns
 # short prompts from a worker whose batch or pool is full.
 LOW_STEPS = 2
 LOW_SEQUENCES = 32
-_EXPRESS_RATIO = 4  # as in the worker's overtaking.py
 
 _REMEMBERED = 256
 
@@ -150,7 +150,7 @@ class WorkerQueue:
         if self.sent_tokens <= (low := LOW_STEPS * step_tokens) or len(self.sent) >= LOW_SEQUENCES:
             return []
         sent = [ticket.assignment.uncached_tokens for ticket in self.sent]
-        most = max(sent) // _EXPRESS_RATIO if max(sent) > low else 0
+        most = max(sent) // OVERTAKING_RATIO if max(sent) > low else 0
         members, room = [], low - sum(tokens for tokens in sent if tokens <= most)
         while self._quickest and self._quickest[0][0] <= most and room > 0 and size > 0:
             tokens, arrival = heapq.heappop(self._quickest)

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import pytest
 
+from volery.protos.api.request import BACKGROUND_BID, Precedence
 from volery.protos.wire.block_hash import block_hash
 from volery.workers.engine.execution.shared_prefixes import GroupFinder
 from volery.workers.engine.scheduling.batching import make_scheduler
@@ -58,11 +59,20 @@ class World:
         self.finder = GroupFinder(size, least_blocks=1)
 
     def add(
-        self, prompt, max_tokens=1, namespace=b"", score=False, ordered=False, pinned=0, owner=""
+        self,
+        prompt,
+        max_tokens=1,
+        namespace=b"",
+        score=False,
+        ordered=False,
+        pinned=0,
+        owner="",
+        background=False,
     ):
         sequence = Sequence(prompt, max_tokens, namespace, score)
         sequence.ordered, sequence.pinned_blocks = ordered, pinned
         sequence.owner, sequence.has_tenant = owner, not owner.startswith("#")
+        sequence.precedence = Precedence(bid=BACKGROUND_BID * background)
         self.scheduler.add(sequence)
         self.live.append(sequence)
         self.truth[sequence] = list(prompt)

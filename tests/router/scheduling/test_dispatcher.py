@@ -218,13 +218,15 @@ def test_a_lost_workers_queue_is_placed_anew_or_refused():
 events = st.lists(st.one_of(words, words, st.integers(0, 50), st.floats(0, 1)), max_size=80)
 
 
-@given(events, st.sampled_from(["prefix", "round-robin", "least-loaded"]))
-def test_each_ticket_is_sent_at_most_once_and_the_accounts_return_to_zero(history, placement):
+@given(events, st.sampled_from(["prefix", "round-robin", "least-loaded"]), st.randoms())
+def test_each_ticket_is_sent_at_most_once_and_the_accounts_return_to_zero(
+    history, placement, draws
+):
     """A word arrives, an integer starts or ends a ticket, and a float replaces a worker."""
     workers, tickets = Dispatching(2, placement=placement, round_size=3), []
     for event in history:
         if isinstance(event, str):
-            tickets.append(workers.submit(prompt(event) * 20))
+            tickets.append(workers.submit(prompt(event) * 20, background=draws.random() > 0.5))
         elif isinstance(event, float):
             workers.dispatcher.leave(workers.dispatcher.workers[round(event)])
             workers.join()
@@ -239,5 +241,6 @@ def test_each_ticket_is_sent_at_most_once_and_the_accounts_return_to_zero(histor
     assert waiting <= set(workers.sent)
     assert len(workers.sent) == len(set(workers.sent))
     for view in workers.all:
-        assert (view.num_in_flight, view.open_tokens, len(view.generation)) == (0, 0, 0)
+        assert view.num_in_flight == view.open_tokens == view.background_tokens == 0
+        assert not view.num_queued
     assert not workers.dispatcher.index.expected

@@ -57,6 +57,7 @@ def test_cancelling_evicting_and_failing_in_mid_copy_leak_nothing_and_spoil_noth
                 prompt = start[: rng.choice([99, 99, rng.randint(0, len(start))])]
                 prompt = [*prompt, *rng.choices([0, 1], k=rng.randint(1, 5))][:18]
                 own = {"pinned": rng.choice([0, 0, 4]), "owner": rng.choice("aab")}
+                own["background"] = seed % 3 == 0 and rng.random() < 0.5
                 sequence = world.add(prompt, rng.randint(1, 5), rng.choice([b"", b"", b"x"]), **own)
                 if rng.random() < 0.3:
                     sequence.peer = KvPeer("", 0, "", rng.randint(1, len(start) // B + 1))

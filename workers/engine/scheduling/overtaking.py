@@ -14,9 +14,9 @@ import math
 from bisect import bisect_left, insort
 from collections.abc import Callable, Iterator
 
+from volery.protos.api.request import OVERTAKING_RATIO
 from volery.workers.kv.sequence import Sequence
 
-LEAST_RATIO = 4
 _MOST_TRIED = 16  # in a step
 
 _Key = tuple[int, int]  # its tokens to compute, and its arrival
@@ -63,7 +63,7 @@ class Overtaking:
     def past(self, slow: Sequence, tokens: int, blocks_in_use: int) -> Iterator[Sequence]:
         """Those that may go ahead of one with so many tokens to compute, the quickest first."""
         for (own, _), sequence in self._line[:_MOST_TRIED]:
-            if own * LEAST_RATIO > tokens:
+            if own * OVERTAKING_RATIO > tokens:
                 return
             if blocks_in_use >= self._no_room_at.get(sequence, math.inf):
                 continue

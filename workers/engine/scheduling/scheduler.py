@@ -9,6 +9,9 @@ While the batch is full, shares.py may overrule both the queue and the choice of
 overtaking.py lets quick sequences past a slow one. A sequence whose prefix is worth loading from a
 tier leaves the queue when the load begins, and joins the batch when it ends.
 
+Background sequences take what the others leave. They have a queue of their own, start only while
+nobody else waits, get the last of each step's budget, and are preempted first and at once.
+
 A step counts as done once it is scheduled. The next one may therefore be scheduled before its
 sampled tokens are known. The caller must run every step that it is given, in order. Only a step
 with drafts must be updated before the next is scheduled.
@@ -16,12 +19,13 @@ with drafts must be updated before the next is scheduled.
 
 from collections.abc import Callable, Mapping
 
+from volery.protos.api.request import OVERTAKING_RATIO
 from volery.protos.wire.frames import CacheChanges, Load
 from volery.workers.engine.scheduling.adapters import AdapterSlots
 from volery.workers.engine.scheduling.batch import Batch, StepPlan
 from volery.workers.engine.scheduling.output import SchedulerOutput
-from volery.workers.engine.scheduling.overtaking import LEAST_RATIO, Overtaking
-from volery.workers.engine.scheduling.queue import Queue
+from volery.workers.engine.scheduling.overtaking import Overtaking
+from volery.workers.engine.scheduling.queue import FcfsQueue, Queue
 from volery.workers.engine.scheduling.shares import FairShares
 from volery.workers.engine.scheduling.speed import Speedometer
 from volery.workers.kv.blocks import BlockManager
@@ -56,6 +60,9 @@ class Scheduler:
         self._shares = shares or FairShares()
         self._full = False  # the last step had no place or no blocks for one more sequence
         self._claimant: Sequence | None = None  # it starts before anyone in the queue
+        self._background_queue = FcfsQueue()  # the router has put them in order of prefix
+        self._background_running: dict[Sequence, None] = {}  # oldest first
+        self._kept_out: Sequence | None = None  # of the last step, for lack of blocks
         self.num_preemptions = 0
 
     @property
@@ -64,7 +71,8 @@ class Scheduler:
 
     @property
     def num_waiting(self) -> int:
-        return len(self.queue) + self.adapters.num_waiting + len(self._loading)
+        queued = len(self.queue) + len(self._background_queue)
+        return queued + self.adapters.num_waiting + len(self._loading)
 
     @property
     def _has_a_place(self) -> bool:
@@ -101,11 +109,14 @@ class Scheduler:
         if self.adapters.acquire(sequence):
             self._enqueue(sequence)
 
+    def _queue_of(self, sequence: Sequence) -> Queue:
+        return self._background_queue if sequence.precedence.background else self.queue
+
     def _enqueue(self, sequence: Sequence) -> None:
-        self.queue.add(sequence)
+        self._queue_of(sequence).add(sequence)
         self._shares.wait(sequence)
         self.blocks.expect(sequence)
-        if self._overtaking:
+        if self._overtaking and not sequence.precedence.background:
             self._overtaking.wait(sequence, self._tokens_to_compute(sequence))
         if sequence.pinned_blocks:
             self._pins[sequence] = self.blocks.pin(sequence)
@@ -117,8 +128,11 @@ class Scheduler:
             self._enqueue(other)
         if has_no_slot:
             return
-        self.queue.remove(sequence)
+        self._queue_of(sequence).remove(sequence)
         self._shares.remove(sequence)
+        self._background_running.pop(sequence, None)
+        if sequence is self._kept_out:
+            self._kept_out = None
         if sequence is self._claimant:
             self._claimant = None
         self._no_room_for = None
@@ -141,36 +155,62 @@ class Scheduler:
         self._speed.observe(step.num_tokens, seconds)
         # If the next step is scheduled and has more sequences, this one says nothing of that batch.
         decoding = step.num_tokens == len(step.chunks) >= len(self.batch)
-        self.queue.observe(seconds, decoding)
+        self.queue.observe(seconds, decoding and not self._background_running)
         self.batch.accept(step, accepted)
 
     def schedule(self) -> SchedulerOutput:
         preemptions = self.num_preemptions
         self._end_loads()
-        self._grow_running()
-        pool_ran_out = self.num_preemptions > preemptions
+        pool_ran_out = self._grow_running()
         if self._no_room_for and self.blocks.num_in_use < self._in_use_then:
             self._no_room_for = None
-        if self._full:
+        if self._background_running:
+            self._preempt_background()
+        elif self._full:
             self._make_way()
         step, behind = self.batch.begin_step()
-        self._catch_up(step, behind, may_admit=not (pool_ran_out or self._claimant))
-        self._admit_in_order(step, pool_ran_out)
+        background, self._kept_out = self._background_running, None
+        others = [x for x in behind if x not in background]
+        self._catch_up(step, others, may_admit=not (pool_ran_out or self._claimant))
+        self._admit_in_order(step, self.queue, pool_ran_out)
+        for sequence in filter(background.__contains__, behind):
+            self.batch.advance(step, sequence, owed=1)
+        if not self.queue:
+            self._admit_in_order(step, self._background_queue, self.num_preemptions > preemptions)
         self._full = pool_ran_out or self._no_room_for is not None or not self._has_a_place
         copies = self.blocks.take_copies() if step.chunks else ()
         return SchedulerOutput(tuple(step.chunks), self.max_step_tokens - step.budget, copies)
 
-    def _grow_running(self) -> None:
-        """Give each sequence the block that its next token needs, preempting if there is none."""
+    def _grow_running(self) -> bool:
+        """Give each sequence the block that its next token needs, preempting if there is none.
+        Returns whether that took more than the background's blocks."""
+        ran_out = False
         for sequence in self.batch.growing():
             while (
                 sequence in self.batch
                 and sequence.num_tokens < sequence.max_length
                 and not self.blocks.grow(sequence)
             ):
-                if not self._drop_pins():
+                if self._background_running:
+                    self._preempt(next(reversed(self._background_running)))
+                elif not self._drop_pins():
                     youngest = next(reversed(self.batch))
                     self._preempt(self._shares.gives_way_to(youngest) or youngest)
+                    ran_out = True
+        return ran_out
+
+    def _preempt_background(self) -> None:
+        """One for each waiting sequence that lacks a place or blocks, and more if the first of
+        those needs them."""
+
+        def lacks_blocks() -> bool:
+            return bool(self._kept_out and not self.blocks.can_admit(self._kept_out))
+
+        free_places = self._max_running - len(self.batch) - len(self._loading)
+        wanted = len(self.queue) - (0 if lacks_blocks() else free_places)
+        while self._background_running and (wanted > 0 or lacks_blocks()):
+            self._preempt(next(reversed(self._background_running)))
+            wanted -= 1
 
     def _make_way(self) -> None:
         """Preempt for a sequence that is owed a place. If nobody can give way yet, it stays first
@@ -202,14 +242,15 @@ class Scheduler:
         step.budget += kept
         self.batch.advance(step, slow, owed=1)
 
-    def _admit_in_order(self, step: StepPlan, pool_ran_out: bool) -> None:
-        while step.budget and self._has_a_place and self.queue:
-            first = self._claimant or (None if pool_ran_out else self.queue.next())
+    def _admit_in_order(self, step: StepPlan, queue: Queue, pool_ran_out: bool) -> None:
+        while step.budget and self._has_a_place and queue:
+            first = self._claimant or (None if pool_ran_out else queue.next())
             if not first or not self._is_free_to_start(first):
                 return
             if first is self._no_room_for or not self._start_first(step, first):
                 self._pass_blocked(step, first)
                 self._no_room_for, self._in_use_then = first, self.blocks.num_in_use
+                self._kept_out = first if queue is self.queue else None
                 return
             self._no_room_for = None
 
@@ -238,7 +279,7 @@ class Scheduler:
             follows = following and any(
                 x.block_hashes[depth : depth + 1] == following for x in ahead + self.batch.part_done
             )
-            may_start = own * LEAST_RATIO <= tokens and not follows
+            may_start = own * OVERTAKING_RATIO <= tokens and not follows
             if may_start and self._is_free_to_start(quick) and not self._start(step, quick):
                 self._overtaking.note_no_room(quick, self.blocks.num_in_use)
 
@@ -267,7 +308,7 @@ class Scheduler:
             self._claimant = None
         if self._overtaking:
             self._overtaking.remove(sequence)
-        self.queue.start(sequence)
+        self._queue_of(sequence).start(sequence)
         self._unpin(sequence)
         return True
 
@@ -286,10 +327,13 @@ class Scheduler:
             else:
                 next_in_line.append(sequence)
         for sequence in reversed(next_in_line):
-            self.queue.put_back(sequence)
+            self._queue_of(sequence).put_back(sequence)
 
     def _join(self, sequence: Sequence) -> None:
-        self._shares.start(sequence)
+        if sequence.precedence.background:
+            self._background_running[sequence] = None
+        else:
+            self._shares.start(sequence)
         if sequence.num_cached_tokens is None:
             sequence.num_cached_tokens = sequence.num_computed
         self.batch.add(sequence)
@@ -297,7 +341,8 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         self.batch.remove(sequence)
         self.blocks.release(sequence)
-        self.queue.put_back(sequence)
+        self._background_running.pop(sequence, None)
+        self._queue_of(sequence).put_back(sequence)
         self._shares.wait(sequence)
         self.blocks.expect(sequence)
         self._no_room_for = None

@@ -2,7 +2,7 @@
 
 A sequence's *owner* is its tenant or, where there are no tenants, its request. An owner is above
 its share when it runs at least two sequences more than another that wants a place. Nothing changes
-while the batch has room, so a lone caller gets all of it.
+while the batch has room, so a lone caller gets all of it. Background sequences have no share.
 """
 
 import math
@@ -36,6 +36,8 @@ class FairShares:
 
     def wait(self, sequence: Sequence) -> None:
         """It has arrived, or has been preempted."""
+        if sequence.precedence.background:
+            return
         self.remove(sequence)
         owner = self._owners.setdefault(sequence.owner, _Owner(sequence.has_tenant))
         owner.waiting[sequence] = self._clock()
