@@ -5,15 +5,17 @@ import logging
 import re
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from importlib import import_module
 from typing import Any, NamedTuple
 
 from volery.client import Status, results
 from volery.cluster.layout import plan_layouts
-from volery.cluster.preflight import Checked, preflight
+from volery.cluster.preflight import Checked, preflight_in_background
 from volery.cluster.ray_runtime import Monitoring, ray_runtime
 from volery.cluster.settings import Settings
+from volery.common.imports import lasting_imports
 from volery.protos.api.address import join_address, reachable_host
 from volery.protos.api.errors import SetupError
 from volery.protos.volery_pb2 import StatusResponse
@@ -29,12 +31,12 @@ class Cluster(NamedTuple):
     address: str
     url: str
     status: Status
-    monitoring: Monitoring | None
+    start_dashboard: Callable[[], Monitoring] | None  # it takes seconds, so it is left for last
 
 
 @contextlib.contextmanager
 def launch(settings: Settings) -> Iterator[Cluster]:
-    """The faults that can be found without Ray are found first, in seconds.
+    """The faults that can be found without Ray are found before it starts, in seconds.
 
     Leaving the block without an exception drains the cluster.
     """
@@ -43,20 +45,28 @@ def launch(settings: Settings) -> Iterator[Cluster]:
     if not settings.join:
         ssl_context(settings)
         settings = with_ports(settings)
-    models = preflight(settings, weights=True)
-    logger.info("joining Ray" if settings.ray_address else "starting Ray")
     ports = settings.dashboard_port, settings.metrics_port
     with contextlib.ExitStack() as stack:
+        checked = stack.enter_context(preflight_in_background(settings))
         for port in () if settings.join else (settings.grpc_port, settings.http_port):
             stack.enter_context(held_port(settings.host, port))
-        runtime = ray_runtime(settings.ray_address, ports if settings.dashboard else None)
-        monitoring = stack.enter_context(runtime)
+        if settings.dashboard_port:
+            stack.enter_context(held_port("127.0.0.1", settings.dashboard_port))
+        models: list[Checked] = []
+
+        def before_start() -> None:
+            with lasting_imports():  # while the checks run
+                import_module("volery.cluster.app")
+            models.extend(checked())
+            logger.info("joining Ray" if settings.ray_address else "starting Ray")
+
+        dashboard = ports if settings.dashboard else None
+        runtime = ray_runtime(settings.ray_address, dashboard, before_start)
+        start_dashboard = stack.enter_context(runtime)
         status, api = stack.enter_context(_deployed(settings, models))
-        if monitoring:
-            monitoring.add_grafana_dashboard()
         host = reachable_host(api.host)
         url = f"http{'s' * bool(api.tls_cert)}://{join_address(host, api.http_port)}"
-        yield Cluster(join_address(host, api.grpc_port), url, status, monitoring)
+        yield Cluster(join_address(host, api.grpc_port), url, status, start_dashboard)
 
 
 def with_ports(settings: Settings) -> Settings:
@@ -118,22 +128,32 @@ def _deployed(settings: Settings, models: list[Checked]) -> Iterator[tuple[Statu
         status, _ = _ask(serve.get_app_handle(settings.join))[0]
         if taken := workers.keys() & {x.name for x in status.models}:
             raise SetupError(f"{settings.join} serves {min(taken)}; give a served_model_name")
-    for checked, layout in zip(models, layouts, strict=True):
-        logger.info("loading %s on %d worker(s)", checked.settings.model, layout.workers)
+    for model, layout in zip(models, layouts, strict=True):
+        logger.info("loading %s on %d worker(s)", model.settings.model, layout.workers)
     drains = bool(settings.ray_address)  # after an error or Ctrl-C, an embedded one goes down whole
     try:
-        try:
-            serve.run(application, name=settings.name, route_prefix=None)
-        except RuntimeError as error:
-            deployments = serve.status().applications[settings.name].deployments.values()
-            reports = "\n".join([str(error), *(d.message for d in deployments)])
-            raise SetupError(_root_cause(reports)) from error
+        target = serve.RunTarget(application, name=settings.name, route_prefix=None)
+        serve.run_many([target], wait_for_applications_running=False)
+        _wait_for_replicas(settings.name)
         routers = serve.get_app_handle(settings.join or settings.name)
         yield _wait_for_links(routers, workers, settings.routers)
         drains = True
     finally:
         if drains:
             serve.delete(settings.name)
+
+
+def _wait_for_replicas(name: str) -> None:
+    """Serve itself would look only once a second."""
+    from ray import serve
+
+    while (found := serve.status().applications.get(name)) and found.status != "RUNNING":
+        if found.status == "DEPLOY_FAILED":
+            reports = [found.message, *(x.message for x in found.deployments.values())]
+            raise SetupError(_root_cause("\n".join(reports)))
+        time.sleep(0.25)
+    if not found:
+        raise SetupError(f"{name} was deleted from Ray while it started")
 
 
 def _root_cause(reports: str) -> str:

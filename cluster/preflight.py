@@ -3,15 +3,20 @@
 import contextlib
 import ipaddress
 import logging
+import multiprocessing
 import os
+import sys
 import tempfile
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 from typing import NamedTuple
 
 from volery.cluster.home import admin_key, ledger_location
 from volery.cluster.layout import RayNode, plan_layouts
 from volery.cluster.settings import Settings
+from volery.common.imports import lasting_imports
 from volery.common.userfiles import blaming
 from volery.protos.api.errors import SetupError, Unavailable, first_line
 from volery.protos.api.request import Adapter
@@ -34,9 +39,58 @@ def preflight(settings: Settings, weights: bool = False) -> list[Checked]:
 
     `weights` adds the large files, catalogues among them. They come last, as
     they may need fetching, which is then done once for all the workers on this machine."""
+    _check_ledger(settings)
+    return _check_models(settings, weights)
+
+
+@contextlib.contextmanager
+def preflight_in_background(settings: Settings) -> Iterator[Callable[[], list[Checked]]]:
+    """Gives a function that waits for the result of `preflight`, with the weights.
+
+    Most of the time goes to importing torch and transformers, so a child checks the models while
+    this process imports Ray. A fork is safe only on Linux, and before torch has threads.
+    """
+    if sys.platform != "linux" or "torch" in sys.modules:
+        found = preflight(settings, weights=True)
+        yield lambda: found
+        return
+
+    def check() -> None:
+        ours.close()
+        with contextlib.suppress(KeyboardInterrupt, BrokenPipeError):
+            with lasting_imports():
+                import_module("volery.cluster.models")
+            try:
+                theirs.send(_check_models(settings, weights=True))
+            except SetupError as refusal:
+                theirs.send(str(refusal))
+
+    def wait() -> list[Checked]:
+        try:
+            answer = ours.recv()
+        except EOFError:
+            child.join()
+            raise SetupError(f"the models' checks ended with status {child.exitcode}") from None
+        child.join()
+        if isinstance(answer, str):
+            raise SetupError(answer)
+        return answer
+
+    _check_ledger(settings)
+    ours, theirs = multiprocessing.Pipe(duplex=False)
+    child = multiprocessing.get_context("fork").Process(target=check)
+    with theirs:
+        child.start()
+    try:
+        yield wait
+    finally:
+        child.kill()
+        child.join()
+        ours.close()
+
+
+def _check_models(settings: Settings, weights: bool) -> list[Checked]:
     models, found = settings.by_model(), []
-    if not settings.join:
-        _check_ledger(settings)
     _check_devices(models)
     for own in models:
         with blaming(f"{own.served_name}: " * (len(models) > 1)):
@@ -117,6 +171,9 @@ def _check_devices(models: list[Settings]) -> None:
 
 def _check_ledger(settings: Settings) -> None:
     """This also makes the ledger and the admin key, or brings the ledger up to date."""
+    if settings.join:
+        return
+
     from volery.router.accounts.database import Database
     from volery.router.accounts.ledger import read_tenants
 

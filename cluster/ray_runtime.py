@@ -7,12 +7,13 @@ import os
 import secrets
 import sys
 import tempfile
-from collections.abc import Iterator
-from functools import partialmethod
+from collections.abc import Callable, Iterator
+from functools import partial, partialmethod
 from importlib.resources import files
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import psutil
 
@@ -32,21 +33,21 @@ class Monitoring(NamedTuple):
     dashboard_url: str
     metrics_url: str
     token_source: str
-    session: Path
-
-    def add_grafana_dashboard(self) -> None:
-        """Beside Ray's own, once Ray has written those: it empties the folder first."""
-        with contextlib.suppress(OSError):
-            ours = files("volery.cluster.grafana") / "volery.json"
-            (self.session / "metrics/grafana/dashboards" / ours.name).write_bytes(ours.read_bytes())
 
 
 @contextlib.contextmanager
 def ray_runtime(
-    address: str | None, dashboard: Ports | None = None, **node: Any
-) -> Iterator[Monitoring | None]:
+    address: str | None,
+    dashboard: Ports | None = None,
+    before_start: Callable[[], object] = lambda: None,
+    **node: Any,
+) -> Iterator[Callable[[], Monitoring] | None]:
     """Connect this process to Ray. Enter it before anything imports Ray, which reads its settings
-    from the environment at import. The last two arguments are for a private Ray."""
+    from the environment at import. `before_start` may import it, and `dashboard` and `node` are for
+    a private Ray.
+
+    With `dashboard`, it gives a function that starts the dashboard, or raises SetupError. Call it
+    on the main thread: Ray's processes end with the thread that started them."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the kernels'
@@ -57,49 +58,45 @@ def ray_runtime(
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # selects loopback, on Linux too
         os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Ray's, about itself
         os.environ.setdefault("RAY_worker_niceness", "0")  # or the router waits for Ray's daemons
+        os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # it would log the dashboard's start
         os.environ["RAY_AUTH_MODE"] = "token"  # each replica has a port on every interface
         os.environ["RAY_AUTH_TOKEN"], token_source = ray_token()
     failure = f"cannot join the Ray cluster at {address}" if address else "cannot start Ray"
     with _as_setup_error(failure):
         import ray
+    before_start()
 
     try:
         with _as_setup_error(failure):
             if address is None:
-                context = _start_embedded(dashboard, node)
-                monitoring = _monitoring(context, token_source) if context.dashboard_url else None
+                start_dashboard = partial(_start_embedded(dashboard, node), token_source)
             else:
                 ray.init(address=address, logging_level=logging.ERROR)
-                monitoring = None
-        yield monitoring
+        yield start_dashboard if address is None and dashboard else None
     finally:
         started = psutil.Process().children(recursive=True)
         ray.shutdown()
         _reap(started)
 
 
-def _start_embedded(dashboard: Ports | None, node: dict[str, Any]) -> Any:
-    """Ray probes cloud metadata addresses unless ~/ray_bootstrap_config.yaml names a provider.
-
-    So its daemons get a private home with that file, and a temporary folder that their sockets fit
-    in. The actors get the real ones back.
-    """
+def _start_embedded(dashboard: Ports | None, node: dict[str, Any]) -> Callable[[str], Monitoring]:
     import ray
+    from ray._private.node import Node
     from ray._private.parameter import RayParams
 
-    real = {"HOME": str(user_home()), "TMPDIR": tempfile.gettempdir()}
-    private = tempfile.TemporaryDirectory(prefix="volery-ray-")
-    atexit.register(private.cleanup)
-    (Path(private.name) / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    os.environ["RAY_TMPDIR"] = _short_path(os.environ.get("RAY_TMPDIR") or real["TMPDIR"])
-    os.environ.update(HOME=private.name, TMPDIR=_short_path(real["TMPDIR"]))
+    os.environ["RAY_TMPDIR"] = _short_path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir())
     dashboard_port, metrics_port = dashboard or (None, None)
     node.setdefault("num_cpus", usable_cores())
     # ray.init always gives the dashboard's agent one port, and a second Ray then shows no logs.
-    usual = RayParams.__init__
-    RayParams.__init__ = partialmethod(usual, dashboard_agent_listen_port=0)  # type: ignore[method-assign, assignment]
-    try:
-        return ray.init(
+    any_port = partialmethod(RayParams.__init__, dashboard_agent_listen_port=0)
+    # It also waits seconds for the dashboard's process before it starts the node, and has one even
+    # with no dashboard, for usage statistics alone.
+    with (
+        _private_home() as real,
+        patch.object(RayParams, "__init__", any_port),
+        patch.object(Node, "start_api_server", autospec=True) as held_back,
+    ):
+        ray.init(
             address="local",
             include_dashboard=bool(dashboard),
             dashboard_port=dashboard_port,
@@ -109,9 +106,44 @@ def _start_embedded(dashboard: Ports | None, node: dict[str, Any]) -> Any:
             logging_level=logging.ERROR,
             **node,
         )
+    (head,), options = held_back.call_args
+    return partial(_start_dashboard, head, options)
+
+
+@contextlib.contextmanager
+def _private_home() -> Iterator[dict[str, str]]:
+    """Ray probes cloud metadata addresses unless ~/ray_bootstrap_config.yaml names a provider.
+
+    So its daemons get a private home with that file, and a temporary folder that their sockets fit
+    in. This gives the real ones, for the actors.
+    """
+    private = tempfile.TemporaryDirectory(prefix="volery-ray-")
+    atexit.register(private.cleanup)
+    (Path(private.name) / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    real = {"HOME": str(user_home()), "TMPDIR": tempfile.gettempdir()}
+    os.environ.update(HOME=private.name, TMPDIR=_short_path(real["TMPDIR"]))
+    try:
+        yield real
     finally:
-        RayParams.__init__ = usual  # type: ignore[method-assign]
         os.environ.update(real)
+
+
+def _start_dashboard(head: Any, options: dict[str, Any], token_source: str) -> Monitoring:
+    others = {*psutil.Process().children()}
+    try:
+        with _private_home(), _as_setup_error("cannot start Ray's dashboard"):
+            head.start_api_server(**options)
+    except BaseException:  # Ray does not know of the process yet, and would not stop it
+        for process in {*psutil.Process().children()} - others:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                _reap([process, *process.children(recursive=True)], patience_s=0)
+        raise
+    with contextlib.suppress(OSError):  # only now, as the dashboard empties this folder first
+        ours = files("volery.cluster.grafana") / "volery.json"
+        folder = Path(head.get_session_dir_path(), "metrics/grafana/dashboards")
+        (folder / ours.name).write_bytes(ours.read_bytes())
+    metrics_url = f"http://127.0.0.1:{head.metrics_export_port}/metrics"
+    return Monitoring(f"http://{head.webui_url}", metrics_url, token_source)
 
 
 def _short_path(name: str) -> str:
@@ -126,15 +158,6 @@ def _short_path(name: str) -> str:
             atexit.register(link.unlink, missing_ok=True)
             return str(link)
     raise SetupError(f"{folder} is over {_LONGEST_TEMP_BYTES} bytes long; set a shorter TMPDIR")
-
-
-def _monitoring(context: Any, token_source: str) -> Monitoring:
-    return Monitoring(
-        f"http://{context.dashboard_url}",
-        f"http://127.0.0.1:{context['metrics_export_port']}/metrics",
-        token_source,
-        Path(context["session_dir"]),
-    )
 
 
 @contextlib.contextmanager
@@ -154,9 +177,9 @@ def _as_setup_error(failure: str) -> Iterator[None]:
         log.handle(record)
 
 
-def _reap(processes: list[psutil.Process]) -> None:
+def _reap(processes: list[psutil.Process], patience_s: float = 3) -> None:
     """Ray's shutdown signals its daemons, but does not wait for what they started."""
-    _, alive = psutil.wait_procs(processes, timeout=3)
+    _, alive = psutil.wait_procs(processes, timeout=patience_s)
     for process in alive:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()

@@ -28,14 +28,16 @@ class Child(NamedTuple):
 
 
 @contextlib.contextmanager
-def served(settings: dict[str, Any]) -> Iterator[Child]:
+def served(settings: dict[str, Any], stderr: int | None = None) -> Iterator[Child]:
     """On free ports, with a ledger and an admin key of its own."""
     with tempfile.NamedTemporaryFile("w", suffix=".yaml") as config:
         config.write(json.dumps({"grpc_port": 0, "http_port": 0, "ledger": ":memory:"} | settings))
         config.flush()
         command = [sys.executable, "-m", "volery.cluster", "serve", "--config", config.name]
         env = os.environ | {"VOLERY_ADMIN_KEY": (key := secrets.token_hex(16))}
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env) as child:
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=stderr, text=True, env=env
+        ) as child:
             try:
                 assert child.stdout
                 ready = re.search(r" at (\S+) \(gRPC\) and \S+:(\d+)/v1", child.stdout.readline())

@@ -14,6 +14,7 @@ from volery.cluster.launch import Cluster, launch
 from volery.cluster.settings import Settings
 from volery.common.options import Commands
 from volery.common.probes import drain_node
+from volery.protos.api.errors import SetupError
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
@@ -36,15 +37,31 @@ def _serve(args: argparse.Namespace) -> None:
     with (
         contextlib.redirect_stdout(sys.stderr),  # Ray prints its notices there
         contextlib.suppress(_Interrupted),
-        running(settings_from_flags(args)),
+        running(settings_from_flags(args)) as cluster,
     ):
         try:
+            _open_dashboard(cluster)
             while True:
                 time.sleep(3600)
         except KeyboardInterrupt as stop:
             if stop.args != (signal.SIGTERM,):
                 raise _Interrupted from None
             print("draining")
+
+
+def _open_dashboard(cluster: Cluster) -> None:
+    if not cluster.start_dashboard:
+        return
+    try:
+        watch = cluster.start_dashboard()
+    except SetupError as error:
+        print(f"{error}; the cluster goes on without it")
+        return
+    print(
+        f"dashboard: open {watch.dashboard_url}, and paste the token from "
+        f"{watch.token_source}\nmetrics: {watch.metrics_url}, with that as a bearer token; "
+        f"vLLM's are at {cluster.url}/metrics"
+    )
 
 
 @contextlib.contextmanager
@@ -60,13 +77,6 @@ def running(settings: Settings, output: TextIO | None = sys.__stdout__) -> Itera
         forms = sorted({_form(x) for w in workers for x in w.pipelines})
         pipelines = f", pipelines {', '.join(forms)}" * bool(forms)
         ranks = f" of {settings.tensor_parallel} ranks" * (settings.tensor_parallel > 1)
-        if watch := cluster.monitoring:
-            print(
-                f"dashboard: open {watch.dashboard_url}, and paste the token from "
-                f"{watch.token_source}\nmetrics: {watch.metrics_url}, with that as a bearer token; "
-                f"vLLM's are at {cluster.url}/metrics",
-                file=sys.stderr,
-            )
         print(
             f"ready: {models} at {cluster.address} (gRPC) and {cluster.url}/v1, "
             f"{routers}{len(workers)} worker(s){ranks}{kernels}{pipelines}",

@@ -146,7 +146,7 @@ class TestAnAwkwardMachine:
     def test_ray_keeps_its_files_in_tmpdir_and_has_its_dashboard(self, machine):
         served, _, temp = machine
         assert (temp / "ray/session_latest/logs/raylet.out").exists()
-        assert "dashboard: open" in served.log()
+        assert served.dashboard()
 
     def test_ray_has_one_core_to_give_out(self, machine):
         (raylet,) = [x for x in machine[0].descendants() if x.name() == "raylet"]
@@ -160,7 +160,7 @@ class TestAnAwkwardMachine:
 def test_a_failure_to_start_ray_is_one_line(tiny, fence, fault):
     result = volery("serve", tiny[1], *FREE_PORTS, "--no-dashboard", env=fence.env | fault)
     *before, last = result.stderr.splitlines()
-    assert (result.returncode, before) == (1, ["starting Ray"])
+    assert result.returncode == 1 and before in ([], ["starting Ray"])
     assert last.startswith("volery: cannot start Ray: ")
 
 

@@ -116,7 +116,7 @@ class TestOneCluster:
         assert all(word in table for word in (workers[0]["id"], "bandit", "STOP share", "rerank"))
 
     def test_it_says_how_to_open_the_dashboard_and_puts_its_grafana_file_beside_rays(self, served):
-        url, file = re.search(r"open (\S+), and paste the token from (.+)", served.log()).groups()
+        url, file = served.dashboard()
         headers = {"Authorization": f"Bearer {Path(file).read_text().strip()}"}
         with urlopen(Request(f"{url}/api/version", headers=headers)) as reply:
             session = Path("/tmp/ray") / json.load(reply)["session_name"]
@@ -197,6 +197,7 @@ class TestOneCluster:
         )[0]
 
     def test_from_its_start_it_has_tried_to_reach_nothing_but_loopback(self, served, fence):
+        served.dashboard()
         assert fence.attempts() == {"loopback"}
 
     def test_ctrl_c_leaves_no_process(self, served):

@@ -74,12 +74,12 @@ def main():
 
     answers, sys.stdout = sys.stdout, sys.stderr
     node = {"num_cpus": 32, "labels": {"volery-role": "router"}}
-    with ray_runtime(None, (0, 0), **node) as watch:
+    with ray_runtime(None, (0, 0), **node) as start_dashboard:
         import ray
 
         own = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
         address = ray.get_runtime_context().gcs_address
-        print(json.dumps([address, *watch[:2], own]), file=answers, flush=True)
+        print(json.dumps([address, *start_dashboard()[:2], own]), file=answers, flush=True)
         sys.stdin.read()
 
 

@@ -14,6 +14,8 @@ import pytest
 
 from volery.bench.harness.child import listener
 
+from support.servers import eventually
+
 VOLERY = str(Path(sys.executable).with_name("volery"))
 FREE_PORTS = "--grpc-port", "0", "--http-port", "0"
 
@@ -58,8 +60,14 @@ class Served:
         return self
 
     def log(self):
-        self._log.seek(0)
-        return self._log.read()
+        """A seek would move the place at which the cluster writes."""
+        file = self._log.fileno()
+        return os.pread(file, os.fstat(file).st_size, 0).decode()
+
+    def dashboard(self):
+        """Its URL and its token's file. It starts after the cluster is ready."""
+        opened = r"dashboard: open (\S+), and paste the token from (.+)"
+        return eventually(lambda: re.search(opened, self.log()), seconds=120).groups()
 
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)

@@ -1,13 +1,17 @@
 """Reads a checkpoint's configuration, and refuses what the layers do not compute."""
 
+import contextlib
 import copy
 import math
 import re
 import reprlib
+import sys
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
+from importlib import import_module
 from pathlib import Path
-from typing import Any, Literal
+from types import ModuleType, SimpleNamespace
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor
@@ -329,12 +333,27 @@ def _with_defaults(family: Family, values: dict[str, Any]) -> Any:
             )
     taken = *keys.PARSED, *family.own_keys, *family.parsed_keys
     given = {key: copy.deepcopy(values[key]) for key in taken if key in values}
+    _import_validators()
     try:
         return AutoConfig.for_model(family.model_type, **given)
     except Exception as error:
         raise SetupError(
             f"config.json is not valid: {first_line(error.__cause__ or error)}"
         ) from error
+
+
+@cache
+def _import_validators() -> None:
+    """Llama's and Gemma 4's configurations import these, and with them most of transformers and
+    torch.distributed: over a second, for the names of activations, which neither validates. With
+    an empty table, as where there is no torch, transformers accepts any name."""
+    if (name := "transformers.activations") not in sys.modules:
+        sys.modules[name] = cast(ModuleType, SimpleNamespace(ACT2FN={}))
+        try:
+            with contextlib.suppress(ImportError):  # a later release may need more of it
+                import_module("transformers.utils.type_validators")
+        finally:
+            del sys.modules[name]
 
 
 def _implied(config: ModelConfig) -> keys.Neutral:

@@ -17,6 +17,7 @@ import ray
 from ray import serve
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from volery.common.imports import lasting_imports
 from volery.common.probes import answer_probes
 from volery.protos.pipeline.spec import PipelineSpec
 from volery.protos.wire.frames import Endpoint
@@ -52,8 +53,9 @@ class WorkerPlan:
 
 class Worker:
     async def __init__(self, plan: WorkerPlan) -> None:  # type: ignore[misc]  # Serve awaits it
-        from volery.workers.serving.replica import Replica, load_replica
-        from volery.workers.serving.server import WorkerServer
+        with lasting_imports():
+            from volery.workers.serving.replica import Replica, load_replica
+            from volery.workers.serving.server import WorkerServer
 
         self._plan, host = plan, ray.util.get_node_ip_address()
         self._ranks: list[Any] = []  # an actor lives as long as its handle

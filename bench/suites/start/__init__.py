@@ -1,0 +1,1 @@
+"""`volery bench start`."""
