@@ -19,10 +19,10 @@ class Fitting(NamedTuple):
     def prompt(
         self, ids: Sequence[int], params: SamplingParams, limits: ModelLimits, bos_id: int | None
     ) -> Sequence[int]:
-        """BOS stays, as models go astray without it."""
+        """BOS stays, as models go astray without it. The answer takes at most half the context."""
         if (most := self.prompt_tokens) == -1:
             usual = max(min(_USUAL_ROOM, limits.max_length // 4), params.min_tokens)
-            most = max(limits.max_length - (params.max_tokens or usual), 1)
+            most = limits.max_length - min(params.max_tokens or usual, limits.max_length // 2)
         if most is None or len(ids) <= most:
             return ids
         head = most if self.keeps_start else int(ids[0] == bos_id and most > 1)

@@ -128,7 +128,8 @@ class Stream:
         choice.reasonings.append(output.reasoning)
         choice.logprobs += output.packed_logprobs
         self.output_tokens += len(output.token_ids)
-        self.reasoning_tokens += bool(output.reasoning)
+        if output.reasoning:  # tokens that add no text, such as parts of a character, count too
+            self.reasoning_tokens = self.output_tokens
         self._unread_tokens += len(output.token_ids)
         if output.finish_reason:
             self.finished[output.index] = output.finish_reason

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from volery.common.text.formats import TEXT_MARKERS, choose_formats
 from volery.common.text.formats.parts.base import EFFORTS
 from volery.common.text.formats.parts.declarations import spelt_out
-from volery.common.text.formats.parts.history import results_in_order
+from volery.common.text.formats.parts.history import late_instructions_as_users, results_in_order
 from volery.common.text.markers import chat_template_text
 from volery.protos.api.errors import InvalidRequest, first_line
 from volery.protos.api.request import ReplyForm
@@ -21,7 +21,6 @@ ROLES = ("system", "developer", "user", "assistant", "tool")
 MAX_MESSAGES = 16_384
 MAX_DEPTH = 80  # of what a template is given; it leaves room for the deepest schema
 MAX_TEMPLATE_VALUES = 512 << 10
-_THINKING_SWITCH = "enable_thinking"
 
 
 @dataclass
@@ -71,20 +70,20 @@ class ChatTemplate:
         self.content_markers = {*TEXT_MARKERS}
         if self._reasoning and self._reasoning.in_content:
             self.content_markers.update(self._reasoning.markers)
+        self._takes_late_instructions = True  # for the trial
+        self._takes_late_instructions = self._writes_late_instructions()
 
     def effort_variables(self, effort: str) -> dict[str, Any]:
-        """How it is asked for so much reasoning. Most templates have a switch at best, so a level
-        is a wish. Only "none" is a demand."""
-        has_levels, has_switch = (x in self._source for x in ("reasoning_effort", _THINKING_SWITCH))
-        known = self._reasoning.efforts if self._reasoning and has_levels else EFFORTS
-        if effort not in known:
-            raise InvalidRequest("reasoning_effort", f"must be one of {', '.join(known)}")
-        if effort == "none" and self._reasoning and not (has_levels or has_switch):
-            raise InvalidRequest(
-                "reasoning_effort", "the model's template cannot turn reasoning off"
-            )
-        variables: dict[str, Any] = {"reasoning_effort": effort} if has_levels else {}
-        return variables | ({_THINKING_SWITCH: effort != "none"} if has_switch else {})
+        """How it is asked for so much reasoning, as nearly as it can be."""
+        if effort not in EFFORTS:
+            raise InvalidRequest("reasoning_effort", f"must be one of {', '.join(EFFORTS)}")
+        variables: dict[str, Any] = {}
+        if "enable_thinking" in self._source:
+            variables["enable_thinking"] = effort != "none"
+        if "reasoning_effort" in self._source:
+            known, rank = self._reasoning.efforts if self._reasoning else EFFORTS, EFFORTS.index
+            variables["reasoning_effort"] = min(known, key=lambda x: abs(rank(x) - rank(effort)))
+        return variables
 
     def sample(self) -> str:
         """What it writes of its own. Some templates put their markers together from parts."""
@@ -103,6 +102,8 @@ class ChatTemplate:
         if reserved := self._reserved & chat.variables.keys():
             raise InvalidRequest("chat_template_kwargs", f"cannot set {min(reserved)}")
         messages = [self._with_known_role(i, x) for i, x in enumerate(chat.messages)]
+        if not self._takes_late_instructions:
+            messages = late_instructions_as_users(messages)
         tools = [dict(tool) for tool in chat.tools]
         if self.call_format:
             if not self.call_format.reads_refs:
@@ -135,6 +136,13 @@ class ChatTemplate:
             problem = f"in the {calls.name} format, it cannot start a call, nor precede a held one"
             raise InvalidRequest("continue_final_message", problem)
         return form
+
+    def _writes_late_instructions(self) -> bool:
+        """Many templates refuse a system message after the start, and some drop it."""
+        turns = [("user", "a"), ("assistant", "b"), ("system", late := "(late)"), ("user", "c")]
+        with suppress(InvalidRequest):
+            return late in self.render(Chat([{"role": role, "content": x} for role, x in turns]))
+        return False
 
     def _with_known_role(self, number: int, message: Mapping[str, Any]) -> dict[str, Any]:
         if (role := message["role"]) not in ROLES:

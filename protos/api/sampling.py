@@ -65,7 +65,7 @@ class SamplingParams:
     choice: Sequence[str] = _parameter((), "the answer is one of these")
     skip_special_tokens: bool = _parameter(True, "leave special tokens' names out of the text")
     min_tokens: int = _parameter(0, "nothing ends a choice within so many tokens", (0, 2**31 - 1))
-    bad_words: Sequence[str] = _parameter((), "the answer's tokens never spell one of these")
+    bad_words: Sequence[str] = _parameter((), "no run of whole tokens spells one of these")
 
     def __post_init__(self) -> None:
         for name in ("stop", "bad_words"):

@@ -155,7 +155,10 @@ ALIASES: dict[str, Rule] = {
     "task": _respelt("task", _values("task", {"embedding": "embed", "score": "rerank"})),
     "dtype": _respelt("dtype", _values("dtype", {"half": "float16", "float": "float32"})),
     "quantization": choice(
-        _values("quantization", {"int8": "int8", "int4": "int4", "fp8 fp8_per_channel": "fp8"})
+        _values(
+            "quantization",
+            {"int8": "int8", "int4": "int4", "fp8 fp8_per_channel": "fp8", "None": None},
+        )
         | {
             "fp8_per_tensor fp8_per_block": Meaning(
                 {"quantization": "fp8"}, "is taken as fp8, which has a scale for each row"

@@ -3,13 +3,29 @@
 One is ignored if answers and safety are the same without it. Any that is not listed is refused.
 """
 
-from volery.cluster.flags.vllm.rules import ALWAYS, Meaning, Rule, choice, each, ignored, refused
+from volery.cluster.flags.vllm.rules import (
+    ALWAYS,
+    Given,
+    Meaning,
+    Rule,
+    choice,
+    each,
+    ignored,
+    refused,
+)
 from volery.protos.api.sampling import MAX_TOP_LOGPROBS
 
 _TEXT_ONLY = "Volery serves text, and refuses images, audio and video"
 _KERNELS = "Volery chooses its own kernels and graphs"
 _FILES = Meaning(notice="has no effect: Volery reads the Hugging Face files of a checkpoint")
 _NEEDS_FILES = "Volery needs config.json, tokenizer.json and safetensors weights"
+_OWN_TOKENIZER = "Volery uses the model's own tokenizer; put another in a copy of the model"
+_PROXY = "leave that to a proxy in front of Volery"
+
+
+def _own_tokenizer(value: object, given: Given) -> Meaning:
+    return refused(_OWN_TOKENIZER, unless=(given.get("model"),)).read(value, given)
+
 
 _IGNORED: dict[str, Rule] = {
     "trust_remote_code": ignored(
@@ -51,7 +67,11 @@ _IGNORED: dict[str, Rule] = {
         ignored("Volery prints no such lines", "nothing"),
     ),
     **each("uvicorn_log_level max_log_len", ignored("Volery prints no such lines")),
-    "guided_decoding_backend": ignored("structured output uses llguidance"),
+    **each(
+        "guided_decoding_backend structured_outputs_config",
+        ignored("structured output uses llguidance, after any reasoning"),
+    ),
+    "prefix_caching_hash_algo": ignored("Volery has its own hash of blocks"),
     "eplb_config": ignored("experts do not move"),
     "numa_bind": ignored("workers are not bound to cores", "nothing"),
     "seed": ignored("give each request a `seed`"),
@@ -87,10 +107,8 @@ _REFUSED: dict[str, Rule] = {
         "hf_overrides hf_config_path rope_scaling rope_theta",
         refused("make the change in the config.json of a copy of the model"),
     ),
-    **each(
-        "tokenizer tokenizer_revision",
-        refused("Volery uses the model's own tokenizer; put another in a copy of the model"),
-    ),
+    "tokenizer": Rule(_own_tokenizer),
+    "tokenizer_revision": refused(_OWN_TOKENIZER),
     "pooler_config": refused("pooling follows the model's files, or a pipeline's `embed` node"),
     "override_generation_config": refused(
         "edit the generation_config.json of a copy of the model, and give --generation-config auto"
@@ -113,8 +131,9 @@ _REFUSED: dict[str, Rule] = {
     "download_dir": refused("set HF_HUB_CACHE"),
     **each(
         "allowed_origins middleware root_path uds ssl_ciphers",
-        refused("leave that to a proxy in front of Volery"),
+        refused(_PROXY),
     ),
+    "disable_fastapi_docs": refused(_PROXY, "nothing"),
     **each(
         "tool_parser_plugin reasoning_parser_plugin logits_processors",
         refused("Volery loads no plug-ins; docs/extending.md has guides"),

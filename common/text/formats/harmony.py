@@ -20,7 +20,6 @@ from volery.common.text.formats.parts.history import (
 from volery.common.text.formats.parts.parser import CallParser, Json
 from volery.common.text.formats.parts.reader import Reader, Reading
 from volery.common.text.formats.parts.rules import Rules, literal
-from volery.protos.api.errors import InvalidRequest
 from volery.protos.api.request import Reasoning, ReplyForm
 
 _START, _CHANNEL, _CONSTRAIN, _MESSAGE = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>"
@@ -70,13 +69,7 @@ class Calls(CallFormat):
     def history(self, messages: list[Json], tools: Sequence[Json], template: str) -> list[Json]:
         """The template takes one message of instructions, and one text and one call in a turn."""
         text_into_reasoning(messages)
-        begun = False
-        for number, message in enumerate(messages):
-            if message["role"] not in ("system", "developer"):
-                begun = True
-            elif begun:
-                problem = "the model's template takes instructions only at the start"
-                raise InvalidRequest(f"messages[{number}].role", problem)
+        for message in messages:
             if "reasoning_content" in message:
                 message["thinking"] = message["reasoning_content"]
         return one_call_in_a_turn(one_system_message(messages))

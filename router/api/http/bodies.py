@@ -4,15 +4,16 @@ Only types are checked here. Ranges are checked where gRPC's are.
 """
 
 import re
-import reprlib
+from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, TypeVar
 
 from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
     Field,
+    ValidationError,
     create_model,
     field_validator,
     model_validator,
@@ -21,12 +22,14 @@ from pydantic_core import PydanticCustomError
 
 from volery.common.text.chats import MAX_MESSAGES, check_messages
 from volery.protos.api.sampling import PARAMETERS, Parameter
+from volery.router.api.http.errors import as_invalid
 from volery.router.api.http.open_keys import Unsupported, never, objection
 from volery.router.prompts import MAX_TOKENIZED
 
 MAX_BATCH = 2048  # prompts, documents or inputs in one request
 MAX_TOOLS = 128
 _MOST_KEYS = 256
+_LONGEST_TYPE = 64
 _MEDIA = re.compile("image|audio|video|file|document")  # in the type of a message's part
 
 # An error for each entry of a long list would hold the router up for seconds.
@@ -51,6 +54,14 @@ class Body(BaseModel):
             if problem := objection(key, given[key], known, cls.unsupported):
                 raise PydanticCustomError("unknown_key", problem, {"key": key})
         return given
+
+    @classmethod
+    def validated(cls, given: object) -> Self:
+        """Raises InvalidRequest."""
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            raise as_invalid(error) from None
 
 
 @cache
@@ -183,13 +194,32 @@ class CompletionBody(Generate):
     best_of: int | None = Field(None, description="Must equal n")
 
 
-def _no_media(part: Any) -> Any:
-    kind = part.get("type") if type(part) is dict else None
-    if isinstance(kind, str) and _MEDIA.search(kind := kind[:40]):
-        problem = "images, audio, video and files are not supported; models are served as text"
-        raise PydanticCustomError(
-            "media", "is {kind}, but " + problem, {"kind": kind, "key": "type"}
+def _type_of(tagged: Any) -> str:
+    """Pydantic would write a wrong one out in full, which may take seconds."""
+    kind = tagged.get("type") if type(tagged) is dict else None
+    if kind is not None and (type(kind) is not str or len(kind) > _LONGEST_TYPE):
+        raise PydanticCustomError("type", "must be the name of a type", {"key": "type"})
+    return kind or ""
+
+
+def typed(default: Callable[[dict[str, Any]], str]) -> BeforeValidator:
+    """For a union that is told apart by `type`, which may be left out."""
+
+    def fill(tagged: Any) -> Any:
+        return (
+            tagged
+            if _type_of(tagged) or type(tagged) is not dict
+            else tagged | {"type": default(tagged)}
         )
+
+    return BeforeValidator(fill)
+
+
+def _no_media(part: Any) -> Any:
+    if _MEDIA.search(kind := _type_of(part)):
+        problem = "is {kind}, but images, audio, video and files are not supported"
+        problem += "; models are served as text"
+        raise PydanticCustomError("media", problem, {"kind": kind, "key": "type"})
     return part
 
 
@@ -243,13 +273,13 @@ class Message(Body):
         ]
 
 
-def only_functions(own_type: str) -> BeforeValidator:
-    """For an API's tools, of which only those with this type, or none, are the client's own."""
+def only_own_tools(*types: str) -> BeforeValidator:
+    """For an API's tools, of which only those with these types, or none, are the client's own."""
 
     def check(tool: Any) -> Any:
-        if type(tool) is dict and (kind := tool.get("type")) not in (None, own_type):
-            problem = "is {kind}, but only functions that the client runs are supported"
-            raise PydanticCustomError("tool", problem, {"kind": reprlib.repr(kind), "key": "type"})
+        if (kind := _type_of(tool)) and kind not in types:
+            problem = "is {kind}, but only tools that the client runs are supported"
+            raise PydanticCustomError("tool", problem, {"kind": kind, "key": "type"})
         return tool
 
     return BeforeValidator(check)
@@ -317,7 +347,15 @@ class ChatBody(Generate, Conversation):
 class OneReply(Generate):
     """Of an API that is translated into chat. It takes the same extra parameters."""
 
+    unsupported = {
+        **Generate.unsupported,
+        **never("prompt reasoning_effort max_completion_tokens"),
+        **dict.fromkeys(["logprobs", "echo", "continue_final_message"], (False,)),
+        "add_generation_prompt": (True,),
+    }
+
     n: Literal[1] = 1
+    return_token_ids: Literal[False] = False
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
 
     def chat_body(self, messages: list[Message], **fields: Any) -> ChatBody:
@@ -325,7 +363,7 @@ class OneReply(Generate):
         check_messages(messages)
         same = {x: getattr(self, x) for x in self.model_fields_set & OneReply.model_fields.keys()}
         given = {name: x for name, x in fields.items() if x is not None}
-        return ChatBody.model_validate(same | given | {"messages": messages})
+        return ChatBody.validated(same | given | {"messages": messages})
 
 
 class TokenizeBody(Conversation):

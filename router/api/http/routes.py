@@ -10,7 +10,6 @@ from typing import Any
 import orjson
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
-from pydantic import ValidationError
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -20,7 +19,7 @@ from volery.protos.api.errors import InvalidRequest
 from volery.router.accounts.billing import MAX_LABEL_CHARACTERS, Caller
 from volery.router.accounts.records import key_of
 from volery.router.api.http.bodies import Bidding, Body
-from volery.router.api.http.errors import as_invalid, error_response
+from volery.router.api.http.errors import error_response
 from volery.router.core import Router
 from volery.router.limits.sizes import MAX_REQUEST_BYTES
 from volery.router.limits.transfers import Transfers
@@ -134,14 +133,7 @@ async def _body(request: Request, model: type[Body], router: Router, tenant: str
         )
     except orjson.JSONDecodeError as error:
         raise HTTPException(400, f"the body is not valid JSON: {error}") from None
-    return await buffers.offload.run(size, partial(_validated, model, given))
-
-
-def _validated(model: type[Body], given: object) -> Body:
-    try:
-        return model.model_validate(given)
-    except ValidationError as error:
-        raise as_invalid(error) from None
+    return await buffers.offload.run(size, partial(model.validated, given))
 
 
 async def _read(request: Request, transfers: Transfers) -> bytes:

@@ -131,3 +131,10 @@ def test_a_schema_that_cannot_be_spelt_out_is_shown_as_it_is(start):
     }
     described = with_definitions(doubling | {"40": {}}, v={"$ref": f"#/$defs/{start}"})
     assert "v: any," in rendered("gptoss", [USER], tools=[described])[0]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_instructions_in_mid_conversation_are_kept_where_they_stand(name):
+    turns = [("user", "one"), ("assistant", "two"), ("user", "three"), ("developer", "four")]
+    text, _ = rendered(name, [{"role": role, "content": f"({x})"} for role, x in turns])
+    assert re.findall(r"\((one|two|three|four)\)", text) == [x for _, x in turns]

@@ -150,8 +150,9 @@ def test_harmonys_history_and_effort(served):
     order += dumps(ONE), "done0", dumps(TWO), "done1"
     assert [text.count(x) for x in order] == [1] * len(order)
     assert sorted(order, key=text.index) == order
-    assert "low, medium, high" in refusal(cluster, reasoning_effort="minimal")
-    assert refusal(cluster, messages=[USER, messages[0]]).startswith("messages[1].role")
+    assert "Reasoning: low" in tokenizer.decode(
+        prompt_of(cluster, messages, reasoning_effort="none")
+    )
 
 
 @pytest.mark.parametrize(

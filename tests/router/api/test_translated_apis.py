@@ -232,7 +232,7 @@ def test_a_response_that_is_cut_short_with_its_logprobs_and_reasoning_tokens(mod
         assert (response.output_text, response.status) == ("ab", "incomplete")
         assert [x.status for x in response.output] == ["completed", "incomplete"]
         assert response.incomplete_details.reason == "max_output_tokens"
-        assert response.usage.output_tokens_details.reasoning_tokens == 2
+        assert response.usage.output_tokens_details.reasoning_tokens == 3
         logprobs = response.output[1].content[0].logprobs
         assert [(x.token, len(x.top_logprobs)) for x in logprobs[-2:]] == [("a", 2), ("b", 2)]
     assert sum(len(x.logprobs) for x in events if x.type == "response.output_text.delta") == 6
@@ -241,6 +241,48 @@ def test_a_response_that_is_cut_short_with_its_logprobs_and_reasoning_tokens(mod
 def test_truncation_makes_room_for_a_response(model, responses):
     asked = {"model": "tiny", "input": "x" * 9999, "max_output_tokens": 48}
     assert responses.create(truncation="auto", **asked).usage.input_tokens == 2048 - 48
+    asked["max_output_tokens"] = 4096
+    assert responses.create(truncation="auto", **asked).usage.input_tokens == 1024
+
+
+def test_custom_tools_and_namespaces_are_functions_to_the_model(model, responses, prompts):
+    patch = {
+        "type": "custom",
+        "name": "patch",
+        "format": {"type": "grammar", "syntax": "regex", "definition": "a+"},
+    }
+    sums = {"type": "namespace", "name": "sums", "description": "", "tools": [RESPONSES_ADD]}
+    model.say(call("patch", '{"input": "a\\nb"}') + call("sums__add", '{"a": 1}'))
+    asked = {"model": "tiny", "tools": [patch, sums]}
+    *events, last = responses.create(input="hi", stream=True, **asked)
+    custom, function = last.response.output
+    assert (custom.type, custom.name, custom.input) == ("custom_tool_call", "patch", "a\nb")
+    assert (function.namespace, function.name, function.arguments) == ("sums", "add", '{"a": 1}')
+    assert [x.delta for x in events if "custom_tool_call_input.delta" in x.type] == ["a\nb"]
+    result = {"type": "custom_tool_call_output", "call_id": custom.call_id, "output": "done"}
+    only = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "custom", "name": "patch"}]}
+    responses.create(
+        input=[result], previous_response_id=last.response.id, tool_choice=only, **asked
+    )
+    assert all(x in prompts[-1] for x in ("a+", '{"input": "a\\nb"}', "done"))
+    assert [x.count("sums__add") for x in prompts] == [1, 1]  # as a tool, and then as a call
+
+
+def test_a_call_that_is_not_json_is_not_passed_off_as_one(model, responses, messages):
+    model.say(call("add", '{"a": 1,}'))
+    reply = messages.create(model="tiny", max_tokens=99, messages=HI, tools=[MESSAGES_ADD])
+    assert (in_message(reply), reply.stop_reason) == (("", 'add({"a": 1,})', []), "end_turn")
+    model.say(call("add", '{"a": 1}')[:-16])
+    (item,) = responses.create(model="tiny", input="hi", tools=[RESPONSES_ADD]).output
+    assert item.status == "incomplete"
+
+
+def test_what_references_add_to_a_request_is_bounded(model, responses):
+    model.say("a" * 600)
+    first = responses.create(model="tiny", input="hi", top_logprobs=1)
+    assert responses.input_tokens.count(input=[{"id": first.output[0].id}]).input_tokens > 600
+    with pytest.raises(openai.BadRequestError, match="input: refers to over 32 MiB"):
+        responses.create(model="tiny", input=[{"id": first.output[0].id}] * 60_000)
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -252,8 +294,24 @@ def test_truncation_makes_room_for_a_response(model, responses):
         ({"input": "a", "max_output_tokens": 0}, "max_output_tokens: must be"),
         ({"input": "a", "background": True}, "background: is not supported"),
         ({"input": "a", "n": 2}, "n: "),
-        ({"input": "a", "tools": [{"type": "web_search"}]}, "tools[0].type: is 'web_search', but"),
-        ({"input": "a", "tools": [ADD]}, "tools[0].function: is not supported"),
+        ({"input": "a", "tools": [{"type": "web_search"}]}, "tools[0].type: is web_search, but"),
+        ({"input": "a", "tools": [ADD]}, "tools[0].function.function: is not supported"),
+        ({"input": [{"type": [0]}]}, "input[0].type: must be the name of a type"),
+        ({"input": "a", "logprobs": True}, "logprobs: is not supported"),
+        (
+            {
+                "input": "a",
+                "tools": [
+                    {
+                        "type": "namespace",
+                        "name": x,
+                        "tools": [{"name": f"f{i}"} for i in range(99)],
+                    }
+                    for x in "ab"
+                ],
+            },
+            "tools: List should have at most 128",
+        ),
         ({"input": [{"type": "computer_call"}]}, "input[0]: Input tag 'computer_call'"),
         (
             {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
@@ -277,7 +335,7 @@ def test_a_bad_response_is_refused_by_name_before_any_event(cluster, body, start
         ("x" * 2053, {}, "prompt is too long: messages: "),
         ("a", {"max_tokens": 0}, "max_tokens: must be"),
         ("a", {"stop_sequences": [""]}, "stop_sequences: each"),
-        ("a", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0].type: is 'bash"),
+        ("a", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0].type: is bash"),
         ([{"type": "document"}], {}, "messages[0].content[0].type: is document, but"),
         ([{"type": "tool_use", "id": "a", "name": "b"}], {}, "messages[0]: has a tool_use"),
     ],

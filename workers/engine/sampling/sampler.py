@@ -12,7 +12,6 @@ import math
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -167,9 +166,9 @@ class Sampler:
 
     def _ban(self, logits: Tensor, states: list[SamplingState]) -> None:
         banned = {row: s.bans.token_ids() for row, s in enumerate(states) if s.bans}
-        if any(banned.values()):
+        if any(map(len, banned.values())):
             rows = np.repeat([*banned], [*map(len, banned.values())])
-            ids = np.fromiter(chain.from_iterable(banned.values()), np.int64)
+            ids = np.concatenate([*banned.values()])
             logits[tuple(upload_together([rows, ids], logits.device))] = -torch.inf
 
     def _draw(self, scores: Tensor, states: list[SamplingState]) -> Tensor:

@@ -4,6 +4,8 @@ from itertools import groupby, takewhile
 
 from volery.common.text.formats.parts.parser import Json
 
+_INSTRUCTING = "system", "developer"
+
 
 def one_call_in_a_turn(messages: list[Json]) -> list[Json]:
     """Each call is followed by its result. The message's text goes with the first."""
@@ -39,11 +41,26 @@ def results_in_order(messages: list[Json]) -> list[Json]:
 
 def one_system_message(messages: list[Json]) -> list[Json]:
     """The instructions at the start become one message."""
-    first = list(takewhile(lambda x: x["role"] in ("system", "developer"), messages))
+    first = list(takewhile(lambda x: x["role"] in _INSTRUCTING, messages))
     if len(first) < 2:
         return messages
     text = "\n\n".join(x["content"] for x in first)
     return [first[0] | {"content": text}, *messages[len(first) :]]
+
+
+def late_instructions_as_users(messages: list[Json]) -> list[Json]:
+    """Instructions after the start become the user's text, in one turn with any beside them. Moving
+    them to the start would change the prefix that is cached."""
+    first = len(list(takewhile(lambda x: x["role"] in _INSTRUCTING, messages)))
+    kept = messages[:first]
+    for has_text, group in groupby(
+        messages[first:], lambda x: x["role"] in (*_INSTRUCTING, "user")
+    ):
+        run = list(group)
+        if has_text and any(x["role"] != "user" for x in run):
+            run = [{"role": "user", "content": "\n\n".join(x["content"] for x in run)}]
+        kept += run
+    return kept
 
 
 def text_into_reasoning(messages: list[Json]) -> None:

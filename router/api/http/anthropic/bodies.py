@@ -14,7 +14,7 @@ from volery.router.api.http.bodies import (
     Text,
     TextOnly,
     TextPart,
-    only_functions,
+    only_own_tools,
 )
 from volery.router.api.http.open_keys import never
 
@@ -31,10 +31,17 @@ class ToolUse(Body):
     input: dict[str, Any] = Field(default_factory=dict)
 
 
+class ToolReference(Body):
+    """A search for tools has found one. The model is shown every tool anyway."""
+
+    type: Literal["tool_reference"]
+    text: str = Field(alias="tool_name")
+
+
 class ToolResult(Body):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | Many[TextPart] = ""
+    content: str | Many[Annotated[Text | ToolReference, Field(discriminator="type"), TextOnly]] = ""
 
 
 Block = Annotated[Text | Thinking | ToolUse | ToolResult, Field(discriminator="type"), TextOnly]
@@ -76,12 +83,12 @@ class OutputConfig(Body):
 
 
 class MessagesBody(OneReply):
-    unsupported = {**OneReply.unsupported, **never("prompt mcp_servers container thread")}
+    unsupported = {**OneReply.unsupported, **never("top_logprobs mcp_servers container thread")}
 
     messages: Many[Message] = Field(max_length=MAX_MESSAGES)
     system: str | Many[TextPart] = ""
     stop_sequences: Many[str] | None = None
-    tools: Many[Annotated[Tool, only_functions("custom")]] = Field(
+    tools: Many[Annotated[Tool, only_own_tools("custom")]] = Field(
         default_factory=list, max_length=MAX_TOOLS
     )
     tool_choice: ToolChoice = ToolChoice(type="auto")

@@ -11,6 +11,7 @@ from volery.router.api.http.anthropic.bodies import (
     Message,
     MessagesBody,
     Thinking,
+    ToolReference,
     ToolResult,
     ToolUse,
 )
@@ -84,7 +85,7 @@ def _call(use: ToolUse) -> chat.ToolCall:
 def _text(content: str | Iterable[object]) -> str:
     if isinstance(content, str):
         return content
-    texts = (x.text for x in content if isinstance(x, chat.Text))
+    texts = (x.text for x in content if isinstance(x, chat.Text | ToolReference))
     return "\n".join(x for x in texts if not x.startswith(_ATTRIBUTION))
 
 
@@ -98,5 +99,4 @@ def _effort(body: MessagesBody) -> str | None:
     """With no word of thinking, a model does as it does by default."""
     if body.thinking and body.thinking.type == "disabled":
         return "none"
-    effort = body.output_config.effort or ("medium" if body.thinking else None)
-    return "high" if effort in ("xhigh", "max") else effort  # the most that templates have
+    return body.output_config.effort or ("medium" if body.thinking else None)

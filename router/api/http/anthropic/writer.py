@@ -1,5 +1,6 @@
 """Its reply, whole or as events."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import ClassVar
 
@@ -55,12 +56,15 @@ class MessageWriter(BlockWriter):
         return [as_named_event(describe_as_anthropic(error)[1])] if error else []
 
     def _message(self) -> Json:
+        content = list(map(_content, self._blocks))
+        if self._finish_reason == "tool_calls" and all(x["type"] != "tool_use" for x in content):
+            self._finish_reason = "stop"
         return {
             "id": self.id,
             "type": "message",
             "role": "assistant",
             "model": self._model_name,
-            "content": list(map(_content, self._blocks)),
+            "content": content,
             "usage": self._usage(),
         } | self._stop()
 
@@ -85,21 +89,15 @@ class MessageWriter(BlockWriter):
 
 
 def _content(block: Block) -> Json:
+    """A call's `input` must be an object. So what the model wrote in place of one is given as text,
+    and a call that has just begun or was cut short has an empty one."""
+    text = block.text
     if block.kind == "reasoning":
-        return {"type": "thinking", "thinking": block.text, "signature": ""}
+        return {"type": "thinking", "thinking": text, "signature": ""}
     if block.kind == "text":
-        return {"type": "text", "text": block.text}
-    return {
-        "type": "tool_use",
-        "id": block.call_id,
-        "name": block.name,
-        "input": _input(block.text),
-    }
-
-
-def _input(arguments: str) -> object:
-    """It must be an object, even for a call that was cut short."""
-    try:
-        return orjson.Fragment(arguments) if type(orjson.loads(arguments)) is dict else {}
-    except orjson.JSONDecodeError:
-        return {}
+        return {"type": "text", "text": text}
+    call = {"type": "tool_use", "id": block.call_id, "name": block.name, "input": {}}
+    with contextlib.suppress(orjson.JSONDecodeError):
+        if type(orjson.loads(text)) is dict:
+            return call | {"input": orjson.Fragment(text)}
+    return call if block.is_cut or not text else {"type": "text", "text": f"{block.name}({text})"}

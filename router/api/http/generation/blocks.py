@@ -35,7 +35,7 @@ class Block:
     name: str = ""  # of a call's function
     texts: list[str] = field(default_factory=list)  # a call's are its arguments
     packed_logprobs: bytearray = field(default_factory=bytearray)
-    is_cut: bool = False  # by the limit on tokens
+    is_cut: bool = False  # the reply ended within it
 
     @property
     def text(self) -> str:
@@ -59,6 +59,7 @@ class BlockWriter(Writer):
     def __init__(self, router: Router, body: ChatBody) -> None:
         self._turn = turn = Turn(router.models.find(body.model), body)
         super().__init__(router, body, [turn.chat], turn.params)
+        self._shows_reasoning = body.reasoning_effort != "none"  # some models reason regardless
         self._blocks: list[Block] = []
         self._used, self._reasoning_tokens = Usage(), 0
         self._finish_reason: str | None = None
@@ -123,11 +124,14 @@ class BlockWriter(Writer):
     def _steps(self, generation: Generation, output: Output) -> Iterator[Iterable[Json]]:
         """Changes the blocks, and gives each change's events, which are made only if read."""
         delta = self._turn.delta(generation, output)
-        going_on = [x["function"]["arguments"] for x in delta.calls if "id" not in x]
+        going_on = [x for x in delta.calls if "id" not in x]
         self._packed_logprobs += output.packed_logprobs
-        for arguments in going_on:
-            yield self._grow(self._blocks[-1], arguments)
-        texts: dict[Kind, str] = {"reasoning": output.reasoning, "text": delta.content}
+        for call in going_on:
+            block = next(x for x in reversed(self._blocks) if x.kind == "call")
+            events = self._grow(block, call["function"]["arguments"])
+            yield events if block is self._blocks[-1] else ()  # else its stream has ended
+        reasoning = output.reasoning if self._shows_reasoning else ""
+        texts: dict[Kind, str] = {"reasoning": reasoning, "text": delta.content}
         for kind, text in texts.items():
             if text:
                 if not self._blocks or self._blocks[-1].kind != kind:
@@ -141,7 +145,8 @@ class BlockWriter(Writer):
             if not self._blocks:
                 yield from self._begin("text")
             last = self._blocks[-1]
-            last.is_cut = delta.finish_reason == "length"
+            is_open_call = last.kind == "call" and delta.finish_reason != "tool_calls"
+            last.is_cut = is_open_call or delta.finish_reason == "length"
             yield self._grow(last, "")
             yield self._ended(last)
 

@@ -35,10 +35,10 @@ def chat_of(body: Conversation, template: ChatTemplate, constrained: bool = Fals
 def _form(body: Conversation, call_format: CallFormat | None, constrained: bool) -> ReplyForm:
     functions = {tool.function.name: tool.function for tool in body.tools}
     if len(functions) < len(body.tools) or not all(
-        re.fullmatch(r"[\w.-]{1,64}", x, re.A) for x in functions
+        re.fullmatch(r"[\w.-]{1,128}", x, re.A) for x in functions
     ):
         raise InvalidRequest(
-            "tools", "each needs its own name, of 1 to 64 letters, digits and _ . -"
+            "tools", "each needs its own name, of 1 to 128 letters, digits and _ . -"
         )
     choice, many = body.tool_choice, body.parallel_tool_calls
     if isinstance(choice, NamedTool):

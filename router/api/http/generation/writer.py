@@ -38,8 +38,8 @@ class Writer(ABC):
         self._model = router.models.find(body.model)
         self._model_name = body.model or self._model.name
         self._router, self._body, self._prompts, self._params = router, body, prompts, params
-        keeps_start = body.truncation_side == "right"
-        self._fitting = Fitting(body.truncate_prompt_tokens, keeps_start, self.SHORTENS_ANSWER)
+        kept, keeps_start = body.truncate_prompt_tokens, body.truncation_side == "right"
+        self._fitting = Fitting(kept, keeps_start, self.SHORTENS_ANSWER or kept == -1)
         self._offload = router.buffers.offload
 
     def answer(self, caller: Caller) -> Answer:

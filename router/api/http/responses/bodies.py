@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from volery.router.api.http.bodies import (
     MAX_TOOLS,
@@ -13,7 +13,8 @@ from volery.router.api.http.bodies import (
     NamedSchema,
     OneReply,
     TextOnly,
-    only_functions,
+    only_own_tools,
+    typed,
 )
 from volery.router.api.http.open_keys import never
 
@@ -52,11 +53,20 @@ class Call(Body):
     type: Literal["function_call"]
     call_id: str
     name: str
+    namespace: str | None = None
     arguments: str
 
 
+class CustomCall(Body):
+    type: Literal["custom_tool_call"]
+    call_id: str
+    name: str
+    namespace: str | None = None
+    input: str
+
+
 class CallOutput(Body):
-    type: Literal["function_call_output"]
+    type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     output: str | Many[Part]
 
@@ -68,15 +78,12 @@ class Reference(Body):
     id: str
 
 
-def _typed(item: Any) -> Any:
-    """A message and a reference may leave their type out."""
-    if type(item) is not dict or item.get("type"):
-        return item
-    return item | {"type": "item_reference" if item.keys() - {"type"} == {"id"} else "message"}
+def _usual_type(item: dict[str, Any]) -> str:
+    return "item_reference" if item.keys() - {"type"} == {"id"} else "message"
 
 
-Item = Message | Reasoning | Call | CallOutput
-InputItem = Annotated[Item | Reference, Field(discriminator="type"), BeforeValidator(_typed)]
+Item = Message | Reasoning | Call | CustomCall | CallOutput
+InputItem = Annotated[Item | Reference, Field(discriminator="type"), typed(_usual_type)]
 
 
 class Items(Body):
@@ -85,14 +92,55 @@ class Items(Body):
     items: Many[Annotated[Item, Field(discriminator="type")]]
 
 
-class Tool(Function):
+class FunctionTool(Function):
     unsupported = {**Function.unsupported, **never("function")}
 
-    type: Literal["function"] = "function"
+    type: Literal["function"]
+
+
+class InputFormat(Body):
+    type: Literal["text", "grammar"] = "text"
+    syntax: str | None = None
+    definition: str | None = None
+
+
+class CustomTool(FunctionName):
+    type: Literal["custom"]
+    description: str = ""
+    format: InputFormat = InputFormat()
+
+
+_BY_TYPE, _FUNCTION_BY_DEFAULT = Field(discriminator="type"), typed(lambda _: "function")
+
+
+class Namespace(FunctionName):
+    type: Literal["namespace"]
+    description: str = ""
+    tools: Many[Annotated[FunctionTool | CustomTool, _BY_TYPE, _FUNCTION_BY_DEFAULT]] = Field(
+        max_length=MAX_TOOLS
+    )
+
+
+Tool = Annotated[
+    FunctionTool | CustomTool | Namespace,
+    _BY_TYPE,
+    _FUNCTION_BY_DEFAULT,
+    only_own_tools("function", "custom", "namespace"),
+]
 
 
 class NamedTool(FunctionName):
-    type: Literal["function"]
+    type: Literal["function", "custom", "namespace"]
+    namespace: str | None = None
+
+
+class AllowedTools(Body):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"] = "auto"
+    tools: Many[NamedTool] = Field(max_length=MAX_TOOLS)
+
+
+ToolChoice = Annotated[NamedTool | AllowedTools, _BY_TYPE, _FUNCTION_BY_DEFAULT]
 
 
 class PlainFormat(Body):
@@ -107,7 +155,9 @@ class SchemaFormat(NamedSchema):
 
 
 class TextConfig(Body):
-    format: PlainFormat | SchemaFormat = Field(PlainFormat(type="text"), discriminator="type")
+    format: Annotated[PlainFormat | SchemaFormat, _BY_TYPE, typed(lambda _: "text")] = PlainFormat(
+        type="text"
+    )
 
 
 class ReasoningConfig(Body):
@@ -117,8 +167,7 @@ class ReasoningConfig(Body):
 class ResponsesBody(OneReply):
     unsupported = {
         **OneReply.unsupported,
-        **never("messages system conversation prompt reasoning_effort max_completion_tokens"),
-        **never("context_management"),
+        **never("messages system conversation context_management"),
         "background": (False,),
     }
 
@@ -129,10 +178,8 @@ class ResponsesBody(OneReply):
     previous_response_id: str | None = None
     store: bool = True
     max_output_tokens: int | None = None
-    tools: Many[Annotated[Tool, only_functions("function")]] = Field(
-        default_factory=list, max_length=MAX_TOOLS
-    )
-    tool_choice: NamedTool | Literal["none", "auto", "required"] = "auto"
+    tools: Many[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
+    tool_choice: ToolChoice | Literal["none", "auto", "required"] = "auto"
     parallel_tool_calls: bool = True
     text: TextConfig = TextConfig()
     reasoning: ReasoningConfig = ReasoningConfig()

@@ -4,12 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from volery.router.api.http import bodies as chat
+from volery.router.api.http.responses import tools
 from volery.router.api.http.responses.bodies import (
     Call,
     CallOutput,
+    CustomCall,
     Item,
     Message,
-    NamedTool,
     Part,
     Reasoning,
     ResponsesBody,
@@ -22,16 +23,11 @@ _LOGPROBS = "message.output_text.logprobs"
 def as_chat(body: ResponsesBody, items: Iterable[Item]) -> chat.ChatBody:
     """`items` are the whole conversation."""
     system = [chat.Message(role="system", content=body.instructions)] if body.instructions else []
-    choice = body.tool_choice
     return body.chat_body(
         system + _messages(items),
         max_tokens=body.max_output_tokens,
-        tools=[chat.Tool(type="function", function=x) for x in body.tools],
-        tool_choice=(
-            chat.NamedTool(type="function", function=choice)
-            if isinstance(choice, NamedTool)
-            else choice
-        ),
+        tools=[chat.Tool(type="function", function=x.function()) for x in tools.offered(body)],
+        tool_choice=tools.tool_choice(body),
         parallel_tool_calls=body.parallel_tool_calls,
         reasoning_effort=body.reasoning.effort,
         response_format=_format(body),
@@ -49,11 +45,13 @@ class _Reply:
     texts: list[str] = field(default_factory=list)
     calls: list[chat.ToolCall] = field(default_factory=list)
 
-    def add(self, item: Message | Reasoning | Call) -> None:
+    def add(self, item: Message | Reasoning | Call | CustomCall) -> None:
         if isinstance(item, Reasoning):
             self.reasonings.append(_text(item.content or item.summary))
-        elif isinstance(item, Call):
-            function = chat.FunctionCall(name=item.name, arguments=item.arguments)
+        elif isinstance(item, Call | CustomCall):
+            name = tools.function_name(item.name, item.namespace)
+            arguments = item.arguments if isinstance(item, Call) else tools.as_arguments(item.input)
+            function = chat.FunctionCall(name=name, arguments=arguments)
             self.calls.append(chat.ToolCall(id=item.call_id, function=function))
         else:
             self.texts.append(_text(item.content))

@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -11,7 +12,8 @@ import orjson
 from volery.router.api.http.answers import Parts, as_named_event, json_array
 from volery.router.api.http.errors import Json, describe
 from volery.router.api.http.generation.blocks import Block, BlockWriter
-from volery.router.api.http.responses.bodies import Item, ResponsesBody
+from volery.router.api.http.responses import tools
+from volery.router.api.http.responses.bodies import CustomTool, Item, ResponsesBody
 from volery.router.api.http.responses.history import ID_PREFIX, History, item_id
 from volery.router.api.http.responses.translation import as_chat
 from volery.router.core import Router
@@ -49,8 +51,12 @@ class ResponseWriter(BlockWriter):
         super().__init__(router, as_chat(body, items))
         self._items, self._history, self._request_size = items, history, size
         self._stores = body.store and history.can_store
+        self._tools = {
+            tools.function_name(x.tool.name, x.namespace): x for x in tools.offered(body)
+        }
         self._numbers = itertools.count()
-        echoed = body.model_dump(include=_ECHOED, by_alias=True)
+        echoed = body.model_dump(include=_ECHOED, by_alias=True, exclude_none=True)
+        echoed = dict.fromkeys(_ECHOED) | echoed
         self._head = {
             "id": self.id,
             "object": "response",
@@ -74,13 +80,17 @@ class ResponseWriter(BlockWriter):
             yield self._event("content_part.added", **self._place(block), part=self._part(block))
 
     def _grown(self, block: Block, text: str, packed_logprobs: bytes) -> Iterator[Json]:
-        more = self._place(block) | self._logprobs(block, packed_logprobs)
-        yield self._event(f"{_CONTENTS[block.kind]}.delta", delta=text, **more)
+        if not self._is_custom(block):  # whose text is known only once its JSON is whole
+            more = self._place(block) | self._logprobs(block, packed_logprobs)
+            yield self._event(f"{_CONTENTS[block.kind]}.delta", delta=text, **more)
 
     def _ended(self, block: Block) -> Iterator[Json]:
         item, place, done = self._item(block), self._place(block), f"{_CONTENTS[block.kind]}.done"
-        if block.kind == "call":
-            yield self._event(done, **place, name=block.name, arguments=block.text)
+        if self._is_custom(block):
+            yield self._event("custom_tool_call_input.delta", **place, delta=item["input"])
+            yield self._event("custom_tool_call_input.done", **place, input=item["input"])
+        elif block.kind == "call":
+            yield self._event(done, **place, name=item["name"], arguments=block.text)
         else:
             (part,) = item["content"]
             yield self._event(done, **place, **{x: part[x] for x in {"text", "logprobs"} & {*part}})
@@ -100,13 +110,18 @@ class ResponseWriter(BlockWriter):
         serialised = partial(
             self._offload.run, self._size, lambda: orjson.dumps(self._response(status) | ending)
         )
-        reply, size = await serialised(), self._request_size
-        if self._stores and not await self._history.store(self.id, self._items, reply, size):
+        reply = await serialised()
+        if self._stores and not await self._store(reply):
             self._stores = False
             reply = await serialised()
         if not self._body.stream:
             return [reply]
         return [as_named_event(self._event(status, response=orjson.Fragment(reply)))]
+
+    async def _store(self, reply: bytes) -> bool:
+        plain = (self._item(replace(x, packed_logprobs=bytearray())) for x in self._blocks)
+        output, size = await self._offload.run(self._size, lambda: [*plain]), self._request_size
+        return await self._history.store(self.id, self._items, output, reply, size + self._size)
 
     def _ending(self, error: Exception | None) -> Parts:
         """OpenAI's SDKs raise at the key `error`, and other clients look for either event."""
@@ -133,8 +148,15 @@ class ResponseWriter(BlockWriter):
             return item | {"type": "reasoning", "summary": [], "content": [self._part(block)]}
         if block.kind == "text":
             return item | {"type": "message", "role": "assistant", "content": [self._part(block)]}
-        call = {"call_id": block.call_id, "name": block.name, "arguments": block.text}
-        return item | {"type": "function_call"} | call
+        tool, namespace = self._tools[block.name]
+        item |= {"call_id": block.call_id, "name": tool.name}
+        item |= {"namespace": namespace} if namespace else {}
+        if self._is_custom(block):
+            return item | {"type": "custom_tool_call", "input": tools.as_input(block.text)}
+        return item | {"type": "function_call", "arguments": block.text}
+
+    def _is_custom(self, block: Block) -> bool:
+        return block.kind == "call" and isinstance(self._tools[block.name].tool, CustomTool)
 
     def _part(self, block: Block) -> Json:
         part: Json = {"type": _CONTENTS[block.kind], "text": block.text}
