@@ -1,5 +1,7 @@
 """What each family's template makes of a conversation, with no cluster."""
 
+import re
+
 import pytest
 
 from volery.common.text.chats import Chat
@@ -133,7 +135,7 @@ def test_a_schema_that_cannot_be_spelt_out_is_shown_as_it_is(start):
     assert "v: any," in rendered("gptoss", [USER], tools=[described])[0]
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", REPLIES)
 def test_instructions_in_mid_conversation_are_kept_where_they_stand(name):
     turns = [("user", "one"), ("assistant", "two"), ("user", "three"), ("developer", "four")]
     text, _ = rendered(name, [{"role": role, "content": f"({x})"} for role, x in turns])
