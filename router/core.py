@@ -132,7 +132,9 @@ class Router:
                 raise InvalidRequest("cache_salt", f"is over {MAX_SALT_CHARACTERS} characters")
             if isinstance(prompt, str | Chat):  # spare a full router the tokenising
                 guess = len(prompt) // _CHARACTERS_PER_TOKEN
-                model.dispatcher.check_room(billing.tenant, billing.highest_bid, guess)
+                model.dispatcher.check_room(
+                    billing.tenant, billing.highest_bid, guess, caller.background
+                )
             if not isinstance(checked := prompt, CheckedIds):
                 (checked,) = await self.prepare(model, [prompt], params, billing.tenant, fitting)
             prompt_ids = checked.tolist()
@@ -275,6 +277,7 @@ class Router:
             asked_model=billed_as,
             traceparent=caller.traceparent,
             tracestate=caller.tracestate,
+            background=caller.background,
         )
         billing = None
         try:

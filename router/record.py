@@ -32,6 +32,7 @@ class RequestRecord:
     asked_model: str  # an adapter's name, or else the model's
     traceparent: str
     tracestate: str
+    background: bool = False
     operation: str = "pipeline"  # or OpenTelemetry's name for a kind of generation
     queued_at: float = 0  # 0 if it was refused before that
     ended: float = 0

@@ -36,7 +36,10 @@ class Tally:
         self.failed += bool(reply.fault)
         self.succeeded += not reply.fault
         if isinstance(reply.body, dict) and (usage := reply.body.get("usage")):
-            prompt = "input" if "input_tokens" in usage else "prompt"  # the first is /v1/responses'
+            prompt = "input" if "input_tokens" in usage else "prompt"
+            apart = usage.get("cache_read_input_tokens", 0)  # /v1/messages' input leaves them out
+            self.prompt_tokens += apart
+            self.cached_tokens += apart
             self.prompt_tokens += usage.get(f"{prompt}_tokens", usage.get("total_tokens", 0))
             self.cached_tokens += (usage.get(f"{prompt}_tokens_details") or {}).get(
                 "cached_tokens", 0

@@ -20,8 +20,9 @@ MAX_LINE_BYTES = 2 * MAX_REQUEST_BYTES
 MAX_CUSTOM_ID_CHARACTERS = 1024
 
 _URLS = (
-    *("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings", "/embed"),
-    *("/v1/rerank", "/v2/rerank", "/rerank", "/v1/score", "/score", "/classify"),
+    *("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"),
+    *("/v1/embeddings", "/embed", "/classify"),
+    *("/v1/rerank", "/v2/rerank", "/rerank", "/v1/score", "/score"),
 )
 _PIPELINE_URL = re.compile(r"/v1/pipelines/\w[\w.-]{0,254}")
 
@@ -106,7 +107,7 @@ class Rows:
         if not isinstance(body, dict):
             raise _BadRow("invalid_body", "body must be an object")
         body = {k: x for k, x in body.items() if k not in ("stream", "stream_options")}
-        if self._background and not any(map(body.get, ("priority", "bid", "value"))):
+        if self._background and all(body.get(x) is None for x in ("priority", "bid", "value")):
             body["priority"] = 1
         if url == "/v1/responses":  # or they would push live conversations out of the store
             body.setdefault("store", False)

@@ -28,6 +28,8 @@ _CONNECT_S = _KEEP_ALIVE_S = 30
 _TOO_LARGE, _BUSY = 413, 429
 _AWAY = 408, 502, 503, 504
 _NOT_LET_IN = 401, 402, 403, 407
+# With no Retry-After, no wait helps. /v1/messages has only the second code, for any 429.
+_USED_UP = "insufficient_quota", "rate_limit_error"
 
 
 class Endpoint(NamedTuple):
@@ -110,11 +112,13 @@ class Sender:
         if status < 400 and (fault or body is None):
             raise SetupError(f"{self._url}{url} does not answer as a cluster does (HTTP {status})")
         wait = response.headers.get("Retry-After", "")
+        if fault and fault.code in _USED_UP and not wait:
+            raise SetupError(f"{self._url} refuses the tenant: {fault.message}")
         return Reply(status, body, fault), int(wait) if wait.isdecimal() else 0
 
 
 def _is_the_rows_own(failure: Reply) -> bool:
-    """An error that is not JSON comes from a proxy, or from a router that is being stopped."""
+    """An error that is not JSON comes from a proxy."""
     if failure.body is None:
         return failure.status == _TOO_LARGE
     return failure.status not in (_BUSY, *_AWAY)

@@ -1,4 +1,8 @@
-"""Turns what the router knows into metrics, log lines and traces, once a second."""
+"""Turns what the router knows into metrics, log lines and traces, once a second.
+
+A background request is meant to wait, so its times are in no histogram, and a full queue that
+refuses it is no overload.
+"""
 
 import asyncio
 import json
@@ -83,7 +87,7 @@ class Monitor:
     def metrics_of(self, model: str) -> Metrics:
         if model not in self._metrics:
             self._metrics[model] = m = Metrics(self._ray_metrics, model)
-            for reason in set(_REASONS.values()) - {"abort"}:
+            for reason in {*_REASONS.values(), "deferred"} - {"abort"}:
                 m.failures.inc(0, {"reason": reason})
             for reason in (*get_args(FinishReason), "abort"):
                 m.successes.inc(0, {"finished_reason": reason})
@@ -124,6 +128,8 @@ class Monitor:
         m, outcome = self.metrics_of(record.model), "ok"
         if record.error:
             outcome = next(x for kind, x in _REASONS.items() if issubclass(record.error, kind))
+        if outcome == "overloaded" and record.background:
+            outcome = "deferred"
         if outcome == "abort":
             m.successes.inc(1, {"finished_reason": outcome})  # where vLLM counts it
         elif record.error:
@@ -156,8 +162,6 @@ def _count_placed(
     m.round_size.observe(result.size)
     m.prices.inc(result.payment / MICRO)
     if record.first_token_at:
-        m.first_token.observe(record.first_token_at - record.began)
-        m.queue_time.observe(record.queued_s + record.waited_s)
         m.prompt_tokens.inc(record.prompt_tokens)
         m.cache_queries.inc(record.prompt_tokens)
         m.cache_hits.inc(record.cached_tokens)
@@ -166,37 +170,48 @@ def _count_placed(
         _count_run(m, record)
     elif not record.error:
         _count_generation(m, record)
+    if not record.background:
+        _count_times(m, record)
+
+
+def _count_times(m: Metrics, record: RequestRecord) -> None:
+    if record.first_token_at:
+        m.first_token.observe(record.first_token_at - record.began)
+        m.queue_time.observe(record.queued_s + record.waited_s)
+    if record.error:
+        return
+    m.end_to_end.observe(seconds := record.ended - record.began, in_ray=not record.pipeline)
+    if record.pipeline:
+        m.pipeline_time.observe(seconds, {"pipeline": record.pipeline})
+    elif record.first_token_at:
+        prefill_s = record.first_token_at - record.queued_at - record.queued_s - record.waited_s
+        decode_s = record.until(record.attempts[-1].ended_at) - record.first_token_at
+        m.prefill_time.observe(prefill_s)
+        m.decode_time.observe(decode_s)
+        m.inference_time.observe(prefill_s + decode_s)
+        if (longest := max(record.lengths)) > 1:
+            m.token_time.observe(decode_s / (longest - 1))
 
 
 def _count_generation(m: Metrics, record: RequestRecord) -> None:
-    m.end_to_end.observe(record.ended - record.began)
     for reason in record.finish_reasons:
         m.successes.inc(1, {"finished_reason": reason})
     if not (record.first_token_at and record.asked):
         return
-    prefill_s = record.first_token_at - record.queued_at - record.queued_s - record.waited_s
-    decode_s = record.until(record.attempts[-1].ended_at) - record.first_token_at
-    m.prefill_time.observe(prefill_s)
-    m.decode_time.observe(decode_s)
-    m.inference_time.observe(prefill_s + decode_s)
     m.prompt_length.observe(record.prompt_tokens)
     for length in record.lengths:
         m.output_length.observe(length)
-    m.longest_output.observe(longest := max(record.lengths))
-    if longest > 1:
-        m.token_time.observe(decode_s / (longest - 1))
+    m.longest_output.observe(max(record.lengths))
     m.asked_choices.observe(record.asked.n)
     if record.asked.max_tokens is not None:
         m.asked_length.observe(record.asked.max_tokens)
 
 
 def _count_run(m: Metrics, record: RequestRecord) -> None:
-    seconds, tokens = record.ended - record.began, (record.used or Usage()).prompt_tokens
-    m.pipeline_time.observe(seconds, {"pipeline": record.pipeline})
+    tokens = (record.used or Usage()).prompt_tokens
     for node, own in (record.timings or {}).items():
         m.node_time.observe(own, {"pipeline": record.pipeline, "node": node})
     # vLLM counts embedding and scoring as requests like any other. Ray's export keeps them apart.
-    m.end_to_end.observe(seconds, in_ray=False)
     m.successes.inc(1, {"finished_reason": "stop"}, in_ray=False)
     m.prompt_tokens.inc(tokens, in_ray=False)
     m.prompt_length.observe(tokens)
@@ -213,6 +228,7 @@ def _line(record: RequestRecord, outcome: str, trace_id: str) -> str:
         "model": record.model,
         "worker": record.attempts and record.attempts[-1].worker,
         "pipeline": record.pipeline,
+        "background": record.background,
         "prompt_tokens": used.prompt_tokens,
         "cached_tokens": used.cached_tokens,
         "output_tokens": used.output_tokens,

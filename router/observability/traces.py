@@ -101,6 +101,7 @@ def _attributes(record: RequestRecord, outcome: str) -> dict[str, Any]:
         "gen_ai.response.finish_reasons": record.finish_reasons or None,
         "volery.outcome": outcome,
         "volery.tenant": record.tenant or None,
+        "volery.background": record.background or None,
         "volery.pipeline": record.pipeline or None,
     }
     if asked := record.asked:

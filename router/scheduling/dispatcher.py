@@ -85,10 +85,11 @@ class Dispatcher:
         while shed := queue.excess(self.options, ticket.demand.tenant):
             self._refuse(shed, Exhausted(_FULL))
 
-    def check_room(self, tenant: str, bid: int, tokens: int) -> None:
+    def check_room(self, tenant: str, bid: int, tokens: int, background: bool = False) -> None:
         """Raises Exhausted if a generation of this size would be shed from every queue."""
-        bid *= self.options.admission == "auction"
-        queues = [worker.generation for worker in self.workers if worker.max_length]
+        bid *= self.options.admission == "auction" and not background
+        workers = (x for x in self.workers if x.max_length)
+        queues = [x.background[x.generation] if background else x.generation for x in workers]
         rivals = (queue.excess(self.options, tenant, tokens) for queue in queues)
         if queues and all(rival and rival.bid >= bid for rival in rivals):
             raise Exhausted(_FULL)

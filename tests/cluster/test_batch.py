@@ -26,7 +26,8 @@ from support.chats import TAGGED, chat_tokenizer
 from support.models import random_model, save
 from support.pipelines import everything, request
 from support.processes import VOLERY, volery
-from support.servers import LocalCluster, eventually
+from support.servers import ADMIN_KEY, LocalCluster, eventually
+from support.tenants import Operator
 
 GREEDY = {"temperature": 0, "max_tokens": 2, "ignore_eos": True}
 
@@ -137,6 +138,44 @@ def test_each_route_answers_as_it_does_alone(batch, cluster):
         )
     streamed, whole = (results[x]["response"]["body"] for x in ("streamed", "choices"))
     assert streamed["choices"] == whole["choices"]
+
+
+@pytest.mark.parametrize("url", ["/v1/responses", "/v1/messages"])
+def test_rows_of_the_translated_routes_are_answered_in_order_of_prefix(batch, cluster, url):
+    def body(number):
+        system, text = f"{number % 3} " * 60, f"{number}"
+        if url == "/v1/responses":
+            return {"instructions": system, "input": text, "max_output_tokens": 16}
+        return {"system": system, "messages": [{"role": "user", "content": text}], "max_tokens": 2}
+
+    batch.write(row(i, url, **body(i)) for i in range(9))
+    cluster.run(cluster.service.monitor.count())
+    cluster.log_lines.clear()
+    summary = batch.run(cluster.url, "--concurrency", 1)
+    assert summary["succeeded"] == 9
+    assert len(list(groupby(int(x["custom_id"]) % 3 for x in batch.results()))) == 3
+    eventually(lambda: cluster.run(cluster.service.monitor.count()) or len(cluster.log_lines) == 9)
+    assert all(x["background"] for x in cluster.log_lines)
+    for name in ("prompt_tokens", "cached_tokens", "output_tokens"):
+        assert summary[name] == sum(x.get(name, 0) for x in cluster.log_lines) > 0
+
+
+def test_a_tenant_with_no_credit_stops_the_run(batch, cluster, capsys, monkeypatch):
+    monkeypatch.setenv("VOLERY_ADMIN_KEY", ADMIN_KEY)
+    with LocalCluster(cluster.folder) as priced:
+        (operator := Operator(priced, capsys)).prices("set", "tiny", "--prompt", 10_000)
+        operator.add("poor", balance=0)
+        for url in ("/v1/chat/completions", "/v1/messages"):
+            batch.write([row(0, url, messages=[{"role": "user", "content": "a"}], max_tokens=1)])
+            assert "no credit left" in batch.run(priced.url, "--api-key", operator.keys["poor"])
+            assert batch.names() == []
+
+
+def test_a_row_that_gives_a_zero_is_not_made_background(batch, server):
+    given = [{"priority": 0}, {"bid": 0}, {"value": 0}, {"bid": None}]
+    batch.write(row(i, **body) for i, body in enumerate(given))
+    batch.run(server.url, "--no-reorder", "--concurrency", 1)
+    assert [body.get("priority") for _, body, _ in server.calls] == [0, None, None, 1]
 
 
 def test_a_bad_row_has_its_own_result(batch, cluster, monkeypatch):

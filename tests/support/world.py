@@ -68,11 +68,13 @@ class World:
         pinned=0,
         owner="",
         background=False,
+        adapter="",
     ):
         sequence = Sequence(prompt, max_tokens, namespace, score)
         sequence.ordered, sequence.pinned_blocks = ordered, pinned
         sequence.owner, sequence.has_tenant = owner, not owner.startswith("#")
         sequence.precedence = Precedence(bid=BACKGROUND_BID * background)
+        sequence.adapter = adapter
         self.scheduler.add(sequence)
         self.live.append(sequence)
         self.truth[sequence] = list(prompt)

@@ -12,11 +12,13 @@ from functools import partial
 import uvicorn
 from fastapi import Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from volery.protos.api.address import join_address
-from volery.protos.api.errors import SetupError
+from volery.protos.api.errors import SetupError, Unavailable
 from volery.router.api.http.app import build_app
 from volery.router.api.http.connection import Connection
+from volery.router.api.http.errors import error_response
 from volery.router.api.tls import ssl_context
 from volery.router.core import Router
 from volery.router.options import ApiOptions
@@ -36,7 +38,8 @@ class HttpServer(uvicorn.Server):
         (app := build_app(router)).add_route("/metrics", metrics)  # it needs no key, as in vLLM
         super().__init__(
             uvicorn.Config(
-                app,
+                partial(_refusing_when_stopped, app),
+                interface="asgi3",
                 http=partial(Connection, router.buffers),  # type: ignore[arg-type]
                 lifespan="off",
                 ws="none",
@@ -66,3 +69,21 @@ class HttpServer(uvicorn.Server):
         """Take no more connections, and give those that are open so long to finish."""
         self.config.timeout_graceful_shutdown, self.should_exit = grace_s, True  # type: ignore[assignment]
         await self._serving
+
+
+async def _refusing_when_stopped(app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+    """uvicorn cancels what outlasts the grace period, and would answer with a plain-text 500."""
+    started = False
+
+    def noting(message: Message) -> Awaitable[None]:
+        nonlocal started
+        started = True
+        return send(message)
+
+    try:
+        await app(scope, receive, noting)
+    except asyncio.CancelledError:
+        if started:
+            raise
+        refusal = error_response(Unavailable("the router is stopping"), scope["path"])
+        await refusal(scope, receive, send)

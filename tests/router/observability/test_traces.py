@@ -218,3 +218,10 @@ def test_an_endpoint_that_cannot_work_is_refused(monkeypatch, protocol, endpoint
 def test_a_router_does_not_import_the_sdk_unasked():
     program = "import sys, volery.router.service; assert 'opentelemetry.sdk' not in sys.modules"
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_a_background_request_is_marked(cluster, collector):
+    for priority, mark in ((0, None), (1, True)):
+        body = {"prompt": "a", "max_tokens": 1, "priority": priority}
+        cluster.post("/v1/completions", body, {"traceparent": traceparent(name := token_hex(16))})
+        assert attributes(collector.trace(name)[0]).get("volery.background") is mark

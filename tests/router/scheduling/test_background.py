@@ -2,6 +2,9 @@
 
 from collections import Counter
 
+import pytest
+
+from volery.protos.api.errors import Exhausted
 from volery.protos.api.request import Precedence
 from volery.router.scheduling.ticket import Stage
 from volery.workers.arrivals import Arrivals
@@ -27,6 +30,16 @@ def test_a_request_goes_at_once_past_a_backlog_that_fills_the_queue():
     others = [workers.submit(own=STEP) for _ in range(22)]
     assert [x.stage for x in others] == [Stage.SENT] * 2 + [Stage.QUEUED] * 20
     assert all(x.demand.background for x in workers.refused)
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_the_early_check_looks_at_the_queue_that_a_request_would_join(background):
+    workers = Dispatching(1, max_queue=2)
+    for _ in range(4):
+        workers.submit(own=STEP, background=background)
+    workers.dispatcher.check_room("", 0, STEP, not background)
+    with pytest.raises(Exhausted):
+        workers.dispatcher.check_room("", 9 * background, STEP, background)
 
 
 def test_no_background_round_closes_while_others_wait():

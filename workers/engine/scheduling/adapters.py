@@ -3,6 +3,8 @@
 A sequence holds its adapter's slot from before it joins the queue until it ends, so the rest of the
 scheduler never waits for an adapter. An idle adapter gives up its slot. While none is idle and some
 sequence waits, the least used one takes no new sequences, and so becomes idle.
+
+A background sequence only borrows a slot, and only while it runs. To the others that slot is idle.
 """
 
 from collections import Counter, OrderedDict
@@ -16,6 +18,7 @@ class AdapterSlots:
         self._count = count
         self._slots: OrderedDict[str, int] = OrderedDict()  # by digest; the last used is last
         self._users: Counter[str] = Counter()
+        self._borrowers: Counter[str] = Counter()
         self._waiting: dict[str, dict[Sequence, None]] = {}  # the longest waiting adapter first
         self._closing = ""
         self._unloaded: dict[int, str] = {}
@@ -26,7 +29,7 @@ class AdapterSlots:
 
     def acquire(self, sequence: Sequence) -> bool:
         """If it returns False, the sequence waits until `release` returns it."""
-        if not (adapter := sequence.adapter):
+        if not (adapter := sequence.adapter) or sequence.precedence.background:
             return True
         if (adapter in self._users and adapter != self._closing) or len(self._users) < self._count:
             self._give(sequence)
@@ -38,6 +41,9 @@ class AdapterSlots:
     def release(self, sequence: Sequence) -> list[Sequence]:
         """It has ended or been cancelled. Returns those that have a slot as a result."""
         if not (adapter := sequence.adapter):
+            return []
+        if sequence.precedence.background:
+            self.give_back(sequence)
             return []
         if sequence.adapter_slot >= 0:
             sequence.adapter_slot = -1
@@ -59,9 +65,30 @@ class AdapterSlots:
         self._close_one()
         return freed
 
+    def has_slot_for(self, sequence: Sequence) -> bool:
+        """Whether a queued sequence can start, and take no slot from a running one."""
+        if not sequence.adapter or sequence.adapter in self._slots:
+            return True
+        return len(self._users.keys() | self._borrowers.keys()) < self._count
+
+    def lend(self, sequence: Sequence) -> None:
+        if sequence.adapter:
+            self._give(sequence)
+
+    def give_back(self, sequence: Sequence) -> None:
+        if sequence.adapter_slot >= 0:
+            sequence.adapter_slot = -1
+            self._borrowers -= Counter([sequence.adapter])
+            if sequence.adapter in self._slots:
+                self._slots.move_to_end(sequence.adapter)
+
+    def has_lost_slot(self, sequence: Sequence) -> bool:
+        """A borrower that has must not be in another step."""
+        return self._slots.get(sequence.adapter, -1) != sequence.adapter_slot
+
     def take_unloaded(self) -> dict[int, str]:
         """The adapters to put in their slots before the next step."""
-        due = {slot: x for slot, x in self._unloaded.items() if x in self._users}
+        due = {i: x for i, x in self._unloaded.items() if x in self._users or x in self._borrowers}
         for slot in due:
             del self._unloaded[slot]
         return due
@@ -73,8 +100,10 @@ class AdapterSlots:
     def _give(self, sequence: Sequence) -> None:
         if (adapter := sequence.adapter) not in self._slots:
             if (slot := len(self._slots)) == self._count:
-                slot = self._slots.pop(next(x for x in self._slots if x not in self._users))
+                idle = (x for x in self._slots if x not in self._users)
+                slot = self._slots.pop(min(idle, key=self._borrowers.__getitem__))
             self._slots[adapter], self._unloaded[slot] = slot, adapter
             self.digests = tuple(self._slots)
-        self._users[adapter] += 1
+        holders = self._borrowers if sequence.precedence.background else self._users
+        holders[adapter] += 1
         sequence.adapter_slot = self._slots[adapter]

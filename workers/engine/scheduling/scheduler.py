@@ -10,7 +10,8 @@ overtaking.py lets quick sequences past a slow one. A sequence whose prefix is w
 tier leaves the queue when the load begins, and joins the batch when it ends.
 
 Background sequences take what the others leave. They have a queue of their own, start only while
-nobody else waits, get the last of each step's budget, and are preempted first and at once.
+nobody else waits, get the last of each step's budget, and are preempted first and at once:
+for their places, their blocks or their adapters' slots.
 
 A step counts as done once it is scheduled. The next one may therefore be scheduled before its
 sampled tokens are known. The caller must run every step that it is given, in order. Only a step
@@ -63,7 +64,8 @@ class Scheduler:
         self._background_queue = FcfsQueue()  # the router has put them in order of prefix
         self._background_running: dict[Sequence, None] = {}  # oldest first
         self._kept_out: Sequence | None = None  # of the last step, for lack of blocks
-        self.num_preemptions = 0
+        self._has_preempted = False  # for this step
+        self.num_preemptions = 0  # not of background sequences, which are there to give way
 
     @property
     def num_running(self) -> int:
@@ -126,7 +128,7 @@ class Scheduler:
         has_no_slot = sequence.adapter and sequence.adapter_slot < 0
         for other in self.adapters.release(sequence):
             self._enqueue(other)
-        if has_no_slot:
+        if has_no_slot and not sequence.precedence.background:  # so it was in no queue
             return
         self._queue_of(sequence).remove(sequence)
         self._shares.remove(sequence)
@@ -159,7 +161,9 @@ class Scheduler:
         self.batch.accept(step, accepted)
 
     def schedule(self) -> SchedulerOutput:
-        preemptions = self.num_preemptions
+        self._has_preempted = False
+        for sequence in [*filter(self.adapters.has_lost_slot, reversed(self._background_running))]:
+            self._preempt(sequence)
         self._end_loads()
         pool_ran_out = self._grow_running()
         if self._no_room_for and self.blocks.num_in_use < self._in_use_then:
@@ -176,7 +180,7 @@ class Scheduler:
         for sequence in filter(background.__contains__, behind):
             self.batch.advance(step, sequence, owed=1)
         if not self.queue:
-            self._admit_in_order(step, self._background_queue, self.num_preemptions > preemptions)
+            self._admit_in_order(step, self._background_queue, self._has_preempted)
         self._full = pool_ran_out or self._no_room_for is not None or not self._has_a_place
         copies = self.blocks.take_copies() if step.chunks else ()
         return SchedulerOutput(tuple(step.chunks), self.max_step_tokens - step.budget, copies)
@@ -288,7 +292,8 @@ class Scheduler:
         return sequence.num_tokens - depth * self.blocks.block_size
 
     def _is_free_to_start(self, sequence: Sequence) -> bool:
-        return not (sequence.num_pending or self.blocks.should_wait(sequence))
+        must_wait = sequence.num_pending or self.blocks.should_wait(sequence)
+        return not must_wait and self.adapters.has_slot_for(sequence)
 
     def _start(self, step: StepPlan, sequence: Sequence) -> bool:
         """Into the batch, or into a load. False if the pool has no room for it."""
@@ -322,7 +327,7 @@ class Scheduler:
             self._no_room_for = None
             if is_own := load.sequence is sequence:
                 tiers.finish(load)
-            if is_own and self.blocks.admit(sequence):
+            if is_own and self.adapters.has_slot_for(sequence) and self.blocks.admit(sequence):
                 self._join(sequence)
             else:
                 next_in_line.append(sequence)
@@ -332,6 +337,7 @@ class Scheduler:
     def _join(self, sequence: Sequence) -> None:
         if sequence.precedence.background:
             self._background_running[sequence] = None
+            self.adapters.lend(sequence)
         else:
             self._shares.start(sequence)
         if sequence.num_cached_tokens is None:
@@ -341,12 +347,15 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         self.batch.remove(sequence)
         self.blocks.release(sequence)
-        self._background_running.pop(sequence, None)
+        if sequence.precedence.background:
+            del self._background_running[sequence]
+            self.adapters.give_back(sequence)
+        else:
+            self.num_preemptions += 1
         self._queue_of(sequence).put_back(sequence)
         self._shares.wait(sequence)
         self.blocks.expect(sequence)
-        self._no_room_for = None
-        self.num_preemptions += 1
+        self._no_room_for, self._has_preempted = None, True
 
     def _unpin(self, sequence: Sequence) -> None:
         if let_go := self._pins.pop(sequence, None):
