@@ -81,11 +81,12 @@ class RouterService:
             await asyncio.wait_for(self._adapters.refresh(), PATIENCE_S)
         self._following = asyncio.create_task(self._adapters.run())
         self._storing = asyncio.create_task(self.router.responses.run())
+        scrapes = Scrapes(self.router, self.monitor)
+        self._http = HttpServer(self.router, options, scrapes.text)  # while the workers load
         await _until_they_answer([self.models.find(name) for name in await_workers])
         self._grpc = GrpcServer(self.router, options)
         await self._grpc.start()
-        scrapes = Scrapes(self.router, self.monitor)
-        self._http = HttpServer(self.router, options, scrapes.text)
+        self._http.start()
         scrapes.serve_on(self._http.port)
         self._monitoring = asyncio.create_task(self.monitor.run())
         self.grpc_port, self.http_port = self._grpc.port, self._http.port

@@ -14,7 +14,7 @@ from volery.router.api.http.errors import Json, error_response
 from volery.router.api.http.generation import routes as generation
 from volery.router.api.http.pipelines import routes as pipelines
 from volery.router.api.http.responses import routes as responses
-from volery.router.api.http.routes import GuardedRoute, with_request_ids
+from volery.router.api.http.routes import GuardedRoute
 from volery.router.api.http.statements import statement_routes
 from volery.router.core import Router
 
@@ -24,7 +24,6 @@ _ERRORS: dict[int | str, Json] = {"4XX": {"description": "An error, in OpenAI's 
 def build_app(router: Router) -> FastAPI:
     app = FastAPI(title="Volery", version=version("volery"), redoc_url=None)
     app.state.router = router
-    app.add_middleware(with_request_ids)
     app.add_exception_handler(
         HTTPException, lambda request, error: error_response(error, request.scope["path"])
     )

@@ -19,6 +19,7 @@ from volery.protos.api.errors import SetupError, Unavailable
 from volery.router.api.http.app import build_app
 from volery.router.api.http.connection import Connection
 from volery.router.api.http.errors import error_response
+from volery.router.api.http.routes import with_request_ids
 from volery.router.api.tls import ssl_context
 from volery.router.core import Router
 from volery.router.options import ApiOptions
@@ -30,15 +31,13 @@ class HttpServer(uvicorn.Server):
     def __init__(
         self, router: Router, options: ApiOptions, scrape: Callable[[], Awaitable[bytes]]
     ) -> None:
-        """The port is shared, like gRPC's, since two routers overlap in an upgrade."""
-
         async def metrics(_: Request) -> Response:
             return Response(await scrape(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
         (app := build_app(router)).add_route("/metrics", metrics)  # it needs no key, as in vLLM
         super().__init__(
             uvicorn.Config(
-                partial(_refusing_when_stopped, app),
+                with_request_ids(partial(_refusing_when_stopped, app)),
                 interface="asgi3",
                 http=partial(Connection, router.buffers),  # type: ignore[arg-type]
                 lifespan="off",
@@ -51,7 +50,11 @@ class HttpServer(uvicorn.Server):
             )
         )
         self.config.load()
-        self.config.ssl, host, port = ssl_context(options), options.host, options.http_port
+        self.config.ssl, self._address = ssl_context(options), (options.host, options.http_port)
+
+    def start(self) -> None:
+        """The port is shared, like gRPC's, since two routers overlap in an upgrade."""
+        host, port = self._address
         try:
             family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
             bound = socket.create_server((host, port), family=family, reuse_port=True)
