@@ -7,7 +7,7 @@ import time
 from array import array
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -61,6 +61,7 @@ class Generation:
     outputs: Stream
     billing: RequestBilling
     attempts: list[Attempt]
+    streaming: bool
 
     @property
     def worker(self) -> str:
@@ -75,11 +76,13 @@ class Generation:
             else:
                 self.tally()
                 yield outputs, await self.billing.settle()
+            if self.streaming:
+                self.billing.note_delivery()
 
     def tally(self) -> None:
         stream = self.outputs
         unread = isinstance(stream.error, Exhausted) and stream.output_tokens  # the client's doing
-        self.billing.failed = bool(stream.error and not unread)
+        self.billing.failure = type(stream.error) if stream.error and not unread else None
         if stream.output_tokens:
             prompt_tokens = len(self.prompt_ids) + stream.resumed_tokens
             self.billing.used = Usage(1, prompt_tokens, stream.cached_tokens, stream.output_tokens)
@@ -157,10 +160,14 @@ class Router:
                 _check_room(demand, await model.limits())
             record.queued_at = time.monotonic()
             ticket = billing.place_bid(demand, (prompt_ids, params.given()))
+            if params.temperature and params.seed is None and billing.seed is not None:
+                request = request._replace(params=replace(params, seed=billing.seed))
             timer = self._timer if streaming else None
             stream = Stream(params.n, timer, params.logprobs or 0)
             stream.resume(resumed)
-            generation = Generation(record.id, name, prompt_ids, stream, billing, record.attempts)
+            generation = Generation(
+                record.id, name, prompt_ids, stream, billing, record.attempts, streaming
+            )
             request = request._replace(tenant=billing.tenant, batch=ticket.demand.batch)
             # A task of its own, so that it moves on from a lost worker while nobody reads.
             sent = partial(_note_sent, billing, record)
@@ -331,11 +338,11 @@ def _check_room(demand: Demand, limits: ModelLimits) -> None:
 
 def _checked_inputs(inputs: Mapping[str, Any], spec: PipelineSpec) -> tuple[dict[str, Any], int]:
     checked = check_inputs(inputs, spec.inputs, spec.types)
-    return checked, _guess_tokens(list(checked.values()))
+    return checked, guess_tokens(list(checked.values()))
 
 
-def _guess_tokens(value: Any) -> int:
+def guess_tokens(value: Any) -> int:
     """The size of a pipeline's inputs. Only the worker tokenises them."""
     if isinstance(value, list):
-        return sum(map(_guess_tokens, value))
+        return sum(map(guess_tokens, value))
     return len(value) // _CHARACTERS_PER_TOKEN + 1 if isinstance(value, str) else 1

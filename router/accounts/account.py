@@ -6,9 +6,11 @@ from volery.protos.api.errors import OverCap, UsedUp
 from volery.protos.api.money import MICRO, MOST_MICRO
 from volery.protos.wire.frames import TenantUse
 from volery.router.accounts.pacing import Pacer
-from volery.router.accounts.records import Tenant
+from volery.router.accounts.records import Tenant, Usage
 
 _RENEWAL_S = 2  # by so long after a period's end, every router knows of the next
+_NOTHING = Usage()
+_TOO_MANY = "for all of the request's prompts; send fewer at once, or a lower max_tokens"
 
 
 class LeakyBucket:
@@ -73,18 +75,21 @@ class Account:
             most = self.tenant.terms.max_running
             raise OverCap(f"the tenant has {most} requests open, which is its max_running")
 
-    def check_caps(self, now: float, *, is_new: bool, is_priced: bool = False) -> None:
-        """A request may overdraw each, since its output is not known in advance. The later parts of
-        a batch are not new. Of several refusals it raises the one with the longest wait."""
-        refusals = [self._over_token_rate(now)]
-        if is_new:
-            refusals += self._over_request_rate(now), self._over_quota(now)
-            refusals += [self._out_of_credit(now)] if is_priced else []
+    def check_caps(self, now: float, *, is_priced: bool = False, rest: Usage = _NOTHING) -> None:
+        """A request may overdraw each, since its output is not known in advance. But the quota and
+        the credit must cover the `rest` of its batch. Of several refusals it raises the one with
+        the longest wait."""
+        refusals = [
+            self._over_token_rate(now),
+            self._over_request_rate(now),
+            self._over_quota(now, rest.tokens),
+            self._out_of_credit(now, rest.cost) if is_priced else None,
+        ]
         if any(refusals):
             raise max(filter(None, refusals), key=lambda x: x.retry_after_s or math.inf)
 
-    def count_request(self, now: float) -> None:
-        self._requests.count(1, self.tenant.terms.requests_per_minute, now)
+    def count_request(self, now: float, count: int = 1) -> None:
+        self._requests.count(count, self.tenant.terms.requests_per_minute, now)
 
     def count_tokens(self, tokens: int, now: float) -> None:
         self._tokens.count(tokens, self.tenant.terms.tokens_per_minute, now)
@@ -134,22 +139,28 @@ class Account:
             return OverCap(f"the tenant is at its {most} requests_per_minute", wait_s)
         return None
 
-    def _over_quota(self, now: float) -> OverCap | None:
+    def _over_quota(self, now: float, rest: int) -> OverCap | None:
         if not (quota := self.tenant.terms.quota):
             return None
         used = self.tenant.used_tokens + self.unwritten_tokens + self.elsewhere.unwritten_tokens
         if used >= quota:
             cause = f"the tenant has used its quota of {quota} tokens for this period"
             return UsedUp(cause, self._until_renewal(now))
-        if used + self.held_tokens + self.elsewhere.held_tokens >= quota:
+        if used + rest >= quota:
+            cause = f"the tenant has too little of its quota left {_TOO_MANY}"
+            return UsedUp(cause, self._until_renewal(now) if rest < quota else 0)
+        if used + rest + self.held_tokens + self.elsewhere.held_tokens >= quota:
             return OverCap("the rest of the tenant's quota is held for its open requests")
         return None
 
-    def _out_of_credit(self, now: float) -> OverCap | None:
-        if (left := self._credit_left) > self._credit_held:
+    def _out_of_credit(self, now: float, rest: int) -> OverCap | None:
+        if (left := self._credit_left) - rest > self._credit_held:
             return None
-        if left > 0:
+        if left > rest:
             return OverCap("the rest of the tenant's credit is held for its open requests")
+        if left > 0:
+            wait_s = self._until_renewal(now) if rest < self.tenant.terms.budget * MICRO else 0
+            return UsedUp(f"the tenant has too little credit left {_TOO_MANY}", wait_s)
         if not (budget := self.tenant.terms.budget):
             return UsedUp("the tenant has no credit left for tokens, and no budget to renew it", 0)
         swallowed = -left // (budget * MICRO)  # whole budgets, by its debt

@@ -10,11 +10,13 @@ import asyncio
 import hashlib
 import secrets
 import time
+from collections.abc import Callable
 from functools import cached_property
 from typing import NamedTuple, Self
 
-from volery.protos.api.errors import GenerationFailed, InvalidRequest, Unavailable
+from volery.protos.api.errors import Exhausted, GenerationFailed, InvalidRequest, Unavailable
 from volery.protos.api.money import MICRO, PICO, Charge, to_micro
+from volery.router.accounts.account import Account
 from volery.router.accounts.bank import Bank, Paid
 from volery.router.accounts.prices import FREE, find_price
 from volery.router.accounts.records import Bill, Debit, Usage, UsageKey, day_of
@@ -39,24 +41,52 @@ class Caller(NamedTuple):
     tracestate: str = ""
 
 
+class _Hold:
+    """Some of a tenant's quota and credit, which its other requests cannot use."""
+
+    def __init__(self, bank: Bank, account: Account) -> None:
+        self._bank, self._account = bank, account
+        self.tokens = self.cost = 0
+
+    def set(self, tokens: int, cost: int) -> None:
+        self._account.held_tokens += tokens - self.tokens
+        self._account.held_cost += cost - self.cost
+        self.tokens, self.cost = tokens, cost
+        self._bank.touch(self._account)
+
+
 class Batch:
     """The parts of one HTTP request, each a request of its own. Leaving its block with an error
-    frees the parts that are unpaid, and leaving it by a cancellation charges them."""
+    fails the parts that are unpaid, and leaving it by a cancellation charges them."""
 
     def __init__(self, size: int, *, pays_at_end: bool) -> None:
         self.size = size
         self.name = f"#{secrets.token_hex(6)}" if size > 1 else ""  # no tenant's starts with #
-        self.pays_at_end, self.failed = pays_at_end, False
-        self.admitted = False  # one part answers for all to the quota, credit and request rate
+        self.pays_at_end = pays_at_end
+        self.prompt_tokens = 0  # of all parts. Set it before any of several starts
+        self.failure: type[Exception] | None = None
+        self.admitted = False  # the first part answers for all to the tenant's caps
+        self.delivered = self.ended = False
+        self.uncount: Callable[[], None] | None = None  # the first part's
+        self.waiting: _Hold | None = None  # for the parts that have not bid yet
         self.served: dict[int, RequestBilling] = {}  # by number, while they are unpaid
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
-        self.pays_at_end, self.failed = False, self.failed or isinstance(error, Exception)
+        self.pays_at_end, self.failure = (
+            False,
+            type(error) if isinstance(error, Exception) else None,
+        )
+        self.ended = True
+        if self.waiting:
+            self.waiting.set(0, 0)
+        if self.uncount and isinstance(error, Exhausted) and not self.delivered:
+            self.uncount()
         for billing in self.served.values():
-            billing.give_up(failed=self.failed)
+            billing.give_up()
+        self.uncount = None  # or the two would wait for the garbage collector
 
     async def settle(self) -> list[Charge]:
         """All parts have been served. Their payments go into one transaction."""
@@ -89,7 +119,8 @@ class RequestBilling:
         self._bank, self._caller, self._attempt = bank, caller, attempt
         self._model, self._base, self._price = model, base, FREE
         if account:
-            account.check_caps(time.time(), is_new=self._is_new)
+            if self._is_new:
+                account.check_caps(time.time())
             account.check_running()
         self.tenant = account.tenant.name if account else ""
         usual = account.tenant.terms.default_bid if account else 0
@@ -97,15 +128,16 @@ class RequestBilling:
         self.cache_owner = account.tenant.name if account and account.tenant.terms.isolated else ""
         self.used = Usage()  # the router keeps it up to date
         self.resumes, self.resumed_tokens = False, 0
-        self.failed = False  # for a failure that the client hung up before reading
+        self.failure: type[Exception] | None = None  # even if the client hung up before reading it
         self.ticket = Ticket(Demand(prompt_tokens=0))
         self._content: object = None
         self._open_bid: int | None = None  # None before it bids, and after its round has closed
         self._placed_at = self.queued_s = 0.0
-        self._unpriced = self._closed = False
+        self._unpriced = self._closed = self._counted = self._delivered = False
         self._debit: Debit | None = None  # from when it is closed until it is paid or freed
         self._bill: Bill | None = None  # likewise
-        self._held_tokens = self._held_cost = self._cost = 0
+        self._held = account and _Hold(bank, account)
+        self._cost = 0
 
     def __enter__(self) -> Self:
         if self._account:
@@ -116,25 +148,26 @@ class RequestBilling:
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if not self._closed:
             self._close()
-            self.give_up(failed=isinstance(error, Unavailable | GenerationFailed | InvalidRequest))
+            if isinstance(error, Unavailable | GenerationFailed | InvalidRequest):
+                self.failure = type(error)
+            elif isinstance(error, Exhausted) and not (self._caller.batch or self.used.requests):
+                self._uncount()
+            self.give_up()
 
     def place_bid(self, demand: Demand, content: object) -> Ticket:
         """A retry has the same idempotency key, bid and `content`. Raises Exhausted."""
         self._placed_at, now = time.monotonic(), time.time()
         bid, batch = self._bid or self._value or 0, self._caller.batch
         if account := self._account:
-            self._price = price = find_price(
-                self._bank.prices, self._model, self._base, demand.pipeline
-            )
-            # Again, as others may have passed while this one was tokenised.
-            account.check_caps(now, is_new=self._is_new, is_priced=any(price))
+            self._price = find_price(self._bank.prices, self._model, self._base, demand.pipeline)
+            expected = self._priced(demand.prompt_tokens, demand.output_tokens)
             if self._is_new:
-                account.count_request(now)
-            if batch:
-                batch.admitted = True
+                self._let_in(account, demand, now)
+            elif batch and (waiting := batch.waiting):
+                tokens, cost = waiting.tokens - expected.tokens, waiting.cost - expected.cost
+                waiting.set(max(tokens, 0), max(cost, 0))
             account.count_tokens(demand.prompt_tokens, now)
-            expected = Usage(1, demand.prompt_tokens, 0, demand.output_tokens)
-            self._hold(expected.tokens, sum(price.costs(expected)))
+            self._hold(expected.tokens, expected.cost)
             self._unpriced, self._content = self._bank.away, content
             bid = 0 if self._unpriced else account.open_bid(self._bid, self._value, now)
             self._open_bid = bid
@@ -145,6 +178,18 @@ class RequestBilling:
         )
         self.ticket = Ticket(demand, bid)
         return self.ticket
+
+    @property
+    def seed(self) -> int | None:
+        """Attempts that pay for one answer's tokens must draw the same answer. Bid first."""
+        digest = any(self._price) and self._retry_digest
+        return int(digest[:15], 16) if digest else None
+
+    def note_delivery(self) -> None:
+        """Some of its output has gone to its client."""
+        self._delivered = True
+        if batch := self._caller.batch:
+            batch.delivered = True
 
     def leave_queue(self) -> None:
         """Only the first call counts: a request that moves has had its round."""
@@ -160,8 +205,8 @@ class RequestBilling:
         self._close()
         if (batch := self._caller.batch) and batch.pays_at_end:
             batch.served[self._caller.number] = self
-        elif batch and batch.failed:
-            self.give_up(failed=True)
+        elif batch and batch.failure:
+            self.give_up()
         else:
             return await self.receipt(self.pay())
         return await self.receipt(None)
@@ -186,10 +231,13 @@ class RequestBilling:
             cost=self._cost / PICO,
         )
 
-    def give_up(self, failed: bool) -> None:
-        """It will not be delivered. It pays only if that is its client's doing."""
+    def give_up(self) -> None:
+        """It will not be delivered whole. It pays only if that is its client's doing, as is a
+        refusal after output, which a client can bring about once it has all that it wants."""
         batch = self._caller.batch
-        if not (failed or self.failed or self._bank.closing or (batch and batch.failed)):
+        excused = (InvalidRequest, Exhausted) if self._delivered else ()
+        failures = filter(None, (self.failure, batch.failure if batch else None))
+        if not self._bank.closing and all(issubclass(x, excused) for x in failures):
             self.pay()
             return
         self._drop_bill()
@@ -202,13 +250,35 @@ class RequestBilling:
     def _is_new(self) -> bool:
         return not (self._caller.batch and self._caller.batch.admitted)
 
+    def _let_in(self, account: Account, demand: Demand, now: float) -> None:
+        """With the rest of its batch, which is then not judged again."""
+        batch, rest = self._caller.batch, Usage()
+        if batch and batch.size > 1:
+            prompt_tokens = max(batch.prompt_tokens - demand.prompt_tokens, 0)
+            rest = self._priced(prompt_tokens, (batch.size - 1) * demand.output_tokens)
+        # Again, as others may have passed while this one was tokenised.
+        account.check_caps(now, is_priced=any(self._price), rest=rest)
+        account.count_request(now)
+        self._counted = True
+        if batch and not batch.ended:  # else this part is about to be cancelled
+            batch.admitted, batch.uncount = True, self._uncount
+            batch.waiting = _Hold(self._bank, account)
+            batch.waiting.set(rest.tokens, rest.cost)
+
+    def _uncount(self) -> None:
+        """It was let in, and then shed."""
+        if self._account and self._counted:
+            self._account.count_request(time.time(), -1)
+            self._bank.touch(self._account)
+
+    def _priced(self, prompt_tokens: int, output_tokens: int) -> Usage:
+        used = Usage(1, prompt_tokens, 0, output_tokens)
+        return used._replace(cost=sum(self._price.costs(used)))
+
     def _hold(self, tokens: int, cost: int) -> None:
         """In place of what it held before."""
-        assert self._account
-        self._account.held_tokens += tokens - self._held_tokens
-        self._account.held_cost += cost - self._held_cost
-        self._held_tokens, self._held_cost = tokens, cost
-        self._bank.touch(self._account)
+        assert self._held
+        self._held.set(tokens, cost)
 
     def _drop_bill(self) -> None:
         if self._bill:
@@ -230,7 +300,9 @@ class RequestBilling:
             key = UsageKey(self.tenant, day_of(now), self._model, ticket.demand.pipeline)
             self._bank.record(key, used)
             if any(costs := self._price.costs(used, self.resumed_tokens)):
-                self._bill = Bill(key, *costs, self._retry_digest, now - age_s, now)
+                prompt, output, resumed = costs
+                once, resumes = self._retry_digest, self.resumes
+                self._bill = Bill(key, prompt, output, once, now - age_s, now, resumes, resumed)
                 self._cost = self._bill.cost
         self._hold(0, self._cost)
         if ticket.round.payment or (self._caller.retry and used.requests):

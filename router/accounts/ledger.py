@@ -25,6 +25,7 @@ from volery.router.accounts.records import (
     Terms,
     check_name,
     day_of,
+    midnight_before,
 )
 from volery.router.accounts.schema import entries, keys, tenants
 
@@ -177,8 +178,8 @@ def read_entries(
         entries.c.tenant == name,
         entries.c.id > after,
         entries.c.id <= last,
-        entries.c.at >= since,
-        entries.c.at < until,
+        ~_before(since),
+        _before(until),
     )
     query = sql.select(*(entries.c[x] for x in Entry._fields)).where(*chosen).order_by(entries.c.id)
     return list(map(Entry._make, db.execute(query.limit(most))))
@@ -192,10 +193,10 @@ def sum_entries(
     ids, chosen = entries.c.id, [entries.c.tenant == name, entries.c.id > after]
     if last := db.scalar(sql.select(ids).where(*chosen).order_by(ids).offset(most - 1).limit(1)):
         chosen.append(ids <= last)
-    kind = sql.case((entries.c.at < since, "opening"), else_=entries.c.kind).label("sort")
+    kind = sql.case((_before(since), "opening"), else_=entries.c.kind).label("sort")
     amount = sql.func.sum(entries.c.amount)
     query = sql.select(kind, entries.c.model, amount, sql.func.min(ids), sql.func.max(ids))
-    rows = db.execute(query.where(*chosen, entries.c.at < until).group_by("sort", "model"))
+    rows = db.execute(query.where(*chosen, _before(until)).group_by("sort", "model"))
     return [EntrySum(kind, model, int(x), *ends) for kind, model, x, *ends in rows], last
 
 
@@ -204,6 +205,12 @@ def locked(db: Connection, name: str) -> Tenant:
     if not (row := db.execute(query).first()):
         raise NotFound(f"name: no tenant is called {name[:100]!r}")
     return _tenant(row)
+
+
+def _before(moment: float) -> sql.ColumnElement[bool]:
+    """An entry for tokens grows all day, so it is before a moment only once its day has ended."""
+    at = entries.c.at
+    return (at < moment) & ((entries.c.kind != "tokens") | (at < midnight_before(moment)))
 
 
 def _tenant(row: Any) -> Tenant:

@@ -18,13 +18,17 @@ class Price(NamedTuple):
     cached: int | None = None  # None is the same as `prompt`
     output: int = 0
 
-    def costs(self, used: Usage, resumed_tokens: int = 0) -> tuple[int, int]:
-        """Of the prompt and of the output. A worker takes resumed tokens as part of the prompt, but
-        its client had them as output."""
+    def costs(self, used: Usage, resumed_tokens: int = 0) -> tuple[int, int, int]:
+        """Of the prompt, the output and the resumed tokens. Those may be an earlier attempt's
+        output or any text that the client likes, so they have the higher of the two prices."""
         prompt_tokens = used.prompt_tokens - resumed_tokens
         hits = 0 if self.cached is None else min(used.cached_tokens, prompt_tokens)
         prompt = (prompt_tokens - hits) * self.prompt + hits * (self.cached or 0)
-        return prompt, (used.output_tokens + resumed_tokens) * self.output
+        return (
+            prompt,
+            used.output_tokens * self.output,
+            resumed_tokens * max(self.prompt, self.output),
+        )
 
 
 FREE = Price()

@@ -2,6 +2,7 @@
 tokens' costs are pico-credits."""
 
 import hashlib
+import math
 import operator
 import re
 import secrets
@@ -107,10 +108,12 @@ class Bill(NamedTuple):
     once: str | None = None  # as a Debit's
     began: float = 0
     ended: float = 0
+    resumes: bool = False
+    resumed_cost: int = 0
 
     @property
     def cost(self) -> int:
-        return self.prompt_cost + self.output_cost
+        return self.prompt_cost + self.output_cost + self.resumed_cost
 
 
 class Entry(NamedTuple):
@@ -132,6 +135,10 @@ class EntrySum(NamedTuple):
 
 def day_of(seconds: float) -> str:
     return datetime.fromtimestamp(seconds, UTC).date().isoformat()
+
+
+def midnight_before(seconds: float) -> float:
+    return seconds // 86_400 * 86_400 if math.isfinite(seconds) else seconds
 
 
 def check_name(name: str) -> None:

@@ -1,7 +1,8 @@
 """The ledger's tables, and the steps that bring an older ledger up to them.
 
 To change a table: write a step that alters it, and append that to MIGRATIONS. A new ledger is made
-from the tables as they stand. A released step is never edited.
+from the tables as they stand. A released step is never edited, and so is written in SQL, with no
+use of the tables below, which change.
 """
 
 from collections.abc import Callable
@@ -172,36 +173,74 @@ responses = Table(
 )
 
 
-def _add_pipelines(db: sql.Connection) -> None:
-    for table in (pipelines, catalogues, items, blobs):
-        table.create(db)
+def _step(*statements: str) -> Callable[[sql.Connection], None]:
+    def run(db: sql.Connection) -> None:
+        types = {"double": Double().compile(db.dialect), "bytes": LargeBinary().compile(db.dialect)}
+        for statement in statements:
+            db.exec_driver_sql(statement.format(**types))
+
+    return run
 
 
-def _add_bills(db: sql.Connection) -> None:
-    added = {
-        tenants: ("quota", "requests_per_minute", "used_tokens", "unpaid"),
-        usage: ("pipeline", "cost"),
-    }
-    for table, names in added.items():
-        for name in names:
-            column = sql.schema.CreateColumn(table.c[name]).compile(db)
-            db.exec_driver_sql(f"ALTER TABLE {table.name} ADD COLUMN {column}")
+_ADD_PIPELINES = _step(
+    """CREATE TABLE volery_pipelines (
+        cluster TEXT NOT NULL, pipeline TEXT NOT NULL, stamp BIGINT NOT NULL,
+        definition TEXT NOT NULL, blob TEXT NOT NULL, PRIMARY KEY (cluster, pipeline))""",
+    """CREATE TABLE volery_catalogues (
+        cluster TEXT NOT NULL, pipeline TEXT NOT NULL, catalogue TEXT NOT NULL,
+        base_stamp BIGINT NOT NULL, last_stamp BIGINT NOT NULL, file_name TEXT NOT NULL,
+        blob TEXT NOT NULL, PRIMARY KEY (cluster, pipeline, catalogue))""",
+    """CREATE TABLE volery_catalogue_items (
+        cluster TEXT NOT NULL, pipeline TEXT NOT NULL, catalogue TEXT NOT NULL,
+        digest TEXT NOT NULL, stamp BIGINT NOT NULL, place BIGINT NOT NULL,
+        deleted BOOLEAN NOT NULL, content {bytes} NOT NULL,
+        PRIMARY KEY (cluster, pipeline, catalogue, digest))""",
+    """CREATE INDEX volery_catalogue_items_by_stamp
+        ON volery_catalogue_items (cluster, pipeline, catalogue, stamp)""",
+    """CREATE TABLE volery_blobs (
+        blob TEXT NOT NULL, number INTEGER NOT NULL, at {double} NOT NULL,
+        content {bytes} NOT NULL, PRIMARY KEY (blob, number))""",
+)
+_ADD_ADAPTERS = _step(
+    """CREATE TABLE volery_adapters (
+        cluster TEXT NOT NULL, name TEXT NOT NULL, model TEXT NOT NULL, source TEXT NOT NULL,
+        digest TEXT NOT NULL, PRIMARY KEY (cluster, name))""",
+)
+_ADD_RESPONSES = _step(
+    """CREATE TABLE volery_responses (
+        cluster TEXT NOT NULL, tenant TEXT NOT NULL, id TEXT NOT NULL, at {double} NOT NULL,
+        "offset" BIGINT NOT NULL, content {bytes} NOT NULL, PRIMARY KEY (cluster, tenant, id))""",
+    'CREATE INDEX volery_responses_by_offset ON volery_responses (cluster, tenant, "offset")',
+    "CREATE INDEX volery_responses_by_age ON volery_responses (at)",
+)
+_ADD_BILLS = _step(
+    "ALTER TABLE volery_tenants ADD COLUMN quota BIGINT DEFAULT '0' NOT NULL",
+    "ALTER TABLE volery_tenants ADD COLUMN requests_per_minute BIGINT DEFAULT '0' NOT NULL",
+    "ALTER TABLE volery_tenants ADD COLUMN used_tokens BIGINT DEFAULT '0' NOT NULL",
+    "ALTER TABLE volery_tenants ADD COLUMN unpaid TEXT DEFAULT '0' NOT NULL",
     # The pipeline joins the primary key, which SQLite cannot alter.
-    db.exec_driver_sql("CREATE TABLE volery_usage_copy AS SELECT * FROM volery_usage")
-    usage.drop(db)
-    for table in (usage, receipts, prices):
-        table.create(db)
-    db.exec_driver_sql("INSERT INTO volery_usage SELECT * FROM volery_usage_copy")
-    db.exec_driver_sql("DROP TABLE volery_usage_copy")
-
-
+    """CREATE TABLE volery_usage_copy AS SELECT
+        tenant, model, day, requests, prompt_tokens, cached_tokens, output_tokens
+        FROM volery_usage""",
+    "DROP TABLE volery_usage",
+    """CREATE TABLE volery_usage (
+        tenant TEXT NOT NULL, model TEXT NOT NULL, day TEXT NOT NULL, requests BIGINT NOT NULL,
+        prompt_tokens BIGINT NOT NULL, cached_tokens BIGINT NOT NULL, output_tokens BIGINT NOT NULL,
+        pipeline TEXT DEFAULT '' NOT NULL, cost TEXT DEFAULT '0' NOT NULL,
+        PRIMARY KEY (tenant, model, day, pipeline),
+        FOREIGN KEY(tenant) REFERENCES volery_tenants (name))""",
+    "INSERT INTO volery_usage SELECT *, '', '0' FROM volery_usage_copy",
+    "DROP TABLE volery_usage_copy",
+    """CREATE TABLE volery_receipts (
+        once TEXT NOT NULL, tenant TEXT NOT NULL, at {double} NOT NULL, retries INTEGER NOT NULL,
+        prompt_cost TEXT NOT NULL, output_cost TEXT NOT NULL, PRIMARY KEY (once))""",
+    "CREATE INDEX volery_receipts_by_age ON volery_receipts (tenant, at)",
+    """CREATE TABLE volery_prices (
+        model TEXT NOT NULL, pipeline TEXT NOT NULL, prompt BIGINT NOT NULL,
+        output BIGINT NOT NULL, cached BIGINT, PRIMARY KEY (model, pipeline))""",
+)
 # The first takes version 1 to version 2.
-MIGRATIONS: list[Callable[[sql.Connection], None]] = [
-    _add_pipelines,
-    adapters.create,
-    responses.create,
-    _add_bills,
-]
+MIGRATIONS = [_ADD_PIPELINES, _ADD_ADAPTERS, _ADD_RESPONSES, _ADD_BILLS]
 
 
 def migrate(db: sql.Connection) -> None:

@@ -15,7 +15,7 @@ from volery.protos.api.errors import InvalidRequest, Unauthenticated
 from volery.protos.api.money import MICRO
 from volery.router.accounts import ledger
 from volery.router.accounts.bank import Bank
-from volery.router.accounts.records import EntrySum, Tenant, Usage, day_of
+from volery.router.accounts.records import EntrySum, Tenant, Usage, day_of, midnight_before
 from volery.router.accounts.usage import read_usage
 
 PAGE_ENTRIES, SUMMED_ENTRIES = 1000, 50_000  # in one transaction
@@ -75,7 +75,7 @@ def _first_page(
     db: Connection, name: str, since: float, until: float, sums: list[EntrySum]
 ) -> pb.StatementPage:
     tenant = ledger.locked(db, name)
-    ends = since, math.nextafter(until, -math.inf)
+    ends = since, midnight_before(until) - 1  # the days that end within the span
     days = read_usage(db, name, *(day_of(math.floor(min(max(x, 0), _LAST_SECOND))) for x in ends))
     lines: dict[tuple[str, str], Usage] = defaultdict(Usage)
     for key, used in days.items():

@@ -95,25 +95,42 @@ def _add_rows(db: Connection, rows: Mapping[UsageKey, Usage]) -> None:
 
 def _paid_before(db: Connection, bills: Sequence[Bill]) -> list[tuple[UsageKey, int]]:
     """What earlier attempts cover of each retry's cost. Together they pay for the dearest prompt
-    and the dearest output, so a first attempt that is cut short does not make a second one free."""
+    and the dearest output, so a first attempt that is cut short does not make a second one free.
+
+    Resumed tokens may be anything, and so may the output that follows them. So that output is paid
+    for in full, and output that was paid for covers resumed tokens of the same cost just once.
+    Such attempts keep a receipt apart, lest their output cover a plain retry's.
+    """
     if not bills:
         return []
-    query = receipts.select().where(receipts.c.once.in_({bill.once for bill in bills}))
+    names = {name for bill in bills for name in (bill.once, _receipt_name(bill))}
+    query = receipts.select().where(receipts.c.once.in_(names))
     latest = {row.once: row._asdict() for row in db.execute(query)}
     db.execute(receipts.delete().where(receipts.c.once.in_(list(latest))))
     covered = []
     for bill in bills:
-        costs = {"prompt_cost": bill.prompt_cost, "output_cost": bill.output_cost}
-        receipt = {"once": bill.once, "tenant": bill.key.tenant, "at": bill.ended, "retries": 0}
-        before = latest.get(bill.once)
+        name, prompt, output, retries = _receipt_name(bill), 0, 0, 0
+        before = latest.get(name) or latest.get(bill.once)
         if (
             before
             and before["retries"] < ledger.MOST_RESUMES
             and bill.began - before["at"] <= ledger.RETRY_S
         ):
-            covered.append((bill.key, sum(min(x, before[name]) for name, x in costs.items())))
-            costs = {name: max(x, before[name]) for name, x in costs.items()}
-            receipt["retries"] = before["retries"] + 1
-        latest[bill.once] = receipt | costs
+            prompt, output = before["prompt_cost"], before["output_cost"]
+            retries = before["retries"] + 1
+        repeated = min(output, bill.resumed_cost if bill.resumes else bill.output_cost)
+        covered.append((bill.key, min(prompt, bill.prompt_cost) + repeated))
+        latest[name] = {
+            "once": name,
+            "tenant": bill.key.tenant,
+            "at": bill.ended,
+            "retries": retries,
+            "prompt_cost": max(prompt, bill.prompt_cost),
+            "output_cost": output - repeated + bill.output_cost,
+        }
     db.execute(receipts.insert(), list(latest.values()))
     return covered
+
+
+def _receipt_name(bill: Bill) -> str:
+    return f"{bill.once}{'+' * bill.resumes}"

@@ -70,7 +70,7 @@ class AdminService:
 
     async def SetPrice(self, request: pb.SetPriceRequest, context: Context) -> pb.Prices:
         amounts = _given(request.price)
-        model, pipeline = amounts.pop("model", ""), amounts.pop("pipeline", "")
+        model, pipeline = self._billed_as(amounts.pop("model", "")), amounts.pop("pipeline", "")
         async with self._as_admin(context):
             if not request.force:
                 self._check_served(model, pipeline)
@@ -78,8 +78,10 @@ class AdminService:
         return self._prices()
 
     async def RemovePrice(self, request: pb.RemovePriceRequest, context: Context) -> pb.Prices:
-        remove = partial(prices.remove_price, model=request.model, pipeline=request.pipeline)
-        await self._commit(context, remove)
+        model, pipeline = request.model, request.pipeline
+        if (model, pipeline) not in self._bank.prices:  # as one set by force may be, under an alias
+            model = self._billed_as(model)
+        await self._commit(context, lambda db: prices.remove_price(db, model, pipeline))
         return self._prices()
 
     async def ListPrices(self, request: pb.ListPricesRequest, context: Context) -> pb.Prices:
@@ -94,6 +96,10 @@ class AdminService:
                 for (model, pipeline), price in sorted(self._bank.prices.items())
             ]
         )
+
+    def _billed_as(self, name: str) -> str:
+        """A model's first name, for any of its names."""
+        return model.name if (model := self._models.by_name.get(name)) else name
 
     def _check_served(self, model: str, pipeline: str) -> None:
         """A misspelt name would leave the real one free."""

@@ -19,7 +19,7 @@ def start(tiny, capsys, monkeypatch, tmp_path):
     with contextlib.ExitStack() as stack:
 
         def start(ledger=tmp_path / "ledger.db", **settings):
-            settings["router"] = {"worker_wait_s": 0}
+            settings["router"] = {"worker_wait_s": 0} | settings.get("router", {})
             cluster = LocalCluster(tiny[1], ledger=str(ledger), **settings)
             return Operator(stack.enter_context(cluster), capsys)
 

@@ -156,17 +156,96 @@ def test_a_retry_and_a_resumed_stream_pay_what_one_request_would(priced):
     assert (first.charge.cost, again.cached_tokens) == (1.31, 40)
     assert final_statement(priced)["totals"]["cost"] == 1.31
 
-    rest = pb.GenerateRequest(token_ids={"ids": ids(41, 1)}, params=params, idempotency_key="r")
-    rest.resumed.add(token_ids=[5] * 6)  # from a router that died
-    with open_channel(priced.cluster.address) as channel:
-        replies = [
-            VoleryStub(channel).Generate(
-                rest, metadata=metadata(priced.keys["x"]), wait_for_ready=True
-            )
-            for _ in range(2)
-        ]
-    assert (len(replies[0].choices[0].token_ids), replies[0].charge.cost) == (3, 1.31)
+    def resume(token_ids, key):
+        rest = pb.GenerateRequest(token_ids={"ids": ids(41, 1)}, params=params, idempotency_key=key)
+        rest.resumed.add(token_ids=token_ids)
+        with open_channel(priced.cluster.address) as channel:
+            call = VoleryStub(channel).Generate
+            return call(rest, metadata=metadata(priced.keys["x"]), wait_for_ready=True)
+
+    reply = resume([5] * 6, "r")  # from a router that died
+    assert (len(reply.choices[0].token_ids), reply.charge.cost) == (3, 1.31)
     assert final_statement(priced)["totals"]["cost"] == 2.62
+
+    priced.prices("set", "tiny", "--output", 0)
+    assert [resume([x] * 6, "s").charge.cost for x in (6, 7, 8)] == [0.47] * 3
+    assert final_statement(priced)["totals"]["cost"] == 3.21  # 0.41 more, and 0.06 each
+
+
+def test_a_priced_retry_draws_the_same_answer(priced):
+    x, params = priced.add("x"), {"max_tokens": 12, "temperature": 5, "ignore_eos": True}
+    first, again, other = (x.generate([1], idempotency_key=key, **params) for key in "kkl")
+    assert first.token_ids == again.token_ids != other.token_ids
+
+
+@pytest.mark.parametrize(("stream", "prompts"), [(False, 1), (True, 1), (True, 3)])
+def test_a_request_that_leads_itself_into_a_dead_end_pays_if_it_has_had_output(
+    priced, stream, prompts
+):
+    priced.add("x")
+    body = {"prompt": [[1, 2]] * prompts, "max_tokens": 99, "stream": stream, "bad_words": ["X"]}
+    body |= {"structured_outputs": {"regex": "[a-z]{40}X"}}
+    headers = {"Authorization": f"Bearer {priced.keys['x']}"}
+    reply = HTTP.post(f"{priced.cluster.url}/v1/completions", json=body, headers=headers)
+    assert (reply.status_code, '"error"' in reply.text) == (200 if stream else 400, True)
+    eventually(lambda: not priced.cluster.service.bank.account("x").running)
+    totals = final_statement(priced)["totals"]
+    worth = 0.01 * totals["prompt_tokens"] + 0.1 * totals["output_tokens"]
+    assert (totals["requests"], totals["cost"]) == (prompts, pytest.approx(worth * stream))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_an_answer_with_too_many_logprobs_pays_if_it_was_streamed(priced, stream, monkeypatch):
+    monkeypatch.setattr("volery.router.api.http.generation.blocks.MAX_UNREAD", 30)
+    priced.add("x")
+    body = {"input": "hi", "max_output_tokens": 30, "stream": stream, "temperature": 0}
+    body |= {"top_logprobs": 2, "include": ["message.output_text.logprobs"]}
+    headers = {"Authorization": f"Bearer {priced.keys['x']}"}
+    reply = HTTP.post(f"{priced.cluster.url}/v1/responses", json=body, headers=headers)
+    assert "over 30 logprobs" in reply.text
+    assert (final_statement(priced)["totals"]["cost"] > 1) == stream
+
+
+def test_a_models_other_name_has_the_same_price(start):
+    operator = start(aliases=("alias",))
+    x = operator.add("x")
+    operator.prices("set", "alias", *PRICE)
+    assert [ask(x, model=name)().charge.cost for name in ("alias", "tiny")] == [0.22, 0.22]
+    operator.prices("remove", "alias")
+    assert ask(x)().charge.cost == 0
+
+
+def test_a_batch_is_judged_once_and_by_its_whole_size(priced):
+    priced.add("rate", "--tokens-per-minute", 6)
+    assert len(complete(priced, "rate", [[1] * 4] * 5).choices) == 5
+    assert http_refusal(priced, "rate")[1] > 60
+
+    priced.add("credit", balance=0.43)  # a prompt is 0.21, and 3 tokens
+    priced.add("quota", "--quota", 7, "--period", "30d")
+    for name in ("credit", "quota"):
+        account = priced.cluster.service.bank.account(name)
+        with pytest.raises(openai.RateLimitError, match=f"too little .*{name} left") as caught:
+            complete(priced, name, [[1]] * 4)
+        assert "retry-after" not in caught.value.response.headers
+        priced.run("set", name, "--max-running", 1)
+        with ThreadPoolExecutor(1) as threads, priced.cluster.holding_rounds():
+            call = threads.submit(complete, priced, name, [[1]] * 3)
+            eventually(lambda: account.held_tokens == 9)  # noqa: B023
+        assert (len(call.result().choices), account.held_tokens, account.held_cost) == (3, 0, 0)
+
+
+def test_a_request_that_is_shed_does_not_count_towards_the_rate(start):
+    operator = start(router={"max_queue": 1})
+    x, y = operator.add("x"), operator.add("y", "--requests-per-minute", 1)
+    with ThreadPoolExecutor(1) as threads, operator.cluster.holding_rounds():
+        threads.submit(ask(x, bid=5))
+        eventually(lambda: x.status().workers[0].queued)
+        assert "full" in failure(ask(y))
+        for prompt in ([1], [[1], [2]]):
+            with pytest.raises(openai.RateLimitError, match="full"):
+                complete(operator, "y", prompt)
+    assert ask(y)().token_ids
+    assert "at its 1 requests_per_minute" in failure(ask(y))
 
 
 def test_a_hang_up_pays_for_what_it_used_and_a_failure_for_nothing(priced):
@@ -325,6 +404,14 @@ def test_a_statement_of_a_span_adds_up_and_is_the_same_by_every_way(start, locat
     assert sum(Decimal(x[3]) for x in tables["entries"]) == Decimal("17.5")
     assert "2.500000000014" in operator.run("statement", "x", *flags)
     assert len(get(operator, key, since="0001-01-01", until="9999-12-31").json()["usage"]) == 8
+
+    noon = "2026-02-01T12:00"
+    halves = [get(operator, key, **{end: noon}).json() for end in ("until", "since")]
+    assert [list(x["totals"].values())[4:] for x in halves] == [
+        [pytest.approx(1.5), 0, 20, 1, 0.5, 18.5],
+        [pytest.approx(3.5), 18.5, 20, 3, 0.5, 35],
+    ]
+    assert [len(x["entries"]) for x in halves] == [5, 7]
 
 
 def test_bad_input_names_its_cause_and_changes_nothing(priced):

@@ -84,6 +84,24 @@ def test_attempts_pay_for_the_dearest_prompt_and_output_and_cover_four_retries(
         assert billed(db).cost == 100 + 50 + 3 + 4
 
 
+@pytest.mark.parametrize(
+    ("attempts", "paid"),
+    [
+        ([(30, None), (72, 28)], 1000 + 102),  # two tokens were lost on their way
+        ([(5, 99)] * 3, 1000 + 3 * 104 - 2 * 5),
+        ([(50, None), (1, 50), (1, 50)], 1000 + 50 + 1 + 50),
+        ([(50, 1), (50, None)], 2 * 1000 + 101),
+    ],
+)
+def test_output_that_was_paid_for_covers_resumed_tokens_once(tmp_path, attempts, paid):
+    bills = [Bill(KEY, 1000, new, "k", 0, 0, bool(old), old or 0) for new, old in attempts]
+    with transaction(tmp_path / "ledger.db") as db:
+        ledger.add_tenant(db, "x", Terms(), 0, 0)
+        for number, bill in enumerate(bills, 1):
+            write(db, number, bill)
+        assert billed(db).cost == paid
+
+
 def test_a_receipt_covers_what_begins_within_ten_minutes_and_is_then_deleted(location):
     with transaction(location) as db:
         ledger.add_tenant(db, "x", Terms(), 0, 0)
@@ -144,7 +162,7 @@ def test_bills_whose_commit_is_in_doubt_are_paid_once(tmp_path, monkeypatch):
 
 def refusal(account, now):
     try:
-        return account.check_caps(now, is_new=True, is_priced=True)
+        return account.check_caps(now, is_priced=True)
     except OverCap as error:
         return error
 

@@ -84,6 +84,7 @@ class Writer(ABC):
         prompts = await self._router.prepare(
             self._model, self._prompts, self._params, tenant, self._fitting
         )
+        batch.prompt_tokens = sum(map(len, prompts))
 
         def part(number: int, own: Caller) -> AsyncGenerator[Piece, None]:
             return self._pieces_of(number, prompts[number], own)

@@ -8,6 +8,7 @@ import re
 from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ from volery.router.api.http.answers import check_reply_size
 from volery.router.api.http.batches import as_batch, charges_json, merged
 from volery.router.api.http.errors import Json
 from volery.router.api.http.pipelines.bodies import Truncating
-from volery.router.core import Router
+from volery.router.core import Router, guess_tokens
 from volery.router.models import Models
 from volery.router.served_model import ServedModel
 
@@ -129,6 +130,9 @@ class Call:
                 raise InvalidRequest(key or error.field, error.problem + hint) from None
 
         with Batch(len(parts), pays_at_end=True) as batch:
+            if len(parts) > 1:
+                guess = partial(guess_tokens, [list(x.values()) for x in parts])
+                batch.prompt_tokens = await self.router.buffers.offload.run(self.size, guess)
             async with aclosing(merged(self.router, self.caller, batch, run_part)) as results:
                 async for start, result in results:
                     columns = zip(*(result[name] for name in outputs), strict=True)
