@@ -59,6 +59,8 @@ def ray_runtime(
         os.environ.setdefault("PYTHONWARNINGS", "ignore::DeprecationWarning")  # Ray's, about itself
         os.environ.setdefault("RAY_worker_niceness", "0")  # or the router waits for Ray's daemons
         os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # it would log the dashboard's start
+        for name in ("RAY_enable_worker_prestart", "RAY_prestart_worker_first_driver"):
+            os.environ.setdefault(name, "0")  # such a process lacks the actors' environment
         os.environ["RAY_AUTH_MODE"] = "token"  # each replica has a port on every interface
         os.environ["RAY_AUTH_TOKEN"], token_source = ray_token()
     failure = f"cannot join the Ray cluster at {address}" if address else "cannot start Ray"

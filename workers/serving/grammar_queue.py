@@ -75,13 +75,13 @@ class GrammarQueue:
         self._tasks: list[asyncio.Task[None]] = []
         self._timer: asyncio.TimerHandle | None = None
 
-    async def start(self) -> None:
-        """The first sandbox starts now, or the first grammar would outlast its hold."""
+    def start(self) -> None:
+        """The first sandbox starts right away, or the first grammar would outlast its hold."""
         if grammars := self._grammars:
             numbers = range(len(self._sandboxes))
             self._tasks = [asyncio.create_task(self._try(grammars, number)) for number in numbers]
             if grammars.tokenizer:
-                await asyncio.to_thread(self._sandboxes[0].start)
+                self._threads.submit(self._sandboxes[0].start)
 
     def close(self) -> None:
         self._held.clear()

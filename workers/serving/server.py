@@ -55,7 +55,7 @@ class WorkerServer:
         self._replica = await asyncio.wrap_future(self._loop.loaded)
         grammars = self._replica.engine.grammars if self._replica.engine else None
         self._grammar_queue = GrammarQueue(grammars, self._loop.submit, self._refuse)
-        await self._grammar_queue.start()
+        self._grammar_queue.start()
         adapters = self._replica.engine.adapters if self._replica.engine else None
         self._adapter_queue = AdapterQueue(adapters, self._grammar_queue.accept, self._refuse)
         transfers = self._replica.transfers

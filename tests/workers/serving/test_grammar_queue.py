@@ -76,7 +76,7 @@ class Rig:
 
     def run(self, test):
         async def main():
-            await self.grammar_queue.start()
+            self.grammar_queue.start()
             try:
                 await test()
             finally:
