@@ -75,11 +75,12 @@ def _first_page(
     db: Connection, name: str, since: float, until: float, sums: list[EntrySum]
 ) -> pb.StatementPage:
     tenant = ledger.locked(db, name)
-    ends = since, midnight_before(until) - 1  # the days that end within the span
-    days = read_usage(db, name, *(day_of(math.floor(min(max(x, 0), _LAST_SECOND))) for x in ends))
+    days = read_usage(db, name, _day(since), _day(math.nextafter(until, -math.inf)))
+    last_whole_day = _day(midnight_before(until) - 1)
     lines: dict[tuple[str, str], Usage] = defaultdict(Usage)
     for key, used in days.items():
-        lines[key.model, key.pipeline] = lines[key.model, key.pipeline].plus(used)
+        if key.day <= last_whole_day:  # a day that `until` cuts is in the next statement's sums
+            lines[key.model, key.pipeline] = lines[key.model, key.pipeline].plus(used)
     kinds: Counter[str] = Counter()
     auctions: Counter[str] = Counter()  # by model
     for kind, model, amount, *_ in sums:
@@ -108,6 +109,10 @@ def _first_page(
             closing_balance=kinds.total(),
         ),
     )
+
+
+def _day(moment: float) -> str:
+    return day_of(math.floor(min(max(moment, 0), _LAST_SECOND)))
 
 
 def _fields(used: Usage) -> dict[str, Any]:

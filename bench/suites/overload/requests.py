@@ -16,8 +16,9 @@ from volery.protos.api.schemas import MAX_SCHEMA_CHARACTERS, MAX_SCHEMA_DEPTH
 from volery.protos.pipeline.messages import MAX_UPLOAD_BYTES
 from volery.protos.pipeline.values import value_to_proto
 from volery.router.accounts.billing import MAX_LABEL_CHARACTERS
-from volery.router.api.http.bodies import MAX_BATCH, MAX_TOOLS
+from volery.router.api.http.bodies import MAX_BATCH
 from volery.router.api.http.connection import MAX_HEAD_BYTES
+from volery.router.api.http.generation.messages import MAX_TOOLS
 from volery.router.api.http.responses.bodies import MAX_INPUT_ITEMS
 from volery.router.core import MAX_SALT_CHARACTERS
 from volery.router.limits.sizes import MAX_OBJECTS, MAX_REQUEST_BYTES, MAX_VALUES

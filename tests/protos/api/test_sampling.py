@@ -9,7 +9,7 @@ from volery.client.requests import prompt_request
 from volery.cluster.commands import query
 from volery.protos.api.convert import params_from_proto
 from volery.protos.api.sampling import PARAMETERS, SamplingParams
-from volery.router.api.http.bodies import PLAIN_PARAMETERS, CompletionBody
+from volery.router.api.http.generation.bodies import PLAIN_PARAMETERS, CompletionBody
 from volery.router.api.http.generation.params import sampling_params
 
 

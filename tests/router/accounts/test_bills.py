@@ -412,6 +412,7 @@ def test_a_statement_of_a_span_adds_up_and_is_the_same_by_every_way(start, locat
         [pytest.approx(3.5), 18.5, 20, 3, 0.5, 35],
     ]
     assert [len(x["entries"]) for x in halves] == [5, 7]
+    assert [len(x["usage"]) for x in halves] == [4, 6]  # each day that it touches
 
 
 def test_bad_input_names_its_cause_and_changes_nothing(priced):

@@ -7,8 +7,8 @@ import pytest
 from volery.common.text.chats import Chat
 from volery.common.text.formats import choose_formats
 from volery.common.text.vocabulary import Vocabulary
-from volery.router.api.http.bodies import Conversation
 from volery.router.api.http.generation.conversation import chat_of
+from volery.router.api.http.generation.messages import Conversation
 from volery.router.prompts import PromptEncoder
 
 from support.chats import tool

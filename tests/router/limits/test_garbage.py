@@ -10,7 +10,7 @@ import grpc
 import pytest
 
 from volery.protos import volery_pb2 as pb
-from volery.router.api.http.bodies import CompletionBody
+from volery.router.api.http.generation.bodies import CompletionBody
 from volery.router.core import CheckedIds, Generation
 from volery.router.limits import buffers
 

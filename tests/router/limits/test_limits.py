@@ -25,7 +25,7 @@ from volery.protos.wire import frames
 from volery.protos.wire.channel import Channel
 from volery.protos.wire.frames import VERSION, Hello, Step, Welcome, Work
 from volery.router import streams
-from volery.router.api.http import bodies
+from volery.router.api.http.generation import bodies
 from volery.router.api.tls import ssl_context
 from volery.router.limits.quotas import Quota
 from volery.router.options import ApiOptions

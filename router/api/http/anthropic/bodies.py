@@ -5,12 +5,10 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from volery.common.text.chats import MAX_MESSAGES
-from volery.router.api.http.bodies import (
+from volery.router.api.http.bodies import Body, Many
+from volery.router.api.http.generation.bodies import NamedSchema, OneReply
+from volery.router.api.http.generation.messages import (
     MAX_TOOLS,
-    Body,
-    Many,
-    NamedSchema,
-    OneReply,
     Text,
     TextOnly,
     TextPart,

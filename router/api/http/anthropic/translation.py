@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 import orjson
 
 from volery.protos.api.errors import InvalidRequest
-from volery.router.api.http import bodies as chat
 from volery.router.api.http.anthropic.bodies import (
     Block,
     Message,
@@ -16,13 +15,15 @@ from volery.router.api.http.anthropic.bodies import (
     ToolUse,
 )
 from volery.router.api.http.errors import Json
+from volery.router.api.http.generation import messages as chat
+from volery.router.api.http.generation.bodies import ChatBody, ResponseFormat
 
 # Claude Code opens its instructions with a block that differs in each request, and that Anthropic
 # takes out. Left in, it would keep everything after it from ever being cached.
 _ATTRIBUTION = "x-anthropic-billing-header:"
 
 
-def as_chat(body: MessagesBody) -> chat.ChatBody:
+def as_chat(body: MessagesBody) -> ChatBody:
     system = _text(body.system)
     messages = [chat.Message(role="system", content=system)] if system else []
     for number, message in enumerate(body.messages):
@@ -46,7 +47,7 @@ def as_chat(body: MessagesBody) -> chat.ChatBody:
         tool_choice=_tool_choice(body),
         parallel_tool_calls=not body.tool_choice.disable_parallel_tool_use,
         reasoning_effort=_effort(body),
-        response_format=asked and chat.ResponseFormat(type="json_schema", json_schema=asked),
+        response_format=asked and ResponseFormat(type="json_schema", json_schema=asked),
     )
 
 

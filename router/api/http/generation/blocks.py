@@ -17,8 +17,8 @@ from volery.protos.api.outputs import Output
 from volery.router.accounts.billing import Batch, Caller
 from volery.router.accounts.records import Usage
 from volery.router.api.http.answers import Parts, as_named_event
-from volery.router.api.http.bodies import ChatBody
 from volery.router.api.http.errors import Json
+from volery.router.api.http.generation.bodies import ChatBody
 from volery.router.api.http.generation.turn import Turn
 from volery.router.api.http.generation.writer import Piece, Writer
 from volery.router.core import Generation, Router

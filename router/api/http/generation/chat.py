@@ -2,8 +2,8 @@
 
 from volery.protos.api.outputs import Output
 from volery.router.api.http.answers import json_array
-from volery.router.api.http.bodies import ChatBody
 from volery.router.api.http.errors import Json
+from volery.router.api.http.generation.bodies import ChatBody
 from volery.router.api.http.generation.choices import ChoiceWriter
 from volery.router.api.http.generation.turn import Turn
 from volery.router.core import Generation, Router

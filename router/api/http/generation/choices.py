@@ -14,8 +14,8 @@ from volery.protos.api.sampling import SamplingParams
 from volery.router.accounts.billing import Batch, Caller
 from volery.router.api.http.answers import Parts, as_event, check_reply_size, json_parts
 from volery.router.api.http.batches import charges_json
-from volery.router.api.http.bodies import Generate
 from volery.router.api.http.errors import Json, describe
+from volery.router.api.http.generation.bodies import Generate
 from volery.router.api.http.generation.writer import Writer
 from volery.router.core import Generation, Prompt, Router
 

@@ -8,8 +8,8 @@ from volery.protos.api.errors import InvalidRequest
 from volery.protos.api.outputs import Logprob, Output
 from volery.protos.wire.logprobs import unpack_logprobs
 from volery.router.api.http.batches import as_batch
-from volery.router.api.http.bodies import CompletionBody
 from volery.router.api.http.errors import Json
+from volery.router.api.http.generation.bodies import CompletionBody
 from volery.router.api.http.generation.choices import ChoiceWriter
 from volery.router.api.http.generation.params import sampling_params
 from volery.router.core import Generation, Router

@@ -9,8 +9,8 @@ from volery.common.text.formats.parts.base import CallFormat
 from volery.protos.api.errors import InvalidRequest
 from volery.protos.api.request import ReplyForm
 from volery.protos.api.schemas import ANY_OBJECT, schema_text
-from volery.router.api.http.bodies import Conversation, Function, Message, NamedTool
 from volery.router.api.http.errors import Json
+from volery.router.api.http.generation.messages import Conversation, Function, Message, NamedTool
 from volery.router.limits.sizes import NodeCount
 
 

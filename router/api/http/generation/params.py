@@ -6,8 +6,8 @@ from typing import Any
 
 from volery.protos.api.errors import InvalidRequest
 from volery.protos.api.sampling import SamplingParams
-from volery.router.api.http.bodies import PLAIN_PARAMETERS, Generate, StructuredOutputs
 from volery.router.api.http.errors import Json
+from volery.router.api.http.generation.bodies import PLAIN_PARAMETERS, Generate, StructuredOutputs
 
 
 def sampling_params(body: Generate, defaults: Mapping[str, Any], **more: Any) -> SamplingParams:

@@ -5,9 +5,8 @@ from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
-from volery.router.api.http import bodies
 from volery.router.api.http.answers import Answer
-from volery.router.api.http.generation import tokens
+from volery.router.api.http.generation import bodies, tokens
 from volery.router.api.http.generation.chat import ChatWriter
 from volery.router.api.http.generation.completions import CompletionWriter
 from volery.router.api.http.generation.writer import Writer

@@ -8,8 +8,8 @@ from volery.common.text.chats import Chat
 from volery.protos.api.errors import InvalidRequest
 from volery.protos.api.sampling import check_token_ids
 from volery.router.api.http.answers import Parts
-from volery.router.api.http.bodies import ChatBody, DetokenizeBody, TokenizeBody
 from volery.router.api.http.errors import Json
+from volery.router.api.http.generation.bodies import ChatBody, DetokenizeBody, TokenizeBody
 from volery.router.api.http.generation.conversation import chat_of
 from volery.router.core import Router
 from volery.router.limits.sizes import MAX_REQUEST_BYTES

@@ -7,8 +7,8 @@ from volery.common.text.formats.parts.parser import CallParser
 from volery.protos.api.errors import InvalidRequest
 from volery.protos.api.outputs import Logprob, Output
 from volery.protos.wire.logprobs import unpack_logprobs
-from volery.router.api.http.bodies import ChatBody
 from volery.router.api.http.errors import Json
+from volery.router.api.http.generation.bodies import ChatBody
 from volery.router.api.http.generation.conversation import chat_of
 from volery.router.api.http.generation.params import sampling_params
 from volery.router.core import Generation

@@ -12,7 +12,7 @@ from volery.protos.api.sampling import SamplingParams
 from volery.router.accounts.billing import Batch, Caller
 from volery.router.api.http.answers import Answer, Parts
 from volery.router.api.http.batches import merged
-from volery.router.api.http.bodies import Generate
+from volery.router.api.http.generation.bodies import Generate
 from volery.router.core import Generation, Prompt, Router
 from volery.router.fitting import Fitting
 

@@ -4,14 +4,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from volery.router.api.http.bodies import (
+from volery.router.api.http.bodies import Body, Many
+from volery.router.api.http.generation.bodies import NamedSchema, OneReply
+from volery.router.api.http.generation.messages import (
     MAX_TOOLS,
-    Body,
     Function,
     FunctionName,
-    Many,
-    NamedSchema,
-    OneReply,
     TextOnly,
     only_own_tools,
     typed,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import orjson
 
-from volery.router.api.http import bodies as chat
+from volery.router.api.http.generation import messages as chat
 from volery.router.api.http.responses.bodies import (
     AllowedTools,
     CustomTool,

@@ -3,7 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from volery.router.api.http import bodies as chat
+from volery.router.api.http.generation import messages as chat
+from volery.router.api.http.generation.bodies import ChatBody, ResponseFormat
 from volery.router.api.http.responses import tools
 from volery.router.api.http.responses.bodies import (
     Call,
@@ -20,7 +21,7 @@ from volery.router.api.http.responses.bodies import (
 _LOGPROBS = "message.output_text.logprobs"
 
 
-def as_chat(body: ResponsesBody, items: Iterable[Item]) -> chat.ChatBody:
+def as_chat(body: ResponsesBody, items: Iterable[Item]) -> ChatBody:
     """`items` are the whole conversation."""
     system = [chat.Message(role="system", content=body.instructions)] if body.instructions else []
     return body.chat_body(
@@ -82,7 +83,7 @@ def _text(content: str | Iterable[Part]) -> str:
     return content if isinstance(content, str) else "\n".join(part.text for part in content)
 
 
-def _format(body: ResponsesBody) -> chat.ResponseFormat | None:
+def _format(body: ResponsesBody) -> ResponseFormat | None:
     if isinstance(asked := body.text.format, SchemaFormat):
-        return chat.ResponseFormat(type="json_schema", json_schema=asked)
-    return None if asked.type == "text" else chat.ResponseFormat(type=asked.type)
+        return ResponseFormat(type="json_schema", json_schema=asked)
+    return None if asked.type == "text" else ResponseFormat(type=asked.type)
