@@ -12,7 +12,7 @@ from volery.protos.api.request import BACKGROUND_BID
 from volery.protos.wire.frames import Bequest, Load
 from volery.router.options import RouterOptions
 from volery.router.scheduling.index import PrefixIndex
-from volery.router.scheduling.ordering import Place, order_round
+from volery.router.scheduling.ordering import OrderedTicket, order_round
 from volery.router.scheduling.placement import PLACEMENTS
 from volery.router.scheduling.supply import Holdings
 from volery.router.scheduling.ticket import Assignment, RoundResult, Stage, Ticket
@@ -137,7 +137,7 @@ class Dispatcher:
         if load.contested_share and (members := queue.close_extra_round(load.contested_share)):
             self._send_round(members, worker, queue)
 
-    def order(self, members: list[Ticket], worker: WorkerView) -> list[Place]:
+    def order(self, members: list[Ticket], worker: WorkerView) -> list[OrderedTicket]:
         """Benchmarks override it."""
         return order_round(members, worker, self.options)
 

@@ -21,24 +21,28 @@ from volery.router.scheduling.worker_view import WorkerView
 _CROWDED = 0.25  # of the usual share may be pinned in an overflowing pool: pins shrink its batch
 
 
-class Place(NamedTuple):
+class OrderedTicket(NamedTuple):
     ticket: Ticket
     payment: int = 0
     pinned_blocks: int = 0
 
 
-def order_round(members: list[Ticket], worker: WorkerView, options: RouterOptions) -> list[Place]:
+def order_round(
+    members: list[Ticket], worker: WorkerView, options: RouterOptions
+) -> list[OrderedTicket]:
     if len(members) == 1 or options.admission == "fcfs":
-        return list(map(Place, members))
+        return list(map(OrderedTicket, members))
     prompts, bids = [x.demand.hashes for x in members], [x.bid for x in members]
     nodes = prefix_tree(prompts)
     if not any(bids):
-        return [Place(members[number]) for number in depth_first(nodes[0])]
+        return [OrderedTicket(members[number]) for number in depth_first(nodes[0])]
     pins: dict[int, int] = {}
     if options.lift_resident:
         nodes, pins = _reshape(nodes, prompts, worker, options.pin_fraction)
     order, payments = hold_auction(nodes, bids, [x.demand.tenant for x in members])
-    return [Place(members[number], payments[number], pins.get(number, 0)) for number in order]
+    return [
+        OrderedTicket(members[number], payments[number], pins.get(number, 0)) for number in order
+    ]
 
 
 def _reshape(

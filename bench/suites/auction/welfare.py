@@ -11,7 +11,7 @@ from volery.protos.api.money import MICRO
 from volery.protos.wire.frames import Load
 from volery.router.options import RouterOptions
 from volery.router.scheduling.dispatcher import Dispatcher
-from volery.router.scheduling.ordering import Place
+from volery.router.scheduling.ordering import OrderedTicket
 from volery.router.scheduling.ticket import Stage, Ticket
 from volery.router.scheduling.worker_queue import LOW_STEPS
 from volery.router.scheduling.worker_view import WorkerView
@@ -91,9 +91,9 @@ class Judge(Dispatcher):
         self._values.setdefault(ticket, ticket.bid)
         super().submit(ticket)
 
-    def order(self, members: list[Ticket], worker: WorkerView) -> list[Place]:
+    def order(self, members: list[Ticket], worker: WorkerView) -> list[OrderedTicket]:
         if self._sorts:
-            return list(map(Place, sorted(members, key=lambda x: -x.bid)))
+            return list(map(OrderedTicket, sorted(members, key=lambda x: -x.bid)))
         return super().order(members, worker)
 
     def start(self, ticket: Ticket) -> None:
