@@ -34,7 +34,12 @@ from support.engines import greedy
 from support.servers import LocalCluster, eventually
 
 PARAMS = SamplingParams(
-    logit_bias={3: -1.5}, stop=["é"], stop_token_ids=[1], seed=-(2**63), choice=["a"]
+    logit_bias={3: -1.5},
+    stop=["é"],
+    stop_token_ids=[1],
+    seed=-(2**63),
+    choice=["a"],
+    bad_words=["b"],
 )
 ENTRY = Logprob(1, -0.5, "a", (Logprob(2, -0.25, "b"),))
 REPLICA = PipelineState(
