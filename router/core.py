@@ -70,13 +70,15 @@ class Generation:
 
     async def pieces(self) -> AsyncIterator[tuple[list[Output], Charge | None]]:
         """What is new, joined by choice. The last piece waits for the charge, and carries it."""
+        undelivered = self.streaming
         async for outputs in self.outputs:
             if self.outputs.choices_left or self.outputs.error:
                 yield outputs, None
             else:
                 self.tally()
                 yield outputs, await self.billing.settle()
-            if self.streaming:
+            if undelivered:
+                undelivered = False
                 self.billing.note_delivery()
 
     def tally(self) -> None:

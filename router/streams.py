@@ -50,7 +50,6 @@ class _Choice:
     texts: list[str] = field(default_factory=list)
     reasonings: list[str] = field(default_factory=list)
     logprobs: bytearray = field(default_factory=bytearray)
-    stop_string: str = ""
 
 
 class Stream:
@@ -66,6 +65,7 @@ class Stream:
         self.cached_tokens = 0  # the first choice's hit: the others also hit what it computes
         self.packed_prompt_logprobs = b""
         self.finished: dict[int, FinishReason] = {}  # by choice
+        self.stop_string = ""  # that ended the latest of those
         self.first_token_at = self.waited_s = 0.0  # on the monotonic clock; in the worker's queue
         self.error: Exception | None = None
         self._choices = [_Choice() for _ in range(choices)]
@@ -133,7 +133,7 @@ class Stream:
         self._unread_tokens += len(output.token_ids)
         if output.finish_reason:
             self.finished[output.index] = output.finish_reason
-            choice.stop_string = output.stop_string
+            self.stop_string = output.stop_string
             self.choices_left -= 1
         if self._unread_tokens > self._most_unread_tokens and self.choices_left:
             self._overflow()
@@ -171,7 +171,6 @@ class Stream:
             reasoning="".join(choice.reasonings),
             packed_logprobs=bytes(choice.logprobs),
             packed_prompt_logprobs=self.packed_prompt_logprobs if opens else b"",
-            stop_string=choice.stop_string,
         )
 
     def _overflow(self) -> None:

@@ -141,7 +141,8 @@ class BlockWriter(Writer):
             yield from self._begin("call", call["id"], call["function"]["name"])
             yield self._grow(self._blocks[-1], call["function"]["arguments"])
         if delta.finish_reason:
-            self._finish_reason, self._stop_string = delta.finish_reason, output.stop_string
+            self._finish_reason = delta.finish_reason
+            self._stop_string = generation.outputs.stop_string
             if not self._blocks:
                 yield from self._begin("text")
             last = self._blocks[-1]
