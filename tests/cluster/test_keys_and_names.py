@@ -1,7 +1,6 @@
 """`--api-key` and several served names, on routers that run."""
 
 import json
-import re
 from pathlib import Path
 from urllib.request import Request, urlopen
 
@@ -146,7 +145,7 @@ def test_vllms_flags_start_a_cluster_that_shows_the_key_nowhere(tiny):
         with pytest.raises(openai.AuthenticationError):
             api.with_options(api_key="wrong").models.list()
 
-        url, file = re.search(r"open (\S+), and paste the token from (.*)", served.log()).groups()
+        url, file = served.dashboard()
         headers = {"Authorization": f"Bearer {Path(file).read_text().strip()}"}
         shown = [served.log(), *psutil.Process(served.process.pid).cmdline()]
         for path in ("/api/jobs/", "/api/serve/applications/"):
