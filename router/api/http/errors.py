@@ -7,6 +7,7 @@ from typing import Any
 from fastapi import Response
 from fastapi.responses import JSONResponse
 from pydantic import ValidationError
+from pydantic_core import ErrorDetails
 from starlette.exceptions import HTTPException
 
 from volery.protos.api import errors
@@ -88,12 +89,17 @@ def describe_as_anthropic(error: Exception) -> tuple[int, Json]:
 def as_invalid(error: ValidationError) -> errors.InvalidRequest:
     """Of a union's complaints, the one that got furthest. Its path also names types, which go."""
     problems = error.errors(include_url=False, include_input=False)
-    problem = max(problems, key=lambda x: len(x["loc"]) + ("key" in x.get("ctx", {})))
+    problem = max(problems, key=_progress)
     steps = list(filter(_is_key, problem["loc"]))
     if key := problem.get("ctx", {}).get("key"):
         steps.append(key)
     path = "".join(f"[{x}]" if isinstance(x, int) else f".{x[:100]}" for x in steps).lstrip(".")
     return errors.InvalidRequest(path or "body", problem["msg"])
+
+
+def _progress(problem: ErrorDetails) -> tuple[int, bool]:
+    depth = len(problem["loc"]) + ("key" in problem.get("ctx", {}))
+    return depth, problem["type"] == "too_long"  # which says more than that it is no string
 
 
 def _is_key(step: str | int) -> bool:

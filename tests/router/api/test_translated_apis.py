@@ -296,6 +296,7 @@ def test_what_references_add_to_a_request_is_bounded(model, responses):
         ({"input": "a", "n": 2}, "n: "),
         ({"input": "a", "tools": [{"type": "web_search"}]}, "tools[0].type: is web_search, but"),
         ({"input": "a", "tools": [ADD]}, "tools[0].function.function: is not supported"),
+        ({"input": [{"id": ""}] * 65_537}, "input: List should have at most 65536"),
         ({"input": [{"type": [0]}]}, "input[0].type: must be the name of a type"),
         ({"input": "a", "logprobs": True}, "logprobs: is not supported"),
         (
