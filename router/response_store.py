@@ -11,14 +11,13 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 import sqlalchemy as sql
 
 from volery.protos.api.errors import Unavailable
 from volery.router.accounts.bank import PATIENCE_S
-from volery.router.accounts.database import Database
+from volery.router.accounts.database import Database, DatabaseThread
 from volery.router.accounts.schema import responses
 
 logger = logging.getLogger(__name__)
@@ -37,8 +36,8 @@ class _Write(NamedTuple):
 
 class ResponseStore:
     def __init__(self, database: Database, cluster: str, tenant_bytes: int) -> None:
-        self._database, self._cluster, self.tenant_bytes = database, cluster, tenant_bytes
-        self._thread = ThreadPoolExecutor(1, "response store")
+        self._database = DatabaseThread(database, "response store")
+        self._cluster, self.tenant_bytes = cluster, tenant_bytes
         self._writes: deque[_Write] = deque()
         self._has_writes = asyncio.Event()
 
@@ -51,8 +50,7 @@ class ResponseStore:
                 self._has_writes.clear()
                 await self._commit_writes()
         finally:
-            self._thread.submit(self._database.close)
-            self._thread.shutdown(wait=False)
+            self._database.close()
 
     async def put(self, tenant: str, records: Mapping[str, bytes]) -> bool:
         """Records by their ids. Returns whether they are kept: not if they are over the bound, nor
@@ -85,7 +83,7 @@ class ResponseStore:
     async def _commit_writes(self) -> None:
         writes, self._writes, kept = self._writes, deque(), True
         try:
-            await self._transact(lambda db: self._write(db, writes))
+            await self._database.transact(lambda db: self._write(db, writes))
         except Unavailable as error:
             logger.warning("%d response(s) were not stored: %s", len(writes), error)
             kept = False
@@ -116,13 +114,6 @@ class ResponseStore:
 
     async def _ask(self, action: Callable[[sql.Connection], T]) -> T:
         try:
-            return await asyncio.wait_for(self._transact(action), PATIENCE_S)
+            return await asyncio.wait_for(self._database.transact(action), PATIENCE_S)
         except TimeoutError:
             raise Unavailable("the store of responses does not answer") from None
-
-    async def _transact(self, action: Callable[[sql.Connection], T]) -> T:
-        def run() -> T:
-            with self._database.transaction() as db:
-                return action(db)
-
-        return await asyncio.get_running_loop().run_in_executor(self._thread, run)

@@ -1,9 +1,11 @@
 """Connects to the ledger's database: a SQLite file, or PostgreSQL by URL."""
 
+import asyncio
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import sqlalchemy as sql
 from sqlalchemy.pool import StaticPool
@@ -13,6 +15,8 @@ from volery.router.accounts.schema import migrate
 
 _WAIT_S = 5
 _OPENING = threading.Lock()  # of two that turn a new file to WAL at once, one fails without waiting
+
+T = TypeVar("T")
 
 
 class Database:
@@ -41,6 +45,27 @@ class Database:
 
     def close(self) -> None:
         self._engine.dispose()
+
+
+class DatabaseThread:
+    """A database for the event loop, whose transactions take turns on a thread of their own."""
+
+    def __init__(self, database: Database, name: str) -> None:
+        self._database, self._thread = database, ThreadPoolExecutor(1, name)
+
+    async def transact(self, action: Callable[[sql.Connection], T]) -> T:
+        """Raises Unavailable."""
+
+        def run() -> T:
+            with self._database.transaction() as db:
+                return action(db)
+
+        return await asyncio.get_running_loop().run_in_executor(self._thread, run)
+
+    def close(self) -> None:
+        """It does not wait for the transactions that are under way."""
+        self._thread.submit(self._database.close)
+        self._thread.shutdown(wait=False)
 
 
 def _parse(location: str) -> sql.URL:

@@ -6,14 +6,13 @@ An adapter's files stay where they are, as a model's do. Its digest shows if the
 import asyncio
 import contextlib
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 import sqlalchemy as sql
 
 from volery.protos.api.errors import InvalidRequest, Unavailable
 from volery.protos.api.request import MAX_ADAPTERS, Adapter
-from volery.router.accounts.database import Database
+from volery.router.accounts.database import Database, DatabaseThread
 from volery.router.accounts.schema import adapters
 from volery.router.updates.keeper import REFRESH_S
 
@@ -30,8 +29,7 @@ class AdapterStore:
 
     def __init__(self, database: Database, cluster: str) -> None:
         self.stored: dict[str, NamedAdapter] = {}  # as the ledger last had them
-        self._database, self._cluster = database, cluster
-        self._thread = ThreadPoolExecutor(1, "adapter store")
+        self._database, self._cluster = DatabaseThread(database, "adapter store"), cluster
 
     async def run(self) -> None:
         """Runs until it is cancelled."""
@@ -41,8 +39,7 @@ class AdapterStore:
                     await self.refresh()
                 await asyncio.sleep(REFRESH_S)
         finally:
-            self._thread.submit(self._database.close)
-            self._thread.shutdown(wait=False)
+            self._database.close()
 
     async def refresh(self) -> None:
         await self._transact(lambda _: None)
@@ -67,13 +64,12 @@ class AdapterStore:
         return bool(db.execute(chosen).rowcount)
 
     async def _transact(self, action: Callable[[sql.Connection], T]) -> T:
-        def run() -> tuple[T, dict[str, NamedAdapter]]:
-            with self._database.transaction() as db:
-                result = action(db)
-                rows = db.execute(adapters.select().filter_by(cluster=self._cluster))
-                return result, {
-                    x.name: NamedAdapter(x.model, Adapter(x.source, x.digest)) for x in rows
-                }
+        def run(db: sql.Connection) -> tuple[T, dict[str, NamedAdapter]]:
+            result = action(db)
+            rows = db.execute(adapters.select().filter_by(cluster=self._cluster))
+            return result, {
+                x.name: NamedAdapter(x.model, Adapter(x.source, x.digest)) for x in rows
+            }
 
-        result, self.stored = await asyncio.get_running_loop().run_in_executor(self._thread, run)
+        result, self.stored = await self._database.transact(run)
         return result
