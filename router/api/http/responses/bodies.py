@@ -18,6 +18,7 @@ from volery.router.api.http.open_keys import never
 
 MAX_INPUT_ITEMS = 65_536
 MAX_METADATA = 64
+_BY_TYPE = Field(discriminator="type")
 
 
 class Text(Body):
@@ -30,7 +31,7 @@ class Refusal(Body):
     text: str = Field(alias="refusal")
 
 
-Part = Annotated[Text | Refusal, Field(discriminator="type"), TextOnly]
+Part = Annotated[Text | Refusal, _BY_TYPE, TextOnly]
 
 
 class Message(Body):
@@ -81,13 +82,13 @@ def _usual_type(item: dict[str, Any]) -> str:
 
 
 Item = Message | Reasoning | Call | CustomCall | CallOutput
-InputItem = Annotated[Item | Reference, Field(discriminator="type"), typed(_usual_type)]
+InputItem = Annotated[Item | Reference, _BY_TYPE, typed(_usual_type)]
 
 
 class Items(Body):
     """As the store has them."""
 
-    items: Many[Annotated[Item, Field(discriminator="type")]]
+    items: Many[Annotated[Item, _BY_TYPE]]
 
 
 class FunctionTool(Function):
@@ -108,7 +109,7 @@ class CustomTool(FunctionName):
     format: InputFormat = InputFormat()
 
 
-_BY_TYPE, _FUNCTION_BY_DEFAULT = Field(discriminator="type"), typed(lambda _: "function")
+_FUNCTION_BY_DEFAULT = typed(lambda _: "function")
 
 
 class Namespace(FunctionName):

@@ -32,14 +32,18 @@ class Offered(NamedTuple):
     tool: FunctionTool | CustomTool
     namespace: str | None = None
 
+    @property
+    def name(self) -> str:
+        """That the model knows it by."""
+        return function_name(self.tool.name, self.namespace)
+
     def function(self) -> chat.Function:
-        name = function_name(self.tool.name, self.namespace)
         if isinstance(self.tool, FunctionTool):
-            return self.tool.model_copy(update={"name": name})
+            return self.tool.model_copy(update={"name": self.name})
         about = [self.tool.description]
         if grammar := self.tool.format.definition:
             about.append(f"The input follows this {self.tool.format.syntax} grammar:\n{grammar}")
-        return chat.Function(name=name, description="\n".join(about), parameters=_TAKES_TEXT)
+        return chat.Function(name=self.name, description="\n".join(about), parameters=_TAKES_TEXT)
 
 
 def function_name(name: str, namespace: str | None) -> str:
@@ -50,10 +54,12 @@ def offered(body: ResponsesBody) -> Iterator[Offered]:
     choice = body.tool_choice
     allowed = {x.name for x in choice.tools} if isinstance(choice, AllowedTools) else None
     for tool in body.tools:
-        is_group = isinstance(tool, Namespace)
-        for member in tool.tools if isinstance(tool, Namespace) else [tool]:
+        members, namespace = (
+            (tool.tools, tool.name) if isinstance(tool, Namespace) else ([tool], None)
+        )
+        for member in members:
             if allowed is None or allowed & {tool.name, member.name}:
-                yield Offered(member, tool.name if is_group else None)
+                yield Offered(member, namespace)
 
 
 def tool_choice(body: ResponsesBody) -> str | chat.NamedTool:

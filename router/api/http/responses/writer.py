@@ -51,9 +51,7 @@ class ResponseWriter(BlockWriter):
         super().__init__(router, as_chat(body, items))
         self._items, self._history, self._request_size = items, history, size
         self._stores = body.store and history.can_store
-        self._tools = {
-            tools.function_name(x.tool.name, x.namespace): x for x in tools.offered(body)
-        }
+        self._tools = {x.name: x for x in tools.offered(body)}
         self._numbers = itertools.count()
         echoed = body.model_dump(include=_ECHOED, by_alias=True, exclude_none=True)
         echoed = dict.fromkeys(_ECHOED) | echoed
