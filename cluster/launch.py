@@ -4,6 +4,7 @@ import contextlib
 import logging
 import re
 import socket
+import sys
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -50,7 +51,8 @@ def launch(settings: Settings) -> Iterator[Cluster]:
         checked = stack.enter_context(preflight_in_background(settings))
         for port in () if settings.join else (settings.grpc_port, settings.http_port):
             stack.enter_context(held_port(settings.host, port))
-        if settings.dashboard_port:
+        # Only Linux lets the dashboard bind beside the holder, as it does not set SO_REUSEPORT.
+        if settings.dashboard_port and sys.platform == "linux":
             stack.enter_context(held_port("127.0.0.1", settings.dashboard_port))
         models: list[Checked] = []
 

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import sys
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from importlib import import_module
@@ -57,13 +58,16 @@ def preflight_in_background(settings: Settings) -> Iterator[Callable[[], list[Ch
 
     def check() -> None:
         ours.close()
+        threading.Thread(target=_exit_with_parent, daemon=True).start()
         with contextlib.suppress(KeyboardInterrupt, BrokenPipeError):
             with lasting_imports():
                 import_module("volery.cluster.models")
             try:
-                theirs.send(_check_models(settings, weights=True))
+                answer: list[Checked] | str = _check_models(settings, weights=True)
             except SetupError as refusal:
-                theirs.send(str(refusal))
+                answer = str(refusal)
+            sys.stdout.flush()
+            theirs.send(answer)
 
     def wait() -> list[Checked]:
         try:
@@ -71,6 +75,7 @@ def preflight_in_background(settings: Settings) -> Iterator[Callable[[], list[Ch
         except EOFError:
             child.join()
             raise SetupError(f"the models' checks ended with status {child.exitcode}") from None
+        child.kill()  # a Python node's module may have started a thread that never ends
         child.join()
         if isinstance(answer, str):
             raise SetupError(answer)
@@ -87,6 +92,14 @@ def preflight_in_background(settings: Settings) -> Iterator[Callable[[], list[Ch
         child.kill()
         child.join()
         ours.close()
+
+
+def _exit_with_parent() -> None:
+    """A child whose parent was killed would go on downloading, and hold the parent's files."""
+    parent = multiprocessing.parent_process()
+    assert parent
+    parent.join()
+    os._exit(1)
 
 
 def _check_models(settings: Settings, weights: bool) -> list[Checked]:

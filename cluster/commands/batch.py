@@ -151,7 +151,8 @@ def _cluster(url: str, settings: "Settings | None") -> Iterator[str]:
     if not settings:
         yield url
         return
-    from volery.cluster.commands.serve import running
+    from volery.cluster.commands.serve import open_dashboard, running
 
     with redirect_stdout(sys.stderr), running(settings, sys.stderr) as cluster:
+        open_dashboard(cluster)
         yield cluster.url

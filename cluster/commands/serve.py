@@ -40,7 +40,7 @@ def _serve(args: argparse.Namespace) -> None:
         running(settings_from_flags(args)) as cluster,
     ):
         try:
-            _open_dashboard(cluster)
+            open_dashboard(cluster)
             while True:
                 time.sleep(3600)
         except KeyboardInterrupt as stop:
@@ -49,7 +49,7 @@ def _serve(args: argparse.Namespace) -> None:
             print("draining")
 
 
-def _open_dashboard(cluster: Cluster) -> None:
+def open_dashboard(cluster: Cluster) -> None:
     if not cluster.start_dashboard:
         return
     try:

@@ -439,10 +439,10 @@ def test_mutual_tls(batch, tiny, tmp_path):
 @pytest.mark.slow
 def test_it_starts_a_cluster_of_its_own_only_if_there_is_work(batch, tiny):
     batch.write(map(row, range(20)))
-    flags = "--json", "--serve", tiny[1], "--kv-tokens", 1024
+    flags = "--json", "--serve", tiny[1], "--kv-tokens", 1024, "--dashboard-port", 0
     for resumed in (0, 20):
         result = volery("batch", batch.source, batch.target, *flags)
         assert result.returncode == 0, result.stderr
         summary = json.loads(result.stdout)
         assert (summary["succeeded"], summary["resumed"]) == (20, resumed)
-        assert ("ready:" in result.stderr) == (not resumed)
+        assert [x in result.stderr for x in ("ready:", "dashboard: open")] == [not resumed] * 2

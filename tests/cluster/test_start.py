@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -47,6 +48,35 @@ def test_a_refusal_by_the_child_that_checks_is_one_line_and_leaves_nothing(tiny,
         (line,) = command.communicate(timeout=300)[1].splitlines()
         assert (command.returncode, session_of(command)) == (1, [])
     assert line.startswith("volery: max_context 10000000 is over the model's own")
+
+
+CHECKS = """
+import os, signal, threading, time
+from volery.cluster import preflight
+from volery.cluster.settings import Settings
+
+def check(settings, weights):
+    {}
+    return ["passed"]
+
+preflight._check_models = check
+with preflight.preflight_in_background(Settings(model="m", ledger=":memory:")) as wait:
+    print(*wait())
+"""
+
+
+@pytest.mark.parametrize(
+    ("step", "printed"),
+    [
+        ("threading.Timer(600, print).start()", "passed\n"),
+        ("os.kill(os.getppid(), signal.SIGKILL); time.sleep(600)", ""),
+    ],
+    ids=["its own thread", "its parent's death"],
+)
+def test_the_child_that_checks_never_lingers(step, printed):
+    """Its copy of standard output would keep this call waiting."""
+    command = [sys.executable, "-c", CHECKS.format(step)]
+    assert subprocess.run(command, capture_output=True, text=True, timeout=120).stdout == printed
 
 
 @pytest.mark.slow
