@@ -2,7 +2,7 @@
 
 import math
 
-from volery.protos.api.errors import OverCap, UsedUp
+from volery.protos.api.errors import InvalidRequest, OverCap, UsedUp
 from volery.protos.api.money import MICRO, MOST_MICRO
 from volery.protos.wire.frames import TenantUse
 from volery.router.accounts.pacing import Pacer
@@ -142,13 +142,16 @@ class Account:
     def _over_quota(self, now: float, rest: int) -> OverCap | None:
         if not (quota := self.tenant.terms.quota):
             return None
+        if rest >= quota:
+            cause = f"the tenant's whole quota of {quota} tokens is too little {_TOO_MANY}"
+            raise InvalidRequest("prompt", cause)
         used = self.tenant.used_tokens + self.unwritten_tokens + self.elsewhere.unwritten_tokens
         if used >= quota:
             cause = f"the tenant has used its quota of {quota} tokens for this period"
             return UsedUp(cause, self._until_renewal(now))
         if used + rest >= quota:
             cause = f"the tenant has too little of its quota left {_TOO_MANY}"
-            return UsedUp(cause, self._until_renewal(now) if rest < quota else 0)
+            return UsedUp(cause, self._until_renewal(now))
         if used + rest + self.held_tokens + self.elsewhere.held_tokens >= quota:
             return OverCap("the rest of the tenant's quota is held for its open requests")
         return None

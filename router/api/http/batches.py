@@ -62,6 +62,7 @@ async def merged(
         for _ in range(batch.size):
             while (piece := await ready.get()) is not None:
                 if isinstance(piece, Exception):
+                    ready.put_nowait(piece)  # or a part would take its next piece for delivered
                     raise piece
                 yield piece
     finally:

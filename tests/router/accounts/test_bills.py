@@ -222,9 +222,9 @@ def test_a_batch_is_judged_once_and_by_its_whole_size(priced):
 
     priced.add("credit", balance=0.43)  # a prompt is 0.21, and 3 tokens
     priced.add("quota", "--quota", 7, "--period", "30d")
-    for name in ("credit", "quota"):
+    for name, refusal in (("credit", openai.RateLimitError), ("quota", openai.BadRequestError)):
         account = priced.cluster.service.bank.account(name)
-        with pytest.raises(openai.RateLimitError, match=f"too little .*{name} left") as caught:
+        with pytest.raises(refusal, match=f"{name} .* all of the request's prompts") as caught:
             complete(priced, name, [[1]] * 4)
         assert "retry-after" not in caught.value.response.headers
         priced.run("set", name, "--max-running", 1)
