@@ -23,15 +23,13 @@ _CODES: dict[type[Exception], grpc.StatusCode] = {
 Context = grpc.aio.ServicerContext[Any, Any]
 
 
-def metadata(context: Context, wanted: str) -> str:
-    for name, value in context.invocation_metadata() or ():
-        if name == wanted:
-            return str(value)
-    return ""
+def metadata(context: Context) -> dict[str, Any]:
+    """Of a name that is repeated, the first value counts."""
+    return dict(reversed(tuple(context.invocation_metadata() or ())))
 
 
 def bearer_key(context: Context) -> str:
-    return key_of(metadata(context, "authorization"))
+    return key_of(metadata(context).get("authorization", ""))
 
 
 @asynccontextmanager

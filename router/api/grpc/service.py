@@ -13,6 +13,7 @@ from volery.protos.api.outputs import Output
 from volery.protos.api.sampling import SamplingParams
 from volery.protos.pipeline.values import value_from_proto, value_to_proto
 from volery.router.accounts.billing import Caller
+from volery.router.accounts.records import key_of
 from volery.router.api.grpc.calls import Context, as_status, bearer_key, metadata
 from volery.router.api.grpc.choices import add_choice, add_logprobs
 from volery.router.api.grpc.updates import UpdateMethods
@@ -137,14 +138,15 @@ def _caller(request: pb.GenerateRequest | pb.RunRequest, context: Context) -> Ca
     bid = request.bid if request.HasField("bid") else None
     value = request.value if request.HasField("value") else None
     labels = request.request_id, request.idempotency_key
+    headers = metadata(context)
     return Caller(
-        bearer_key(context),
+        key_of(headers.get("authorization", "")),
         bid,
         value,
         *labels,
         retry=request.retry,
-        traceparent=metadata(context, "traceparent"),
-        tracestate=metadata(context, "tracestate"),
+        traceparent=headers.get("traceparent", ""),
+        tracestate=headers.get("tracestate", ""),
     )
 
 

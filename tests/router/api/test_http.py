@@ -160,6 +160,8 @@ def test_with_no_worker_it_is_not_healthy(tiny):
         ({"mirostat": 2}, "mirostat"),
         ({"bid": -1}, "bid"),
         ({"guided_regex": "(a"}, "regex"),
+        ({"choice": ["a", "b"]}, "choice"),
+        ({"json_object": True}, "json_object"),
         ({"guided_regex": "a", "response_format": {"type": "json_object"}}, "response_format"),
         ({"messages": HI, "reasoning_effort": "lots"}, "reasoning_effort"),
         ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),

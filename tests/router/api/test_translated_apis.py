@@ -268,6 +268,22 @@ def test_custom_tools_and_namespaces_are_functions_to_the_model(model, responses
     assert [x.count("sums__add") for x in prompts] == [1, 1]  # as a tool, and then as a call
 
 
+@pytest.mark.parametrize(
+    ("allowed", "offered"),
+    [
+        ({"type": "function", "name": "add"}, {"add"}),
+        ({"type": "function", "name": "add", "namespace": "test"}, {"test__add"}),
+        ({"type": "namespace", "name": "live"}, {"live__add"}),
+    ],
+)
+def test_an_allowed_tool_is_not_its_namesake_elsewhere(model, responses, prompts, allowed, offered):
+    spaces = [{"type": "namespace", "name": x, "tools": [RESPONSES_ADD]} for x in ("test", "live")]
+    only = {"type": "allowed_tools", "tools": [allowed]}
+    model.say("ok")
+    responses.create(model="tiny", input="hi", tools=[RESPONSES_ADD, *spaces], tool_choice=only)
+    assert {x for x in ("add", "test__add", "live__add") if f'"{x}"' in prompts[-1]} == offered
+
+
 def test_a_call_that_is_not_json_is_not_passed_off_as_one(model, responses, messages):
     model.say(call("add", '{"a": 1,}'))
     reply = messages.create(model="tiny", max_tokens=99, messages=HI, tools=[MESSAGES_ADD])

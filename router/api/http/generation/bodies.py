@@ -72,7 +72,7 @@ class Generate(_Sampled):
         **never("max_new_tokens max_output_tokens max_length n_predict num_predict options"),
         **never("stop_sequences stop_regex allowed_token_ids logits_processors"),
         **never("guided_grammar guided_whitespace_pattern structural_tag grammar ebnf regex"),
-        **never("json_schema format prompt_embeds lora_path lora"),
+        **never("json_schema choice format prompt_embeds lora_path lora"),
         **never("prompt_logprobs samplers sampling_params extra_body custom_logit_processor"),
         **dict.fromkeys(["min_new_tokens", "mirostat", "top_a"], (0,)),
         **dict.fromkeys(["no_repeat_ngram_size", "dry_multiplier", "xtc_probability"], (0,)),
@@ -84,7 +84,7 @@ class Generate(_Sampled):
         **never("random_seed sampling_seed suppress_tokens bad_words_ids nvext"),
         **dict.fromkeys(["mirostat_mode", "top_n_sigma"], (0, -1)),
         "do_sample": (True,),
-        "truncate": (False,),
+        **dict.fromkeys(["truncate", "json_object"], (False,)),
     }
 
     max_tokens: int | None = None

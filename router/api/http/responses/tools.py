@@ -52,14 +52,19 @@ def function_name(name: str, namespace: str | None) -> str:
 
 def offered(body: ResponsesBody) -> Iterator[Offered]:
     choice = body.tool_choice
-    allowed = {x.name for x in choice.tools} if isinstance(choice, AllowedTools) else None
+    allowed = {*map(_path, choice.tools)} if isinstance(choice, AllowedTools) else None
     for tool in body.tools:
         members, namespace = (
             (tool.tools, tool.name) if isinstance(tool, Namespace) else ([tool], None)
         )
         for member in members:
-            if allowed is None or allowed & {tool.name, member.name}:
+            if allowed is None or allowed & {(namespace, member.name), (namespace, None)}:
                 yield Offered(member, namespace)
+
+
+def _path(tool: NamedTool) -> tuple[str | None, str | None]:
+    """Its namespace and its name, or no name for a whole namespace."""
+    return (tool.name, None) if tool.type == "namespace" else (tool.namespace or None, tool.name)
 
 
 def tool_choice(body: ResponsesBody) -> str | chat.NamedTool:
