@@ -15,6 +15,7 @@ from typing import Any
 import ray
 from ray import serve
 
+from volery.cluster.flags.keys import with_environment_key
 from volery.cluster.home import admin_key, ledger_location
 from volery.cluster.layout import Layout, RayNode, plan_layouts
 from volery.cluster.preflight import Checked, preflight
@@ -34,7 +35,7 @@ def build(args: Mapping[str, Any]) -> serve.Application:
 
     `args` are the settings of `volery serve`. Raises SetupError.
     """
-    settings = replace(parse_settings(args), ray_address="auto")
+    settings = replace(parse_settings(with_environment_key(args)), ray_address="auto")
     ledger = settings.ledger or os.environ.get("VOLERY_LEDGER")
     if settings.routers > 1 and not (settings.grpc_port and settings.http_port):
         raise SetupError("several routers share their ports, so neither can be 0")

@@ -2,6 +2,8 @@
 
 import logging
 import os
+from collections.abc import Mapping
+from typing import Any
 
 from volery.common.userfiles import blaming
 from volery.protos.api.errors import SetupError
@@ -20,9 +22,11 @@ def digest_of(key: object) -> str:
     return key_digest(key)
 
 
-def digests_from_environment() -> list[str]:
-    if not (key := os.environ.get("VLLM_API_KEY")):
-        return []
+def with_environment_key(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A model that joins a cluster has that cluster's keys."""
+    key = os.environ.get("VLLM_API_KEY")
+    if not key or values.get("api_key_digests") or values.get("join"):
+        return values
     logger.info("VLLM_API_KEY is set, so callers need that key or a tenant's")
     with blaming("VLLM_API_KEY: "):
-        return [digest_of(key)]
+        return {**values, "api_key_digests": [digest_of(key)]}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from volery.cluster.flags import vllm
-from volery.cluster.flags.keys import digests_from_environment
+from volery.cluster.flags.keys import with_environment_key
 from volery.cluster.flags.parser import STAND_IN
 from volery.cluster.home import is_file
 from volery.cluster.settings import TLS_FILES, Settings, as_listed, by_name, parse_settings
@@ -58,10 +58,7 @@ def settings_from_flags(args: argparse.Namespace) -> Settings:
     if names[1:] and not (args.model or "model" in args.vllm):  # `--served-model-name NAME MODEL`
         given |= {"served_model_name": names[:1], "model": names[1], "models": names[2:]}
     flags = {f.name: x for f in fields(Settings) if (x := given[f.name]) not in (None, [])}
-    values = vllm.translate(stored, flags, args.vllm)
-    if not (values.get("api_key_digests") or values.get("join")):
-        values["api_key_digests"] = digests_from_environment()
-    return parse_settings(values)
+    return parse_settings(with_environment_key(vllm.translate(stored, flags, args.vllm)))
 
 
 def _beside(folder: Path, written: Mapping[Any, Any]) -> dict[str, Any]:

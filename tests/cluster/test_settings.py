@@ -1,5 +1,6 @@
 import argparse
 import contextlib
+import hashlib
 from dataclasses import fields
 from types import SimpleNamespace
 
@@ -166,6 +167,15 @@ def test_the_builder_refuses_with_the_cause(tiny, args, message):
 
     with pytest.raises(SetupError, match=message):
         build({"model": str(tiny[1]), "ledger": ":memory:"} | args)
+
+
+def test_the_builder_takes_vllms_key_from_the_environment(tiny, monkeypatch):
+    from volery.cluster import app
+
+    monkeypatch.setenv("VLLM_API_KEY", "sesame")
+    monkeypatch.setattr(app, "build_application", lambda settings, *_: settings)
+    settings = app.build({"model": str(tiny[1]), "ledger": ":memory:", "host": "0.0.0.0"})
+    assert settings.api_key_digests == (hashlib.sha256(b"sesame").hexdigest(),)
 
 
 MODELS = """
