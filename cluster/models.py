@@ -94,7 +94,7 @@ class ClusterModels:
     def _check_node(self, spec: PipelineSpec, node: schema.ModelNode) -> None:
         pin = self.pins[node.model or self._settings.model]
         config, checkpoint = self._configs[pin], self._checkpoints[pin]
-        check_model_fits(spec, node, config)
+        check_model_fits(spec, node, config, config.scheme.method or self._settings.quantization)
         if node.adapter:
             self.pins[node.adapter] = node_adapter(node.adapter, config)[0].source
         if isinstance(node, schema.Score):

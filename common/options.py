@@ -21,10 +21,12 @@ class Options:
 
     def __post_init__(self) -> None:
         for each in fields(self):
-            if typing.get_origin(each.type) is typing.Literal:
-                values = typing.get_args(each.type)
-                holds = getattr(self, each.name) in values
-                self._require(each.name, holds, f"one of {', '.join(values)}")
+            kind, value = each.type, getattr(self, each.name)
+            if value is not None and typing.get_args(kind)[1:] == (type(None),):
+                kind = typing.get_args(kind)[0]
+            if typing.get_origin(kind) is typing.Literal:
+                values = typing.get_args(kind)
+                self._require(each.name, value in values, f"one of {', '.join(values)}")
 
     def _at_least(self, **lowest: int) -> None:
         for name, low in lowest.items():

@@ -24,6 +24,8 @@ def register(commands: Commands) -> None:
     build.add_argument("--model", help="the model that will be served")
     build.add_argument("--device", default="auto", metavar="auto|cpu|cuda")
     build.add_argument("--dtype", default="auto", help="as for `serve`")
+    build.add_argument("--kv-dtype", default="auto", help="as for `serve`")
+    build.add_argument("--quantization", help="as for `serve`")
     build.add_argument("--allow-unsupported", action="store_true", help="as for `serve`")
     build.add_argument(
         "--inputs", type=Path, metavar="FILE", help="a request, as JSON, to measure FP8's drift on"
@@ -64,9 +66,8 @@ def register(commands: Commands) -> None:
 
 def _compile(args: argparse.Namespace) -> None:
     specs = read_pipelines(args.files)
-    options = EngineOptions(
-        device=args.device, dtype=args.dtype, allow_unsupported=args.allow_unsupported
-    )
+    names = "device", "dtype", "kv_dtype", "quantization", "allow_unsupported"
+    options = EngineOptions(**{name: getattr(args, name) for name in names})
     inputs = read_json(args.inputs) if args.inputs else None
     if not args.model and any(None in spec.models() for spec in specs):
         raise SetupError("a node names no model, so give the one that will be served: --model")

@@ -54,6 +54,17 @@ def built_in(folder, **more):
     return Pipeline(spec, ModelCache(str(folder), options()))
 
 
+def test_fp8_nodes_on_a_quantised_model_are_refused_before_ray_starts(tiny, tmp_path):
+    nodes = {
+        "prompt": {"kind": "template", "text": "{query}", "max_tokens": 8},
+        "vector": {"kind": "embed", "prompt": "prompt", "pooling": "last"},
+    }
+    file = write(tmp_path, nodes, {"vector": "vector"}, {"query": "text"}, precision="fp8")
+    settings = Settings(model=str(tiny[1]), pipelines=(str(file),), quantization="int8", **SMALL)
+    with pytest.raises(SetupError, match=r"nodes\.vector\.precision: .* are int8 already"):
+        preflight(settings)
+
+
 def pair_ids(folder, *system):
     roles = [("system", x) for x in system] + [("query", "why"), ("document", "so")]
     messages = [{"role": role, "content": text} for role, text in roles]

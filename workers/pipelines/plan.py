@@ -123,7 +123,7 @@ class Planner:
 
         model, template = self._model(node.model), self.nodes[node.prompt]
         assert isinstance(template, TemplateNode)
-        check_model_fits(self._spec, node, model.config)
+        check_model_fits(self._spec, node, model.config, model.quantization)
         self.networks[name] = network = self._network(name, node, model)
         match node:
             case schema.Score():
@@ -153,8 +153,6 @@ class Planner:
             return with_adapter(model.network, node_adapter(source, model.config)[1])
         if node.precision == "full":
             return model.network
-        if model.quantization:
-            raise SetupError(f"precision: the model's weights are {model.quantization} already")
         if not self._emulate_fp8 and (lack := _lack_of_fp8(model.network)):
             logger.warning(
                 "FALLING BACK to full precision for node %s of %s: %s", name, self._spec.name, lack
@@ -163,7 +161,9 @@ class Planner:
         return model.fp8_mlp_network if node.precision == "fp8" else model.fp8_network
 
 
-def check_model_fits(spec: PipelineSpec, node: schema.ModelNode, config: ModelConfig) -> None:
+def check_model_fits(
+    spec: PipelineSpec, node: schema.ModelNode, config: ModelConfig, quantization: str | None
+) -> None:
     """Raises SetupError, with a message that starts with the key at fault."""
     template = spec.nodes[node.prompt]
     assert isinstance(template, schema.Template)
@@ -174,6 +174,8 @@ def check_model_fits(spec: PipelineSpec, node: schema.ModelNode, config: ModelCo
         )
     if node.adapter and node.precision != "full":
         raise SetupError(f"adapter: cannot be combined with precision {node.precision}")
+    if quantization and node.precision != "full":
+        raise SetupError(f"precision: the model's weights are {quantization} already")
     if isinstance(node, schema.Beam) and not config.generates:
         raise SetupError(f"model: a {config.architecture} cannot generate")
     if isinstance(node, schema.Beam) and config.suppressed_ids and not node.catalogue:

@@ -331,6 +331,8 @@ def test_the_compile_command(compiled, file, tiny):
     refused = volery("compile", file)
     assert (refused.returncode, refused.stderr.count("\n")) == (1, 1)
     assert "--model" in refused.stderr
+    refused = volery("compile", file, "--model", tiny[1], "--quantization", "int3")
+    assert "quantization must be" in refused.stderr
 
 
 def test_with_no_compiler_the_eager_form_runs_and_says_so(file, tiny, oracle, tmp_path):
