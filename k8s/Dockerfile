@@ -1,6 +1,6 @@
 # Build from the repository's root. The defaults are for GPUs; pipelines need the CUDA toolkit.
-#   docker build -f k8s/Dockerfile -t volery:0.1.0-gpu .
-#   docker build -f k8s/Dockerfile -t volery:0.1.0-cpu --build-arg BASE=ubuntu:24.04 --build-arg TORCH=cpu .
+#   docker build -f k8s/Dockerfile -t volery:0.2.0-gpu .
+#   docker build -f k8s/Dockerfile -t volery:0.2.0-cpu --build-arg BASE=ubuntu:24.04 --build-arg TORCH=cpu .
 ARG BASE=nvidia/cuda:13.0.0-devel-ubuntu24.04
 FROM ${BASE}
 ARG TORCH=cu130

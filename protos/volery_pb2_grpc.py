@@ -109,7 +109,7 @@ class VoleryServicer:
     def ReplaceCatalogue(self, request_iterator, context):
         """Replaces a pipeline's catalogue on every worker, and returns when they all use it. A file that
         is not valid gets INVALID_ARGUMENT with its line, and changes nothing. The replacement is
-        stored in the ledger. Once the cluster has tenants, this needs the admin key.
+        stored in the ledger. If the cluster needs keys, this needs the admin key.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

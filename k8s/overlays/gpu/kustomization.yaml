@@ -3,7 +3,7 @@ apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [../../base]
 images:
-  - {name: volery, newName: volery, newTag: 0.1.0-gpu}
+  - {name: volery, newName: volery, newTag: 0.2.0-gpu}
 patches:
   - target: {kind: RayService}
     patch: |
