@@ -237,5 +237,6 @@ def _tile(kind: str, q: Tensor, hopper: bool) -> dict[str, int]:
         keys, warps, stages = 32, 8, 2
     elif rows >= 64 and dim > 64 and not hopper:
         keys = 16 if kind == "shared" else 32  # with no `wgmma`, keys take registers
-    registers = {"maxnreg": 255} if dim > 256 else {}  # or ptxas spills to reach a rounder count
+    would_spill = dim > 256 or (kind == "prefill" and dim <= 64 and not hopper)
+    registers = {"maxnreg": 255} if would_spill else {}  # left alone, ptxas seeks a rounder count
     return {"ROWS": rows, "KEYS": keys, "num_warps": warps, "num_stages": stages} | registers
