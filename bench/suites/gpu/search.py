@@ -69,7 +69,7 @@ def _encoder(shape: dict[str, Any], tiny: bool) -> Report:
     return {
         "ok": error < _TOLERANCE and not problems and "torch" not in kernels.name,
         "kernels": kernels.name,
-        "error": error,
+        "relative_error": error,
         "tokens_per_s": sum(map(len, texts)) / seconds,
         "one_query_ms": 1e3 * _seconds(partial(pipeline.run, texts=_texts(1, 16))),
     }
