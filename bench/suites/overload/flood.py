@@ -33,13 +33,14 @@ class Overload:
 
     def __init__(self, address: str, cluster: psutil.Process, concurrency: int) -> None:
         self._address, self._cluster, self._concurrency = address, cluster, concurrency
-        self._stub = VoleryStub(open_aio_channel(address))  # cheaper than the client
         self._draws = random.Random(0)
         self._done: list[tuple[float, int]] = []  # when, and how many tokens
         self._refusals_ms: list[float] = []
         self._failures: list[str] = []
 
     async def run(self, seconds: float, factor: float) -> Report:
+        # It is cheaper than the client, and belongs to the loop that it is made on.
+        self._stub = VoleryStub(open_aio_channel(self._address))
         before, rate = await self._peak(seconds / _WINDOWS)
         print(f"{factor * rate:,.0f} requests/s for {seconds:g} s", file=sys.stderr)
         gc.freeze()  # or this process's own pauses would count as the router's
