@@ -19,6 +19,7 @@ import psutil
 
 from volery.client.proxies import exempt_loopback
 from volery.cluster.home import ray_token, user_home
+from volery.cluster.signals import signals_deferred
 from volery.protos.api.errors import SetupError, first_line
 from volery.workers.host import usable_cores
 
@@ -94,6 +95,7 @@ def _start_embedded(dashboard: Ports | None, node: dict[str, Any]) -> Callable[[
     # It also waits seconds for the dashboard's process before it starts the node, and has one even
     # with no dashboard, for usage statistics alone.
     with (
+        signals_deferred(),
         _private_home() as real,
         patch.object(RayParams, "__init__", any_port),
         patch.object(Node, "start_api_server", autospec=True) as held_back,
@@ -133,7 +135,7 @@ def _private_home() -> Iterator[dict[str, str]]:
 def _start_dashboard(head: Any, options: dict[str, Any], token_source: str) -> Monitoring:
     others = {*psutil.Process().children()}
     try:
-        with _private_home(), _as_setup_error("cannot start Ray's dashboard"):
+        with signals_deferred(), _private_home(), _as_setup_error("cannot start Ray's dashboard"):
             head.start_api_server(**options)
     except BaseException:  # Ray does not know of the process yet, and would not stop it
         for process in {*psutil.Process().children()} - others:

@@ -2,10 +2,9 @@
 
 import asyncio
 import os
-import signal
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, aclosing, contextmanager
+from contextlib import ExitStack, aclosing
 from pathlib import Path
 
 from xxhash import xxh3_64_hexdigest
@@ -14,6 +13,7 @@ from volery.cluster.batch.progress import Display, Tally
 from volery.cluster.batch.results import Results
 from volery.cluster.batch.rows import Row, Rows
 from volery.cluster.batch.sender import Endpoint, Sender
+from volery.cluster.signals import on_signals
 from volery.protos.api.errors import SetupError
 
 
@@ -64,7 +64,10 @@ class Job:
 
     async def _send_all(self, endpoint: Endpoint, concurrency: int, retry_s: float) -> None:
         display, rows = Display(self.tally), iter(self.pending)
-        with _cancelled_by_signals():
+        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+        assert task
+        # A signal stops it between two results, and not in the middle of one.
+        with on_signals(lambda _: loop.call_soon_threadsafe(task.cancel)):
             async with aclosing(Sender(endpoint, retry_s, display.note_retry)) as sender:
                 await sender.check()
                 async with asyncio.TaskGroup() as tasks:
@@ -89,16 +92,3 @@ def _check_paths(source: Path, target: Path) -> None:
             raise SetupError(f"{path} must be a plain file, as it is read more than once")
     if target.exists() and source.samefile(target):
         raise SetupError(f"{source} is both the input and the output; name another output")
-
-
-@contextmanager
-def _cancelled_by_signals() -> Iterator[None]:
-    """So that the task stops between two results, and not in the middle of one."""
-    loop, task = asyncio.get_running_loop(), asyncio.current_task()
-    assert task
-    with ExitStack() as handlers:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(number) != signal.SIG_IGN:  # as in nohup
-                before = signal.signal(number, lambda *_: loop.call_soon_threadsafe(task.cancel))
-                handlers.callback(signal.signal, number, before)
-        yield

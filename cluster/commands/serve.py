@@ -12,11 +12,10 @@ from volery.client import PipelineReplica
 from volery.cluster.flags import add_flags, settings_from_flags
 from volery.cluster.launch import Cluster, launch
 from volery.cluster.settings import Settings
+from volery.cluster.signals import interrupt_on_signals
 from volery.common.options import Commands
 from volery.common.probes import drain_node
 from volery.protos.api.errors import SetupError
-
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 class _Interrupted(Exception):
@@ -67,9 +66,9 @@ def open_dashboard(cluster: Cluster) -> None:
 @contextlib.contextmanager
 def running(settings: Settings, output: TextIO | None = sys.__stdout__) -> Iterator[Cluster]:
     """A cluster that has printed its `ready` line, and that any stop signal takes down in order."""
-    _stop_on_signals()
+    interrupt_on_signals()
     with launch(settings) as cluster:
-        _stop_on_signals()  # Ray put in a handler of its own
+        interrupt_on_signals()  # Ray put in a handler of its own
         workers = cluster.status.workers
         kernels = "".join(sorted({f", {w.kernels} kernels on {w.device}" for w in workers}))
         models = ", ".join(x.model for x in settings.by_model())
@@ -89,14 +88,3 @@ def running(settings: Settings, output: TextIO | None = sys.__stdout__) -> Itera
 def _form(replica: PipelineReplica) -> str:
     later = " until it is compiled" * (replica.build.phase in ("building", "verifying"))
     return f"{replica.name} ({replica.form}{later})"
-
-
-def _stop_on_signals() -> None:
-    def stop(received: int, _: object) -> None:
-        for number in _STOP_SIGNALS:  # a second Ctrl-C must not cut the clean-up short
-            signal.signal(number, signal.SIG_IGN)
-        raise KeyboardInterrupt(received)
-
-    for number in _STOP_SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as in nohup
-            signal.signal(number, stop)
