@@ -23,13 +23,21 @@ class Counter(Instrument):
         super().__init__(name, text, in_ray)
         self.label = label
         self.value: dict[str, float] = {} if label else {"": 0}
+        self._unsent: dict[tuple[tuple[str, str], ...], float] = {}  # to Ray, by tags
 
     def inc(self, amount: float, tags: Tags | None = None, *, in_ray: bool = True) -> None:
         """A series should exist before its first event, or `rate` misses that one. So 0 counts."""
         key = tags.get(self.label, "") if tags else ""
         self.value[key] = self.value.get(key, 0) + amount
         if in_ray and self._in_ray:
-            self._in_ray.inc(max(amount, sys.float_info.min), tags)  # Ray refuses 0
+            series = tuple(tags.items()) if tags else ()
+            self._unsent[series] = self._unsent.get(series, 0) + amount
+
+    def flush(self) -> None:
+        """A call of Ray's is dear, so it gets the sum of many events."""
+        unsent, self._unsent = self._unsent, {}
+        for series, amount in unsent.items():
+            self._in_ray.inc(max(amount, sys.float_info.min), dict(series))  # Ray refuses 0
 
 
 class Gauge(Instrument):

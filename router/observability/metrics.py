@@ -26,6 +26,7 @@ _TOKENS = [x * 10**power for power in range(6) for x in (1, 2, 5)]
 class Metrics:
     def __init__(self, kinds: Any, model: str) -> None:
         """`kinds` is ray.util.metrics, or None where there is no Ray."""
+        counters: list[Counter] = []
 
         def in_ray(kind: str, name: str, text: str, *labels: str, **more: Any) -> Any:
             if not kinds:
@@ -35,7 +36,8 @@ class Metrics:
             return metric.set_default_tags({"model_name": model})
 
         def count(name: str, text: str, *labels: str, keeps: str = "") -> Counter:
-            return Counter(name, text, in_ray("Counter", name, text, *labels), keeps)
+            counters.append(Counter(name, text, in_ray("Counter", name, text, *labels), keeps))
+            return counters[-1]
 
         def gauge(name: str, text: str, *labels: str) -> Gauge:
             return Gauge(name, text, in_ray("Gauge", name, text, *labels))
@@ -103,3 +105,4 @@ class Metrics:
         self.ledger_away = gauge("ledger_away", "1 while the ledger does not answer")
         self.pipeline_time = seconds("pipeline_latency", "From arrival to result", "pipeline")
         self.node_time = seconds("pipeline_node", "A node's time in a run", "pipeline", "node")
+        self.counters = counters

@@ -83,6 +83,8 @@ class Monitor:
                 for link in list(model.links):
                     await _drain(link.token_gaps, m.inter_token.observe)
             await _drain(self._ended, self._count_request)
+            counters = deque(x for m in self._metrics.values() for x in m.counters)
+            await _drain(counters, Counter.flush)
 
     def metrics_of(self, model: str) -> Metrics:
         if model not in self._metrics:
