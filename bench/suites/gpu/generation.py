@@ -5,7 +5,8 @@ and has found a wrong result.
 """
 
 import time
-from dataclasses import asdict
+from collections import Counter
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -186,6 +187,21 @@ def throughput_of(
 throughput = partial(throughput_of, QWEN3_0_6B, GREEDY)
 sampled = partial(throughput_of, QWEN3_0_6B, SAMPLED)
 throughput_8b = partial(throughput_of, QWEN3_8B, GREEDY)
+
+
+def bans(tiny: bool) -> Report:
+    """`min_tokens` bans the tokens that a plain run drew most, as `bad_words` would ban its own."""
+    engine = _engine(random_model(shape(tiny), device_of(tiny)), kv_tokens=16384, speculate="off")
+    prompts = synthetic.chat(Draws(engine.limits.vocab_size, 0, scale_of(tiny))).prompts
+
+    def drawn(params: SamplingParams) -> list[int]:
+        return [x for output in engine.generate(prompts, params) for x in output.token_ids]
+
+    plain = replace(GREEDY, max_tokens=64)
+    banned = tuple(token for token, _ in Counter(drawn(plain)).most_common(16))
+    banning = replace(plain, min_tokens=64, stop_token_ids=banned)
+    ways = {"plain": lambda: [drawn(plain)], "bans": lambda: [drawn(banning)]}
+    return {"ok": not {*banned} & {*drawn(banning)}, "results": race("bans", lambda _: ways, 3)}
 
 
 def graphs(tiny: bool) -> Report:

@@ -50,6 +50,7 @@ _GENERATION = (
     "windowed",
     "graphs",
     "adapters",
+    "bans",
     "speculation",
     "tiers",
     "chat",
