@@ -8,6 +8,7 @@ import os
 import sys
 import tempfile
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from importlib import import_module
@@ -59,7 +60,7 @@ def preflight_in_background(settings: Settings) -> Iterator[Callable[[], list[Ch
     def check() -> None:
         ours.close()
         threading.Thread(target=_exit_with_parent, daemon=True).start()
-        with contextlib.suppress(KeyboardInterrupt, BrokenPipeError):
+        try:
             with lasting_imports():
                 import_module("volery.cluster.models")
             try:
@@ -68,6 +69,11 @@ def preflight_in_background(settings: Settings) -> Iterator[Callable[[], list[Ch
                 answer = str(refusal)
             sys.stdout.flush()
             theirs.send(answer)
+        except (KeyboardInterrupt, BrokenPipeError):
+            pass
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)  # an ordinary exit waits for every thread
 
     def wait() -> list[Checked]:
         try:

@@ -74,7 +74,7 @@ def ray_runtime(
             if address is None:
                 start_dashboard = partial(_start_embedded(dashboard, node), token_source)
             else:
-                ray.init(address=address, logging_level=logging.ERROR)
+                _init(address=address)
         yield start_dashboard if address is None and dashboard else None
     finally:
         started = psutil.Process().children(recursive=True)
@@ -82,8 +82,15 @@ def ray_runtime(
         _reap(started)
 
 
-def _start_embedded(dashboard: Ports | None, node: dict[str, Any]) -> Callable[[str], Monitoring]:
+def _init(**options: Any) -> None:
+    """Ray's own SIGTERM handler would displace the command's, and may lose the signal."""
     import ray
+
+    with patch("ray._private.utils.set_sigterm_handler"):
+        ray.init(logging_level=logging.ERROR, **options)
+
+
+def _start_embedded(dashboard: Ports | None, node: dict[str, Any]) -> Callable[[str], Monitoring]:
     from ray._private.node import Node
     from ray._private.parameter import RayParams
 
@@ -100,14 +107,13 @@ def _start_embedded(dashboard: Ports | None, node: dict[str, Any]) -> Callable[[
         patch.object(RayParams, "__init__", any_port),
         patch.object(Node, "start_api_server", autospec=True) as held_back,
     ):
-        ray.init(
+        _init(
             address="local",
             include_dashboard=bool(dashboard),
             dashboard_port=dashboard_port,
             _metrics_export_port=metrics_port or None,
             object_store_memory=128 << 20,  # tokens do not pass through it
             runtime_env={"env_vars": real},
-            logging_level=logging.ERROR,
             **node,
         )
     (head,), options = held_back.call_args

@@ -68,7 +68,7 @@ def running(settings: Settings, output: TextIO | None = sys.__stdout__) -> Itera
     """A cluster that has printed its `ready` line, and that any stop signal takes down in order."""
     interrupt_on_signals()
     with launch(settings) as cluster:
-        interrupt_on_signals()  # Ray put in a handler of its own
+        interrupt_on_signals()  # Ray's C++ core may have put in a handler of its own
         workers = cluster.status.workers
         kernels = "".join(sorted({f", {w.kernels} kernels on {w.device}" for w in workers}))
         models = ", ".join(x.model for x in settings.by_model())

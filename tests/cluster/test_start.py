@@ -59,7 +59,7 @@ def check(settings, weights):
     {}
     return ["passed"]
 
-preflight._check_models = check
+preflight._check_models, parent = check, os.getpid()
 with preflight.preflight_in_background(Settings(model="m", ledger=":memory:")) as wait:
     print(*wait())
 """
@@ -69,9 +69,10 @@ with preflight.preflight_in_background(Settings(model="m", ledger=":memory:")) a
     ("step", "printed"),
     [
         ("threading.Timer(600, print).start()", "passed\n"),
-        ("os.kill(os.getppid(), signal.SIGKILL); time.sleep(600)", ""),
+        ("threading.Timer(600, print).start(); 1 / 0", ""),
+        ("os.kill(parent, signal.SIGKILL); time.sleep(600)", ""),
     ],
-    ids=["its own thread", "its parent's death"],
+    ids=["its own thread", "its own thread and an error", "its parent's death"],
 )
 def test_the_child_that_checks_never_lingers(step, printed):
     """Its copy of standard output would keep this call waiting."""
@@ -87,6 +88,15 @@ def test_ctrl_c_while_a_part_starts_leaves_nothing(tiny, fence, program, status)
         os.killpg(command.pid, signal.SIGINT)
         assert "Traceback" not in command.communicate(timeout=120)[1]
         assert (command.returncode, session_of(command)) == (status, [])
+
+
+@pytest.mark.slow
+def test_sigterm_while_ray_starts_is_the_commands_to_handle(tiny, fence):
+    with serving(tiny[1], env=fence.env) as command:
+        eventually(lambda: runs(command, "gcs_server"), seconds=300)
+        command.terminate()
+        assert "Traceback" not in command.communicate(timeout=120)[1]
+        assert (command.returncode, session_of(command)) == (130, [])
 
 
 @pytest.mark.slow
