@@ -19,7 +19,7 @@ from volery.cluster.flags.keys import with_environment_key
 from volery.cluster.home import admin_key, ledger_location
 from volery.cluster.layout import Layout, RayNode, plan_layouts
 from volery.cluster.preflight import Checked, preflight
-from volery.cluster.settings import TLS_FILES, Settings, parse_settings
+from volery.cluster.settings import TLS_FILES, Settings, by_name, parse_settings
 from volery.protos.api.errors import SetupError
 from volery.router.accounts.records import key_digest
 from volery.router.deployment import JoinedModels, RouterReplica, joining
@@ -35,7 +35,7 @@ def build(args: Mapping[str, Any]) -> serve.Application:
 
     `args` are the settings of `volery serve`. Raises SetupError.
     """
-    settings = replace(parse_settings(with_environment_key(args)), ray_address="auto")
+    settings = replace(parse_settings(with_environment_key(by_name(args))), ray_address="auto")
     ledger = settings.ledger or os.environ.get("VOLERY_LEDGER")
     if settings.routers > 1 and not (settings.grpc_port and settings.http_port):
         raise SetupError("several routers share their ports, so neither can be 0")

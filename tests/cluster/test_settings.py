@@ -176,6 +176,8 @@ def test_the_builder_takes_vllms_key_from_the_environment(tiny, monkeypatch):
     monkeypatch.setattr(app, "build_application", lambda settings, *_: settings)
     settings = app.build({"model": str(tiny[1]), "ledger": ":memory:", "host": "0.0.0.0"})
     assert settings.api_key_digests == (hashlib.sha256(b"sesame").hexdigest(),)
+    own = {"model": str(tiny[1]), "ledger": ":memory:", "api-key-digests": ["a" * 64]}
+    assert app.build(own).api_key_digests == ("a" * 64,)
 
 
 MODELS = """
