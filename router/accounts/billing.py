@@ -70,6 +70,7 @@ class Batch:
         self.uncount: Callable[[], None] | None = None  # the first part's
         self.waiting: _Hold | None = None  # for the parts that have not bid yet
         self.served: dict[int, RequestBilling] = {}  # by number, while they are unpaid
+        self.paid: set[int] = set()  # the numbers of those that paid as they finished
 
     def __enter__(self) -> Self:
         return self
@@ -208,6 +209,8 @@ class RequestBilling:
         elif batch and batch.failure:
             self.give_up()
         else:
+            if batch:
+                batch.paid.add(self._caller.number)
             return await self.receipt(self.pay())
         return await self.receipt(None)
 

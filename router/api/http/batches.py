@@ -48,6 +48,10 @@ async def merged(
                 async for piece in pieces:
                     await ready.put(piece)
         except Exception as error:
+            batch.failure = batch.failure or type(error)  # no part pays as it finishes from now on
+            batch.paid.discard(number)
+            if batch.paid:  # their last pieces go first
+                await asyncio.wait([feeders[x] for x in batch.paid])
             await ready.put(to_keep(error))
         else:
             await ready.put(None)

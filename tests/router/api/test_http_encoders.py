@@ -3,6 +3,7 @@
 import json
 
 import cohere
+import openai
 import pytest
 import torch
 from huggingface_hub import InferenceClient
@@ -14,7 +15,8 @@ from volery.cluster.settings import Settings
 from support.checkpoints import write_json, write_modules
 from support.encoders import saved_encoder
 from support.pipelines import assert_same
-from support.servers import LocalCluster
+from support.servers import ADMIN_KEY, LocalCluster
+from support.tenants import Operator
 
 TEXTS = ["owl", "a wren sings", "hen"]
 LONG = " ".join(f"w{i}" for i in range(99))
@@ -172,3 +174,13 @@ def test_a_bad_request_names_its_key(cluster, path, body, param, problem):
 def test_a_classifier_needs_no_settings(tmp_path, labels, names):
     saved_encoder(tmp_path, "bert", AutoModelForSequenceClassification, num_labels=labels)
     assert [spec.name for spec in with_pipelines(Settings(model=str(tmp_path)))[1]] == names
+
+
+def test_texts_that_no_quota_could_hold_are_named_by_their_key(models, capsys, monkeypatch):
+    monkeypatch.setenv("VOLERY_ADMIN_KEY", ADMIN_KEY)
+    _, specs = with_pipelines(Settings(model=str(models[0] / "embedder")))
+    with LocalCluster(models[0] / "embedder", specs=specs, pipelines_only=True) as cluster:
+        (operator := Operator(cluster, capsys)).add("x", "--quota", 7, "--period", "30d")
+        create = cluster.openai(operator.keys["x"]).embeddings.create
+        with pytest.raises(openai.BadRequestError, match="input: the tenant's whole quota"):
+            create(model="tiny", input=TEXTS * 300)

@@ -125,6 +125,8 @@ class Call:
             except InvalidRequest as error:
                 entry = re.fullmatch(rf"{self.shape.entries}\[(\d+)\]", error.field)
                 key = label(start + int(entry[1])) if entry else self._keys.get(error.field)
+                if not key and error.field == "prompt":  # the tenant's quota, of all the entries
+                    key = label(start).partition("[")[0]
                 may_cut = error.is_overflow and "truncate_to" in self.spec.inputs
                 hint = ". `truncate: true` cuts a text to fit" * may_cut
                 raise InvalidRequest(key or error.field, error.problem + hint) from None
