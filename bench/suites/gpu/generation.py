@@ -201,7 +201,10 @@ def bans(tiny: bool) -> Report:
     banned = tuple(token for token, _ in Counter(drawn(plain)).most_common(16))
     banning = replace(plain, min_tokens=64, stop_token_ids=banned)
     ways = {"plain": lambda: [drawn(plain)], "bans": lambda: [drawn(banning)]}
-    return {"ok": not {*banned} & {*drawn(banning)}, "results": race("bans", lambda _: ways, 3)}
+    results = race("bans", lambda _: ways, 3)
+    for row in results:
+        del row["agreement"]  # they differ by design
+    return {"ok": not {*banned} & {*drawn(banning)}, "results": results}
 
 
 def graphs(tiny: bool) -> Report:
