@@ -235,7 +235,7 @@ def _tile(kind: str, q: Tensor, hopper: bool) -> dict[str, int]:
         rows, keys, warps, stages = 16, 16, 8, 2  # exact products and wide heads take registers
     elif dim > 128:  # a row's sums alone take half of a thread's registers in 4 warps
         keys, warps, stages = 32, 8, 2
-    elif rows >= 64 and dim > 64 and not hopper:
+    elif rows >= 64 and (dim > 64 or kind == "prefill") and not hopper:
         keys = 16 if kind == "shared" else 32  # with no `wgmma`, keys take registers
     would_spill = dim > 256 or (kind == "prefill" and dim <= 64 and not hopper)
     registers = {"maxnreg": 255} if would_spill else {}  # left alone, ptxas seeks a rounder count
