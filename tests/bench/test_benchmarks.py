@@ -180,6 +180,7 @@ def test_static_batches_wait_for_their_longest_row(tiny, monkeypatch, padded, ro
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(2400)
 def test_the_gpu_script_runs_whole_in_its_tiny_mode(tmp_path):
     pytest.importorskip("triton", reason="Triton exists on Linux only")
     command = [sys.executable, "-m", "volery.bench.gpu", "--tiny"]

@@ -25,6 +25,7 @@ import psutil
 from volery.workers.host import usable_cores
 
 TOTAL_LIMIT_S = 460
+_TINY_PATIENCE = 5  # times each limit, as a few CPU cores build and interpret everything then
 
 # The functions of this folder's other modules, the most telling first, and the
 # seconds that each may take. Those that time nothing, such as builds, run all at once.
@@ -85,9 +86,10 @@ def run(args: argparse.Namespace) -> int:
         return 1
     wanted = {*(args.only or PARTS)}
     wanted |= {f"build_{name.removeprefix('service_')}" for name in wanted}
-    limits = {name: limit for name, limit in PARTS.items() if name in wanted}
+    patience = _TINY_PATIENCE if args.tiny else 1
+    limits = {name: limit * patience for name, limit in PARTS.items() if name in wanted}
     try:
-        report = run_parts(limits, args.tiny, args.output)
+        report = run_parts(limits, args.tiny, args.output, TOTAL_LIMIT_S * patience)
     except OSError as error:
         print(f"volery: cannot write {args.output}: {error.strerror}", file=sys.stderr)
         return 1
@@ -95,11 +97,13 @@ def run(args: argparse.Namespace) -> int:
     return 0 if all(part["ok"] for part in report["parts"].values()) else 1
 
 
-def run_parts(limits: Mapping[str, float], tiny: bool, output: Path) -> dict[str, Any]:
+def run_parts(
+    limits: Mapping[str, float], tiny: bool, output: Path, total_s: float = TOTAL_LIMIT_S
+) -> dict[str, Any]:
     mode = "tiny: a CPU at toy sizes, which says nothing of a GPU" if tiny else "gpu"
     report: dict[str, Any] = {"mode": mode, "parts": {}}
     output.write_text(json.dumps(report))
-    deadline = time.monotonic() + TOTAL_LIMIT_S
+    deadline = time.monotonic() + total_s
 
     def timed(name: str) -> dict[str, Any]:
         if (start := time.monotonic()) >= deadline:
