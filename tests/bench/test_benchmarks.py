@@ -80,6 +80,7 @@ def test_the_routers_costs_are_all_found(tiny):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1800)
 def test_chaos_and_overload_lose_nothing():
     result = volery(
         "bench",

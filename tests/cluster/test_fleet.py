@@ -123,6 +123,7 @@ class TestOneFleet:
 @pytest.mark.slow
 def test_two_real_models_an_embedder_and_a_reranker(real, fence, tmp_path):
     larger = AutoModelForCausalLM.from_pretrained(find_model(LARGER_MODEL), dtype=torch.float32)
+    embedder, reranker = str(find_model(MINI_LM)), str(find_model(MS_MARCO))  # before the fence
     models = [{"model": REAL_MODEL, "max_queue": 4}, LARGER_MODEL, MINI_LM, MS_MARCO]
     texts, query = ["Ice is cold.", "On sea cliffs."], "Where do puffins nest?"
     with start(tmp_path, fence, models=models, heartbeat_limit_s=60) as served:
@@ -132,12 +133,12 @@ def test_two_real_models_an_embedder_and_a_reranker(real, fence, tmp_path):
             assert_greedy(model, prompt, reply.token_ids)
         http = openai.OpenAI(base_url=f"{served.url}/v1", api_key="none")
         vectors = [x.embedding for x in http.embeddings.create(model=MINI_LM, input=texts).data]
-        expected = SentenceTransformer(str(find_model(MINI_LM))).encode(texts)
+        expected = SentenceTransformer(embedder).encode(texts)
         np.testing.assert_allclose(vectors, expected, atol=1e-5)
         body = {"model": MS_MARCO, "query": query, "documents": texts}
         scores = [
             x["relevance_score"] for x in http.post("/rerank", body=body, cast_to=object)["results"]
         ]
-        expected = CrossEncoder(str(find_model(MS_MARCO))).predict([(query, x) for x in texts])
+        expected = CrossEncoder(reranker).predict([(query, x) for x in texts])
         np.testing.assert_allclose(scores, sorted(expected, reverse=True), atol=1e-4)
         assert_flooding_one_holds_up_no_other(client, REAL_MODEL, LARGER_MODEL)
