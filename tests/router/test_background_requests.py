@@ -28,9 +28,9 @@ def complete(cluster, **fields):
 
 def test_choices_that_give_way_end_as_they_would_alone(cluster, threads):
     alone, (engine,) = complete(cluster, n=4), cluster.engines
-    with paused(cluster, after=8):
+    with paused(cluster, after=8) as given:
         row = threads.submit(complete, cluster, n=4, priority=1)
-        eventually(lambda: engine.scheduler.num_running == 4)
+        eventually(lambda: len(given) >= 8)  # or a last step could still let the other in
         other = threads.submit(complete, cluster, n=4)
         eventually(lambda: len(engine.scheduler.queue) == 4)
     assert row.result() == other.result() == alone
