@@ -31,6 +31,7 @@ def test_choices_that_give_way_end_as_they_would_alone(cluster, threads):
     with paused(cluster, after=8) as given:
         row = threads.submit(complete, cluster, n=4, priority=1)
         eventually(lambda: len(given) >= 8)  # or a last step could still let the other in
+        assert engine.scheduler.num_running == 4
         other = threads.submit(complete, cluster, n=4)
         eventually(lambda: len(engine.scheduler.queue) == 4)
     assert row.result() == other.result() == alone
