@@ -15,7 +15,7 @@ from volery.protos.pipeline.values import value_from_proto, value_to_proto
 from volery.router.accounts.billing import Caller
 from volery.router.accounts.records import key_of
 from volery.router.api.grpc.calls import Context, as_status, bearer_key, metadata
-from volery.router.api.grpc.choices import add_choice, add_logprobs
+from volery.router.api.grpc.choices import serialise_reply
 from volery.router.api.grpc.updates import UpdateMethods
 from volery.router.core import Generation, Prompt
 from volery.router.limits.buffers import SMALL_BYTES
@@ -103,7 +103,7 @@ class VoleryService(UpdateMethods):
         outputs: list[Output],
         charge: Charge | None,
     ) -> bytes:
-        reply = pb.GenerateResponse(
+        head = pb.GenerateResponse(
             request_id=request.request_id or generation.id,
             model=generation.model,
             worker=generation.worker,
@@ -113,14 +113,7 @@ class VoleryService(UpdateMethods):
             resumable=True,
         )
         size = sum(x.size for x in outputs)
-        return await self._buffers.offload.run(size, partial(_with_outputs, reply, outputs))
-
-
-def _with_outputs(reply: pb.GenerateResponse, outputs: list[Output]) -> bytes:
-    for output in outputs:
-        add_choice(reply, output)
-    add_logprobs(reply.prompt_logprobs, outputs[0].packed_prompt_logprobs)
-    return reply.SerializeToString()
+        return await self._buffers.offload.run(size, partial(serialise_reply, head, outputs))
 
 
 def _inputs(request: pb.RunRequest) -> dict[str, object]:
