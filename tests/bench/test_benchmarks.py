@@ -22,6 +22,7 @@ from volery.bench.suites.engine.suite import run_benchmark
 from volery.bench.suites.feather import suite as feather
 from volery.bench.suites.gpu import suite as gpu
 from volery.bench.suites.pipelines.suite import PipelineBench, as_table
+from volery.bench.suites.router import costs
 from volery.bench.workloads.models import TINY, model_of, random_peer
 from volery.bench.workloads.synthetic import WORKLOADS, Draws, Generation, Ranking, search_50
 from volery.common.hub import SMALL_MODEL, find_model
@@ -66,6 +67,15 @@ def test_the_router_benchmark_has_both_fronts(tiny):
     assert [x["front"] for x in json.loads(result.stdout)["fronts"]] == ["gRPC", "HTTP"]
 
 
+def test_no_fleet_is_planned_from_a_round_that_noise_has_spoilt():
+    """37 routers are each 68% busy at these costs, and 36 just over 70%."""
+    usual = dict(frame=40, cache_event=2, request=2000, prompt_token=3, token=1, message=100)
+    spoilt = usual | {"message": -15}
+    found = costs.medians([{"gRPC": x} for x in (spoilt, usual, usual)])["gRPC"]
+    assert costs.estimate(found) == {"routers": 37, "tokenising_cores": 24}
+    assert costs.estimate(spoilt) == {"routers": None, "tokenising_cores": None}
+
+
 def test_the_adapters_benchmark_has_a_row_for_each_mix(tiny):
     report = json.loads(volery("bench", "adapters", tiny[1], "--scale", 0.1, "--json").stdout)
     names = ["the base", "one adapter", "8 adapters and the base"]
@@ -74,7 +84,7 @@ def test_the_adapters_benchmark_has_a_row_for_each_mix(tiny):
 
 @pytest.mark.slow
 def test_the_routers_costs_are_all_found(tiny):
-    result = volery("bench", "router", tiny[1], "--costs", "--scale", 0.05, "--json")
+    result = volery("bench", "router", tiny[1], "--costs", "--scale", 0.05, "--rounds", 2, "--json")
     names = {"frame", "cache_event", "request", "prompt_token", "token", "message"}
     assert [x.keys() for x in json.loads(result.stdout)["microseconds"].values()] == [names] * 2
 

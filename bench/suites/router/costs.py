@@ -5,8 +5,9 @@ placement and the index cost more then.
 """
 
 import asyncio
+import statistics
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 import psutil
@@ -35,7 +36,7 @@ async def measure(
     prompt_tokens: Callable[[str], int],
     scale: float,
 ) -> Report:
-    """In microseconds."""
+    """One round, in microseconds."""
     seconds, requests = max(_SECONDS * scale, 0.2), max(round(_REQUESTS * scale), 16)
 
     async def spent(pace: Pace, work: Callable[[], Awaitable[Any]]) -> tuple[float, float, Any]:
@@ -98,12 +99,22 @@ async def measure(
     return {name: report | await own_costs(front) for name, front in fronts.items()}
 
 
+def medians(rounds: Sequence[Report]) -> Report:
+    """One round's differences can be wrong even in sign, if the machine's speed changed in it."""
+    return {
+        front: {name: statistics.median(x[front][name] for x in rounds) for name in own}
+        for front, own in rounds[0].items()
+    }
+
+
 def estimate(costs: Mapping[str, float]) -> Report:
     """For WORKERS GPUs that write a million tokens a second. It is arithmetic, not a measurement.
 
     Every router's event loop pays for every worker's frames and cache events, and the rest divides.
-    Tokenising is on other threads.
+    Tokenising is on other threads. A cost below 0 is noise, and then there is no estimate.
     """
+    if min(costs.values()) < 0:
+        return {"routers": None, "tokenising_cores": None}
     requests, streams = _OUTPUT_TOKENS / _ANSWER, _OUTPUT_TOKENS / _STREAM_TOKENS
     events = 2 * (requests * _PROMPT * _MISSES + _OUTPUT_TOKENS) / _BLOCK
 

@@ -16,6 +16,8 @@ def register(kinds: Commands) -> None:
     parser.add_argument("--step-ms", type=within(float, 1000), default=20, help="between tokens")
     text = "its CPU time for each request, token and cache event, among 256 fake workers"
     parser.add_argument("--costs", action="store_true", help=text)
+    text = "of --costs, which reports the median"
+    parser.add_argument("--rounds", type=within(int, 1000), default=5, help=text)
     parser.add_argument("--json", action="store_true")
     parser.set_defaults(run=_run)
 
@@ -24,6 +26,6 @@ def _run(args: argparse.Namespace) -> None:
     from volery.bench.suites.router import suite
 
     if args.costs:
-        show(args, suite.measure_costs(args.model, args.scale), suite.costs_as_table)
+        show(args, suite.measure_costs(args.model, args.scale, args.rounds), suite.costs_as_table)
     else:
         show(args, suite.run_benchmark(args.model, args.scale, args.step_ms / 1e3), suite.as_table)

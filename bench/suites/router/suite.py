@@ -41,30 +41,33 @@ def run_benchmark(model: str, scale: float = 1, step_s: float = 0.02) -> Report:
         return uvloop.run(_measure(endpoint, ports, psutil.Process(router.pid), scale, step_s))
 
 
-def measure_costs(model: str, scale: float = 1) -> Report:
+def measure_costs(model: str, scale: float, rounds: int) -> Report:
     count, tokenizer = (
         max(round(costs.WORKERS * scale), 1),
         load_tokenizer(find_model(model, weights=False)),
     )
 
-    async def measure() -> Report:
+    async def measure() -> list[Report]:
         async def set_pace(pace: Pace) -> None:
             workers.pipe.send(pace)
             await asyncio.sleep(HEARTBEAT_S)
 
         fronts: dict[str, Any] = {"gRPC": GrpcCaller(ports[0]), "HTTP": HttpCaller(ports[1])}
         process = psutil.Process(router.pid)
-        return await costs.measure(
-            process, fronts, set_pace, count, lambda x: len(tokenizer.encode(x)), scale
-        )
+        return [
+            await costs.measure(
+                process, fronts, set_pace, count, lambda x: len(tokenizer.encode(x)), scale
+            )
+            for _ in range(rounds)
+        ]
 
     with (
         _process(_work, count, Pace(1)) as (workers, endpoints),
         _process(_route, model, endpoints) as (router, ports),
     ):
-        found = uvloop.run(measure())
+        found = costs.medians(each := uvloop.run(measure()))
     estimates = {front: costs.estimate(own) for front, own in found.items()}
-    return {"workers": count, "microseconds": found, "estimate": estimates}
+    return {"workers": count, "microseconds": found, "estimate": estimates, "rounds": each}
 
 
 async def _measure(
@@ -180,6 +183,10 @@ def costs_as_table(report: Report) -> Table:
     table = Table("us of CPU for each", *found, box=None, caption_justify="left", pad_edge=False)
     for name in found["gRPC"]:
         table.add_row(name.replace("_", " "), *(f"{own[name]:,.2f}" for own in found.values()))
-    table.add_row("estimated routers", *(str(x["routers"]) for x in report["estimate"].values()))
-    table.caption = f"The estimate is for {costs.WORKERS} GPUs and a million tokens a second."
+    routers = (str(x["routers"] or "-") for x in report["estimate"].values())
+    table.add_row("estimated routers", *routers)
+    table.caption = (
+        f"The estimate is for {costs.WORKERS} GPUs and a million tokens a second. "
+        "A cost below 0 gives none: use more --rounds."
+    )
     return table
