@@ -12,6 +12,7 @@ import logging
 import os
 import re
 import shutil
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -100,7 +101,12 @@ class DiskStore:
         try:
             with self._path(label).open("rb") as file:
                 file.readinto(contents)
-                return file.read(CHECKSUM_BYTES + 1) == checksum(label.key, contents)
+                stored = file.read(CHECKSUM_BYTES + 1)
+                if sys.platform == "linux":
+                    # The next file then reuses these pages. In a virtual machine, touching new
+                    # ones can take longer than the disk does.
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                return stored == checksum(label.key, contents)
         except OSError:
             return False
 
