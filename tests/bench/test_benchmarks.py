@@ -69,9 +69,10 @@ def test_the_router_benchmark_has_both_fronts(tiny):
 
 def test_no_fleet_is_planned_from_a_round_that_noise_has_spoilt():
     """37 routers are each 68% busy at these costs, and 36 just over 70%."""
-    usual = dict(frame=40, cache_event=2, request=2000, prompt_token=3, token=1, message=100)
-    spoilt = usual | {"message": -15}
-    found = costs.medians([{"gRPC": x} for x in (spoilt, usual, usual)])["gRPC"]
+    usual = {"frame": 40, "cache_event": 2, "request": 2000}
+    usual |= {"prompt_token": 3, "token": 1, "message": 100}
+    spoilt, slow = usual | {"message": -15}, usual | {"message": 400}
+    found = costs.medians([{"gRPC": x} for x in (spoilt, slow, usual, slow, spoilt)])["gRPC"]
     assert costs.estimate(found) == {"routers": 37, "tokenising_cores": 24}
     assert costs.estimate(spoilt) == {"routers": None, "tokenising_cores": None}
 

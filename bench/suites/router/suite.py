@@ -185,8 +185,7 @@ def costs_as_table(report: Report) -> Table:
         table.add_row(name.replace("_", " "), *(f"{own[name]:,.2f}" for own in found.values()))
     routers = (str(x["routers"] or "-") for x in report["estimate"].values())
     table.add_row("estimated routers", *routers)
-    table.caption = (
-        f"The estimate is for {costs.WORKERS} GPUs and a million tokens a second. "
-        "A cost below 0 gives none: use more --rounds."
-    )
+    table.caption = f"The estimate is for {costs.WORKERS} GPUs and a million tokens a second."
+    if any(min(own.values()) < 0 for own in found.values()):
+        table.caption += " A cost below 0 is noise, and gives none: use more --rounds."
     return table

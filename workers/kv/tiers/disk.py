@@ -102,10 +102,7 @@ class DiskStore:
             with self._path(label).open("rb") as file:
                 file.readinto(contents)
                 stored = file.read(CHECKSUM_BYTES + 1)
-                if sys.platform == "linux":
-                    # The next file then reuses these pages. In a virtual machine, touching new
-                    # ones can take longer than the disk does.
-                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                _drop_from_page_cache(file.fileno())
                 return stored == checksum(label.key, contents)
         except OSError:
             return False
@@ -122,3 +119,11 @@ class DiskStore:
     def _path(self, label: Label) -> Path:
         key, parent, name, size = label
         return self._folder / f"{key.hex()}-{parent.hex()}-{name:016x}-{size}"
+
+
+def _drop_from_page_cache(descriptor: int) -> None:
+    """The next file then reuses its pages. In a virtual machine, touching new ones can take longer
+    than the disk does."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # it is only advice
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
